@@ -1,0 +1,24 @@
+cmake_minimum_required(VERSION 3.25)
+project(attention_grid VERSION 0.1.0 LANGUAGES CXX)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+
+find_package(Threads REQUIRED)
+
+add_library(attention_grid STATIC)
+add_library(attention_grid::attention_grid ALIAS attention_grid)
+target_compile_features(attention_grid PUBLIC cxx_std_20)
+target_include_directories(attention_grid
+  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>
+  PRIVATE src)
+target_link_libraries(attention_grid PRIVATE Threads::Threads)
+
+add_subdirectory(src/cpu)
+add_subdirectory(src/cuda)

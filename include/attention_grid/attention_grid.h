@@ -1,0 +1,9 @@
+// The whole public interface.
+#pragma once
+
+#include "attention_grid/attention.h"
+#include "attention_grid/context.h"
+#include "attention_grid/machine.h"
+#include "attention_grid/merge.h"
+#include "attention_grid/pattern.h"
+#include "attention_grid/view.h"

@@ -1,0 +1,56 @@
+// A validated attention call, as every back end receives it.
+#pragma once
+
+#include "core/portable.h"
+#include "plan/plan.h"
+
+namespace attention_grid {
+
+/// The widest head, for q and k and for v.
+inline constexpr int32_t kMaxWidth = 512;
+
+/// `batch`, `heads` and `plan.queries` are positive. `plan.keys` and the widths may be 0, and the
+/// tensors that are then empty may be null.
+struct Problem {
+  int64_t batch = 0;
+  int32_t heads = 0;
+  int32_t kv_heads = 0;
+  int32_t width = 0;
+  int32_t value_width = 0;
+  Plan plan;
+
+  Strided q;
+  Strided k;
+  Strided v;
+  Strided out;
+  Strided lse;
+  Strided stats;  ///< Two columns, whose meaning is the back end's own.
+
+  double scale = 1;
+  double softcap = 0;  ///< 0 when there is none.
+  Strided bias;
+  Strided relative_bias;  ///< Head and column.
+  int32_t radius = 0;     ///< Of `relative_bias`.
+  Strided slopes;         ///< Batch and head.
+  Strided sinks;          ///< Head.
+
+  double dropout = 0;  ///< Within [0, 1].
+  const int64_t* seed = nullptr;
+
+  AG_INLINE int32_t group() const { return heads / kv_heads; }
+};
+
+/// `out` and `lse` are read; the rest are overwritten. `bias` has stride 0 on the axes along which
+/// the bias is broadcast, and receives the sum over them.
+struct Gradients {
+  Strided out;
+  Strided lse;
+  Strided q;
+  Strided k;
+  Strided v;
+  Strided bias;
+  Strided relative_bias;
+  Strided sinks;
+};
+
+}  // namespace attention_grid

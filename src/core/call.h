@@ -1,0 +1,52 @@
+// The resources of one call to an op.
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "attention_grid/context.h"
+#include "core/portable.h"
+
+namespace attention_grid {
+
+/// Fills in the defaults of a Context, and holds scratch memory until the op returns.
+class Call {
+ public:
+  Call(const Context& context, Device device);
+  ~Call();
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
+
+  AG_INLINE Device device() const { return device_; }
+  AG_INLINE void* stream() const { return context_.stream; }
+  AG_INLINE bool deterministic() const { return context_.deterministic; }
+
+  /// Uninitialised memory on the call's device. Not to be called from a worker.
+  template <class T>
+  AG_INLINE T* allocate(int64_t count) {
+    return static_cast<T*>(allocate_bytes(static_cast<std::size_t>(count) * sizeof(T)));
+  }
+
+  /// How many workers to use for `tasks` tasks that take about `cost` multiply-adds in all.
+  int workers_for(int64_t tasks, double cost) const;
+
+  /// Calls `body(worker, task)` for each task in [0, tasks). Workers draw tasks in rising order, so
+  /// a task may wait for an earlier one. `body` does not throw.
+  template <class Body>
+  AG_INLINE void for_each(int workers, int64_t tasks, const Body& body) const {
+    run(workers, tasks, &body, [](const void* state, int worker, int64_t task) {
+      (*static_cast<const Body*>(state))(worker, task);
+    });
+  }
+
+ private:
+  void* allocate_bytes(std::size_t bytes);
+  void run(int workers, int64_t tasks, const void* state,
+           void (*body)(const void* state, int worker, int64_t task)) const;
+
+  Context context_;
+  Device device_;
+  std::vector<void*> blocks_;
+};
+
+}  // namespace attention_grid

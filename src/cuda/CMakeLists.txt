@@ -1,0 +1,1 @@
+target_sources(attention_grid PRIVATE absent.cpp)

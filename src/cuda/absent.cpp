@@ -1,0 +1,31 @@
+// Stands in for the CUDA back end in a build without it.
+#include <stdexcept>
+
+#include "attention_grid/machine.h"
+#include "cuda/backend.h"
+
+namespace attention_grid {
+
+bool built_with_cuda() { return false; }
+
+namespace cuda {
+namespace {
+
+[[noreturn]] void refuse() {
+  throw std::runtime_error(
+      "AttentionGrid got a CUDA tensor but was built without CUDA. Put nvcc on PATH and install it "
+      "again on a machine with a GPU, or name the architectures, as in CUDAARCHS='80;90a'.");
+}
+
+}  // namespace
+
+void* allocate(std::size_t /*bytes*/, Device /*device*/, void* /*stream*/) { refuse(); }
+void release(void* /*block*/, Device /*device*/, void* /*stream*/) noexcept {}
+void attention(const Problem& /*problem*/, Call& /*call*/) { refuse(); }
+void attention_backward(const Problem& /*problem*/, const Gradients& /*gradients*/,
+                        Call& /*call*/) {
+  refuse();
+}
+
+}  // namespace cuda
+}  // namespace attention_grid

@@ -1,0 +1,18 @@
+// The CUDA back end. In a build without CUDA each function throws and says how to rebuild.
+#pragma once
+
+#include <cstddef>
+
+#include "attention/problem.h"
+#include "core/call.h"
+
+namespace attention_grid::cuda {
+
+/// Scratch memory from the stream's pool, for callers that bring no allocator.
+void* allocate(std::size_t bytes, Device device, void* stream);
+void release(void* block, Device device, void* stream) noexcept;
+
+void attention(const Problem& problem, Call& call);
+void attention_backward(const Problem& problem, const Gradients& gradients, Call& call);
+
+}  // namespace attention_grid::cuda
