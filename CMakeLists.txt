@@ -12,7 +12,16 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 
 find_package(Threads REQUIRED)
 
-add_library(attention_grid STATIC)
+add_library(attention_grid STATIC
+  src/attention/attention.cpp
+  src/attention/validate.cpp
+  src/core/call.cpp
+  src/core/check.cpp
+  src/core/thread_pool.cpp
+  src/core/view.cpp
+  src/plan/pattern.cpp
+  src/plan/planner.cpp
+  src/portable/cpu_ops.cpp)
 add_library(attention_grid::attention_grid ALIAS attention_grid)
 target_compile_features(attention_grid PUBLIC cxx_std_20)
 target_include_directories(attention_grid

@@ -13,12 +13,23 @@ namespace attention_grid {
 /// made from and does not copy their data. The default pattern lets every query see every key.
 class Pattern {
  public:
+  /// The functions in `patterns` say what each rule and its arguments mean.
   enum class Kind : std::uint8_t {
-    both,     ///< The intersection of the two expressions before it.
-    either,   ///< Their union.
-    causal,   ///< No arguments.
-    window,   ///< Numbers: left, right.
-    padding,  ///< Views: key_mask.
+    both,           ///< The intersection of the two expressions before it.
+    either,         ///< Their union.
+    causal,         ///< No arguments.
+    window,         ///< Numbers: left, right.
+    padding,        ///< Views: key_mask.
+    prefix,         ///< Numbers: length. Or views: lengths.
+    documents,      ///< Views: ids.
+    global_tokens,  ///< Views: is_global.
+    buckets,        ///< Views: q_ids, k_ids.
+    keep,           ///< Views: q_keep, k_keep.
+    dilated,        ///< One branch. Numbers: segment_size, rate. Views: origins (optional).
+    branches,       ///< The two expressions before it; a pair counts once for each that holds it.
+    blocks,         ///< Numbers: block_size. Views: layout.
+    mask,           ///< Views: mask.
+    packed,         ///< Views: offsets.
   };
 
   struct Node {
@@ -29,7 +40,7 @@ class Pattern {
 
   Pattern() = default;
 
-  /// Throws unless `nodes` is empty or one whole expression.
+  /// Throws unless `nodes` is empty or one whole expression with no `branches` under an `either`.
   explicit Pattern(std::vector<Node> nodes);
 
   std::span<const Node> nodes() const { return nodes_; }
@@ -41,7 +52,11 @@ class Pattern {
 Pattern operator&(const Pattern& a, const Pattern& b);
 Pattern operator|(const Pattern& a, const Pattern& b);
 
-/// The query at position i sees key j when ...
+/// The query in row r, at position i, sees key j when ...
+///
+/// Flags are boolean; ids, lengths and offsets are i32 or i64. A B or H axis may have size 1, and
+/// leading ones may be left out. An id, a flag or a block at a position outside the keys is never
+/// equal or set.
 namespace patterns {
 
 /// j <= i.
@@ -50,8 +65,44 @@ Pattern causal();
 /// i - left <= j <= i + right.
 Pattern window(std::int64_t left, std::int64_t right = 0);
 
-/// key_mask[b, j], a boolean [B, Nk].
+/// j < length.
+Pattern prefix(std::int64_t length);
+
+/// j < lengths[b], for lengths [B].
+Pattern prefix(const View& lengths);
+
+/// key_mask[b, j], for key_mask [B, Nk].
 Pattern padding(const View& key_mask);
+
+/// ids[b, i] == ids[b, j], for ids [B, Nk] in any order.
+Pattern documents(const View& ids);
+
+/// offsets[b, s] <= i, j < offsets[b, s + 1] for some s; offsets [B, S + 1] never fall.
+Pattern packed(const View& offsets);
+
+/// is_global[b, i] or is_global[b, j], for is_global [B, Nk].
+Pattern global_tokens(const View& is_global);
+
+/// q_ids[b, h, r] == k_ids[b, h, j], for q_ids [B, H, Nq] and k_ids [B, H, Nk].
+Pattern buckets(const View& q_ids, const View& k_ids);
+
+/// q_keep[b, h, r] and k_keep[b, h, j], for q_keep [B, H, Nq] and k_keep [B, H, Nk].
+Pattern keep(const View& q_keep, const View& k_keep);
+
+/// i / segment_size == j / segment_size, and i % segment_size and j % segment_size both equal h
+/// modulo `rate`. With `origins` [B], i and j count from origins[b] and earlier tokens are hidden.
+Pattern dilated(std::int64_t segment_size, std::int64_t rate, const View& origins = {});
+
+/// Several branches under one softmax, in which a pair counts once for each branch that holds it.
+/// They can be intersected with other patterns but not united.
+Pattern dilated(std::span<const std::int64_t> segment_sizes, std::span<const std::int64_t> rates,
+                const View& origins = {});
+
+/// layout[b, h, i / block_size, j / block_size], for a layout that covers every position and key.
+Pattern blocks(const View& layout, std::int64_t block_size);
+
+/// mask[b, h, r, j], for a mask that broadcasts to [B, H, Nq, Nk].
+Pattern from_mask(const View& mask);
 
 }  // namespace patterns
 }  // namespace attention_grid

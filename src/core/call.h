@@ -27,6 +27,19 @@ class Call {
     return static_cast<T*>(allocate_bytes(static_cast<std::size_t>(count) * sizeof(T)));
   }
 
+  /// When it ends, releases what was allocated while it lived.
+  class Scope {
+   public:
+    explicit Scope(Call& call);
+    ~Scope();
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+
+   private:
+    Call& call_;
+    std::size_t blocks_;
+  };
+
   /// How many workers to use for `tasks` tasks that take about `cost` multiply-adds in all.
   int workers_for(int64_t tasks, double cost) const;
 
@@ -41,6 +54,7 @@ class Call {
 
  private:
   void* allocate_bytes(std::size_t bytes);
+  void release_to(std::size_t blocks);
   void run(int workers, int64_t tasks, const void* state,
            void (*body)(const void* state, int worker, int64_t task)) const;
 

@@ -83,6 +83,24 @@ struct Strided {
   AG_INLINE T* at(int64_t b, int64_t h, int64_t i = 0, int64_t j = 0) const {
     return static_cast<T*>(data) + offset(b, h, i, j);
   }
+
+  /// An element of an i32 or i64 tensor.
+  AG_INLINE int64_t integer(int64_t b, int64_t h, int64_t i = 0, int64_t j = 0) const {
+    return dtype == DType::i32 ? *at<int32_t>(b, h, i, j) : *at<int64_t>(b, h, i, j);
+  }
+
+  /// An element of a boolean tensor.
+  AG_INLINE bool flag(int64_t b, int64_t h, int64_t i = 0, int64_t j = 0) const {
+    return *at<uint8_t>(b, h, i, j) != 0;
+  }
+};
+
+/// The sizes of the four axes of a Strided.
+struct Extents {
+  int64_t batch = 1;
+  int64_t heads = 1;
+  int64_t rows = 1;
+  int64_t columns = 1;
 };
 
 }  // namespace attention_grid

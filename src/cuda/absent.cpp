@@ -3,6 +3,7 @@
 
 #include "attention_grid/machine.h"
 #include "cuda/backend.h"
+#include "portable/ops.h"
 
 namespace attention_grid {
 
@@ -21,6 +22,7 @@ namespace {
 
 void* allocate(std::size_t /*bytes*/, Device /*device*/, void* /*stream*/) { refuse(); }
 void release(void* /*block*/, Device /*device*/, void* /*stream*/) noexcept {}
+const PortableOps& portable_ops() { refuse(); }
 void attention(const Problem& /*problem*/, Call& /*call*/) { refuse(); }
 void attention_backward(const Problem& /*problem*/, const Gradients& /*gradients*/,
                         Call& /*call*/) {

@@ -40,8 +40,8 @@ AG_INLINE Span hull(Span a, Span b) {
   return {lesser(a.begin, b.begin), greater(a.end, b.end)};
 }
 
-/// Two disjoint spans. `near` moves with the query, as a window or a document does; `fixed` starts
-/// at slot 0 and holds keys that distant queries share, such as a prefix or global tokens. Kept
+/// Two disjoint spans. `near` moves with the query, as a window or a document does; `fixed` lies
+/// before it and holds keys that distant queries share, such as a prefix or global tokens. Kept
 /// apart, each has a tight hull over a tile of neighbouring queries.
 struct alignas(16) RowSpans {
   Span near;
@@ -63,6 +63,10 @@ struct Plan {
 
   /// [1], with `key_rows`: no span reaches past this many slots, and the keys there may hold NaN.
   Table<const int32_t> key_counts;
+
+  /// [1], with the permutation of the same side: 1 where it has turned out to be the identity.
+  Table<const int32_t> queries_in_order;
+  Table<const int32_t> keys_in_order;
 
   /// [1] for each batch entry: its number of keys, within [0, keys]; `keys` when absent.
   Table<const int32_t> lengths;

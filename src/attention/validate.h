@@ -1,0 +1,21 @@
+// Checks the arguments of attention and of its gradient. Nothing here writes to a tensor.
+#pragma once
+
+#include "attention/problem.h"
+#include "attention_grid/attention.h"
+#include "core/check.h"
+
+namespace attention_grid {
+
+/// All that the logits depend on: everything but v, the outputs, dropout and visibility. Of the
+/// plan, only `queries`, `keys` and `top_left` are set.
+Problem validate_logits(const AttentionInputs& inputs, const Checker& check);
+
+/// The same with v, the outputs and dropout.
+Problem validate(const AttentionInputs& inputs, const AttentionOutputs& outputs,
+                 const Checker& check);
+
+Gradients validate_gradients(const AttentionInputs& inputs, const AttentionGradients& gradients,
+                             const Problem& problem, const Checker& check);
+
+}  // namespace attention_grid

@@ -1,0 +1,77 @@
+#include "core/call.h"
+
+#include <algorithm>
+#include <atomic>
+#include <new>
+
+#include "core/thread_pool.h"
+#include "cuda/backend.h"
+
+namespace attention_grid {
+namespace {
+
+constexpr std::align_val_t kCacheLine{64};
+
+// Below this many multiply-adds, handing work to another thread takes longer than doing it.
+constexpr double kLeastCostPerWorker = 100'000;
+
+Executor& executor_of(const Context& context) {
+  return context.executor != nullptr ? *context.executor : default_executor();
+}
+
+}  // namespace
+
+Call::Call(const Context& context, Device device) : context_(context), device_(device) {}
+
+Call::~Call() { release_to(0); }
+
+void* Call::allocate_bytes(std::size_t bytes) {
+  bytes = std::max<std::size_t>(bytes, 1);
+  // Room for the record comes first, so that a block is never held without one.
+  if (blocks_.size() == blocks_.capacity()) blocks_.reserve(2 * blocks_.size() + 16);
+  if (context_.allocator != nullptr) {
+    return blocks_.emplace_back(context_.allocator->allocate(bytes, device_));
+  }
+  return blocks_.emplace_back(device_.kind == DeviceKind::cuda
+                                  ? cuda::allocate(bytes, device_, context_.stream)
+                                  : ::operator new(bytes, kCacheLine));
+}
+
+void Call::release_to(std::size_t blocks) {
+  for (; blocks_.size() > blocks; blocks_.pop_back()) {
+    if (context_.allocator != nullptr) {
+      context_.allocator->release(blocks_.back(), device_);
+    } else if (device_.kind == DeviceKind::cuda) {
+      cuda::release(blocks_.back(), device_, context_.stream);
+    } else {
+      ::operator delete(blocks_.back(), kCacheLine);
+    }
+  }
+}
+
+Call::Scope::Scope(Call& call) : call_(call), blocks_(call.blocks_.size()) {}
+
+Call::Scope::~Scope() { call_.release_to(blocks_); }
+
+int Call::workers_for(int64_t tasks, double cost) const {
+  const double useful = std::min(static_cast<double>(tasks), cost / kLeastCostPerWorker);
+  if (useful < 2) return 1;
+  return static_cast<int>(std::clamp<double>(executor_of(context_).concurrency(), 1, useful));
+}
+
+void Call::run(int workers, int64_t tasks, const void* state,
+               void (*body)(const void* state, int worker, int64_t task)) const {
+  if (workers <= 1) {
+    for (int64_t task = 0; task < tasks; ++task) body(state, 0, task);
+    return;
+  }
+  std::atomic<int64_t> next = 0;
+  auto draw = [&](int worker) {
+    for (int64_t task = next++; task < tasks; task = next++) body(state, worker, task);
+  };
+  executor_of(context_).run(
+      workers, [](void* drawer, int worker) { (*static_cast<decltype(draw)*>(drawer))(worker); },
+      &draw);
+}
+
+}  // namespace attention_grid

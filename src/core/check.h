@@ -1,0 +1,77 @@
+// Turns an op's arguments into Strided tensors, or throws std::invalid_argument with a message that
+// names the op, the argument, what it got and what it expects. Success builds no string.
+#pragma once
+
+#include <initializer_list>
+#include <string>
+
+#include "attention_grid/view.h"
+#include "core/portable.h"
+
+namespace attention_grid {
+
+using DTypes = std::initializer_list<DType>;
+inline constexpr DTypes kFloats = {DType::f32, DType::f64, DType::bf16, DType::f16};
+inline constexpr DTypes kIntegers = {DType::i32, DType::i64};
+inline constexpr DTypes kBoolean = {DType::boolean};
+
+/// One axis that an argument must have, and the stride of Strided that it becomes.
+struct Axis {
+  static constexpr int64_t kAny = -1;
+
+  const char* name;
+  int64_t size;
+  int64_t Strided::*stride;
+
+  static Axis batch(int64_t size = kAny) { return {"B", size, &Strided::batch}; }
+  static Axis head(const char* name, int64_t size = kAny) { return {name, size, &Strided::head}; }
+  static Axis row(const char* name, int64_t size = kAny) { return {name, size, &Strided::row}; }
+  static Axis column(const char* name, int64_t size = kAny) {
+    return {name, size, &Strided::column};
+  }
+};
+
+using Axes = std::initializer_list<Axis>;
+
+class Checker {
+ public:
+  /// Every tensor must be on `device`.
+  Checker(const char* op, Device device) : op_(op), device_(device) {}
+
+  Device device() const { return device_; }
+  bool on_host() const { return device_.kind == DeviceKind::cpu; }
+
+  /// A tensor with exactly these axes.
+  Strided input(const char* name, const View& view, DTypes dtypes, Axes axes) const;
+
+  /// The same, and no axis may repeat one element.
+  Strided output(const char* name, const View& view, DTypes dtypes, Axes axes) const;
+
+  /// A tensor that may lack leading axes, and may have size 1 on all but its last `exact` axes.
+  Strided broadcast(const char* name, const View& view, DTypes dtypes, Axes axes,
+                    int exact = 0) const;
+
+  /// The gradient of `of`, a tensor that was broadcast to `axes`: an output of its shape.
+  Strided gradient(const char* name, const View& view, DTypes dtypes, const View& of,
+                   Axes axes) const;
+
+  /// `value`, which must lie within [low, high].
+  int32_t within(const char* name, int64_t value, int32_t low, int32_t high) const;
+
+  /// Throws "op: name must expectation, got actual".
+  [[noreturn]] void fail(const char* name, const std::string& expectation,
+                         const std::string& actual) const;
+  [[noreturn]] void fail(const char* name, const std::string& expectation, double actual) const;
+
+ private:
+  void check_memory(const char* name, const View& view, DTypes dtypes) const;
+  void check_distinct(const char* name, const View& view) const;
+
+  const char* op_;
+  Device device_;
+};
+
+/// Such as "[2, 8, 128]".
+std::string describe_shape(const View& view);
+
+}  // namespace attention_grid

@@ -1,0 +1,11 @@
+#include "portable/cpu_policy.h"
+#include "portable/ops_on.h"
+
+namespace attention_grid::cpu {
+
+const PortableOps& portable_ops() {
+  static const PortableOpsOn<CpuPolicy> ops;
+  return ops;
+}
+
+}  // namespace attention_grid::cpu

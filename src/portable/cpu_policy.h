@@ -1,0 +1,37 @@
+// The primitives of policy.h on the caller's CPU threads.
+#pragma once
+
+#include <algorithm>
+
+#include "core/call.h"
+#include "portable/policy.h"
+
+namespace attention_grid {
+
+class CpuPolicy {
+ public:
+  static constexpr bool kOnHost = true;
+
+  explicit CpuPolicy(Call& call) : call_(call) {}
+
+  template <class Body>
+  void for_each(int64_t rows, int64_t columns, double cost, const Body& body) {
+    const int64_t items = rows * columns;
+    if (items == 0) return;
+    const int workers = call_.workers_for(items, cost * static_cast<double>(items));
+    const int64_t chunk = workers == 1 ? items : ceil_div(items, int64_t{workers} * 16);
+    call_.for_each(workers, ceil_div(items, chunk), [&](int /*worker*/, int64_t task) {
+      const int64_t end = std::min(items, (task + 1) * chunk);
+      for (int64_t row = task * chunk / columns; row * columns < end; ++row) {
+        const int64_t first = std::max<int64_t>(0, task * chunk - row * columns);
+        const int64_t last = std::min(columns, end - row * columns);
+        for (int64_t column = first; column < last; ++column) body(row, column);
+      }
+    });
+  }
+
+ private:
+  Call& call_;
+};
+
+}  // namespace attention_grid

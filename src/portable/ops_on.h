@@ -1,0 +1,26 @@
+// PortableOps for one policy. Each back end includes this in one translation unit.
+#pragma once
+
+#include "portable/elementwise.h"
+#include "portable/ops.h"
+#include "portable/policy.h"
+
+namespace attention_grid {
+
+template <class Policy>
+class PortableOpsOn final : public PortableOps {
+ public:
+  void zero(const Strided& tensor, Extents extents, Call& call) const override {
+    Policy(call).for_each(extents.batch * extents.heads * extents.rows, extents.columns, 100,
+                          Zero{tensor, extents});
+  }
+
+  const int32_t* clamp_lengths(const Strided& lengths, int64_t batch, int32_t keys,
+                               Call& call) const override {
+    auto* result = call.allocate<int32_t>(batch);
+    Policy(call).for_each(1, batch, 10, ClampLengths{lengths, keys, result});
+    return result;
+  }
+};
+
+}  // namespace attention_grid
