@@ -1,0 +1,169 @@
+// Divides the forward pass into tasks.
+#include "cpu/attention/decode.h"
+#include "cpu/attention/entry.h"
+#include "cpu/attention/tiled.h"
+
+namespace attention_grid::cpu::AG_TARGET {
+namespace {
+
+/// The most queries that share the packing of a block. They stay in the second-level cache.
+constexpr int kTaskMembers = 256;
+constexpr int kTaskPanels = kTaskMembers / kPanel;
+
+/// With few queries, the keys are split into pieces whose results are merged. The number of pieces
+/// depends on the shape alone, so the result does not depend on the number of threads.
+int piece_count(const Problem& problem, const Stacks& stacks) {
+  constexpr int64_t kWantedTasks = 64;
+  constexpr int64_t kShortestPiece = 1024;
+  if (stacks.members > kTaskMembers / 2) return 1;
+  return static_cast<int>(clamped<int64_t>(problem.plan.keys / kShortestPiece, 1,
+                                           ceil_div(kWantedTasks, stacks.count)));
+}
+
+struct Schedule {
+  Stacks stacks;
+  int pieces;
+  int panels;    ///< In a task.
+  int64_t runs;  ///< Tasks for each stack and piece.
+
+  /// With several pieces: the softmax and the summed values of each task's panels.
+  Softmax* partial_softmax;
+  Tile partial_values;
+};
+
+template <class Kernel>
+class Worker {
+ public:
+  Worker(Arena& arena, const Problem& problem, const Schedule& schedule)
+      : problem_(problem),
+        schedule_(schedule),
+        panels_(arena.take<Panel>(schedule.panels)),
+        softmax_(arena.take<Softmax>(schedule.panels)),
+        logits_(arena, problem),
+        kernel_(arena, problem, schedule.panels) {}
+
+  void run(int64_t task) {
+    [[maybe_unused]] const FlushToZero flush;
+    const Schedule& s = schedule_;
+    const int64_t piece = task % s.pieces;
+    const Stack stack = s.stacks[task / s.pieces / s.runs];
+    // Late queries see the most keys under a causal rule, so they go first.
+    const int count = assign(stack, s.runs - 1 - task / s.pieces % s.runs);
+    Reach reach = {};
+    for (int i = 0; i < count; ++i) reach.include(panels_[i].reach);
+    kernel_.start(panels_, count);
+
+    const Blocks blocks(reach);
+    Span parts[kTaskPanels];
+    const auto end = static_cast<int>(blocks.count() * (piece + 1) / s.pieces);
+    for (auto block = static_cast<int>(blocks.count() * piece / s.pieces); block < end; ++block) {
+      if (!keys_.assign(problem_, blocks[block], panels_, count, parts)) continue;
+      kernel_.load_block(keys_, stack);
+      for (int i = 0; i < count; ++i) {
+        if (!parts[i].empty()) kernel_.meet(i, {panels_[i], keys_, parts[i]}, logits_, softmax_[i]);
+      }
+    }
+
+    for (int i = 0; i < count; ++i) {
+      const Tile values = kernel_.values(i, panels_[i].count);
+      if (s.pieces == 1) {
+        finish_rows(problem_, panels_[i], logits_.unit(), softmax_[i], values);
+        continue;
+      }
+      s.partial_softmax[task * s.panels + i] = softmax_[i];
+      for (int lane = 0; lane < panels_[i].count; ++lane) {
+        __builtin_memcpy(partial_values(task, i)[lane], values[lane],
+                         round_up(problem_.value_width, kLanes) * sizeof(Real));
+      }
+    }
+  }
+
+  /// Adds up the pieces of a stack, in order.
+  void merge(int64_t stack) {
+    [[maybe_unused]] const FlushToZero flush;
+    const Schedule& s = schedule_;
+    const int count = assign(s.stacks[stack], 0);
+    const int64_t first = stack * s.pieces;
+    for (int i = 0; i < count; ++i) {
+      Softmax& total = s.partial_softmax[first * s.panels + i];
+      const Tile sums = partial_values(first, i);
+      for (int64_t task = first + 1; task < first + s.pieces; ++task) {
+        Softmax& part = s.partial_softmax[task * s.panels + i];
+        total.join(part, logits_.unit());
+        for (int lane = 0; lane < panels_[i].count; ++lane) {
+          for (int c = 0; c < problem_.value_width; c += kLanes) {
+            store(sums[lane] + c, fma(load(sums[lane] + c), splat(total.keep[lane]),
+                                      load(partial_values(task, i)[lane] + c) * part.keep[lane]));
+          }
+        }
+      }
+      finish_rows(problem_, panels_[i], logits_.unit(), total, sums);
+    }
+  }
+
+ private:
+  int assign(const Stack& stack, int64_t run) {
+    const int count =
+        assign_panels(problem_, stack, run * schedule_.panels * kPanel, schedule_.panels, panels_);
+    for (int i = 0; i < count; ++i) softmax_[i].reset();
+    return count;
+  }
+
+  Tile partial_values(int64_t task, int panel) const {
+    return schedule_.partial_values.from(task * schedule_.stacks.members + int64_t{panel} * kPanel);
+  }
+
+  const Problem& problem_;
+  const Schedule& schedule_;
+  Panel* panels_;
+  Softmax* softmax_;
+  Logits logits_;
+  Kernel kernel_;
+  Keys keys_;
+};
+
+template <class Kernel>
+void run(const Problem& problem, Call& call, const Stacks& stacks, double cost) {
+  Schedule s = {stacks, piece_count(problem, stacks), 0, 0, nullptr, {}};
+  const auto panels = ceil_div<int64_t>(stacks.members, kPanel);
+  const int workers = call.workers_for(stacks.count * (s.pieces > 1 ? s.pieces : panels), cost);
+  // A query's result does not depend on the size of its task, which may thus suit the threads.
+  s.runs = ceil_div<int64_t>(panels, kTaskPanels);
+  if (s.pieces == 1 && workers > 1) {
+    s.runs = greater(s.runs, ceil_div(int64_t{4} * workers, stacks.count));
+  }
+  s.panels = static_cast<int>(ceil_div(panels, s.runs));
+  s.runs = ceil_div<int64_t>(panels, s.panels);
+
+  const int64_t tasks = stacks.count * s.runs * s.pieces;
+  if (s.pieces > 1) {
+    const int64_t stride = tile_stride(problem.value_width);
+    s.partial_softmax = call.allocate<Softmax>(tasks * s.panels);
+    s.partial_values = {call.allocate<Real>(tasks * stacks.members * stride), stride};
+  }
+  auto* team = make_workers<Worker<Kernel>>(call, workers, problem, s);
+  call.for_each(workers, tasks, [team](int worker, int64_t task) { team[worker].run(task); });
+  if (s.pieces > 1) {
+    const double sums = static_cast<double>(tasks * stacks.members) * problem.value_width;
+    call.for_each(lesser(workers, call.workers_for(stacks.count, sums)), stacks.count,
+                  [team](int worker, int64_t stack) { team[worker].merge(stack); });
+  }
+}
+
+}  // namespace
+
+void attention(const Problem& problem, Call& call) {
+  const Stacks stacks(problem);
+  // The backward pass recomputes the logits as Tiled does. Decode rounds them differently, which
+  // against a huge saved maximum would give wrong probabilities.
+  if (stacks.members <= kDecodeMembers && !problem.stats) {
+    // Reading a key takes about as long as multiplying it with this many queries.
+    constexpr double kQueriesPerRead = 8;
+    const double slowdown = greater(1.0, kQueriesPerRead / static_cast<double>(stacks.members));
+    run<Decode>(problem, call, stacks, forward_cost(problem) * slowdown);
+  } else {
+    run<Tiled>(problem, call, stacks, forward_cost(problem));
+  }
+}
+
+}  // namespace attention_grid::cpu::AG_TARGET

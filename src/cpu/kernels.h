@@ -1,0 +1,19 @@
+// The entry points of one compiled copy of the kernels, and the choice among the copies.
+#pragma once
+
+#include "attention/problem.h"
+#include "core/call.h"
+
+namespace attention_grid::cpu {
+
+struct Kernels {
+  void (*attention)(const Problem&, Call&);
+  void (*attention_backward)(const Problem&, const Gradients&, Call&);
+  double (*multiply_add_probe)(int64_t rounds);
+  double (*read_probe)(const void* data, int64_t count);
+};
+
+/// The kernels of the current instruction set for tensors of `dtype`.
+const Kernels& kernels_for(DType dtype);
+
+}  // namespace attention_grid::cpu

@@ -1,0 +1,103 @@
+#include "cpu/tile/rows.h"
+
+#include "cpu/simd/elements.h"
+
+namespace attention_grid::cpu::AG_TARGET {
+namespace {
+
+/// Visits the rows a vector at a time: `whole(row, column, pointer)` where the elements lie side by
+/// side, and else `part(row, column, count, at)`, in which at(i) is the element of lane i.
+template <class Element>
+AG_INLINE void for_each_vector(const Rows& rows, const auto& whole, const auto& part) {
+  const int width = rows.width;
+  const int count = rows.count;
+  const int64_t step = rows.tensor.column;
+  const int32_t* columns = rows.columns;
+  const int64_t* offsets = rows.offsets;
+  if (width == 0) return;
+  const int adjacent = step == 1 && columns == nullptr ? width - width % kLanes : 0;
+  Element* data = static_cast<Element*>(rows.tensor.data) + rows.first_column * step;
+  for (int row = 0; row < count; ++row) {
+    Element* start = data + offsets[row];
+    int c = 0;
+#pragma GCC unroll 4
+    for (; c < adjacent; c += kLanes) whole(row, c, start + c);
+    for (; c < width; c += kLanes) {
+      part(row, c, lesser(kLanes, width - c), [&](int lane) -> Element& {
+        return start[(columns == nullptr ? c + lane : columns[c + lane]) * step];
+      });
+    }
+  }
+}
+
+}  // namespace
+
+void load_rows(const Rows& rows, Tile to) {
+  with_element(rows.tensor.dtype, [&]<class Element>(Element*) {
+    for_each_vector<Element>(
+        rows, [to](int row, int c, const Element* from) { store(to[row] + c, read(from)); },
+        [to](int row, int c, int count, const auto& at) {
+          Element lanes[kLanes] = {};
+          for (int lane = 0; lane < count; ++lane) lanes[lane] = at(lane);
+          store(to[row] + c, read(lanes));
+        });
+  });
+}
+
+void store_rows(Tile from, const Rows& rows, const Real* factors) {
+  const auto value = [from, factors](int row, int c) {
+    return load(from[row] + c) * (factors == nullptr ? 1 : factors[row]);
+  };
+  with_element(rows.tensor.dtype, [&]<class Element>(Element*) {
+    for_each_vector<Element>(
+        rows, [value](int row, int c, Element* to) { write(to, value(row, c)); },
+        [value](int row, int c, int count, const auto& at) {
+          Element lanes[kLanes];
+          write(lanes, value(row, c));
+          for (int lane = 0; lane < count; ++lane) at(lane) = lanes[lane];
+        });
+  });
+}
+
+void add_rows(Tile from, const Rows& rows) {
+  for_each_vector<Real>(
+      rows, [from](int row, int c, Real* to) { store(to, load(to) + load(from[row] + c)); },
+      [from](int row, int c, int count, const auto& at) {
+        for (int lane = 0; lane < count; ++lane) at(lane) += from[row][c + lane];
+      });
+}
+
+void transpose(Tile from, Tile to, int rows, int columns) {
+  for (int row = 0; row < rows; row += kLanes) {
+    for (int c = 0; c < columns; c += kLanes) {
+      Vec square[kLanes];
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) square[i] = load(from[row + i] + c);
+      transpose(square);
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) store(to[c + i] + row, square[i]);
+    }
+  }
+}
+
+bool clear_non_finite(Tile tile, int rows, int columns) {
+  // x - x is 0 for finite x, and NaN otherwise.
+  Ints seen = {};
+  for (int row = 0; row < rows; ++row) {
+#pragma GCC unroll 4
+    for (int c = 0; c < columns; c += kLanes) {
+      const Vec x = load(tile[row] + c);
+      seen |= bit_cast<Ints>(x - x);  // NOLINT(misc-redundant-expression)
+    }
+  }
+  if (!any(seen)) return false;
+  for (int row = 0; row < rows; ++row) {
+    for (int c = 0; c < columns; c += kLanes) {
+      const Vec x = load(tile[row] + c);
+      store(tile[row] + c, is_finite(x) ? x : Vec{});
+    }
+  }
+  return true;
+}
+
+}  // namespace attention_grid::cpu::AG_TARGET

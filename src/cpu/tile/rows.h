@@ -1,0 +1,33 @@
+// Moves rows between tensors, of any dtype and strides, and tiles.
+#pragma once
+
+#include "cpu/tile/product.h"
+
+namespace attention_grid::cpu::AG_TARGET {
+
+/// Some rows of a tensor, in any order.
+struct Rows {
+  const Strided& tensor;
+  const int64_t* offsets;  ///< Where each row starts.
+  int count;
+  int width;
+  int32_t first_column = 0;
+  const int32_t* columns = nullptr;  ///< If given, the columns in place of a run of them.
+};
+
+/// Fills each row up to a whole vector with zeros.
+void load_rows(const Rows& rows, Tile to);
+
+/// Multiplies row i by factors[i], if given.
+void store_rows(Tile from, const Rows& rows, const Real* factors = nullptr);
+
+/// Adds to a tensor of Real.
+void add_rows(Tile from, const Rows& rows);
+
+/// Both sizes are rounded up to whole vectors.
+void transpose(Tile from, Tile to, int rows, int columns);
+
+/// Replaces infinities and NaNs by 0, and says whether there were any.
+bool clear_non_finite(Tile tile, int rows, int columns);
+
+}  // namespace attention_grid::cpu::AG_TARGET
