@@ -23,7 +23,7 @@ class Call {
 
   /// Uninitialised memory on the call's device. Not to be called from a worker.
   template <class T>
-  AG_INLINE T* allocate(int64_t count) {
+  [[gnu::always_inline]] T* allocate(int64_t count) {
     return static_cast<T*>(allocate_bytes(static_cast<std::size_t>(count) * sizeof(T)));
   }
 
@@ -46,7 +46,7 @@ class Call {
   /// Calls `body(worker, task)` for each task in [0, tasks). Workers draw tasks in rising order, so
   /// a task may wait for an earlier one. `body` does not throw.
   template <class Body>
-  AG_INLINE void for_each(int workers, int64_t tasks, const Body& body) const {
+  [[gnu::always_inline]] void for_each(int workers, int64_t tasks, const Body& body) const {
     run(workers, tasks, &body, [](const void* state, int worker, int64_t task) {
       (*static_cast<const Body*>(state))(worker, task);
     });

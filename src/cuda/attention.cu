@@ -1,0 +1,38 @@
+// Chooses between the two families of attention kernels.
+#include <cstdlib>
+#include <stdexcept>
+#include <string_view>
+
+#include "cuda/backend.h"
+#include "cuda/hopper.h"
+#include "cuda/runtime.h"
+
+namespace attention_grid::cuda {
+namespace {
+
+/// ATTENTIONGRID_CUDA=portable keeps the Hopper kernels out, for tests and benchmarks.
+bool may_use_hopper(Device device) {
+  const char* choice = std::getenv("ATTENTIONGRID_CUDA");
+  if (choice != nullptr && std::string_view(choice) == "portable") return false;
+  return limits_of(device).capability == 90;
+}
+
+}  // namespace
+
+void attention(const Problem& problem, Call& call) {
+  const DeviceGuard guard(call.device());
+  if (may_use_hopper(call.device()) && sm90::supports(problem)) {
+    return sm90::attention(problem, call);
+  }
+  throw std::runtime_error("attention: no CUDA kernel serves this problem");
+}
+
+void attention_backward(const Problem& problem, const Gradients& gradients, Call& call) {
+  const DeviceGuard guard(call.device());
+  if (may_use_hopper(call.device()) && sm90::supports(problem, gradients)) {
+    return sm90::attention_backward(problem, gradients, call);
+  }
+  throw std::runtime_error("attention_backward: no CUDA kernel serves this problem");
+}
+
+}  // namespace attention_grid::cuda

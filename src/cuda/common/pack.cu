@@ -1,0 +1,61 @@
+#include "cuda/common/elements.h"
+#include "cuda/common/pack.h"
+#include "cuda/runtime.h"
+
+namespace attention_grid::cuda {
+namespace {
+
+/// One thread for each chunk of `to`.
+struct SumChunk {
+  Strided from;
+  Strided to;
+  Extents extents;
+  int32_t terms;
+  int64_t stored_width;
+
+  AG_DEVICE void operator()(int64_t b) const {
+    const int32_t column = take_axis(b, ceil_div<int64_t>(extents.columns, kChunk)) * kChunk;
+    const int32_t row = take_axis(b, extents.rows);
+    const int32_t h = take_axis(b, extents.heads);
+    float sums[kChunk] = {};
+    for (int32_t term = 0; term < terms; ++term) {
+      float values[kChunk];
+      load_chunk(from, from.offset(b, h * terms + term, row, column), extents.columns - column,
+                 values);
+      AG_UNROLL
+      for (int i = 0; i < kChunk; ++i) sums[i] += values[i];
+    }
+    store_chunk(to, to.offset(b, h, row, column), stored_width - column, sums);
+  }
+};
+
+void run(const SumChunk& sum, Call& call) {
+  const Extents& e = sum.extents;
+  for_each(e.batch * e.heads * e.rows * ceil_div<int64_t>(e.columns, kChunk), call, sum);
+}
+
+}  // namespace
+
+Strided allocate_rows(Extents extents, DType dtype, Call& call) {
+  const int64_t row = round_up<int64_t>(extents.columns, kChunk);
+  const int64_t head = row * extents.rows;
+  const int64_t batch = head * extents.heads;
+  return {call.allocate<char>(batch * extents.batch * size_of(dtype)), dtype, batch, head, row, 1};
+}
+
+Strided with_aligned_rows(const Strided& x, Extents extents, DType dtype, Call& call) {
+  if (x.dtype == dtype && has_aligned_rows(x, extents.columns)) return x;
+  if (x.batch == 0) extents.batch = 1;
+  if (x.head == 0) extents.heads = 1;
+  Strided copy = allocate_rows(extents, dtype, call);
+  if (x.batch == 0) copy.batch = 0;
+  if (x.head == 0) copy.head = 0;
+  run({x, copy, extents, 1, round_up<int64_t>(extents.columns, kChunk)}, call);
+  return copy;
+}
+
+void sum_heads(const Strided& from, int32_t terms, const Strided& to, Extents extents, Call& call) {
+  run({from, to, extents, from ? terms : 0, extents.columns}, call);
+}
+
+}  // namespace attention_grid::cuda
