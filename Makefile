@@ -1,0 +1,107 @@
+# Every target does its own set-up. Python packages go into $(VENV), and builds into $(BUILD).
+PYTHON ?= python3
+VENV ?= .venv
+BUILD ?= build
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+CLANG_FORMAT ?= clang-format-14
+CLANG_TIDY ?= clang-tidy-14
+
+export CMAKE_GENERATOR ?= Ninja
+export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
+
+python := $(abspath $(VENV))/bin/python
+need := scripts/need_packages.sh
+compiler_packages := g++ cmake ninja-build
+test_packages := $(compiler_packages) libgtest-dev libgmock-dev
+cpp_files = $(shell find $(wildcard $(1)) -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+library_files := CMakeLists.txt $(shell find $(wildcard bindings cmake include src) -type f)
+all_cpp_files = $(call cpp_files,bindings examples include src tests)
+configure = cmake -S . -B $(BUILD)/$(1) --log-level=WARNING -DATTENTION_GRID_TESTS=ON -DATTENTION_GRID_CUDA=OFF
+ctest = ctest --test-dir $(BUILD)/$(1) --parallel $(JOBS) --output-on-failure --no-tests=error
+
+.PHONY: help demo bench test test-cpp test-python test-slow test-sanitize test-neon build-cpp \
+        cuda-check lint lint-python lint-cpp format wheel-time clean
+.NOTPARALLEL:
+
+help:
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
+
+demo: $(VENV)/.bench ## Build, then run the quick benchmark
+	$(VENV)/bin/attentiongrid bench --quick
+
+bench: $(VENV)/.bench ## Run the whole benchmark, or a part: make bench ARGS='--mechanism decode'
+	$(VENV)/bin/attentiongrid bench $(ARGS)
+
+test: test-cpp test-python ## Run the C++ and Python tests
+
+test-cpp: build-cpp
+	$(call ctest,release) --label-exclude slow
+
+test-python: $(VENV)/.dev
+	$(python) -m pytest
+
+test-slow: build-cpp $(VENV)/.dev ## Run all tests, also those that need minutes or many gigabytes
+	$(call ctest,release)
+	$(python) -m pytest -m 'slow or not slow'
+
+build-cpp:
+	@$(need) $(test_packages)
+	$(call configure,release) -DCMAKE_BUILD_TYPE=Release
+	cmake --build $(BUILD)/release
+
+test-sanitize: ## Run the C++ tests under AddressSanitizer and UndefinedBehaviorSanitizer
+	@$(need) $(test_packages)
+	$(call configure,sanitize) -DATTENTION_GRID_SANITIZE=ON \
+	    -DCMAKE_BUILD_TYPE=Sanitize -DCMAKE_CXX_FLAGS_SANITIZE='-O1 -g1'
+	cmake --build $(BUILD)/sanitize
+	$(call ctest,sanitize) --label-exclude slow
+
+test-neon: ## Cross-build the C++ tests for aarch64 and run them under qemu-user
+	@$(need) cmake ninja-build g++-aarch64-linux-gnu qemu-user googletest
+	scripts/test_neon.sh $(BUILD)/aarch64 --parallel $(JOBS)
+
+cuda-check: ## Compile the CUDA kernels for sm_80 and sm_90a; needs nvcc but no GPU
+	@$(need) $(compiler_packages)
+	cmake -S . -B $(BUILD)/cuda --log-level=WARNING -DATTENTION_GRID_TESTS=OFF \
+	    -DATTENTION_GRID_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES='80;90a'
+	cmake --build $(BUILD)/cuda
+
+lint: lint-python lint-cpp ## Run ruff, mypy, clang-format and clang-tidy
+
+lint-python: $(VENV)/.dev
+	$(python) -m ruff check .
+	$(python) -m ruff format --check .
+	$(python) -m mypy
+
+lint-cpp: $(VENV)/.build
+	@$(need) $(test_packages) clang-format-14 clang-tidy-14
+	@$(CLANG_FORMAT) --dry-run --Werror $(all_cpp_files)
+	$(call configure,tidy) -DATTENTION_GRID_PYTHON=ON -DPython_EXECUTABLE=$(python) \
+	    -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
+	$(python) scripts/clang_tidy.py $(BUILD)/tidy --binary $(CLANG_TIDY) --jobs $(JOBS)
+
+format: $(VENV)/.dev ## Format all sources in place
+	@$(need) clang-format-14
+	@$(CLANG_FORMAT) -i $(all_cpp_files)
+	$(python) -m ruff check --select I --fix .
+	$(python) -m ruff format .
+
+wheel-time: $(VENV)/.build ## Time a cold build of the CPU wheel, or with CUDA=ON of the CUDA one
+	scripts/time_wheel.sh $(python) $(or $(CUDA),OFF)
+
+clean: ## Remove the builds
+	rm -rf $(addprefix $(BUILD)/,release sanitize aarch64 cuda tidy python)
+
+# The build requirements stay in the environment, so that rebuilding the extension is incremental.
+$(VENV)/.build: pyproject.toml
+	@$(need) $(compiler_packages) python3-dev python3-venv
+	test -x $(python) || $(PYTHON) -m venv $(VENV)
+	$(python) -c 'import sys, tomllib; \
+	print(*tomllib.load(sys.stdin.buffer)["build-system"]["requires"], sep="\n")' < $< > $@.txt
+	$(python) -m pip install --quiet --requirement $@.txt
+	@touch $@
+
+$(VENV)/.bench $(VENV)/.dev: $(VENV)/.%: $(VENV)/.build $(library_files)
+	$(python) -m pip install --no-build-isolation --config-settings build-dir=$(BUILD)/python \
+	    --editable '.[$*]'
+	@touch $@
