@@ -1,0 +1,55 @@
+"""The memory that a training step on 64k causal tokens adds to q, k and v."""
+
+import multiprocessing
+import re
+import time
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from random import Random
+
+import torch
+
+from AttentionGrid import attention
+from AttentionGrid.bench import workload
+from AttentionGrid.bench.case import Case, Measurement, Settings
+from AttentionGrid.bench.reference import Reference
+from AttentionGrid.bench.targets import MemoryUnder
+from AttentionGrid.bench.workload import Shape, Spec, Workload
+
+
+def _resident_bytes(field: str) -> int:
+    """From Linux's own account: getrusage would report the parent's peak in a child."""
+    (kilobytes,) = re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    return int(kilobytes) * 1024
+
+
+def _train_once(spec: Spec, seed: int) -> Measurement:
+    torch.manual_seed(seed)
+    attend = partial(attention, causal=True)
+    # A small step first loads the code and starts the threads.
+    Workload.random(replace(spec, shape=Shape(1, 2, 256, spec.shape.width))).step(attend)()
+
+    before = _resident_bytes("VmRSS")
+    work = Workload.random(spec, workload.causal)
+    start = time.perf_counter()
+    result = work.step(attend)()
+    seconds = time.perf_counter() - start
+    inputs = sum(tensor.nbytes for tensor in work.inputs)
+    added = _resident_bytes("VmHWM") - before - inputs
+    error = Reference(work).error(result)
+    return Measurement(error, seconds, rounds=1, work=work.flops(), memory=added / inputs)
+
+
+def measure(spec: Spec, settings: Settings) -> Measurement:
+    """In a new process, whose peak owes nothing to earlier rows."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+        return child.submit(_train_once, spec, settings.seed).result()
+
+
+def cases(device: str, rng: Random) -> Iterator[Case]:
+    if device == "cpu":
+        spec = Spec(device, torch.float32, Shape(1, 1, 65536, 64), train=True)
+        yield Case("memory", spec.dtype, str(spec), partial(measure, spec), [MemoryUnder(3)])

@@ -1,0 +1,106 @@
+"""ONNX Runtime's fused attention on the CPU, on bound buffers in the layouts that it prefers."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from AttentionGrid.bench.case import Peer
+from AttentionGrid.bench.workload import Step, Workload
+
+DTYPES = (torch.float32, torch.float16)
+
+Tensors = Mapping[str, Tensor]
+
+
+def _session(op: str, inputs: Tensors, outputs: Tensors, **attributes: int) -> Any:
+    """A session for a model of one operator, whose operands are like these tensors."""
+    try:
+        import onnxruntime
+        from onnx import helper
+    except ImportError as error:
+        raise ImportError(f"{error}; the `bench` extra installs it") from error
+
+    def describe(tensors: Tensors) -> list[Any]:
+        return [
+            helper.make_tensor_value_info(
+                name, helper.np_dtype_to_tensor_dtype(tensor.numpy().dtype), tensor.shape
+            )
+            for name, tensor in tensors.items()
+        ]
+
+    node = helper.make_node(op, list(inputs), list(outputs), None, None, "com.microsoft")
+    node.attribute.extend(helper.make_attribute(*item) for item in attributes.items())
+    model = helper.make_model(
+        helper.make_graph([node], op, describe(inputs), describe(outputs)),
+        opset_imports=[helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)],
+        ir_version=10,
+    )
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = 3
+    # Its threads spin within a run, but not on into the next contender's turn.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return onnxruntime.InferenceSession(
+        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+    )
+
+
+def _bind(session: Any, inputs: Tensors, outputs: Tensors, heads: int) -> Step:
+    binding = session.io_binding()
+    for bind, tensors in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
+        for name, tensor in tensors.items():
+            bind(name, "cpu", 0, tensor.numpy().dtype, tuple(tensor.shape), tensor.data_ptr())
+    out = outputs["output"].unflatten(2, (heads, -1)).transpose(1, 2)
+
+    def step(keep_alive: object = (inputs, outputs)) -> tuple[Tensor, ...]:
+        session.run_with_iobinding(binding)
+        return (out,)
+
+    return step
+
+
+def _token_major(tensor: Tensor) -> Tensor:
+    """[B, H, N, D] as a new [B, N, H * D]."""
+    return tensor.transpose(1, 2).clone(memory_format=torch.contiguous_format).flatten(2)
+
+
+def multi_head_attention(work: Workload, causal: bool) -> Peer:
+    def build() -> Step:
+        heads = work.q.shape[1]
+        inputs = {"query": _token_major(work.q), "key": work.k, "value": work.v}
+        outputs = {"output": torch.empty_like(inputs["query"])}
+        session = _session(
+            "MultiHeadAttention", inputs, outputs, num_heads=heads, unidirectional=int(causal)
+        )
+        return _bind(session, inputs, outputs, heads)
+
+    return Peer("onnx", build, own_threads=True)
+
+
+def group_query_attention(caches: list[Workload], rotate: Callable[[list[Step]], Step]) -> Peer:
+    """One decoding step in place: it writes the last key and value over themselves."""
+
+    def operands(work: Workload) -> tuple[Tensors, Tensors]:
+        batch, _, length, _ = work.k.shape
+        inputs = {
+            "query": _token_major(work.q),
+            "key": _token_major(work.k[:, :, -1:]),
+            "value": _token_major(work.v[:, :, -1:]),
+            "past_key": work.k,
+            "past_value": work.v,
+            "last_positions": torch.full((batch,), length - 1, dtype=torch.int32),
+            "total_length": torch.tensor([length], dtype=torch.int32),
+        }
+        output = torch.empty_like(inputs["query"])
+        return inputs, {"output": output, "present_key": work.k, "present_value": work.v}
+
+    def build() -> Step:
+        heads, kv_heads = caches[0].q.shape[1], caches[0].k.shape[1]
+        session = _session(
+            "GroupQueryAttention", *operands(caches[0]), num_heads=heads, kv_num_heads=kv_heads
+        )
+        return rotate([_bind(session, *operands(work), heads) for work in caches])
+
+    return Peer("onnx", build, own_threads=True)

@@ -1,0 +1,95 @@
+"""The float64 result for one KV head, drawn at random, of a workload."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from AttentionGrid.bench.workload import Workload
+
+# (batch, head) -> the [Nq, Nk] factors by which dropout multiplies that head's probabilities.
+DropoutFactors = Callable[[int, int], Tensor]
+
+# Scores held at once, and scores of one head past which only some of its rows are computed.
+CHUNK_SCORES = {"cpu": 1 << 20, "cuda": 1 << 25}
+MOST_SCORES = 1 << 28
+SAMPLED_ROWS = 128
+
+
+class Reference:
+    """Attention as it is defined, with gradients by autograd, a few rows at a time.
+
+    The gradients of k and v sum over all rows, so they are left out when rows are sampled.
+    """
+
+    def __init__(self, work: Workload, dropout: DropoutFactors | None = None) -> None:
+        batch, heads, queries, _ = work.q.shape
+        _, kv_heads, keys, _ = work.k.shape
+        group = heads // kv_heads
+        b, kv_head = int(torch.randint(batch, ())), int(torch.randint(kv_heads, ()))
+        whole = queries * keys <= MOST_SCORES
+        rows = torch.arange(queries) if whole else torch.randperm(queries)[:SAMPLED_ROWS]
+        rows = rows.to(work.q.device)
+
+        in_rows = (b, slice(kv_head * group, (kv_head + 1) * group), rows)
+        in_keys = (b, kv_head)
+        places: list[tuple[int | slice | Tensor, ...]] = [in_rows, in_keys, in_keys, in_rows]
+        inputs = [
+            tensor.detach()[place].double().requires_grad_(work.dout is not None)
+            for tensor, place in zip(work.inputs, places, strict=False)
+        ]
+        out = torch.stack(
+            [
+                _head(work, inputs, b, head, rows, dropout(b, head) if dropout else None)
+                for head in range(kv_head * group, (kv_head + 1) * group)
+            ]
+        )
+
+        # (position in a step's result, where to look in that tensor, what must be there)
+        self._expected = [(0, places[0], out)]
+        for position, (tensor, place) in enumerate(zip(inputs, places, strict=False), start=1):
+            if tensor.grad is not None and (whole or place is in_rows):
+                self._expected.append((position, place, tensor.grad))
+
+    def error(self, result: Sequence[Tensor]) -> float:
+        """The largest ‖result - reference‖ / ‖reference‖; infinite if any value is not finite."""
+        if not all(tensor.isfinite().all() for tensor in result):
+            return math.inf
+        return max(
+            float((result[position][place] - expected).norm() / expected.norm())
+            for position, place, expected in self._expected
+        )
+
+
+def _head(
+    work: Workload, inputs: list[Tensor], b: int, head: int, rows: Tensor, factors: Tensor | None
+) -> Tensor:
+    """One head's output. In training it also adds to the gradients of `inputs`."""
+    q, k, v, *bias = inputs
+    member = head % len(q)
+    all_keys = torch.arange(len(k), device=k.device)
+    step = max(1, CHUNK_SCORES[k.device.type] // len(k))
+    pieces = []
+    for start in range(0, len(rows), step):
+        chunk = slice(start, start + step)
+        i = rows[chunk, None]
+        keys: Tensor | slice = slice(None)
+        hidden = k.new_zeros((), dtype=torch.bool)
+        if work.visible is not None:
+            visible = work.visible(i.new_tensor(b), i.new_tensor(head), i, all_keys[None])
+            keys = all_keys[visible.any(0)]
+            hidden = ~visible[:, keys]
+
+        logits = q[member, chunk] @ k[keys].T / math.sqrt(k.shape[1])
+        if bias:
+            logits = logits + bias[0][member, chunk][:, keys]
+        # A finite floor keeps a row that sees nothing free of NaN; the second fill then zeroes it.
+        weights = logits.masked_fill(hidden, -1e300).softmax(-1).masked_fill(hidden, 0)
+        if factors is not None:
+            weights = weights * factors[rows[chunk]][:, keys]
+        out = weights @ v[keys]
+        if work.dout is not None:
+            out.backward(work.dout[b, head, rows[chunk]].double())
+        pieces.append(out.detach())
+    return torch.cat(pieces)

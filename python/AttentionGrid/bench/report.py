@@ -1,0 +1,115 @@
+"""Rows as a line of progress, as a table and as JSON."""
+
+import math
+from collections import Counter
+from dataclasses import asdict
+from typing import Any
+
+from rich import box
+from rich.table import Column, Table
+from rich.text import Text
+
+from AttentionGrid.bench.case import DTYPE_NAMES, Measurement
+from AttentionGrid.bench.runner import Row, Verdict
+
+STYLES = {Verdict.MET: "green", Verdict.UNKNOWN: "yellow", Verdict.MISSED: "red"}
+
+
+def _scaled(value: float, units: list[str]) -> str:
+    """Three significant digits, in the fitting one of units that grow by thousands."""
+    value = float(f"{value:.3g}")
+    step = min(max(int(math.log10(value) // 3), 0), len(units) - 1)
+    return f"{value / 1000**step:g} {units[step]}"
+
+
+def _duration(seconds: float | None) -> str:
+    return "" if seconds is None else _scaled(seconds * 1e6, ["us", "ms", "s"])
+
+
+def _rate(measurement: Measurement, seconds: float | None) -> str:
+    if not seconds or not measurement.work:
+        return ""
+    units = [f"{prefix}{measurement.unit}/s" for prefix in "GT"]
+    return _scaled(measurement.work / seconds / 1e9, units)
+
+
+def _targets(row: Row) -> list[str]:
+    return [target.describe(row.measurement) for target in row.case.targets]
+
+
+def line(row: Row) -> str:
+    """A row with all of its peers, to be printed as soon as it is measured."""
+    result = row.measurement
+    if row.failure:
+        return f"{row.case.name}: failed: {row.failure}"
+    parts = [f"{_duration(result.seconds)}, {_rate(result, result.seconds)}"]
+    parts += [f"{share:.0%} of {name}" for name, share in result.shares.items()]
+    parts += [
+        f"{ratio:.2f}x {name} ({_rate(result, result.peer_seconds[name])})"
+        for name, ratio in result.ratios.items()
+    ]
+    parts += [f"no {name}" for name in result.missing]
+    parts += [f"adds {result.memory:.2f}x qkv"] if result.memory is not None else []
+    return f"{row.case.name}: {'; '.join(parts)}; error {result.error:.0e}; {_verdict(row)}"
+
+
+def _verdict(row: Row) -> str:
+    return row.verdict.name.lower()
+
+
+def table(rows: list[Row]) -> Table:
+    figures = ("Ours", "Rate", "Best peer", "Ratio", "Peak", "Error")
+    grid = Table(
+        Column("Work", overflow="fold"),
+        *(Column(title, justify="right", overflow="fold") for title in figures),
+        Column("Target (reached)", overflow="fold"),
+        Column("Verdict", no_wrap=True),
+        box=box.SIMPLE_HEAD,
+        padding=(0, 1, 0, 0),
+        show_edge=False,
+    )
+    for row in rows:
+        result, peer = row.measurement, row.measurement.best_peer
+        grid.add_row(
+            row.case.name,
+            _duration(result.seconds),
+            _rate(result, result.seconds),
+            f"{peer} {_duration(result.peer_seconds[peer])}" if peer else "",
+            f"{result.ratios[peer]:.2f}x" if peer else "",
+            f"{result.shares['peak']:.0%}" if "peak" in result.shares else "",
+            "" if result.error is None else f"{result.error:.0e}",
+            ", ".join(_targets(row)),
+            Text(_verdict(row), STYLES.get(row.verdict, "bold red")),
+        )
+    return grid
+
+
+def notes(rows: list[Row]) -> list[str]:
+    """What failed, which peers were missing and why, and the count of each verdict."""
+    lines = [f"{row.case.name} failed: {row.failure}" for row in rows if row.failure]
+    missing = Counter(item for row in rows for item in row.measurement.missing.items())
+    lines += [
+        f"Peer {name} is missing from {count} of {len(rows)} rows: {reason}"
+        for (name, reason), count in missing.items()
+    ]
+    verdicts = Counter(_verdict(row) for row in rows)
+    return [*lines, ", ".join(f"{count} {verdict}" for verdict, count in verdicts.items())]
+
+
+def record(row: Row) -> dict[str, Any]:
+    result = row.measurement
+    finite = result.error is not None and math.isfinite(result.error)
+    return {
+        "name": row.case.name,
+        "mechanism": row.case.mechanism,
+        "dtype": DTYPE_NAMES[row.case.dtype],
+        "verdict": _verdict(row),
+        "failure": row.failure,
+        **asdict(result),
+        "error": result.error if finite else None,  # JSON has no infinity.
+        "best_peer": result.best_peer,
+        "targets": [
+            {"target": target.describe(result), "met": target.met(result)}
+            for target in row.case.targets
+        ],
+    }

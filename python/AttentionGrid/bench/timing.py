@@ -1,0 +1,85 @@
+"""Times several calls in turn, so that a machine whose speed drifts slows them all alike."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from AttentionGrid.bench.case import Call
+
+Clock = Callable[[Call, int], float]
+
+# After a parallel region torch's idle threads spin for some milliseconds, on the cores that another
+# runtime's pool is about to need.
+SPIN_SECONDS = 0.025
+
+
+def cpu_clock(call: Call, repeats: int) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    return time.perf_counter() - start
+
+
+def cuda_clock(call: Call, repeats: int) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    for _ in range(repeats):
+        call()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3
+
+
+@dataclass(frozen=True)
+class Pace:
+    """A short call is repeated to fill `turn` seconds. Rounds end after `budget` seconds."""
+
+    clock: Clock
+    turn: float
+    budget: float
+    most_rounds: int
+
+    @staticmethod
+    def of(device: str, quick: bool) -> "Pace":
+        if device == "cuda":
+            return Pace(cuda_clock, turn=0.01, budget=0.5, most_rounds=4 if quick else 8)
+        return Pace(cpu_clock, turn=0.03, budget=1.5 if quick else 5, most_rounds=15)
+
+
+def time_in_turn(
+    calls: Mapping[str, Call], pace: Pace, own_threads: Collection[str] = ()
+) -> dict[str, list[float]]:
+    """The seconds that each call took in each round. The calls have been run before."""
+
+    def take_turn(name: str, repeats: int) -> float:
+        if name in own_threads:
+            time.sleep(SPIN_SECONDS)
+        if repeats > 1:
+            calls[name]()  # Wakes the threads, or keeps the GPU busy while the clock starts.
+        return pace.clock(calls[name], repeats) / repeats
+
+    first = {name: take_turn(name, 1) for name in calls}
+    if sum(first.values()) > pace.budget:
+        return {name: [seconds] for name, seconds in first.items()}
+
+    repeats = {name: math.ceil(pace.turn / max(seconds, 1e-6)) for name, seconds in first.items()}
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    order = list(calls)
+    spent = 0.0
+    for finished in range(pace.most_rounds):
+        if finished >= 3 and spent > pace.budget:
+            break
+        for name in order:
+            samples[name].append(take_turn(name, repeats[name]))
+            spent += samples[name][-1] * repeats[name]
+        order.reverse()  # No call always inherits the heat and the caches of the same other one.
+    return samples
+
+
+def median_ratio(numerators: Sequence[float], denominators: Sequence[float]) -> float:
+    """The median over rounds of the ratio within a round."""
+    return statistics.median(a / b for a, b in zip(numerators, denominators, strict=True))

@@ -1,0 +1,143 @@
+"""The `attentiongrid` command."""
+
+import argparse
+import contextlib
+import json
+import platform
+import random
+import sys
+from collections.abc import Sequence
+
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from AttentionGrid import __version__, available_isas, built_with_cuda, current_isa
+from AttentionGrid.bench import peers, report, runner
+from AttentionGrid.bench.case import DTYPES, Case, Settings
+
+
+def describe_machine() -> dict[str, str | int]:
+    gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    return {
+        "AttentionGrid": __version__,
+        "torch": str(torch.__version__),
+        "platform": f"{platform.system()} {platform.machine()}",
+        "ISA": current_isa(),
+        "available ISAs": ", ".join(available_isas()),
+        "threads": torch.get_num_threads(),
+        "CUDA kernels": "built" if built_with_cuda() else "not built",
+        "GPUs": ", ".join(gpus) or "none",
+    }
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="attentiongrid", description="Fast attention kernels.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    info = commands.add_parser("info", help="show the instruction set, the threads and CUDA")
+    bench = commands.add_parser(
+        "bench",
+        help="time the kernels beside their peers",
+        description="Times our kernels, their peers and the machine's peak in turn, and checks "
+        "each result against float64. The exit status is 1 if a row fails or is wrong; a missed "
+        "target does not change it.",
+    )
+    for command in (info, bench):
+        command.add_argument("--json", action="store_true", help="print JSON")
+
+    def add_list(flag: str, meaning: str, choices: Sequence[str] | None = None) -> None:
+        bench.add_argument(
+            flag, nargs="+", action="extend", default=[], choices=choices, help=meaning
+        )
+
+    bench.add_argument("--quick", action="store_true", help="fewer rows and rounds: about a minute")
+    bench.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="default: cpu")
+    add_list("--mechanism", "only these mechanisms: the first word of a row's name")
+    add_list("--dtype", "only these dtypes", list(DTYPES))
+    add_list("--match", "only rows whose name contains each word of a MATCH, like 'causal train'")
+    add_list("--without", "leave out these peers; flex and compiled are slow to start", peers.NAMES)
+    add_list("--also", "add FlexAttention to the dense rows on CUDA", ["flex"])
+    bench.add_argument("--seed", type=int, help="fixes the random shapes and inputs")
+    bench.add_argument("--list", action="store_true", help="name the rows and run nothing")
+    return parser
+
+
+def _info(arguments: argparse.Namespace) -> int:
+    facts = describe_machine()
+    if arguments.json:
+        print(json.dumps(facts, indent=2))
+    else:
+        print("\n".join(f"{name:<16}{value}" for name, value in facts.items()))
+    return 0
+
+
+def _chosen_cases(arguments: argparse.Namespace, seed: int) -> list[Case]:
+    if arguments.device == "cuda" and not arguments.list:
+        if not built_with_cuda():
+            raise ValueError("--device cuda needs a build with the CUDA kernels")
+        if not torch.cuda.is_available():
+            raise ValueError("--device cuda needs a GPU, and torch sees none")
+    cases = runner.all_cases(arguments.device, seed)
+    filters = (arguments.quick, arguments.mechanism, arguments.dtype, arguments.match)
+    if chosen := runner.select(cases, *filters):
+        return chosen
+    raise ValueError("no row passes all the filters; --list without them names the rows")
+
+
+def _measure(cases: list[Case], settings: Settings) -> list[runner.Row]:
+    """Prints each row to stderr as it finishes. Ctrl-C keeps the rows that are done."""
+    console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+    columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    # Redrawn between rows only: a thread that refreshed it would compete with what is timed.
+    progress = Progress(
+        *columns,
+        TextColumn("{task.description}"),
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        disable=not console.is_terminal,
+    )
+    rows = []
+    with progress, contextlib.suppress(KeyboardInterrupt):
+        task = progress.add_task("", total=len(cases))
+        for done, case in enumerate(cases):
+            progress.update(task, description=case.name, completed=done, refresh=True)
+            rows.append(runner.run(case, settings))
+            console.print(report.line(rows[-1]), style="dim")
+    return runner.worst_first(rows)
+
+
+def _bench(arguments: argparse.Namespace) -> int:
+    seed = random.randrange(10**6) if arguments.seed is None else arguments.seed
+    try:
+        cases = _chosen_cases(arguments, seed)
+    except ValueError as error:
+        print(f"attentiongrid bench: {error}", file=sys.stderr)
+        return 2
+    if arguments.list:
+        names = [case.name for case in cases]
+        print(json.dumps(names, indent=2) if arguments.json else "\n".join(names))
+        return 0
+
+    facts = describe_machine()
+    hardware = f"{facts['ISA']}, {facts['threads']} threads"
+    if arguments.device == "cuda":
+        hardware = torch.cuda.get_device_name()
+    print(f"{len(cases)} rows on {hardware}; torch {facts['torch']}; seed {seed}", file=sys.stderr)
+    also, without = frozenset(arguments.also), frozenset(arguments.without)
+    rows = _measure(cases, Settings(seed, arguments.quick, also, without))
+
+    if arguments.json:
+        run = {"machine": facts, "device": arguments.device, "seed": seed}
+        print(json.dumps({**run, "rows": [report.record(row) for row in rows]}, indent=2))
+    else:
+        console = Console(highlight=False, markup=False, width=None if sys.stdout.isatty() else 240)
+        console.print("", report.table(rows), "", *report.notes(rows), sep="\n")
+    if len(rows) < len(cases):
+        return 130
+    return int(any(row.verdict <= runner.Verdict.WRONG for row in rows))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    return _info(arguments) if arguments.command == "info" else _bench(arguments)
