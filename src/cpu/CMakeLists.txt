@@ -25,6 +25,11 @@ function(add_kernel_target name real)
   target_sources(attention_grid PRIVATE $<TARGET_OBJECTS:${target}>)
 endfunction()
 
+# GCC interleaves independent exponentials only when it schedules before allocating registers.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  set_source_files_properties(attention/softmax.cpp PROPERTIES COMPILE_OPTIONS -fschedule-insns)
+endif()
+
 add_kernel_target(baseline float)
 add_kernel_target(baseline_f64 double)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

@@ -15,31 +15,19 @@ class Decode {
   Decode(Arena& arena, const Problem& problem, int max_panels);
 
   void start(const Panel* panels, int count);
-  void load_block(Keys& keys, const Stack& stack);
+  AG_INLINE void load_block(Keys& /*keys*/, const Stack& /*stack*/) {}
   void meet(int panel, const Meeting& meeting, Logits& logits, Softmax& softmax);
-  AG_INLINE Tile values(int /*panel*/, int /*queries*/) const { return sums_; }
-
-  /// The rows of k or v in a block, each a whole number of steps long.
-  struct Source {
-    DType dtype;
-    int width;
-    Tile copy;  ///< Null if the rows can be read in place.
-    const char* rows[kBlock + 16];
-  };
+  Tile values(int panel, int queries);
 
  private:
-  static Source source_for(Arena& arena, const Strided& tensor, int width);
-  static void locate(const Rows& rows, Source& source);
-  void weigh_visible_values(const Meeting& meeting);
-
   const Problem& problem_;
-  Source k_;
-  Source v_;
+  int width_;        // Rounded up to whole steps,
+  int value_width_;  // as is this.
   Tile queries_;
   Tile sums_;
   Tile block_sums_;
   Tile scores_;
-  Tile row_;
+  Tile copy_;
 };
 
 }  // namespace attention_grid::cpu::AG_TARGET

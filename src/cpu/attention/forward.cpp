@@ -7,7 +7,7 @@ namespace attention_grid::cpu::AG_TARGET {
 namespace {
 
 /// The most queries that share the packing of a block. They stay in the second-level cache.
-constexpr int kTaskMembers = 256;
+constexpr int kTaskMembers = 512;
 constexpr int kTaskPanels = kTaskMembers / kPanel;
 
 /// With few queries, the keys are split into pieces whose results are merged. The number of pieces
@@ -15,7 +15,7 @@ constexpr int kTaskPanels = kTaskMembers / kPanel;
 int piece_count(const Problem& problem, const Stacks& stacks) {
   constexpr int64_t kWantedTasks = 64;
   constexpr int64_t kShortestPiece = 1024;
-  if (stacks.members > kTaskMembers / 2) return 1;
+  if (stacks.members > 128) return 1;
   return static_cast<int>(clamped<int64_t>(problem.plan.keys / kShortestPiece, 1,
                                            ceil_div(kWantedTasks, stacks.count)));
 }

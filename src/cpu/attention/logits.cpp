@@ -52,6 +52,13 @@ Logits::Logits(Arena& arena, const Problem& problem)
   if (problem.softcap != 0) tanh_ = arena.panel(kBlock);
 }
 
+bool Logits::changes_nothing(const Meeting& m) const {
+  const Problem& p = problem_;
+  const Span common = m.panel.common.near;
+  return only_scales(p) && logit_unit(p) == p.scale && !p.plan.cells &&
+         common.begin <= m.slots.begin && m.slots.end <= common.end;
+}
+
 bool Logits::apply(const Meeting& m, Tile scores) {
   const Problem& p = problem_;
   if (p.softcap != 0) {

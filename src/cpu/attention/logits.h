@@ -39,6 +39,9 @@ class Logits {
   /// See logit_unit().
   AG_INLINE Real unit() const { return unit_; }
 
+  /// True only if apply() would leave the products as they are.
+  bool changes_nothing(const Meeting& meeting) const;
+
   /// Turns products into logits, -inf where hidden, and says whether any may be hidden.
   bool apply(const Meeting& meeting, Tile scores);
 

@@ -8,7 +8,8 @@ namespace {
 /// What exponentials are taken relative to. A row that has seen nothing must not give inf - inf.
 AG_INLINE Vec origin_at(Vec top) { return top == -kInfinity ? Vec{} : top; }
 
-AG_INLINE Vec column_maximum(Tile scores, int count, Vec start) {
+AG_INLINE Vec column_maximum(Tile scores, int count) {
+  const Vec start = splat(-kInfinity);
   constexpr int kChains = 4;
   Vec tops[kChains] = {start, start, start, start};
   int key = 0;
@@ -20,27 +21,74 @@ AG_INLINE Vec column_maximum(Tile scores, int count, Vec start) {
   return maximum(maximum(tops[0], tops[1]), maximum(tops[2], tops[3]));
 }
 
+/// Replaces each logit by its exponential relative to `origin`, and returns their sum.
+AG_INLINE Vec exponentiate(Tile column, int count, Vec origin, const Exponential& exp) {
+  // One exponential is a long chain of dependent steps, so several go in step.
+  constexpr int kWays = 4;
+  Vec total = {};
+  int key = 0;
+  for (; key + kWays <= count; key += kWays) {
+    Vec x[kWays];
+#pragma GCC unroll 8
+    for (int i = 0; i < kWays; ++i) x[i] = load(column[key + i]) - origin;
+#pragma GCC unroll 8
+    for (int i = 0; i < kWays; ++i) x[i] = exp(x[i]);
+    Vec some = x[0];
+#pragma GCC unroll 8
+    for (int i = 0; i < kWays; ++i) {
+      store(column[key + i], x[i]);
+      if (i > 0) some += x[i];
+    }
+    total += some;
+  }
+  for (; key < count; ++key) {
+    const Vec e = exp(load(column[key]) - origin);
+    total += e;
+    store(column[key], e);
+  }
+  return total;
+}
+
+/// Updates one vector of lanes. `across(x, combine)` joins the lanes that belong to one query.
+AG_INLINE void update_lanes(Softmax& softmax, int lane, Tile column, int count,
+                            const Exponential& exp, const auto& across) {
+  const Vec before = load(softmax.top + lane);
+  const Vec after =
+      across(column_maximum(column, count), [](Vec a, Vec b) { return maximum(a, b); });
+  const Vec top = maximum(before, after);
+  const Vec origin = origin_at(top);
+  const Vec total =
+      across(exponentiate(column, count, origin, exp), [](Vec a, Vec b) { return a + b; });
+  const Vec keep = exp(before - origin);
+  store(softmax.top + lane, top);
+  store(softmax.keep + lane, keep);
+  store(softmax.sum + lane, fma(load(softmax.sum + lane), keep, total));
+}
+
+/// Gives each lane the combination of all lanes that are a multiple of `period` away.
+template <int Run = kLanes / 2>
+AG_INLINE Vec fold(Vec x, int64_t period, const auto& combine) {
+  if (Run < period) return x;
+  x = combine(alternate<Run, 0>(x, x), alternate<Run, 1>(x, x));
+  if constexpr (Run > 1) return fold<Run / 2>(x, period, combine);
+  return x;
+}
+
 }  // namespace
+
+void Softmax::update_packed(Real unit, Tile scores, int keys) {
+  const int64_t period = scores.stride;
+  for (int64_t lane = period; lane < kLanes; ++lane) top[lane] = top[lane - period];
+  update_lanes(*this, 0, {scores.data, kLanes}, static_cast<int>(keys * period / kLanes),
+               Exponential(unit),
+               [period](Vec x, const auto& combine) { return fold(x, period, combine); });
+}
 
 void Softmax::update(const Problem& problem, const Meeting& m, Real unit, Tile scores) {
   const Exponential exp(unit);
-  const int count = m.count();
   for (int lane = 0; lane < m.panel.lanes; lane += kLanes) {
-    const Tile column = scores.from(0, lane);
-    const Vec before = load(top + lane);
-    const Vec after = column_maximum(column, count, before);
-    const Vec origin = origin_at(after);
-    Vec total = {};
-#pragma GCC unroll 4
-    for (int key = 0; key < count; ++key) {
-      const Vec e = exp(load(column[key]) - origin);
-      total += e;
-      store(column[key], e);
-    }
-    const Vec factor = exp(before - origin);
-    store(top + lane, after);
-    store(keep + lane, factor);
-    store(sum + lane, fma(load(sum + lane), factor, total));
+    update_lanes(*this, lane, scores.from(0, lane), m.count(), exp,
+                 [](Vec x, const auto&) { return x; });
   }
   if (problem.dropout > 0) {
     m.for_each([&m, scores, dropout = dropout_of(problem, m.panel.stack)](int key, int lane) {

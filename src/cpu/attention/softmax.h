@@ -17,6 +17,10 @@ struct Softmax {
   /// Sums of earlier exponentials must be multiplied by `keep`.
   void update(const Problem& problem, const Meeting& meeting, Real unit, Tile scores);
 
+  /// The same without dropout, for a tile whose stride is a proper divisor of kLanes and which
+  /// fills whole vectors.
+  void update_packed(Real unit, Tile scores, int keys);
+
   /// Takes in the softmax over other keys. Sums of the exponentials of either must be multiplied by
   /// its `keep`.
   void join(Softmax& other, Real unit);

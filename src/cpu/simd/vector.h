@@ -38,6 +38,22 @@ AG_INLINE void store(void* to, V v) {
   __builtin_memcpy(to, &v, sizeof v);
 }
 
+inline constexpr int kCacheLine = 64;
+
+/// Into the second-level cache. The address is a number because it may lie outside any tensor.
+AG_INLINE void prefetch(intptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0,
+                     2);  // NOLINT(performance-no-int-to-ptr)
+}
+
+/// Stops the compiler from loading a value again for each of its uses.
+AG_INLINE Vec in_register(Vec x) {
+#ifdef __x86_64__
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
 /// True in the lanes that are neither infinite nor NaN.
 AG_INLINE Ints is_finite(Vec x) { return x * 0 == 0; }
 

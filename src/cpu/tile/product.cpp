@@ -47,7 +47,7 @@ __attribute__((noinline)) void strips(const Operands& operands, int first, int c
     Vec sums[Rows][Vectors] = {};
     const Real* a = x.a.data + row * x.a.row;
     const Real* b = x.b.data;
-#pragma GCC unroll 2
+#pragma GCC unroll 4
     for (int d = x.depth; d > 0; --d, a += x.a.depth, b += x.b.stride) {
       Vec right[Vectors];
 #pragma GCC unroll 8

@@ -22,7 +22,7 @@ struct Tile {
 /// A row stride for `width` columns. It is an odd number of cache lines, so that a column of the
 /// tile spreads over all cache sets.
 AG_INLINE int64_t tile_stride(int width) {
-  constexpr int line = 64 / sizeof(Real);
+  constexpr int line = kCacheLine / sizeof(Real);
   return int64_t{ceil_div(round_up(width, kLanes * kPair), line) | 1} * line;
 }
 
