@@ -1,0 +1,1 @@
+"""Attention mechanisms as PyTorch modules, one to a file."""

@@ -1,0 +1,186 @@
+"""What every attention layer is built on."""
+
+from abc import ABC, abstractmethod
+from typing import Any, TypedDict
+
+import torch
+from torch import Tensor, nn
+
+from .cache import KVCache
+from .checks import check_count, check_divides, check_flags, check_probability, check_tokens
+from .rotary import Rotary
+
+
+class AbstractAttention(nn.Module, ABC):
+    """A mechanism as a model sees it: a map from [B, N, C] to [B, N, C].
+
+    A causal layer that is given a cache continues the sequences that the cache has seen, and its
+    outputs equal those of one pass over the whole.
+    """
+
+    causal: bool = False
+
+    @abstractmethod
+    def forward(self, x: Tensor, mask: Tensor | None = None, *, cache: Any = None) -> Tensor:
+        """
+        Args:
+            x: [B, N, C].
+            mask: boolean [B, N], False for padding. It covers `x` alone, not what is cached.
+            cache: from `new_cache`; it is updated in place.
+        """
+
+    def new_cache(self, capacity: int | None = None) -> Any:
+        """An empty state for incremental decoding of at most `capacity` tokens, or any number."""
+        raise NotImplementedError(f"{type(self).__name__} cannot decode from a cache")
+
+    def use_rotary(self, rotary: Rotary) -> None:
+        """Makes the layer rotate its queries and keys by their positions."""
+        raise NotImplementedError(f"{type(self).__name__} cannot use a rotary embedding")
+
+    def use_alibi(self) -> None:
+        """Makes the layer subtract a multiple of the distance, fixed per head, from its logits."""
+        raise NotImplementedError(f"{type(self).__name__} cannot use ALiBi")
+
+
+class ProjectionOptions(TypedDict, total=False):
+    """The keywords of `ProjectedAttention` that a mechanism passes on."""
+
+    num_kv_heads: int | None
+    head_dim: int | None
+    rotary: Rotary | None
+
+
+class ProjectedAttention(AbstractAttention):
+    """Projections into heads and back, rotary embedding and the cache, around a subclass's `attend`.
+
+    The parameters are `q_proj`, `k_proj`, `v_proj` and `out_proj`. Padding may hold any values, and
+    its rows of the output are 0.
+
+    Args:
+        d_model: the width C of a token.
+        num_heads: the number H of query heads.
+        causal: hides later tokens from each token.
+        dropout: the probability of dropping an attention weight in training.
+        bias: whether the projections have a bias.
+        num_kv_heads: the number of key and value heads, a divisor of H; H by default.
+        head_dim: the width D of a head; C / H by default.
+        rotary: rotates queries and keys by their positions.
+        context_dim: the width of the tokens that keys and values come from; C by default.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        num_heads: int,
+        causal: bool = False,
+        dropout: float = 0.0,
+        bias: bool = True,
+        *,
+        num_kv_heads: int | None = None,
+        head_dim: int | None = None,
+        rotary: Rotary | None = None,
+        context_dim: int | None = None,
+    ) -> None:
+        super().__init__()
+        if head_dim is None:
+            head_dim = check_divides(self, "num_heads", num_heads, "d_model", d_model)
+        self.d_model = check_count(self, "d_model", d_model)
+        self.context_dim = d_model if context_dim is None else context_dim
+        self.num_heads = num_heads
+        self.num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
+        self.head_dim = check_count(self, "head_dim", head_dim)
+        self.causal = causal
+        self.dropout = check_probability(self, "dropout", dropout)
+        check_count(self, "context_dim", self.context_dim)
+        check_divides(self, "num_kv_heads", self.num_kv_heads, "num_heads", num_heads)
+
+        self.q_proj = nn.Linear(d_model, num_heads * head_dim, bias)
+        self.k_proj = nn.Linear(self.context_dim, self.num_kv_heads * head_dim, bias)
+        self.v_proj = nn.Linear(self.context_dim, self.num_kv_heads * head_dim, bias)
+        self.out_proj = nn.Linear(num_heads * head_dim, d_model, bias)
+        self.rotary = rotary
+
+    @abstractmethod
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> Tensor:
+        """The mechanism itself: [B, H, Nq, D].
+
+        Args:
+            q: [B, H, Nq, D]. Query i sits at position i + Nk - Nq; Nq < Nk only with a cache.
+            k: [B, Hkv, Nk, D].
+            v: [B, Hkv, Nk, D].
+            key_mask: boolean [B, Nk], False for padding, or None.
+        """
+
+    def forward(self, x: Tensor, mask: Tensor | None = None, *, cache: Any = None) -> Tensor:
+        return self.mix(*self.project(x, mask, cache), mask, cache)
+
+    def new_cache(self, capacity: int | None = None) -> Any:
+        return KVCache(capacity)
+
+    def use_rotary(self, rotary: Rotary) -> None:
+        self.rotary = rotary
+
+    @property
+    def active_dropout(self) -> float:
+        """`dropout` in training, else 0."""
+        return self.dropout if self.training else 0.0
+
+    def project(
+        self, x: Tensor, mask: Tensor | None = None, cache: KVCache | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Checks the arguments of `forward`, and returns the rotated q, k and v of `x` alone."""
+        check_tokens(self, "x", x, self.d_model)
+        check_flags(self, "mask", mask, x.shape[0], x.shape[1])
+        if cache is not None and not self.causal:
+            raise ValueError(f"{type(self).__name__}: got a cache; expected causal=True for one")
+        x = without_padding(x, mask)
+        q, k, v = (self.split_heads(p(x)) for p in (self.q_proj, self.k_proj, self.v_proj))
+        if self.rotary is not None:
+            positions = token_positions(mask, 0 if cache is None else cache.next_position, x)
+            q, k = self.rotary(q, positions), self.rotary(k, positions)
+        return q, k, v
+
+    def mix(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        cache: KVCache | None,
+        **marks: Tensor,
+    ) -> Tensor:
+        """The rest of `forward`: the cache, `attend` and `output`.
+
+        `marks` describe each token, [B, heads or 1, N, ...]. They are cached beside the keys, and
+        `attend` gets them, for all keys, as keywords.
+        """
+        key_mask = mask
+        if cache is not None:
+            k, v, key_mask = cache.append(k, v, mask, **marks)
+            marks = {name: cache[name] for name in marks}
+        return self.output(self.attend(q, k, v, key_mask, **marks), mask)
+
+    def split_heads(self, x: Tensor) -> Tensor:
+        """[B, N, H * D] as [B, H, N, D]."""
+        return x.unflatten(2, (x.shape[2] // self.head_dim, self.head_dim)).transpose(1, 2)
+
+    def output(self, heads: Tensor, mask: Tensor | None) -> Tensor:
+        """[B, H, N, D] projected to [B, N, C]."""
+        return without_padding(self.out_proj(heads.transpose(1, 2).flatten(2)), mask)
+
+    def extra_repr(self) -> str:
+        return f"num_heads={self.num_heads}, causal={self.causal}, dropout={self.dropout}"
+
+
+def without_padding(x: Tensor, mask: Tensor | None) -> Tensor:
+    """[B, N, C] with zeros where `mask` is False, so that a NaN there reaches no gradient."""
+    return x if mask is None else x.where(mask[..., None], 0)
+
+
+def token_positions(mask: Tensor | None, first: Tensor | int, x: Tensor) -> Tensor | int:
+    """The positions [B, N] of the tokens `x`, which skip padding, or the first if that says all."""
+    if mask is None and isinstance(first, int):
+        return first
+    if mask is None:
+        mask = x.new_ones(1, x.shape[1], dtype=torch.bool)
+    return mask.cumsum(1) + (first - 1 if isinstance(first, int) else first[:, None] - 1)

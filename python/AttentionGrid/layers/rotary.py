@@ -1,0 +1,30 @@
+"""Rotary position embedding as a module."""
+
+from torch import Tensor, nn
+
+
+class Rotary(nn.Module):
+    """`rotary_embedding` with fixed settings. It has no parameters, so layers may share one.
+
+    Args:
+        rotary_dim: how many leading channels are rotated; all by default.
+        base: pair p turns by position * base^(-2p / rotary_dim).
+        interleaved: pairs channel 2p with 2p + 1 (GPT-J), not p with p + rotary_dim / 2 (Llama).
+    """
+
+    def __init__(
+        self, rotary_dim: int | None = None, base: float = 10000.0, interleaved: bool = False
+    ) -> None:
+        super().__init__()
+        self.rotary_dim, self.base, self.interleaved = rotary_dim, base, interleaved
+
+    def forward(self, x: Tensor, positions: Tensor | int = 0) -> Tensor:
+        """`x` is [B, H, N, D]; `positions` is [B or 1, N], or the position of the first row."""
+        from ..ops.rotary import rotary_embedding
+
+        return rotary_embedding(
+            x, positions, rotary_dim=self.rotary_dim, base=self.base, interleaved=self.interleaved
+        )
+
+    def extra_repr(self) -> str:
+        return f"rotary_dim={self.rotary_dim}, base={self.base}, interleaved={self.interleaved}"
