@@ -31,7 +31,7 @@ struct BackwardScratch {
   int64_t copy_size = 0;
   QueryTerms* terms = nullptr;  ///< [B, H, slots].
 
-  /// Sums of dS . K, not yet scaled: [copies, B, H, slots / 64, width / 8, 4] fragments of 16 rows
+  /// Sums of dS . K, not yet scaled: [copies, B, H, slots / 16, width / 8] fragments of 16 rows
   /// by 8 columns, each laid out by ptx::add_fragment().
   float* dq = nullptr;
 
@@ -42,8 +42,8 @@ struct BackwardScratch {
   /// The fragment that holds (slot, column).
   AG_INLINE float* fragment(int32_t copy, int64_t b, int32_t h, int32_t slot,
                             int32_t column) const {
-    return dq + copy * copy_size + ((b * heads + h) * slots + slot / 64 * 64) * width +
-           (column / 8 * 4 + slot % 64 / 16) * 128;
+    return dq + copy * copy_size + ((b * heads + h) * slots + slot / 16 * 16) * width +
+           column / 8 * 128;
   }
 };
 
