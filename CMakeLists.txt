@@ -31,3 +31,8 @@ target_link_libraries(attention_grid PRIVATE Threads::Threads)
 
 add_subdirectory(src/cpu)
 add_subdirectory(src/cuda)
+
+option(ATTENTION_GRID_PYTHON "Build the Python extension" OFF)
+if(ATTENTION_GRID_PYTHON)
+  add_subdirectory(bindings)
+endif()

@@ -1,0 +1,22 @@
+option(ATTENTION_GRID_PYTHON_IN_PLACE "Build the extension into python/AttentionGrid" OFF)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
+  attention.cpp
+  machine.cpp
+  module.cpp
+  pattern.cpp
+  reader.cpp
+  torch.cpp)
+target_compile_definitions(_native PRIVATE ATTENTION_GRID_VERSION="${PROJECT_VERSION}")
+target_link_libraries(_native PRIVATE attention_grid ${CMAKE_DL_LIBS})
+
+if(ATTENTION_GRID_PYTHON_IN_PLACE)
+  set_target_properties(_native PROPERTIES
+    LIBRARY_OUTPUT_DIRECTORY "${PROJECT_SOURCE_DIR}/python/AttentionGrid")
+endif()
+install(TARGETS _native LIBRARY DESTINATION AttentionGrid COMPONENT python EXCLUDE_FROM_ALL)

@@ -1,0 +1,70 @@
+#include "attention_grid/attention.h"
+
+#include "module.h"
+#include "pattern.h"
+#include "torch.h"
+
+namespace attention_grid::python {
+namespace {
+
+constexpr const char* kOp = "attention";
+
+AttentionInputs read_inputs(Reader tensors, Reader options) {
+  AttentionInputs inputs;
+  inputs.q = tensors.tensor("q");
+  inputs.k = tensors.tensor("k");
+  inputs.v = tensors.tensor("v");
+  inputs.bias = tensors.tensor("bias");
+  inputs.relative_bias = tensors.tensor("relative_bias");
+  inputs.sinks = tensors.tensor("sinks");
+  inputs.mask = tensors.tensor("mask");
+  inputs.kv_lengths = tensors.tensor("kv_lengths");
+  inputs.alibi_slopes = tensors.tensor("alibi_slopes");
+  inputs.seed = tensors.tensor("seed");
+  inputs.pattern = read_pattern(tensors, options);
+  inputs.causal = options.flag("causal");
+  inputs.top_left = options.flag("top_left");
+  inputs.scale = options.optional_number("scale");
+  inputs.softcap = options.optional_number("softcap");
+  inputs.dropout = options.number("dropout");
+  return inputs;
+}
+
+AttentionOutputs read_outputs(Reader results) {
+  return {results.tensor("out"), results.tensor("lse"), results.tensor("stats")};
+}
+
+AttentionGradients read_gradients(Reader upstream, Reader gradients) {
+  return {.out = upstream.tensor("the gradient of out"),
+          .lse = upstream.tensor("the gradient of lse"),
+          .q = gradients.tensor("the gradient of q"),
+          .k = gradients.tensor("the gradient of k"),
+          .v = gradients.tensor("the gradient of v"),
+          .bias = gradients.tensor("the gradient of bias"),
+          .relative_bias = gradients.tensor("the gradient of relative_bias"),
+          .sinks = gradients.tensor("the gradient of sinks")};
+}
+
+void forward(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& results) {
+  const AttentionInputs inputs = read_inputs({kOp, tensors}, {kOp, options});
+  const AttentionOutputs outputs = read_outputs({kOp, results});
+  launch(inputs.q.device, [&](const Context& context) { attention(inputs, outputs, context); });
+}
+
+void backward(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& results,
+              const nb::tuple& upstream, const nb::tuple& gradients) {
+  const AttentionInputs inputs = read_inputs({kOp, tensors}, {kOp, options});
+  const AttentionOutputs outputs = read_outputs({kOp, results});
+  const AttentionGradients views = read_gradients({kOp, upstream}, {kOp, gradients});
+  launch(inputs.q.device,
+         [&](const Context& context) { attention_backward(inputs, outputs, views, context); });
+}
+
+}  // namespace
+
+void bind_attention(nb::module_& module) {
+  module.def("attention", &forward);
+  module.def("attention_backward", &backward);
+}
+
+}  // namespace attention_grid::python

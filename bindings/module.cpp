@@ -1,0 +1,10 @@
+#include "module.h"
+
+NB_MODULE(_native, module) {
+  using namespace attention_grid::python;
+  module.attr("__version__") = ATTENTION_GRID_VERSION;
+  bind_attention(module);
+  bind_machine(module);
+  bind_pattern(module);
+  bind_torch(module);
+}

@@ -1,0 +1,16 @@
+// One function for each source file, which adds that file's names to the module.
+//
+// An op `f` is bound as f(tensors, options, results) and f_backward(tensors, options, results,
+// upstream, gradients). Each argument is a tuple in the order that the op's Python class declares.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace attention_grid::python {
+
+void bind_attention(nanobind::module_& module);
+void bind_machine(nanobind::module_& module);
+void bind_pattern(nanobind::module_& module);
+void bind_torch(nanobind::module_& module);
+
+}  // namespace attention_grid::python

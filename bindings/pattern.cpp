@@ -1,0 +1,56 @@
+#include "pattern.h"
+
+#include <iterator>
+#include <stdexcept>
+#include <utility>
+
+#include "module.h"
+
+namespace attention_grid::python {
+namespace {
+
+constexpr std::size_t kCodesPerNode = 4;
+
+constexpr std::pair<const char*, Pattern::Kind> kKinds[] = {
+    {"both", Pattern::Kind::both},           {"either", Pattern::Kind::either},
+    {"causal", Pattern::Kind::causal},       {"window", Pattern::Kind::window},
+    {"padding", Pattern::Kind::padding},     {"prefix", Pattern::Kind::prefix},
+    {"documents", Pattern::Kind::documents}, {"global_tokens", Pattern::Kind::global_tokens},
+    {"buckets", Pattern::Kind::buckets},     {"keep", Pattern::Kind::keep},
+    {"dilated", Pattern::Kind::dilated},     {"branches", Pattern::Kind::branches},
+    {"blocks", Pattern::Kind::blocks},       {"mask", Pattern::Kind::mask},
+    {"packed", Pattern::Kind::packed},
+};
+
+}  // namespace
+
+Pattern read_pattern(Reader& tensors, Reader& options) {
+  const std::vector<std::int64_t> codes = options.integers("an argument of the pattern");
+  if (codes.empty()) return {};
+  constexpr const char* kMalformed = "the pattern's codes do not come from AttentionGrid.patterns";
+  if (codes.size() % kCodesPerNode != 0) throw std::invalid_argument(kMalformed);
+
+  std::vector<Pattern::Node> nodes(codes.size() / kCodesPerNode);
+  const std::int64_t* code = codes.data();
+  for (Pattern::Node& node : nodes) {
+    if (code[0] < 0 || code[0] >= std::ssize(kKinds) || code[3] > std::ssize(node.views)) {
+      throw std::invalid_argument(kMalformed);
+    }
+    node.kind = kKinds[code[0]].second;
+    node.numbers[0] = code[1];
+    node.numbers[1] = code[2];
+    for (std::int64_t i = 0; i < code[3]; ++i) {
+      node.views[i] = tensors.tensor("a tensor of the pattern");
+    }
+    code += kCodesPerNode;
+  }
+  return Pattern(std::move(nodes));
+}
+
+void bind_pattern(nb::module_& module) {
+  nb::list names;
+  for (const auto& kind : kKinds) names.append(kind.first);
+  module.attr("PATTERN_KINDS") = nb::tuple(names);
+}
+
+}  // namespace attention_grid::python

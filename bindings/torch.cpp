@@ -1,0 +1,173 @@
+#include "torch.h"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <stdexcept>
+#include <string>
+
+#include "module.h"
+
+namespace attention_grid::python {
+namespace {
+
+// The Python objects are held until the process ends.
+struct Torch {
+  using Range = void (*)(std::int64_t begin, std::int64_t end, void* state);
+
+  const dlpack::Exchange* exchange;
+  int (*parallel_for)(std::int64_t begin, std::int64_t end, std::int64_t grain, Range, void* state);
+  int (*thread_count)(std::uint32_t* count);
+  nb::handle tensor_type;
+  nb::handle parameter_type;
+  nb::handle is_negated;
+  nb::handle requires_grad;
+  nb::handle is_deterministic;
+};
+
+template <class Function>
+void look_up(void* library, const char* name, Function& function) {
+  function = reinterpret_cast<Function>(dlsym(library, name));
+  if (function == nullptr) {
+    throw nb::import_error((std::string("this PyTorch lacks the function ") + name).c_str());
+  }
+}
+
+Torch load_torch() {
+  const nb::module_ module = nb::module_::import_("torch");
+  const auto keep = [](nb::object object) { return object.release(); };
+  Torch torch{};
+  torch.tensor_type = keep(module.attr("Tensor"));
+  torch.parameter_type = keep(module.attr("nn").attr("Parameter"));
+  torch.is_negated = keep(torch.tensor_type.attr("is_neg"));
+  torch.requires_grad = keep(nb::steal(PyUnicode_InternFromString("requires_grad")));
+  torch.is_deterministic = keep(module.attr("are_deterministic_algorithms_enabled"));
+
+  const nb::capsule exchange = torch.tensor_type.attr("__dlpack_c_exchange_api__");
+  torch.exchange = static_cast<const dlpack::Exchange*>(exchange.data());
+  if (torch.exchange->version.major != dlpack::kMajorVersion) {
+    throw nb::import_error("this PyTorch does not offer version 1 of DLPack");
+  }
+
+  const nb::str path(module.attr("_C").attr("__file__"));
+  void* library = dlopen(path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+  look_up(library, "torch_parallel_for", torch.parallel_for);
+  look_up(library, "torch_get_num_threads", torch.thread_count);
+  return torch;
+}
+
+// Not a static initialiser: importing may release the GIL, and a second thread that waited on the
+// initialiser's lock while holding the GIL would deadlock. The first call has the GIL.
+const Torch& torch() {
+  static Torch loaded{};
+  if (loaded.exchange == nullptr) loaded = load_torch();
+  return loaded;
+}
+
+class TorchExecutor final : public Executor {
+ public:
+  int concurrency() const override {
+    std::uint32_t count = 1;
+    torch().thread_count(&count);
+    return static_cast<int>(count);
+  }
+
+  void run(int workers, Task task, void* state) override {
+    struct Job {
+      Task task;
+      void* state;
+    } job{task, state};
+    const Torch::Range range = [](std::int64_t begin, std::int64_t end, void* data) {
+      const Job& job = *static_cast<const Job*>(data);
+      for (std::int64_t worker = begin; worker < end; ++worker) {
+        job.task(job.state, static_cast<int>(worker));
+      }
+    };
+    if (torch().parallel_for(0, workers, 1, range, &job) != 0) {
+      throw std::runtime_error("PyTorch's thread pool failed");
+    }
+  }
+};
+
+// Whether a kernel that reads the tensor's memory sees its values. Subclasses, wrappers of
+// torch.func, lazily negated or lazily zero tensors and other devices need PyTorch's dispatcher.
+bool is_plain(nb::handle object) {
+  const Torch& api = torch();
+  if (!object.type().is(api.tensor_type) && !object.type().is(api.parameter_type)) return false;
+  dlpack::Tensor tensor;
+  if (api.exchange->describe(object.ptr(), &tensor) != 0) {
+    PyErr_Clear();
+    return false;
+  }
+  const std::int32_t device = tensor.device.device_type;
+  return (device == dlpack::kCpu || device == dlpack::kCuda) && tensor.data != nullptr &&
+         api.is_negated(object).is(Py_False);
+}
+
+nb::object plain_requires_grad(const nb::tuple& tensors, std::size_t required) {
+  bool requires_grad = false;
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    const nb::handle tensor = PyTuple_GET_ITEM(tensors.ptr(), i);
+    if (tensor.is_none() && i >= required) continue;
+    if (!is_plain(tensor)) return nb::none();
+    requires_grad = requires_grad || nb::getattr(tensor, torch().requires_grad).is(Py_True);
+  }
+  return nb::bool_(requires_grad);
+}
+
+}  // namespace
+
+dlpack::Tensor describe(nb::handle tensor) {
+  dlpack::Tensor description;
+  if (torch().exchange->describe(tensor.ptr(), &description) != 0) throw nb::python_error();
+  return description;
+}
+
+TorchResources::TorchResources(Device device) {
+  static TorchExecutor executor;
+  const Torch& api = torch();
+  context_.executor = &executor;
+  if (device.kind == DeviceKind::cpu) return;
+  if (api.exchange->current_stream(dlpack::kCuda, device.index, &context_.stream) != 0) {
+    throw nb::python_error();
+  }
+  context_.allocator = this;
+  context_.deterministic = api.is_deterministic().is(Py_True);
+}
+
+// PyTorch's caching allocator ties a block to the current stream, which is the one that the op runs
+// on, and takes it from the right pool while a CUDA graph is being captured.
+void* TorchResources::allocate(std::size_t bytes, Device device) {
+  blocks_.reserve(blocks_.size() + 1);
+  auto size = std::max<std::int64_t>(static_cast<std::int64_t>(bytes), 1);
+  dlpack::Tensor prototype;
+  prototype.device = {device.kind == DeviceKind::cpu ? dlpack::kCpu : dlpack::kCuda, device.index};
+  prototype.dtype = nb::dtype<std::uint8_t>();
+  prototype.ndim = 1;
+  prototype.shape = &size;
+
+  std::string failure;
+  const auto report = [](void* state, const char* /*kind*/, const char* message) {
+    *static_cast<std::string*>(state) = message;
+  };
+  dlpack::OwnedTensor* block = nullptr;
+  if (torch().exchange->allocate(&prototype, &block, &failure, report) != 0) {
+    const nb::gil_scoped_acquire locked;
+    const nb::object error = nb::module_::import_("torch").attr("OutOfMemoryError");
+    PyErr_SetString(error.ptr(), failure.c_str());
+    throw nb::python_error();
+  }
+  blocks_.push_back(block);
+  return block->tensor.data;
+}
+
+void TorchResources::release(void* block, Device /*device*/) noexcept {
+  const auto holds = [&](const dlpack::OwnedTensor* owned) { return owned->tensor.data == block; };
+  const auto found = std::find_if(blocks_.begin(), blocks_.end(), holds);
+  (*found)->release(*found);
+  blocks_.erase(found);
+}
+
+void bind_torch(nb::module_& module) { module.def("plain_requires_grad", &plain_requires_grad); }
+
+}  // namespace attention_grid::python

@@ -1,0 +1,182 @@
+"""Softmax attention."""
+
+from typing import ClassVar, Literal, TypedDict, Unpack, overload
+
+import torch
+from torch import Tensor
+from torch._C import _is_any_autocast_enabled
+
+from ..patterns import Pattern
+from .operator import Operator
+from .tensors import Items, accumulator_dtype, autocast, cast, draw_seed, empty_like
+
+
+class Attention(Operator):
+    name = "attention"
+    required = ("q", "k", "v")
+    optional = ("bias", "relative_bias", "sinks", "mask", "kv_lengths", "alibi_slopes", "seed")
+    options = (
+        "SymInt[] pattern",
+        "bool causal",
+        "bool top_left",
+        "float? scale",
+        "float? softcap",
+        "float dropout",
+    )
+    results = ("out", "lse")
+    residuals = ("stats",)
+    batch_ranks: ClassVar = dict.fromkeys(("q", "k", "v", "bias", "mask"), 4) | {
+        "kv_lengths": 1,
+        "alibi_slopes": 2,
+    }
+
+    def allocate(self, tensors: Items, options: Items, count: int) -> Items:
+        q, shape, v_shape = tensors[0], tensors[0].shape, tensors[2].shape
+        if not (shape and v_shape):
+            return ()  # The C++ function refuses scalars.
+        out = empty_like(q, None if shape[-1] == v_shape[-1] else v_shape[-1])
+        if count == 1:
+            return (out,)
+        *rows, _ = shape
+        dtype = accumulator_dtype(q.dtype)
+        lse = q.new_empty(rows, dtype=dtype)
+        return (out, lse) if count == 2 else (out, lse, q.new_empty((*rows, 2), dtype=dtype))
+
+    def allocate_gradient(self, tensors: Items, index: int) -> Tensor:
+        x = tensors[index]
+        if index < len(self.required):
+            return empty_like(x)
+        return x.new_empty(x.shape, dtype=accumulator_dtype(tensors[0].dtype))
+
+
+_attention = Attention()
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    pattern: Pattern | None,
+    causal: bool,
+    top_left: bool,
+    scale: float | None,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    dropout: float,
+    relative_bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    kv_lengths: Tensor | None = None,
+    count: int = 1,
+) -> Items:
+    """At least `count` of (out, lse). `top_left` puts query i at position i."""
+    if _is_any_autocast_enabled():
+        q, k, v = autocast(q), autocast(k), autocast(v)
+    if bias is not None and getattr(bias, "dtype", None) is not q.dtype:
+        bias = cast(bias, accumulator_dtype(q.dtype))
+    if relative_bias is not None:
+        relative_bias = cast(relative_bias, accumulator_dtype(q.dtype))
+    if sinks is not None:
+        sinks = cast(sinks, accumulator_dtype(q.dtype))
+    if alibi_slopes is not None:
+        alibi_slopes = cast(alibi_slopes, accumulator_dtype(q.dtype))
+        if torch.is_grad_enabled() and getattr(alibi_slopes, "requires_grad", False):
+            raise ValueError(
+                "attention: alibi_slopes must be constant, got a tensor that requires a gradient "
+                "(detach it, or learn a relative_bias)"
+            )
+    seed = draw_seed(q.device) if dropout else None
+
+    tensors: Items = (q, k, v, bias, relative_bias, sinks, mask, kv_lengths, alibi_slopes, seed)
+    codes: tuple[int, ...] = ()
+    if pattern is not None:
+        if not isinstance(pattern, Pattern):
+            raise TypeError(
+                "attention: pattern must come from AttentionGrid.patterns, "
+                f"got {type(pattern).__name__} (a boolean tensor goes in mask=)"
+            )
+        tensors, codes = tensors + pattern.tensors, pattern.codes
+    return _attention(tensors, (codes, causal, top_left, scale, softcap, dropout), count)
+
+
+class _Options(TypedDict, total=False):
+    causal: bool
+    scale: float | None
+    mask: Tensor | None
+    bias: Tensor | None
+    relative_bias: Tensor | None
+    alibi_slopes: Tensor | None
+    softcap: float | None
+    sinks: Tensor | None
+    kv_lengths: Tensor | None
+    dropout: float
+
+
+@overload
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    pattern: Pattern | None = None,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Unpack[_Options],
+) -> Tensor: ...
+@overload
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    pattern: Pattern | None = None,
+    *,
+    return_lse: Literal[True],
+    **options: Unpack[_Options],
+) -> tuple[Tensor, Tensor]: ...
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    pattern: Pattern | None = None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    relative_bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    kv_lengths: Tensor | None = None,
+    dropout: float = 0.0,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Softmax attention of each query over the keys that it sees.
+
+    Query i sits at position i + Nk - Nq. A query that sees nothing gives 0.
+
+    Args:
+        q: [B, H, Nq, D].
+        k: [B, Hkv, Nk, D]; head h reads KV head h // (H / Hkv).
+        v: [B, Hkv, Nk, Dv].
+        pattern: which keys each query sees, from `AttentionGrid.patterns`.
+        causal: hides the keys after each query's position.
+        scale: multiplies q·k; 1 / sqrt(D) by default.
+        mask: boolean, broadcast to [B, H, Nq, Nk]; True is visible.
+        bias: added to the logits, broadcast to [B, H, Nq, Nk]; -inf hides a key.
+        relative_bias: [H, 2R + 1]; adds entry R + clamp(j - position, -R, R).
+        alibi_slopes: [H] or [B, H]; subtracts slope * |position - j|.
+        softcap: turns a score s into softcap * tanh(s / softcap), before any bias.
+        sinks: [H]; one more logit in each row's denominator.
+        kv_lengths: integers [B] that replace Nk for each sequence.
+        dropout: the probability of dropping a weight after the softmax.
+        return_lse: also returns the natural log of each row's denominator, [B, H, Nq].
+
+    Returns:
+        The output [B, H, Nq, Dv], in the memory order of q, or the pair (output, lse).
+    """
+    results = attend(
+        *(q, k, v, pattern, causal, False, scale, mask, bias, dropout),
+        *(relative_bias, alibi_slopes, softcap, sinks, kv_lengths, 2 if return_lse else 1),
+    )
+    return (results[0], results[1]) if return_lse else results[0]

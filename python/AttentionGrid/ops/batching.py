@@ -1,0 +1,109 @@
+"""The vmap rule of every operator.
+
+The mapped axis is folded into the batch axis, which makes one call of many. That cannot be done
+for a tensor that the whole batch shares (a table per head, say) if it is mapped or gets a gradient,
+nor with a seed, since a dropout mask depends on the batch index. Then each sample is one call.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from .tensors import Items
+
+if TYPE_CHECKING:
+    from .operator import Operator
+
+
+@dataclass
+class _Argument:
+    samples: Tensor
+    """With the mapped axis first, expanded if the tensor had none."""
+    is_mapped: bool
+    batch_rank: int | None
+
+    @property
+    def batch(self) -> int:
+        return self.samples.shape[1] if self.samples.ndim - 1 == self.batch_rank else 1
+
+    def can_fold(self, batch: int, gets_gradient: bool) -> bool:
+        if self.batch_rank is None:
+            return not (self.is_mapped or gets_gradient)
+        fits = self.batch == batch or (self.batch == 1 and not gets_gradient)
+        return fits and self.samples.ndim - 1 <= self.batch_rank
+
+    def fold(self, batch: int) -> Tensor:
+        if self.batch_rank is None:
+            return self.samples[0]
+        count, *shape = self.samples.shape
+        shape = [1] * (self.batch_rank - len(shape)) + shape
+        return self.samples.reshape(count, *shape).expand(count, batch, *shape[1:]).flatten(0, 1)
+
+
+def _map(
+    op: "Operator",
+    count: int,
+    call: Callable[[Items], Sequence[Tensor]],
+    tensors: Items,
+    axes: Items,
+    selected: Sequence[int] = (),
+) -> tuple[list[Tensor], list[int]]:
+    """Maps `call`, which returns the selected tensors' gradients, or else the op's results."""
+    names = dict(enumerate(op.tensor_names))
+    arguments: dict[int, _Argument] = {}
+    for index, (tensor, axis) in enumerate(zip(tensors, axes, strict=True)):
+        if tensor is not None:
+            samples = (
+                tensor.expand(count, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
+            )
+            rank = op.batch_ranks.get(names[index]) if index in names else samples.ndim - 1
+            arguments[index] = _Argument(samples, axis is not None, rank)
+
+    def call_with(choose: Callable[[_Argument], Tensor]) -> Sequence[Tensor]:
+        return call(
+            tuple(choose(arguments[i]) if i in arguments else None for i in range(len(tensors)))
+        )
+
+    batch = arguments[0].batch
+    if all(
+        names.get(index) != "seed" and argument.can_fold(batch, index in selected)
+        for index, argument in arguments.items()
+    ):
+        results = [x.unflatten(0, (count, batch)) for x in call_with(lambda x: x.fold(batch))]
+        for place, index in enumerate(selected):
+            results[place] = results[place].reshape(arguments[index].samples.shape)
+    else:
+
+        def call_on(sample: int) -> Sequence[Tensor]:
+            return call_with(lambda x: x.samples[sample])
+
+        results = [torch.stack(x) for x in zip(*map(call_on, range(count)), strict=True)]
+    return results, [0] * len(results)
+
+
+def map_forward(
+    op: "Operator", info: Any, in_dims: Items, *arguments: Any
+) -> tuple[list[Tensor], list[int]]:
+    tensors, options = op.unpack(arguments[:-1])
+
+    def call(values: Items) -> Sequence[Tensor]:
+        return op.forward_op(*op.pack(values, options), arguments[-1])
+
+    return _map(op, info.batch_size, call, tensors, op.unpack(in_dims)[0])
+
+
+def map_backward(
+    op: "Operator", info: Any, in_dims: Items, *arguments: Any
+) -> tuple[list[Tensor], list[int]]:
+    tensors, options, results, upstream, selected = op.unpack_backward(arguments)
+    tensor_axes, _, result_axes, upstream_axes, _ = op.unpack_backward(in_dims)
+
+    def call(values: Items) -> Sequence[Tensor]:
+        inputs, rest = values[: len(tensors)], values[len(tensors) :]
+        return op.backward_op(*rest, selected, *op.pack(inputs, options))
+
+    axes = tensor_axes + result_axes + upstream_axes
+    return _map(op, info.batch_size, call, tensors + results + upstream, axes, selected)

@@ -1,0 +1,101 @@
+"""A drop-in for `torch.nn.functional.scaled_dot_product_attention`."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .attention import attend
+
+_NAME = "scaled_dot_product_attention"
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """PyTorch's function, with its arguments, broadcasting and causal rule, on our kernels.
+
+    With `is_causal`, query i sees the keys up to i, however many keys there are.
+    """
+    top_left = True
+    if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":
+        top_left = attn_mask.variant.name == "UPPER_LEFT"  # type: ignore[attr-defined]
+        if is_causal:
+            raise ValueError(f"{_NAME}: is_causal must be False beside a CausalBias, got True")
+        attn_mask, is_causal = None, True
+
+    q, k, v = query.shape, key.shape, value.shape
+    leading = None
+    if not (
+        len(q) == len(k) == len(v) == 4
+        and q[0] == k[0] == v[0]
+        and k[1] == v[1]
+        and (enable_gqa or q[1] == k[1])
+    ):
+        leading = _leading_shape(query, key, value, enable_gqa)
+        query, key, value, attn_mask = _with_four_axes(leading, query, key, value, attn_mask)
+
+    mask, bias = None, attn_mask
+    if attn_mask is not None and attn_mask.dtype is torch.bool:
+        mask, bias = attn_mask, None
+    out = attend(query, key, value, None, is_causal, top_left, scale, mask, bias, dropout_p)[0]
+    return out if leading is None else out.view(*leading, *out.shape[2:])
+
+
+def _leading_shape(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> tuple[int, ...]:
+    """All but the last two axes of the output."""
+    least = 3 if grouped else 2
+    for name, x in (("query", query), ("key", key), ("value", value)):
+        if x.ndim < least:
+            raise ValueError(
+                f"{_NAME}: {name} must have at least {least} axes, got {list(x.shape)}"
+            )
+    shapes = [query.shape[:-2]]
+    for name, x in (("key", key), ("value", value)):
+        shape = (*x.shape[:-3], 1) if grouped else x.shape[:-2]
+        pairs = [pair for other in shapes for pair in zip(shape[::-1], other[::-1], strict=False)]
+        uneven = grouped and (x.shape[-3] == 0 or query.shape[-3] % x.shape[-3] != 0)
+        if uneven or any(a != b and a != 1 and b != 1 for a, b in pairs):
+            raise ValueError(
+                f"{_NAME}: the leading axes of {name} must broadcast with the others (with "
+                "enable_gqa=True, its heads must divide the query's), got query "
+                f"{list(query.shape)}, key {list(key.shape)} and value {list(value.shape)}"
+            )
+        shapes.append(torch.Size(shape))
+    return tuple(torch.broadcast_shapes(*shapes))
+
+
+def _with_four_axes(
+    leading: tuple[int, ...], query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """The last leading axis becomes the heads, and the others together the batch."""
+    batch, heads = leading[:-1], leading[-1] if leading else 1
+
+    def heads_of(x: Tensor) -> int:
+        return x.shape[-3] if x.ndim > 2 else 1
+
+    def flatten(x: Tensor, count: int) -> Tensor:
+        if heads_of(x) not in (1, count):
+            x = x.repeat_interleave(count // heads_of(x), dim=-3)
+        tail = (count, *x.shape[-2:])
+        return x.expand(*batch, *tail).reshape(math.prod(batch), *tail)
+
+    if mask is not None and mask.ndim > len(leading) + 2:
+        raise ValueError(
+            f"{_NAME}: attn_mask must have at most {len(leading) + 2} axes, got {list(mask.shape)}"
+        )
+    if mask is not None and mask.ndim > 3 and len(batch) > 1:
+        shared = all(size == 1 for size in mask.shape[:-3])
+        mask = mask.flatten(0, -4) if shared else flatten(mask, heads_of(mask))
+    fewer, more = heads_of(key), heads_of(value)
+    if fewer > more:
+        fewer, more = more, fewer
+    kv_heads = more if fewer > 0 and more % fewer == 0 else heads
+    return flatten(query, heads), flatten(key, kv_heads), flatten(value, kv_heads), mask

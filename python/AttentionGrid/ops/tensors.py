@@ -1,0 +1,45 @@
+"""Allocation and dtype rules that all operators share."""
+
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+Items: TypeAlias = tuple[Any, ...]
+
+
+def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which sums over `dtype` are kept."""
+    return torch.float64 if dtype is torch.float64 else torch.float32
+
+
+def empty_like(x: Tensor, width: int | None = None) -> Tensor:
+    """An uninitialised tensor with contiguous rows of `width`, in the order of the rows of `x`.
+
+    A model that keeps [B, N, H, D] in memory can then merge the heads of a result without a copy.
+    """
+    if width is None and x.stride()[-1:] == (1,):
+        return torch.empty_like(x)
+    shape = x.shape if width is None else (*x.shape[:-1], width)
+    if x.ndim == 0 or x.numel() == 0:
+        return x.new_empty(shape)
+    return torch.empty_like(x[..., :1].expand(shape))
+
+
+def cast(x: Any, dtype: torch.dtype) -> Any:
+    """Converts a floating-point tensor, and leaves anything else for the op to accept or refuse."""
+    convertible = isinstance(x, Tensor) and x.dtype is not dtype and x.is_floating_point()
+    return x.to(dtype) if convertible else x
+
+
+def autocast(x: Any) -> Any:
+    """`x` as autocast would hand it to a matrix product."""
+    if not isinstance(x, Tensor) or x.dtype is torch.float64:
+        return x
+    device = "cuda" if x.is_cuda else "cpu"
+    return cast(x, torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
+
+
+def draw_seed(device: torch.device) -> Tensor:
+    """A dropout seed from the device's generator, which checkpointing and compilers can replay."""
+    return torch.randint(2**62, (1,), device=device)
