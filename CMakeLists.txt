@@ -21,7 +21,11 @@ add_library(attention_grid STATIC
   src/core/view.cpp
   src/plan/pattern.cpp
   src/plan/planner.cpp
-  src/portable/cpu_ops.cpp)
+  src/plan/recipe.cpp
+  src/plan/rule.cpp
+  src/plan/term.cpp
+  src/portable/cpu_ops.cpp
+  src/portable/cpu_policy.cpp)
 add_library(attention_grid::attention_grid ALIAS attention_grid)
 target_compile_features(attention_grid PUBLIC cxx_std_20)
 target_include_directories(attention_grid

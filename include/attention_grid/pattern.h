@@ -55,8 +55,8 @@ Pattern operator|(const Pattern& a, const Pattern& b);
 /// The query in row r, at position i, sees key j when ...
 ///
 /// Flags are boolean; ids, lengths and offsets are i32 or i64. A B or H axis may have size 1, and
-/// leading ones may be left out. An id, a flag or a block at a position outside the keys is never
-/// equal or set.
+/// leading ones may be left out. A position outside the keys has no id and no flag, and a negative
+/// one has no block.
 namespace patterns {
 
 /// j <= i.

@@ -61,7 +61,8 @@ struct Plan {
   Table<const int32_t> query_rows;
   Table<const int32_t> key_rows;
 
-  /// [1], with `key_rows`: no span reaches past this many slots, and the keys there may hold NaN.
+  /// [1], always there with `key_rows`: no span reaches past this many slots, and the keys there
+  /// may hold NaN.
   Table<const int32_t> key_counts;
 
   /// [1], with the permutation of the same side: 1 where it has turned out to be the identity.

@@ -1,10 +1,18 @@
 #include "plan/planner.h"
 
-#include <stdexcept>
+#include <algorithm>
 
 #include "portable/ops.h"
 
 namespace attention_grid {
+namespace {
+
+bool is_part_of_a_band(const Pattern::Node& node) {
+  using Kind = Pattern::Kind;
+  return node.kind == Kind::causal || node.kind == Kind::window || node.kind == Kind::both;
+}
+
+}  // namespace
 
 Planner::Planner(const AttentionInputs& inputs, Extents scores, const Checker& check)
     : scores_(scores) {
@@ -12,32 +20,47 @@ Planner::Planner(const AttentionInputs& inputs, Extents scores, const Checker& c
   band_.keys = static_cast<int32_t>(scores.columns);
   band_.top_left = inputs.top_left;
   if (inputs.causal) band_.right = 0;
-  if (inputs.mask) throw std::runtime_error("attention: masks are not implemented");
-  for (const Pattern::Node& node : inputs.pattern.nodes()) {
-    if (node.kind == Pattern::Kind::causal) {
-      band_.right = lesser(band_.right, 0);
-    } else if (node.kind == Pattern::Kind::window) {
-      band_.left = static_cast<int32_t>(clamped<int64_t>(node.numbers[0], -kMaxLength, band_.left));
-      band_.right =
-          static_cast<int32_t>(clamped<int64_t>(node.numbers[1], -kMaxLength, band_.right));
-    } else if (node.kind != Pattern::Kind::both) {
-      throw std::runtime_error("attention: this pattern is not implemented");
+
+  if (inputs.kv_lengths) {
+    lengths_ = check.input("kv_lengths", inputs.kv_lengths, kIntegers, {Axis::batch(scores.batch)});
+    for (int64_t b = 0; check.on_host() && b < scores.batch; ++b) {
+      check.within("each of kv_lengths", lengths_.integer(b, 0), 0, band_.keys);
     }
   }
-  if (!inputs.kv_lengths) return;
-  lengths_ = check.input("kv_lengths", inputs.kv_lengths, kIntegers, {Axis::batch(scores.batch)});
-  for (int64_t b = 0; check.on_host() && b < scores.batch; ++b) {
-    check.within("each of kv_lengths", lengths_.integer(b, 0), 0, band_.keys);
+  if (inputs.mask || !std::ranges::all_of(inputs.pattern.nodes(), is_part_of_a_band)) {
+    branches_ = read_branches(inputs.pattern, inputs.mask, {scores, inputs.top_left}, check);
+    return;
+  }
+  for (const Pattern::Node& node : inputs.pattern.nodes()) {
+    if (node.kind == Pattern::Kind::both) continue;
+    const Rule rule = read_rule(node, {scores, inputs.top_left}, check);
+    band_.left = lesser(band_.left, rule.numbers[0]);
+    band_.right = lesser(band_.right, rule.numbers[1]);
   }
 }
 
-Plan Planner::plan(int /*pass*/, Call& call) const {
+Plan Planner::band(Call& call) const {
   Plan plan = band_;
   if (lengths_) {
     plan.lengths = {
         portable_ops(call.device()).clamp_lengths(lengths_, scores_.batch, plan.keys, call), 1};
   }
   return plan;
+}
+
+Plan Planner::plan(int pass, Call& call) const {
+  if (branches_.empty() || band_.keys == 0) return band(call);
+  const Recipe recipe = make_recipe(branches_[pass], band(call), scores_);
+  if (recipe.structure.count == 0 && recipe.rest.rule_count == 0) return recipe.band;
+  return portable_ops(call.device()).build(recipe, call);
+}
+
+Expression Planner::definition(int pass) const {
+  const Rule everything{Rule::Kind::band, band_.keys, {kMaxLength, kMaxLength}, {}, {}};
+  Expression expression;
+  intersect(expression, branches_.empty() ? Term{Expression::Step::next_rule, everything, {}}
+                                          : branches_[pass]);
+  return expression;
 }
 
 }  // namespace attention_grid

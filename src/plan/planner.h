@@ -1,10 +1,11 @@
 // Checks what a call says about visibility, and compiles it to plans.
 #pragma once
 
+#include <vector>
+
 #include "attention_grid/attention.h"
 #include "core/call.h"
-#include "core/check.h"
-#include "plan/plan.h"
+#include "plan/term.h"
 
 namespace attention_grid {
 
@@ -14,15 +15,20 @@ class Planner {
   Planner(const AttentionInputs& inputs, Extents scores, const Checker& check);
 
   /// One for each branch of the pattern.
-  int passes() const { return 1; }
+  int passes() const { return branches_.empty() ? 1 : static_cast<int>(branches_.size()); }
 
-  /// The plan's tables belong to `call`.
+  /// For scores with at least one query. The plan's tables belong to `call`.
   Plan plan(int pass, Call& call) const;
+
+  /// The same visibility without a plan: `band` and the result must both hold a pair.
+  Expression definition(int pass) const;
+  Plan band(Call& call) const;
 
  private:
   Extents scores_;
   Plan band_;
   Strided lengths_;
+  std::vector<Term> branches_;  ///< Empty when the band says everything.
 };
 
 }  // namespace attention_grid

@@ -3,6 +3,7 @@
 
 #include "core/call.h"
 #include "core/portable.h"
+#include "plan/recipe.h"
 
 namespace attention_grid {
 
@@ -15,6 +16,8 @@ class PortableOps {
   /// A copy of `lengths` [batch] within [0, keys].
   virtual const int32_t* clamp_lengths(const Strided& lengths, int64_t batch, int32_t keys,
                                        Call& call) const = 0;
+
+  virtual Plan build(const Recipe& recipe, Call& call) const = 0;
 };
 
 // Each returns a PortableOpsOn its own policy.

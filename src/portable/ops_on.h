@@ -1,6 +1,7 @@
 // PortableOps for one policy. Each back end includes this in one translation unit.
 #pragma once
 
+#include "plan/build.h"
 #include "portable/elementwise.h"
 #include "portable/ops.h"
 #include "portable/policy.h"
@@ -20,6 +21,10 @@ class PortableOpsOn final : public PortableOps {
     auto* result = call.allocate<int32_t>(batch);
     Policy(call).for_each(1, batch, 10, ClampLengths{lengths, keys, result});
     return result;
+  }
+
+  Plan build(const Recipe& recipe, Call& call) const override {
+    return build_plan<Policy>(recipe, call);
   }
 };
 

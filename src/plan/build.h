@@ -1,0 +1,80 @@
+// Makes a recipe's plan on the device of the call, with no read-back.
+#pragma once
+
+#include <stdexcept>
+
+#include "plan/cells.h"
+#include "plan/groups.h"
+#include "plan/spans.h"
+
+namespace attention_grid {
+
+/// How many neighbouring query slots one call of a body takes.
+template <class Policy>
+inline constexpr int32_t kQueryRun = Policy::kOnHost ? kCell : 1;
+
+/// The host numbers the bitmaps that it needs; a device reserves one for every cell.
+template <class Policy>
+int64_t count_bitmaps(int32_t* cells, int64_t count) {
+  int64_t bitmaps = count;
+  if constexpr (Policy::kOnHost) {
+    bitmaps = 0;
+    for (int64_t i = 0; i < count; ++i) {
+      if (cells[i] >= 0) cells[i] = static_cast<int32_t>(bitmaps++);
+    }
+  }
+  if (bitmaps > INT32_MAX)
+    throw std::length_error("attention: the mask needs over 1 TB of bitmaps");
+  return bitmaps;
+}
+
+template <class Policy>
+void add_cells(const Recipe& recipe, RowSpans* spans, Plan& plan, Call& call) {
+  constexpr int32_t kRun = kQueryRun<Policy>;
+  const int32_t query_cells = ceil_div(plan.queries, kCell);
+  const int32_t key_cells = ceil_div(plan.keys, kCell);
+  const int64_t tables = recipe.grid.count();
+  const int64_t cell_rows = tables * query_cells;
+  CellTables shared{plan,
+                    recipe.grid,
+                    query_cells,
+                    key_cells,
+                    spans,
+                    call.allocate<Strip>(tables * (query_cells + key_cells)),
+                    call.allocate<int32_t>(cell_rows * key_cells),
+                    nullptr};
+  Policy policy(call);
+  policy.for_each(tables, query_cells + key_cells, 4000, SummariseStrips{shared});
+  policy.for_each(cell_rows, key_cells, 200, ClassifyCells{shared, recipe.rest});
+
+  const int64_t bitmaps =
+      recipe.whole_cells ? 0 : count_bitmaps<Policy>(shared.cells, cell_rows * key_cells);
+  if (bitmaps > 0) {
+    shared.bitmaps = call.allocate<uint64_t>(bitmaps * kCell);
+    policy.for_each(cell_rows * (kCell / kRun), key_cells, 200 * kRun,
+                    WriteBitmaps{shared, recipe.rest, kRun});
+  }
+  policy.for_each(tables, ceil_div(plan.queries, kRun), 400 * kRun, TightenSpans{shared, kRun});
+  if (bitmaps > 0) policy.for_each(cell_rows, key_cells, 2000, SettleCells{shared});
+
+  plan.cells = recipe.grid.table<const int32_t>(shared.cells, int64_t{query_cells} * key_cells);
+  plan.bitmaps = shared.bitmaps;
+}
+
+template <class Policy>
+Plan build_plan(Recipe recipe, Call& call) {
+  constexpr int32_t kRun = kQueryRun<Policy>;
+  Plan plan = recipe.band;
+  join_groups<Policy>(recipe.structure, recipe.structure_grid, plan, call);
+  const KeyOrder order = sort_tokens<Policy>(recipe.structure, recipe.structure_grid, plan, call);
+
+  auto* spans = call.allocate<RowSpans>(recipe.grid.count() * plan.queries);
+  Policy(call).for_each(recipe.grid.count(), ceil_div(plan.queries, kRun), 400 * kRun,
+                        WriteSpans{plan, recipe.structure, order, recipe.grid, spans, kRun});
+  if (recipe.rest.rule_count > 0) add_cells<Policy>(recipe, spans, plan, call);
+  plan.spans = recipe.grid.table<const RowSpans>(spans, plan.queries);
+  plan.has_fixed_spans = recipe.structure.splits_shared;
+  return plan;
+}
+
+}  // namespace attention_grid

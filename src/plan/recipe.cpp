@@ -1,0 +1,106 @@
+#include <algorithm>
+#include <span>
+
+#include "plan/term.h"
+
+namespace attention_grid {
+namespace {
+
+using Kind = Rule::Kind;
+using Role = Structure::Role;
+using Step = Expression::Step;
+
+// So few queries share one tile in any order.
+constexpr int32_t kMostUnsortedQueries = 16;
+
+std::span<const Term> operands_under(Step step, const Term& term) {
+  return term.join == step ? std::span<const Term>(term.operands) : std::span(&term, 1);
+}
+
+bool is_shared(const Term& term) { return term.is(Kind::prefix) || term.is(Kind::global); }
+
+bool is_interval(const Term& term) {
+  return std::ranges::all_of(operands_under(Step::both, term), [](const Term& factor) {
+    return factor.is_leaf() && factor.rule.is_interval();
+  });
+}
+
+void add_rule(Structure& structure, const Rule& rule, Role role) {
+  structure.rules[structure.count] = rule;
+  structure.roles[structure.count++] = role;
+  const bool both_sides = rule.is_group() || rule.kind == Kind::global ||
+                          (rule.kind == Kind::dilated && rule.numbers[1] > 1);
+  structure.sorts_queries |= both_sides || (rule.kind == Kind::keep && rule.first);
+  structure.sorts_keys |= both_sides || (rule.kind == Kind::keep && rule.second);
+}
+
+// Takes a union of prefixes, global tokens and at most one interval, if it is the first.
+bool add_union(Structure& structure, const Term& term) {
+  const std::span<const Term> alternatives = operands_under(Step::either, term);
+  const auto shared = std::ranges::count_if(alternatives, is_shared);
+  const auto near = std::ranges::find_if_not(alternatives, is_shared);
+  const bool has_near = near != alternatives.end();
+  if (structure.has_shared || shared == 0 || std::ssize(alternatives) - shared > 1 ||
+      (has_near && !is_interval(*near))) {
+    return false;
+  }
+  structure.has_shared = true;
+  structure.has_near = has_near;
+  structure.splits_shared =
+      has_near && !(near->is(Kind::band) && near->rule.numbers[0] == kMaxLength);
+  for (const Term& alternative : alternatives) {
+    structure.splits_shared |= alternative.is(Kind::global);
+    for (const Term& factor : operands_under(Step::both, alternative)) {
+      add_rule(structure, factor.rule, is_shared(alternative) ? Role::shared : Role::near);
+    }
+  }
+  return true;
+}
+
+TableGrid widen(TableGrid grid, const Rule* rules, int32_t count, Extents scores) {
+  for (const Rule& rule : std::span(rules, count)) {
+    if ((rule.first.batch | rule.second.batch) != 0) grid.batch = scores.batch;
+    if ((rule.first.head | rule.second.head) != 0 ||
+        (rule.kind == Kind::dilated && rule.numbers[1] > 1)) {
+      grid.heads = scores.heads;
+    }
+  }
+  return grid;
+}
+
+bool has_whole_cells(const Recipe& recipe) {
+  const Plan& band = recipe.band;
+  const bool aligned = band.top_left || (!band.lengths && (band.keys - band.queries) % kCell == 0);
+  return aligned && !recipe.structure.sorts_queries && !recipe.structure.sorts_keys &&
+         std::ranges::all_of(std::span(recipe.rest.rules, recipe.rest.rule_count),
+                             [](const Rule& rule) {
+                               return rule.kind == Kind::blocks && rule.numbers[0] % kCell == 0;
+                             });
+}
+
+}  // namespace
+
+Recipe make_recipe(const Term& branch, const Plan& band, Extents scores) {
+  Recipe recipe;
+  recipe.band = band;
+  Structure& structure = recipe.structure;
+  for (const Term& factor : operands_under(Step::both, branch)) {
+    if (factor.is(Kind::band)) {
+      recipe.band.left = lesser(recipe.band.left, factor.rule.numbers[0]);
+      recipe.band.right = lesser(recipe.band.right, factor.rule.numbers[1]);
+    } else if (factor.is_leaf() && factor.rule.kind < Kind::global) {
+      add_rule(structure, factor.rule, Role::factor);
+    } else if (!add_union(structure, factor)) {
+      intersect(recipe.rest, factor);
+    }
+  }
+  structure.sorts_queries &= band.queries > kMostUnsortedQueries;
+
+  const TableGrid sequences{band.lengths ? scores.batch : 1, 1};
+  recipe.structure_grid = widen(sequences, structure.rules, structure.count, scores);
+  recipe.grid = widen(recipe.structure_grid, recipe.rest.rules, recipe.rest.rule_count, scores);
+  recipe.whole_cells = has_whole_cells(recipe);
+  return recipe;
+}
+
+}  // namespace attention_grid

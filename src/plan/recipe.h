@@ -1,0 +1,96 @@
+// One branch of a pattern, split into what index maps and spans express and what needs cells.
+#pragma once
+
+#include "plan/expression.h"
+
+namespace attention_grid {
+
+/// How many tables a plan needs along the batch and head axes: 1 where they would all be alike.
+struct TableGrid {
+  int64_t batch = 1;
+  int64_t heads = 1;
+
+  AG_INLINE int64_t count() const { return batch * heads; }
+  AG_INLINE int64_t b(int64_t table) const { return heads == 1 ? table : table / heads; }
+  AG_INLINE int64_t h(int64_t table) const { return heads == 1 ? 0 : table % heads; }
+
+  /// For tables that lie `stride` elements apart.
+  template <class T>
+  AG_INLINE Table<T> table(T* data, int64_t stride) const {
+    return {data, batch == 1 ? 0 : heads * stride, heads == 1 ? 0 : stride};
+  }
+};
+
+AG_INLINE Query query_in_row(const Plan& plan, int64_t b, int64_t h, int32_t row) {
+  return {b, h, row, plan.position(b, row)};
+}
+
+/// The plan's band & each `factor` rule & (all `near` rules | any `shared` rule).
+///
+/// Factors are intervals, filters and groups. The union is optional; its near rules are intervals,
+/// and its shared rules are prefixes and global tokens.
+struct Structure {
+  enum class Role : uint8_t { factor, near, shared };
+
+  Rule rules[kMaxRules];
+  Role roles[kMaxRules] = {};
+  int32_t count = 0;
+  int32_t group = -1;  ///< The factor that is a group, once several have been joined.
+
+  bool has_near = false;
+  bool has_shared = false;
+  /// Whether shared keys get a span of their own. A prefix and a causal band make a single one.
+  bool splits_shared = false;
+  bool sorts_queries = false;
+  bool sorts_keys = false;
+
+  AG_INLINE bool admits(const Query& query) const {
+    for (int i = 0; i < count; ++i) {
+      if (roles[i] == Role::factor && !rules[i].admits(query)) return false;
+    }
+    return true;
+  }
+
+  AG_INLINE bool admits_key(int64_t b, int64_t h, int32_t key) const {
+    for (int i = 0; i < count; ++i) {
+      if (roles[i] == Role::factor && !rules[i].admits_key(b, h, key)) return false;
+    }
+    return true;
+  }
+
+  /// What the rules of one role leave of `rows`.
+  AG_INLINE Span narrow(Span rows, Role role, const Query& query) const {
+    for (int i = 0; i < count; ++i) {
+      if (roles[i] == role) rows = overlap(rows, rules[i].range(query));
+    }
+    return rows;
+  }
+
+  AG_INLINE int32_t shared_prefix(int64_t b) const {
+    int32_t length = 0;
+    for (int i = 0; has_shared && i < count; ++i) {
+      if (roles[i] == Role::shared && rules[i].kind == Rule::Kind::prefix) {
+        length = greater(length, rules[i].prefix_length(b));
+      }
+    }
+    return length;
+  }
+
+  AG_INLINE bool is_global(int64_t b, int32_t position) const {
+    for (int i = 0; has_shared && i < count; ++i) {
+      if (rules[i].is_global(b, position)) return true;
+    }
+    return false;
+  }
+};
+
+struct Recipe {
+  Plan band;  ///< A plan with no table but `lengths`.
+  Structure structure;
+  Expression rest;           ///< Intersected with the structure; may have no rule.
+  TableGrid structure_grid;  ///< For the index maps.
+  TableGrid grid;            ///< For the spans and cells.
+  bool whole_cells = false;  ///< Whether `rest` is known to fill or miss every cell.
+};
+
+}  // namespace attention_grid

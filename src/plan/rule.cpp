@@ -1,0 +1,149 @@
+// Checks the arguments of each kind of rule. Values on a device are clamped where they are read.
+#include "plan/term.h"
+
+namespace attention_grid {
+namespace {
+
+class RuleReader {
+ public:
+  RuleReader(const Pattern::Node& node, const Scores& scores, const Checker& check)
+      : node_(node),
+        scores_(scores),
+        check_(check),
+        keys_(static_cast<int32_t>(scores.extents.columns)),
+        batch_(Axis::batch(scores.extents.batch)),
+        heads_(Axis::head("H", scores.extents.heads)) {}
+
+  Rule read() const {
+    using Kind = Pattern::Kind;
+    switch (node_.kind) {
+      case Kind::causal:
+        return {Rule::Kind::band, keys_, {kMaxLength, 0}, {}, {}};
+      case Kind::window:
+        return make(Rule::Kind::band, {});
+      case Kind::prefix:
+        return make(Rule::Kind::prefix, per_sequence("the lengths of prefix"));
+      case Kind::dilated:
+        return make(Rule::Kind::dilated, per_sequence("the origins of dilated"));
+      case Kind::padding:
+        return make(Rule::Kind::keep, {}, per_position("the key_mask of padding", kBoolean));
+      case Kind::global_tokens:
+        return make(Rule::Kind::global, per_position("the flags of global_tokens", kBoolean));
+      case Kind::documents: {
+        const Strided ids = per_position("the ids of documents", kIntegers);
+        return make(Rule::Kind::documents, ids, ids);
+      }
+      case Kind::buckets:
+        return per_head(Rule::Kind::buckets, "q_ids of buckets", "k_ids of buckets", kIntegers);
+      case Kind::keep:
+        return per_head(Rule::Kind::keep, "q_keep of keep", "k_keep of keep", kBoolean);
+      case Kind::packed:
+        return packed();
+      case Kind::blocks:
+        return blocks();
+      default:
+        return mask();
+    }
+  }
+
+ private:
+  int32_t number(int index) const {
+    return static_cast<int32_t>(clamped<int64_t>(node_.numbers[index], -kMaxLength, kMaxLength));
+  }
+
+  Rule make(Rule::Kind kind, const Strided& first, const Strided& second = {}) const {
+    return {kind, keys_, {number(0), number(1)}, first, second};
+  }
+
+  // How many batch entries of `tensor` can be read and differ.
+  int64_t checkable(const Strided& tensor) const {
+    if (!check_.on_host() || !tensor) return 0;
+    return tensor.batch == 0 ? lesser<int64_t>(batch_.size, 1) : batch_.size;
+  }
+
+  Strided per_sequence(const char* name) const {
+    if (!node_.views[0]) return {};
+    const Strided counts = check_.broadcast(name, node_.views[0], kIntegers, {batch_});
+    for (int64_t b = 0; b < checkable(counts); ++b) {
+      if (counts.integer(b, 0) < 0) {
+        check_.fail(name, "not be negative", std::to_string(counts.integer(b, 0)));
+      }
+    }
+    return counts;
+  }
+
+  Strided per_position(const char* name, DTypes dtypes) const {
+    return check_.broadcast(name, node_.views[0], dtypes, {batch_, Axis::column("Nk", keys_)}, 1);
+  }
+
+  Rule per_head(Rule::Kind kind, const char* q_name, const char* k_name, DTypes dtypes) const {
+    const Axis queries = Axis::column("Nq", scores_.extents.rows);
+    const Axis keys = Axis::column("Nk", keys_);
+    return make(kind,
+                check_.broadcast(q_name, node_.views[0], dtypes, {batch_, heads_, queries}, 1),
+                check_.broadcast(k_name, node_.views[1], dtypes, {batch_, heads_, keys}, 1));
+  }
+
+  Rule packed() const {
+    constexpr const char* kName = "the offsets of packed";
+    const View& view = node_.views[0];
+    Rule rule = make(Rule::Kind::packed,
+                     check_.broadcast(kName, view, kIntegers, {batch_, Axis::column("S+1")}, 1));
+    rule.numbers[0] =
+        check_.within("the number of offsets of packed", view.shape[view.rank - 1], 1, kMaxLength);
+    for (int64_t b = 0; b < checkable(rule.first); ++b) {
+      for (int64_t index = 0, last = 0; index < rule.numbers[0]; ++index) {
+        const int64_t offset = rule.first.integer(b, 0, 0, index);
+        if (offset < last || offset > keys_) {
+          check_.fail(kName, "never fall and stay between 0 and Nk=" + std::to_string(keys_),
+                      std::to_string(offset) + " at index " + std::to_string(index));
+        }
+        last = offset;
+      }
+    }
+    return rule;
+  }
+
+  Rule blocks() const {
+    constexpr const char* kName = "the layout of blocks";
+    const View& view = node_.views[0];
+    const Strided layout = check_.broadcast(
+        kName, view, kBoolean, {batch_, heads_, Axis::row("rows"), Axis::column("columns")}, 2);
+    const int64_t rows =
+        ceil_div<int64_t>(scores_.top_left ? scores_.extents.rows : keys_, number(0));
+    const int64_t columns = ceil_div(keys_, number(0));
+    if (view.shape[view.rank - 2] < rows || view.shape[view.rank - 1] < columns) {
+      check_.fail(kName,
+                  "have at least " + std::to_string(rows) + " rows and " + std::to_string(columns) +
+                      " columns, to cover every position and key",
+                  describe_shape(view));
+    }
+    return make(Rule::Kind::blocks, layout);
+  }
+
+  // A mask that is alike for all queries, or for all keys, only drops tokens.
+  Rule mask() const {
+    Strided flags = check_.broadcast(
+        "mask", node_.views[0], kBoolean,
+        {batch_, heads_, Axis::row("Nq", scores_.extents.rows), Axis::column("Nk", keys_)});
+    if (flags.row == 0) return make(Rule::Kind::keep, {}, flags);
+    if (flags.column != 0) return make(Rule::Kind::mask, flags);
+    flags.column = flags.row;
+    return make(Rule::Kind::keep, flags);
+  }
+
+  const Pattern::Node& node_;
+  const Scores& scores_;
+  const Checker& check_;
+  int32_t keys_;
+  Axis batch_;
+  Axis heads_;
+};
+
+}  // namespace
+
+Rule read_rule(const Pattern::Node& node, const Scores& scores, const Checker& check) {
+  return RuleReader(node, scores, check).read();
+}
+
+}  // namespace attention_grid

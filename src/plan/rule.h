@@ -1,0 +1,179 @@
+// One checked rule of a pattern, and what it means.
+//
+// Most rules factor into a test of the query, a test of the key and a range of key rows. The
+// planner turns those into index maps and spans; bits() is the whole definition.
+#pragma once
+
+#include "plan/bits.h"
+
+namespace attention_grid {
+
+struct Query {
+  int64_t b;
+  int64_t h;
+  int32_t row;
+  int32_t position;
+};
+
+/// Tensors with one entry for each token run along their column axis.
+struct Rule {
+  enum class Kind : uint8_t {
+    band,       ///< Numbers: left, right.
+    prefix,     ///< Numbers: length. Or first: lengths.
+    packed,     ///< Numbers: how many offsets. First: offsets.
+    dilated,    ///< Numbers: segment size, rate. First: origins, optional.
+    keep,       ///< First: flags of query rows. Second: flags of keys. Either is optional.
+    buckets,    ///< First: ids of query rows. Second: ids of keys.
+    documents,  ///< First: ids of positions. Second: the same.
+    global,     ///< First: flags of positions and keys.
+    blocks,     ///< Numbers: block size. First: layout.
+    mask,       ///< First: mask.
+  };
+
+  Kind kind = Kind::band;
+  int32_t keys = 0;
+  int32_t numbers[2] = {};
+  Strided first;
+  Strided second;
+
+  /// Whether range() says everything.
+  AG_INLINE bool is_interval() const { return kind <= Kind::packed; }
+
+  /// Whether it asks for equal ids.
+  AG_INLINE bool is_group() const { return kind == Kind::buckets || kind == Kind::documents; }
+
+  /// The keys outside are hidden. Neither end falls as the position rises.
+  AG_INLINE Span range(const Query& query) const {
+    switch (kind) {
+      case Kind::band:
+        return {query.position - numbers[0], query.position + numbers[1] + 1};
+      case Kind::prefix:
+        return {0, prefix_length(query.b)};
+      case Kind::packed:
+        return packed_range(query);
+      case Kind::dilated:
+        return segment_range(query);
+      default:
+        return {0, keys};
+    }
+  }
+
+  AG_INLINE bool admits(const Query& query) const {
+    switch (kind) {
+      case Kind::dilated:
+        return selects(query.b, query.h, query.position);
+      case Kind::keep:
+        return !first || first.flag(query.b, query.h, 0, query.row);
+      case Kind::documents:
+        return Span{0, keys}.holds(query.position);
+      case Kind::blocks:
+        return query.position >= 0;
+      default:
+        return true;
+    }
+  }
+
+  AG_INLINE bool admits_key(int64_t b, int64_t h, int32_t key) const {
+    if (kind == Kind::keep) return !second || second.flag(b, h, 0, key);
+    return kind != Kind::dilated || selects(b, h, key);
+  }
+
+  /// For a group that admits the query.
+  AG_INLINE int64_t query_id(const Query& query) const {
+    return first.integer(query.b, query.h, 0, kind == Kind::documents ? query.position : query.row);
+  }
+
+  AG_INLINE int64_t key_id(int64_t b, int64_t h, int32_t key) const {
+    return second.integer(b, h, 0, key);
+  }
+
+  AG_INLINE int32_t prefix_length(int64_t b) const { return first ? key_row(b, 0) : numbers[0]; }
+
+  AG_INLINE bool is_global(int64_t b, int32_t position) const {
+    return kind == Kind::global && Span{0, keys}.holds(position) && first.flag(b, 0, 0, position);
+  }
+
+  /// Which of 1 to 64 neighbouring key rows the query sees.
+  AG_INLINE uint64_t bits(const Query& query, Span run) const {
+    if (kind == Kind::mask) return flag_bits(first, query.b, query.h, query.row, run);
+    const uint64_t inside = admits(query) ? span_bits(range(query), run) : 0;
+    if (inside == 0 || is_interval()) return inside;
+    switch (kind) {
+      case Kind::keep:
+        return second ? flag_bits(second, query.b, query.h, 0, run) : inside;
+      case Kind::global:
+        return is_global(query.b, query.position) ? inside : flag_bits(first, query.b, 0, 0, run);
+      case Kind::dilated:
+        return selected_bits(query, run);
+      case Kind::blocks:
+        return block_bits(query, run);
+      default:
+        return equal_id_bits(query, run);
+    }
+  }
+
+ private:
+  // An entry of `first` that counts keys. On a device it has not been checked.
+  AG_INLINE int32_t key_row(int64_t b, int32_t index) const {
+    return static_cast<int32_t>(clamped<int64_t>(first.integer(b, 0, 0, index), 0, keys));
+  }
+
+  AG_INLINE Span packed_range(const Query& query) const {
+    const int32_t passed = first_where(
+        {0, numbers[0]}, [&](int32_t index) { return key_row(query.b, index) > query.position; });
+    if (passed == 0) return {};
+    if (passed == numbers[0]) return {keys, keys};
+    return {key_row(query.b, passed - 1), key_row(query.b, passed)};
+  }
+
+  AG_INLINE int32_t origin(int64_t b) const { return first ? key_row(b, 0) : 0; }
+
+  AG_INLINE Span segment_range(const Query& query) const {
+    const int32_t offset = query.position - origin(query.b);
+    if (offset < 0) return {};
+    const int32_t begin = query.position - offset % numbers[0];
+    return {begin, begin + numbers[0]};
+  }
+
+  AG_INLINE bool selects(int64_t b, int64_t h, int32_t position) const {
+    const int32_t offset = position - origin(b);
+    return offset >= 0 && offset % numbers[0] % numbers[1] == static_cast<int32_t>(h) % numbers[1];
+  }
+
+  // Within its segment, a selected query sees the keys at a multiple of the rate from it.
+  AG_INLINE uint64_t selected_bits(const Query& query, Span run) const {
+    const Span inside = overlap(segment_range(query), run);
+    const int32_t rate = numbers[1];
+    uint64_t bits = 0;
+    for (int32_t key = inside.begin + ((query.position - inside.begin) % rate + rate) % rate;
+         key < inside.end; key += rate) {
+      bits |= uint64_t{1} << (key - run.begin);
+    }
+    return bits;
+  }
+
+  AG_INLINE uint64_t block_bits(const Query& query, Span run) const {
+    const int32_t size = numbers[0];
+    uint64_t bits = 0;
+    for (int32_t block = run.begin / size; block * size < run.end; ++block) {
+      if (first.flag(query.b, query.h, query.position / size, block)) {
+        bits |= span_bits({block * size, (block + 1) * size}, run);
+      }
+    }
+    return bits;
+  }
+
+  AG_INLINE uint64_t equal_id_bits(const Query& query, Span run) const {
+    const int64_t id = query_id(query);
+    uint64_t bits = 0;
+    for (int32_t key = run.begin; key < run.end; ++key) {
+      bits |= uint64_t{key_id(query.b, query.h, key) == id} << (key - run.begin);
+    }
+    return bits;
+  }
+};
+
+/// The most rules in one branch of a pattern: they travel in a CUDA kernel's 4 KB of parameters.
+inline constexpr int kMaxRules = 24;
+
+}  // namespace attention_grid
