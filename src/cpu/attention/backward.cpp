@@ -19,9 +19,10 @@ struct Chain {
 
 class Backward {
  public:
-  Backward(const Problem& problem, const Gradients& gradients, Call& call)
+  Backward(const Problem& problem, const Gradients& gradients, const Rule* rule, Call& call)
       : p_(problem),
         g_(gradients),
+        rule_(rule),
         call_(call),
         stacks_(problem),
         stack_runs_(ceil_div<int64_t>(stacks_.members, Gradient::kMembers)),
@@ -68,7 +69,7 @@ class Backward {
   };
 
   void allocate(int64_t slots) {
-    gradient_ = make_workers<Gradient>(call_, workers_, p_, g_, panels_);
+    gradient_ = make_workers<Gradient>(call_, workers_, p_, g_, rule_, panels_);
     const auto accumulator = [&](const Strided& gradient, int width, double factor) {
       const bool in_place =
           gradient.dtype == kRealDType && gradient.column == 1 && width % kLanes == 0;
@@ -187,6 +188,7 @@ class Backward {
 
   const Problem& p_;
   const Gradients& g_;
+  const Rule* rule_;
   Call& call_;
   Stacks stacks_;
   int64_t stack_runs_;
@@ -206,7 +208,12 @@ class Backward {
 }  // namespace
 
 void attention_backward(const Problem& problem, const Gradients& gradients, Call& call) {
-  Backward(problem, gradients, call).run();
+  Backward(problem, gradients, nullptr, call).run();
+}
+
+void attention_backward_under(const Rule& rule, const Problem& problem, const Gradients& gradients,
+                              Call& call) {
+  Backward(problem, gradients, &rule, call).run();
 }
 
 }  // namespace attention_grid::cpu::AG_TARGET

@@ -29,6 +29,8 @@ struct Schedule {
   /// With several pieces: the softmax and the summed values of each task's panels.
   Softmax* partial_softmax;
   Tile partial_values;
+
+  const Rule* rule;
 };
 
 template <class Kernel>
@@ -40,7 +42,12 @@ class Worker {
         panels_(arena.take<Panel>(schedule.panels)),
         softmax_(arena.take<Softmax>(schedule.panels)),
         logits_(arena, problem),
-        kernel_(arena, problem, schedule.panels) {}
+        kernel_(arena, problem, schedule.panels) {
+    if constexpr (std::is_same_v<Kernel, Tiled>) {
+      if (schedule.rule != nullptr)
+        kernel_.follow(schedule.rule->for_worker(arena, schedule.panels));
+    }
+  }
 
   void run(int64_t task) {
     [[maybe_unused]] const FlushToZero flush;
@@ -53,7 +60,7 @@ class Worker {
     for (int i = 0; i < count; ++i) reach.include(panels_[i].reach);
     kernel_.start(panels_, count);
 
-    const Blocks blocks(reach);
+    const Blocks blocks = s.rule == nullptr ? Blocks(reach) : s.rule->blocks(stack, reach);
     Span parts[kTaskPanels];
     const auto end = static_cast<int>(blocks.count() * (piece + 1) / s.pieces);
     for (auto block = static_cast<int>(blocks.count() * piece / s.pieces); block < end; ++block) {
@@ -123,8 +130,9 @@ class Worker {
 };
 
 template <class Kernel>
-void run(const Problem& problem, Call& call, const Stacks& stacks, double cost) {
-  Schedule s = {stacks, piece_count(problem, stacks), 0, 0, nullptr, {}};
+void run(const Problem& problem, Call& call, const Stacks& stacks, double cost,
+         const Rule* rule = nullptr) {
+  Schedule s = {stacks, piece_count(problem, stacks), 0, 0, nullptr, {}, rule};
   const auto panels = ceil_div<int64_t>(stacks.members, kPanel);
   const int workers = call.workers_for(stacks.count * (s.pieces > 1 ? s.pieces : panels), cost);
   // A query's result does not depend on the size of its task, which may thus suit the threads.
@@ -164,6 +172,10 @@ void attention(const Problem& problem, Call& call) {
   } else {
     run<Tiled>(problem, call, stacks, forward_cost(problem));
   }
+}
+
+void attention_under(const Rule& rule, const Problem& problem, Call& call) {
+  run<Tiled>(problem, call, Stacks(problem), forward_cost(problem), &rule);
 }
 
 }  // namespace attention_grid::cpu::AG_TARGET

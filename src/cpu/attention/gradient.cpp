@@ -12,9 +12,12 @@ void Relay::wait(int32_t slot) const {
   while (__atomic_load_n(&before_->passed, __ATOMIC_ACQUIRE) < needed) sched_yield();
 }
 
-Gradient::Gradient(Arena& arena, const Problem& problem, const Gradients& gradients, int max_panels)
+Gradient::Gradient(Arena& arena, const Problem& problem, const Gradients& gradients,
+                   const Rule* rule, int max_panels)
     : problem_(problem),
       gradients_(gradients),
+      rule_(rule),
+      tile_rule_(rule == nullptr ? nullptr : rule->for_worker(arena, max_panels)),
       max_panels_(max_panels),
       bin_count_(gradients.relative_bias ? Stacks(problem).fold * (2 * int64_t{problem.radius} + 1)
                                          : 0),
@@ -53,8 +56,9 @@ void Gradient::run(const Stack& stack, int64_t first_member, const KeySums& sums
     start(i);
   }
   fill(bins_, bin_count_, 0);
+  if (tile_rule_ != nullptr) tile_rule_->start({panels_, count, q_.columns, dout_.columns});
 
-  const Blocks blocks(reach);
+  const Blocks blocks = rule_ == nullptr ? Blocks(reach) : rule_->blocks(stack, reach);
   Span parts[kMembers / kPanel];
   for (int block = 0; block < blocks.count(); ++block) {
     const Span slots = blocks[block];
@@ -143,6 +147,7 @@ void Gradient::start(int index) {
 }
 
 void Gradient::load_block(const Stack& stack) {
+  if (tile_rule_ != nullptr) tile_rule_->enter(keys_.slots);
   const int count = keys_.count();
   const Rows k = keys_.rows_of(problem_.k, stack, q_.width);
   load_rows(k, k_);
@@ -215,7 +220,10 @@ void Gradient::meet(int panel, const Meeting& m, Tile weights, Tile slopes) {
       }
     }
   };
-  if (problem_.dropout > 0) {
+  if (tile_rule_ != nullptr) {
+    tile_rule_->screen(m, weights);
+    tile_rule_->differentiate(panel, m, terms, weights, slopes);
+  } else if (problem_.dropout > 0) {
     const Dropout dropout = dropout_of(problem_, m.panel.stack);
     const Vec gain = splat(static_cast<Real>(Dropout::gain(problem_.dropout)));
     differentiate([&](int key, int lane) { return m.kept(dropout, key, lane) ? gain : Vec{}; });

@@ -1,7 +1,7 @@
 // The backward pass for one run of panels.
 #pragma once
 
-#include "cpu/attention/softmax.h"
+#include "cpu/attention/rule.h"
 
 namespace attention_grid::cpu::AG_TARGET {
 
@@ -52,7 +52,8 @@ class Gradient {
   /// The most queries in a run.
   static constexpr int kMembers = 256;
 
-  Gradient(Arena& arena, const Problem& problem, const Gradients& gradients, int max_panels);
+  Gradient(Arena& arena, const Problem& problem, const Gradients& gradients, const Rule* rule,
+           int max_panels);
 
   void run(const Stack& stack, int64_t first_member, const KeySums& sums, const Relay& relay);
 
@@ -60,13 +61,6 @@ class Gradient {
   /// The products for k and v sum over this many queries at a time.
   static constexpr int kBand = 64;
   static constexpr int kBandPanels = kBand / kPanel;
-
-  struct RowTerms {
-    alignas(64) Real top[kPanel];
-    Real inverse[kPanel];
-    Real delta[kPanel];  ///< The mean gradient of the probabilities, less the gradient of lse.
-    Real sink[kPanel];   ///< The row's share of the gradient of its sink.
-  };
 
   /// q or the gradient of out, in the two forms in which the products need it.
   struct Operand {
@@ -88,6 +82,8 @@ class Gradient {
 
   const Problem& problem_;
   const Gradients& gradients_;
+  const Rule* rule_;
+  TileRule* tile_rule_;
   int max_panels_;
   int64_t bin_count_;
   Panel* panels_;

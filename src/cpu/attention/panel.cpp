@@ -71,7 +71,7 @@ Span Panel::keys_in(const Plan& plan, Span block) const {
     part = seen;
   }
   if (part.empty()) return {};
-  return {part.begin / kPair * kPair, part.end};
+  return {part.begin - (part.begin - block.begin) % kPair, part.end};
 }
 
 void Panel::offsets(const Strided& tensor, int64_t* to) const {

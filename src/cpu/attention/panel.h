@@ -94,9 +94,13 @@ class Blocks {
     }
   }
 
+  /// Block i is [cuts[i], cuts[i + 1]), of at most kBlock slots.
+  AG_INLINE Blocks(const int32_t* cuts, int count) : low_{0, count}, cuts_(cuts) {}
+
   AG_INLINE int count() const { return low_.end - low_.begin + high_.end - high_.begin; }
 
   AG_INLINE Span operator[](int index) const {
+    if (cuts_ != nullptr) return {cuts_[index], cuts_[index + 1]};
     const int low = low_.begin + index;
     const int begin = (low < low_.end ? low : high_.begin + low - low_.end) * kBlock;
     return {begin, begin + kBlock};
@@ -109,6 +113,7 @@ class Blocks {
 
   Span low_;
   Span high_;
+  const int32_t* cuts_ = nullptr;
 };
 
 /// The keys of one block that a run of panels needs.

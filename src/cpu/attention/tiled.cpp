@@ -22,9 +22,11 @@ void Tiled::start(const Panel* panels, int count) {
     transpose(pair_columns(rows_, rows_, lanes, width_), queries_of(i), lanes, width_ / kPair);
   }
   fill(sums_.data, int64_t{count} * value_width_ * kPanel, 0);
+  if (rule_ != nullptr) rule_->start({panels, count, queries_, {}});
 }
 
 void Tiled::load_block(Keys& keys, const Stack& stack) {
+  if (rule_ != nullptr) rule_->enter(keys.slots);
   load_rows(keys.rows_of(problem_.k, stack, problem_.width), k_);
   pair_columns(k_, k_, keys.count(), width_);
   load_rows(keys.rows_of(problem_.v, stack, problem_.value_width), v_);
@@ -37,8 +39,13 @@ void Tiled::meet(int panel, const Meeting& m, Logits& logits, Softmax& softmax) 
   multiply(by_rows(k_.from(m.first())), queries_of(panel), scores_,
            {m.count(), lanes, problem_.width});
   logits.apply(m, scores_);
+  if (rule_ != nullptr) rule_->screen(m, scores_);
   if (non_finite_) add_non_finite_values(m, sums_of(panel));
-  softmax.update(problem_, m, logits.unit(), scores_);
+  if (rule_ != nullptr) {
+    rule_->update(panel, m, scores_, softmax);
+  } else {
+    softmax.update(problem_, m, logits.unit(), scores_);
+  }
   multiply_add(by_columns(v_.from(m.first() / kPair)),
                pair_rows(scores_, scores_, m.count(), lanes), sums_of(panel),
                {problem_.value_width, lanes, m.count()}, softmax.keep);

@@ -1,7 +1,7 @@
 // The forward pass with queries across the lanes.
 #pragma once
 
-#include "cpu/attention/softmax.h"
+#include "cpu/attention/rule.h"
 
 namespace attention_grid::cpu::AG_TARGET {
 
@@ -10,6 +10,8 @@ namespace attention_grid::cpu::AG_TARGET {
 class Tiled {
  public:
   Tiled(Arena& arena, const Problem& problem, int max_panels);
+
+  AG_INLINE void follow(TileRule* rule) { rule_ = rule; }
 
   void start(const Panel* panels, int count);
   void load_block(Keys& keys, const Stack& stack);
@@ -33,6 +35,7 @@ class Tiled {
   Tile v_;
   Tile scores_;
   Tile rows_;
+  TileRule* rule_ = nullptr;
   bool non_finite_ = false;
 };
 
