@@ -10,6 +10,14 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 
+option(ATTENTION_GRID_TESTS "Build the C++ tests" OFF)
+option(ATTENTION_GRID_SANITIZE "Build with the address and undefined-behaviour sanitizers" OFF)
+if(ATTENTION_GRID_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${sanitizers};-fno-omit-frame-pointer>")
+  add_link_options(${sanitizers})
+endif()
+
 find_package(Threads REQUIRED)
 
 add_library(attention_grid STATIC
@@ -39,4 +47,9 @@ add_subdirectory(src/cuda)
 option(ATTENTION_GRID_PYTHON "Build the Python extension" OFF)
 if(ATTENTION_GRID_PYTHON)
   add_subdirectory(bindings)
+endif()
+
+if(ATTENTION_GRID_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
 endif()
