@@ -1,7 +1,7 @@
 """How operators enter the autograd graph.
 
 `torch.library.register_autograd` does not work under `torch.func.grad`. A built-in operator does,
-because it records one node for each level of differentiation and passes the call down. So does this.
+because it records one node for each level of differentiation and passes the call down, as here.
 """
 
 from collections.abc import Callable, Sequence
@@ -94,7 +94,7 @@ def _below_autograd(overload: Any, keys: Any, arguments: Items) -> Callable[...,
 def record_forward(op: "Operator", function: Any, keys: Any, *arguments: Any) -> list[Tensor]:
     """The dispatcher's autograd kernel for `op.forward_op`. It alone asks for the residuals."""
     tensors, options = op.unpack(arguments[:-1])
-    if not _needs_node(tensors):
+    if not (op.results and _needs_node(tensors)):
         return list(_below_autograd(op.forward_op, keys, arguments)())
     run = _below_autograd(op.forward_op, keys, (*arguments[:-1], op.result_count))
     with enable_single_level_autograd_function():

@@ -51,10 +51,10 @@ class Operator:
     """The next tensors, which may be None."""
     options: ClassVar[tuple[str, ...]] = ()
     """The other arguments, each as in a schema: "float? scale"."""
-    results: ClassVar[tuple[str, ...]]
-    """The differentiable results, each with a leading batch axis."""
+    results: ClassVar[tuple[str, ...]] = ()
+    """The differentiable results. An op with none has no backward function."""
     residuals: ClassVar[tuple[str, ...]] = ()
-    """Further results, which only the backward function reads."""
+    """Further results, which get no gradient. All results have a leading batch axis."""
     batch_ranks: ClassVar[Mapping[str, int]]
     """For vmap: the rank at which a tensor's first axis is the batch, if it has such an axis."""
 
@@ -76,14 +76,11 @@ class Operator:
         self.result_count = len(self.results + self.residuals)
         self._required_count = len(self.required)
         self._forward = getattr(_native, self.name)
-        self._backward = getattr(_native, f"{self.name}_backward")
         self._function = autograd.differentiable(self)
 
         arguments = [f"Tensor {name}" for name in self.required]
         arguments += [f"Tensor? {name}" for name in self.optional]
         arguments += ["Tensor[] more", *self.options]
-        results = [f"Tensor {name}" for name in self.results + self.residuals]
-        upstream = [f"Tensor? grad_{name}" for name in self.results]
         self.forward_op = self._define(
             self.name,
             [*arguments, "int count"],
@@ -92,6 +89,11 @@ class Operator:
             derivative=partial(autograd.record_forward, self, self._function),
             vmap=partial(batching.map_forward, self),
         )
+        if not self.results:
+            return
+        results = [f"Tensor {name}" for name in self.results + self.residuals]
+        upstream = [f"Tensor? grad_{name}" for name in self.results]
+        self._backward = getattr(_native, f"{self.name}_backward")
         self.backward_op = self._define(
             f"{self.name}_backward",
             [*results, *upstream, "int[] selected", *arguments],
@@ -108,7 +110,7 @@ class Operator:
         """
         if not _is_observed():
             requires_grad = _native.plain_requires_grad(tensors, self._required_count)
-            if requires_grad and torch.is_grad_enabled():
+            if requires_grad and self.results and torch.is_grad_enabled():
                 return self._function.apply(self.run_forward, options, *tensors)
             if requires_grad is not None:
                 return self.run_forward(tensors, options, count)
