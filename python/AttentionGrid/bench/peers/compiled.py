@@ -46,4 +46,4 @@ def flex_with_new_mask(q: Tensor, k: Tensor, v: Tensor, visible: Visibility) -> 
 
 
 def plain_form(work: Workload, form: Attend) -> Peer:
-    return Peer("compiled", lambda: work.step(_compiled.__wrapped__(form, False)))
+    return Peer("compiled", lambda: work.step(_compiled(form, False)))
