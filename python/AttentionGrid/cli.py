@@ -132,7 +132,8 @@ def _bench(arguments: argparse.Namespace) -> int:
         print(json.dumps({**run, "rows": [report.record(row) for row in rows]}, indent=2))
     else:
         console = Console(highlight=False, markup=False, width=None if sys.stdout.isatty() else 240)
-        console.print("", report.table(rows), "", *report.notes(rows), sep="\n")
+        table = report.table(rows, wide=console.width >= 140)
+        console.print("", table, "", *report.notes(rows), sep="\n")
     if len(rows) < len(cases):
         return 130
     return int(any(row.verdict <= runner.Verdict.WRONG for row in rows))

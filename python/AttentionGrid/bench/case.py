@@ -67,6 +67,7 @@ class Measurement:
     work: float = 0
     unit: str = "FLOP"
     peer_seconds: dict[str, float] = field(default_factory=dict)
+    limit_rates: dict[str, float] = field(default_factory=dict)  # In units a second.
     ratios: dict[str, float] = field(default_factory=dict)  # The peer's time over ours.
     shares: dict[str, float] = field(default_factory=dict)  # Our rate over the limit's.
     memory: float | None = None  # Added memory over the size of q, k and v.

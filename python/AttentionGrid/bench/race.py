@@ -51,5 +51,6 @@ def race(trial: Trial, pace: Pace, settings: Settings) -> Measurement:
         measurement.peer_seconds[name] = statistics.median(samples[name])
         measurement.ratios[name] = median_ratio(samples[name], ours)
     for name, limit in trial.limits.items():
+        measurement.limit_rates[name] = limit.work / statistics.median(samples[name])
         measurement.shares[name] = median_ratio(samples[name], ours) * trial.work / limit.work
     return measurement

@@ -9,7 +9,7 @@ from rich import box
 from rich.table import Column, Table
 from rich.text import Text
 
-from AttentionGrid.bench.case import DTYPE_NAMES, Measurement
+from AttentionGrid.bench.case import DTYPE_NAMES
 from AttentionGrid.bench.runner import Row, Verdict
 
 STYLES = {Verdict.MET: "green", Verdict.UNKNOWN: "yellow", Verdict.MISSED: "red"}
@@ -26,59 +26,55 @@ def _duration(seconds: float | None) -> str:
     return "" if seconds is None else _scaled(seconds * 1e6, ["us", "ms", "s"])
 
 
-def _rate(measurement: Measurement, seconds: float | None) -> str:
-    if not seconds or not measurement.work:
-        return ""
-    units = [f"{prefix}{measurement.unit}/s" for prefix in "GT"]
-    return _scaled(measurement.work / seconds / 1e9, units)
-
-
-def _targets(row: Row) -> list[str]:
-    return [target.describe(row.measurement) for target in row.case.targets]
-
-
-def line(row: Row) -> str:
-    """A row with all of its peers, to be printed as soon as it is measured."""
-    result = row.measurement
-    if row.failure:
-        return f"{row.case.name}: failed: {row.failure}"
-    parts = [f"{_duration(result.seconds)}, {_rate(result, result.seconds)}"]
-    parts += [f"{share:.0%} of {name}" for name, share in result.shares.items()]
-    parts += [
-        f"{ratio:.2f}x {name} ({_rate(result, result.peer_seconds[name])})"
-        for name, ratio in result.ratios.items()
-    ]
-    parts += [f"no {name}" for name in result.missing]
-    parts += [f"adds {result.memory:.2f}x qkv"] if result.memory is not None else []
-    return f"{row.case.name}: {'; '.join(parts)}; error {result.error:.0e}; {_verdict(row)}"
+def _rate(rate: float, unit: str) -> str:
+    return _scaled(rate / 1e9, [f"G{unit}/s", f"T{unit}/s"])
 
 
 def _verdict(row: Row) -> str:
     return row.verdict.name.lower()
 
 
-def table(rows: list[Row]) -> Table:
-    figures = ("Ours", "Rate", "Best peer", "Ratio", "Peak", "Error")
+def line(row: Row) -> str:
+    """A row with all of its peers, to be printed as soon as it is measured."""
+    result = row.measurement
+    if result.seconds is None:
+        return f"{row.case.name}: failed: {row.failure}"
+    parts = [f"{_duration(result.seconds)}, {_rate(result.work / result.seconds, result.unit)}"]
+    for name, rate in result.limit_rates.items():
+        parts.append(f"{result.shares[name]:.0%} of {name} ({_rate(rate, result.unit)})")
+    for name, seconds in result.peer_seconds.items():
+        rate = result.work / seconds
+        parts.append(f"{result.ratios[name]:.2f}x {name} ({_rate(rate, result.unit)})")
+    parts += [f"no {name}" for name in result.missing]
+    if result.memory is not None:
+        parts.append(f"adds {result.memory:.2f}x qkv")
+    return f"{row.case.name}: {'; '.join(parts)}; error {result.error:.0e}; {_verdict(row)}"
+
+
+def table(rows: list[Row], wide: bool) -> Table:
+    """A narrow table leaves out our rate and the peer's time, and stacks a row's targets."""
+    figures = ["Ours", *(["Rate"] if wide else []), "Peer", "Ratio", "Peak", "Error"]
     grid = Table(
         Column("Work", overflow="fold"),
-        *(Column(title, justify="right", overflow="fold") for title in figures),
+        *(Column(title, justify="right", no_wrap=True) for title in figures),
         Column("Target (reached)", overflow="fold"),
         Column("Verdict", no_wrap=True),
         box=box.SIMPLE_HEAD,
-        padding=(0, 1, 0, 0),
+        padding=(0, int(wide), 0, 0),
         show_edge=False,
     )
     for row in rows:
         result, peer = row.measurement, row.measurement.best_peer
+        rate = _rate(result.work / result.seconds, result.unit) if result.seconds else ""
         grid.add_row(
             row.case.name,
             _duration(result.seconds),
-            _rate(result, result.seconds),
-            f"{peer} {_duration(result.peer_seconds[peer])}" if peer else "",
+            *([rate] if wide else []),
+            f"{peer} {_duration(result.peer_seconds[peer])}" if peer and wide else peer,
             f"{result.ratios[peer]:.2f}x" if peer else "",
             f"{result.shares['peak']:.0%}" if "peak" in result.shares else "",
             "" if result.error is None else f"{result.error:.0e}",
-            ", ".join(_targets(row)),
+            (", " if wide else "\n").join(target.describe(result) for target in row.case.targets),
             Text(_verdict(row), STYLES.get(row.verdict, "bold red")),
         )
     return grid
