@@ -1,0 +1,150 @@
+"""The `attentiongrid` command, and each family of its benchmark on a small shape."""
+
+import json
+import sys
+from functools import partial
+
+import pytest
+import torch
+
+import AttentionGrid
+from AttentionGrid.bench import limits, runner
+from AttentionGrid.bench.case import TOLERANCES, Case, Measurement, Settings
+from AttentionGrid.bench.families import (
+    bias,
+    decode,
+    dense,
+    dilated,
+    dropout,
+    hash,
+    memory,
+    qk_drop,
+    structured,
+)
+from AttentionGrid.bench.targets import Share
+from AttentionGrid.bench.workload import Shape, Spec
+from AttentionGrid.cli import main
+
+
+@pytest.fixture
+def command(capsys):
+    def run(*arguments):
+        return main(arguments), *capsys.readouterr()
+
+    return run
+
+
+def test_info(command):
+    status, out, _ = command("info", "--json")
+    facts = json.loads(out)
+    assert status == 0
+    assert facts["ISA"] == AttentionGrid.current_isa()
+    assert facts["threads"] == torch.get_num_threads()
+    assert facts["ISA"] in command("info")[1]
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_the_seed_fixes_the_shapes(command, device):
+    def names(seed):
+        return command("bench", "--list", "--device", device, "--seed", seed)[1]
+
+    assert names("1") == names("1") != names("2")
+
+
+def test_filters_narrow_the_rows_and_keep_their_shapes(command):
+    def names(*filters):
+        return json.loads(command("bench", "--list", "--json", "--seed", "1", *filters)[1])
+
+    everything = names()
+    assert set(names("--quick")) < set(everything)
+    assert names("--mechanism", "causal", "--dtype", "bf16") == [
+        name for name in everything if name.startswith("causal bf16")
+    ]
+    assert names("--match", "tiny train", "memory") == [
+        "memory fp32 train B1 H1 N65536 D64",
+        "tiny fp32 train B1 H2 N16 D32",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--mechanism", "dens"], "no mechanism 'dens' here; choose from bias, "),
+        (["--match", "no such row"], "no row passes"),
+        (["--device", "cuda"], "--device cuda needs"),
+    ],
+)
+def test_impossible_requests_are_explained(command, monkeypatch, arguments, message):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    status, out, err = command("bench", *arguments)
+    assert (status, out) == (2, "")
+    assert message in err
+
+
+def test_a_real_row_says_which_peer_is_missing(command, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    status, out, err = command("bench", "--quick", "--mechanism", "tiny", "--json")
+    (row,) = json.loads(out)["rows"]
+    assert status == 0
+    assert row["name"] in err
+    assert row["error"] < TOLERANCES[torch.float32]
+    assert row["best_peer"] == "sdpa"
+    assert "`bench` extra" in row["missing"]["onnx"]
+
+
+@pytest.mark.parametrize(
+    ("stop", "status"), [(RuntimeError("[boom]"), 1), (KeyboardInterrupt, 130)]
+)
+def test_finished_rows_outlive_a_failure(command, monkeypatch, stop, status):
+    def fail(settings):
+        raise stop
+
+    def succeed(settings):
+        return Measurement(error=0, seconds=0.0015, work=3e9, shares={"peak": 0.5})
+
+    measures = {"before": succeed, "broken": fail, "after": succeed}
+    cases = [Case(name, torch.float32, "", call, [Share(0.9)]) for name, call in measures.items()]
+    monkeypatch.setattr(runner, "all_cases", lambda device, seed: cases)
+    result, out, _ = command("bench")
+    assert result == status
+    assert "before fp32 1.5 ms 2 TFLOP/s 50% 0e+00 90% peak (50%) missed" in " ".join(out.split())
+    assert ("after fp32" in out) == ("failed: RuntimeError: [boom]" in out) == (status == 1)
+
+
+SMALL = Shape(2, 4, 96, 16)
+TRIALS = {
+    "dense": (partial(dense.trial, causal=False), SMALL, False),
+    "causal": (partial(dense.trial, causal=True), SMALL, False),
+    "dropout": (dropout.trial, SMALL, True),
+    "bias": (bias.trial, SMALL, True),
+    "decode": (decode.trial, Shape(2, 8, 300, 16, kv_heads=2, queries=1), False),
+    "hash": (hash.trial, SMALL, True),
+    "qk-drop": (qk_drop.trial, Shape(2, 4, 300, 16), True),
+    "dilated": (dilated.trial, SMALL, True),
+    **{
+        name: (partial(structured.trial, name), Shape(1, 2, 1024, 8), True)
+        for name in structured.MECHANISMS
+    },
+}
+
+
+@pytest.mark.parametrize("family", TRIALS)
+def test_we_and_the_peers_compute_what_the_reference_does(monkeypatch, family):
+    monkeypatch.setattr(limits, "UNCACHED_BYTES", 1 << 19)
+    monkeypatch.setattr(dropout, "WIDEST_VALUE", 40)
+    monkeypatch.setattr(hash, "BUCKET_SIZE", 24)
+    monkeypatch.setattr(structured, "BLOCK", 16)
+    torch.manual_seed(0)
+    prepare, shape, train = TRIALS[family]
+    trial = prepare(Spec("cpu", torch.float32, shape, train))
+    for call in [trial.ours, *(peer.build() for peer in trial.peers if peer.checked)]:
+        for _ in range(2):
+            assert trial.error(call()) < TOLERANCES[torch.float32]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_memory_row_counts_the_results_and_not_the_parent():
+    spec = Spec("cpu", torch.float32, Shape(64, 4, 256, 64), train=True)
+    result = memory.measure(spec, Settings())
+    assert result.error < TOLERANCES[torch.float32]
+    assert 1.6 < result.memory < 3  # The output and four gradients are 5/3.
