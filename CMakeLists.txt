@@ -33,7 +33,9 @@ add_library(attention_grid STATIC
   src/plan/rule.cpp
   src/plan/term.cpp
   src/portable/cpu_ops.cpp
-  src/portable/cpu_policy.cpp)
+  src/portable/cpu_policy.cpp
+  src/rotary/rotary.cpp
+  src/sparse/sparse.cpp)
 add_library(attention_grid::attention_grid ALIAS attention_grid)
 target_compile_features(attention_grid PUBLIC cxx_std_20)
 target_include_directories(attention_grid

@@ -11,6 +11,8 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   module.cpp
   pattern.cpp
   reader.cpp
+  rotary.cpp
+  sparse.cpp
   torch.cpp)
 target_compile_definitions(_native PRIVATE ATTENTION_GRID_VERSION="${PROJECT_VERSION}")
 target_link_libraries(_native PRIVATE attention_grid ${CMAKE_DL_LIBS})

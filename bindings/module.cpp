@@ -6,5 +6,7 @@ NB_MODULE(_native, module) {
   bind_attention(module);
   bind_machine(module);
   bind_pattern(module);
+  bind_rotary(module);
+  bind_sparse(module);
   bind_torch(module);
 }

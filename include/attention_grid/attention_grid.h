@@ -6,4 +6,6 @@
 #include "attention_grid/machine.h"
 #include "attention_grid/merge.h"
 #include "attention_grid/pattern.h"
+#include "attention_grid/rotary.h"
+#include "attention_grid/sparse.h"
 #include "attention_grid/view.h"

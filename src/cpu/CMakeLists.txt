@@ -2,6 +2,7 @@ target_sources(attention_grid PRIVATE backend.cpp isa.cpp)
 
 set(kernel_sources
   kernels.cpp
+  rotary/rotate.cpp
   tile/product.cpp
   tile/rows.cpp
   attention/backward.cpp

@@ -2,6 +2,7 @@
 #include "cpu/kernels.h"
 
 #include "cpu/attention/entry.h"
+#include "cpu/rotary/rotate.h"
 #include "cpu/tile/product.h"
 
 namespace attention_grid::cpu::AG_TARGET {
@@ -27,6 +28,7 @@ double read_probe(const void* data, int64_t count) {
 
 }  // namespace
 
-extern const Kernels kernels = {attention, attention_backward, multiply_add_probe, read_probe};
+extern const Kernels kernels = {attention, attention_backward, rotate, multiply_add_probe,
+                                read_probe};
 
 }  // namespace attention_grid::cpu::AG_TARGET

@@ -3,12 +3,14 @@
 
 #include "attention/problem.h"
 #include "core/call.h"
+#include "rotary/rotation.h"
 
 namespace attention_grid::cpu {
 
 struct Kernels {
   void (*attention)(const Problem&, Call&);
   void (*attention_backward)(const Problem&, const Gradients&, Call&);
+  void (*rotate)(const Rotation&, Call&);
   double (*multiply_add_probe)(int64_t rounds);
   double (*read_probe)(const void* data, int64_t count);
 };

@@ -4,12 +4,18 @@
 #include "core/call.h"
 #include "core/portable.h"
 #include "plan/recipe.h"
+#include "rotary/rotation.h"
+#include "sparse/ops.h"
 
 namespace attention_grid {
 
 class PortableOps {
  public:
   virtual ~PortableOps() = default;
+
+  virtual void rotate(const Rotation& rotation, Call& call) const = 0;
+
+  virtual const sparse::Ops& sparse_ops() const = 0;
 
   virtual void zero(const Strided& tensor, Extents extents, Call& call) const = 0;
 

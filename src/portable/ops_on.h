@@ -5,12 +5,23 @@
 #include "portable/elementwise.h"
 #include "portable/ops.h"
 #include "portable/policy.h"
+#include "rotary/rotate.h"
+#include "sparse/ops_on.h"
 
 namespace attention_grid {
 
 template <class Policy>
 class PortableOpsOn final : public PortableOps {
  public:
+  void rotate(const Rotation& rotation, Call& call) const override {
+    rotate_on<Policy>(rotation, call);
+  }
+
+  const sparse::Ops& sparse_ops() const override {
+    static const sparse::OpsOn<Policy> ops;
+    return ops;
+  }
+
   void zero(const Strided& tensor, Extents extents, Call& call) const override {
     Policy(call).for_each(extents.batch * extents.heads * extents.rows, extents.columns, 100,
                           Zero{tensor, extents});

@@ -5,6 +5,8 @@ find_package(GTest REQUIRED)
 add_library(attention_grid_suite OBJECT
   attention_test.cpp
   plan_test.cpp
+  rotary_test.cpp
+  sparse_test.cpp
   support/case.cpp
   support/compare.cpp
   support/reference.cpp

@@ -1,0 +1,29 @@
+// Rotary position embedding and its gradient. Bad arguments throw std::invalid_argument.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "attention_grid/context.h"
+#include "attention_grid/view.h"
+
+namespace attention_grid {
+
+/// Row i of sequence b sits at offset + positions[b, i], or at offset + i without `positions`. Pair
+/// p of its first `rotary_dim` channels turns by the angle position * base^(-2p / rotary_dim).
+struct Rotary {
+  View positions;  ///< Optional i32 or i64 [B, N], [1, N] or [N].
+  std::int64_t offset = 0;
+  std::optional<std::int64_t> rotary_dim;  ///< Even; the head width by default.
+  double base = 10000;
+  bool interleaved = false;  ///< Pairs channel 2p with 2p + 1, and not p with p + rotary_dim / 2.
+};
+
+/// `x` and `out` are [B, H, N, D], and may be the same view.
+void rotary_embedding(const Rotary& rotary, const View& x, const View& out,
+                      const Context& context = {});
+
+void rotary_embedding_backward(const Rotary& rotary, const View& grad_out, const View& grad_x,
+                               const Context& context = {});
+
+}  // namespace attention_grid

@@ -1,0 +1,68 @@
+"""Angular locality-sensitive hashing (Andoni et al., arXiv 1509.02897)."""
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from .operator import Operator
+from .tensors import Items
+
+
+class LshBuckets(Operator):
+    name = "lsh_buckets"
+    required = ("projections",)
+    options = ("SymInt buckets",)
+    residuals = ("ids",)
+    batch_ranks: ClassVar = {"projections": 4}
+
+    def allocate(self, tensors: Items, options: Items, count: int) -> Items:
+        return (tensors[0].new_empty(tensors[0].shape[:-1], dtype=torch.int64),)
+
+
+_lsh_buckets = LshBuckets()
+
+
+def lsh_directions(
+    width: int,
+    num_buckets: int,
+    generator: torch.Generator | None = None,
+    device: torch.device | None = None,
+) -> Tensor:
+    """Random unit vectors [width, ceil(num_buckets / 2)]; a longer one would win more often."""
+    directions = torch.randn(width, (num_buckets + 1) // 2, generator=generator, device=device)
+    return directions / directions.norm(dim=0)
+
+
+def project_to_buckets(x: Tensor, directions: Tensor, num_buckets: int) -> Tensor:
+    """`lsh_buckets` of [B, N, H, D] with the given directions."""
+    return _lsh_buckets((x.detach() @ directions.to(x),), (num_buckets,))[0]
+
+
+def lsh_buckets(x: Tensor, num_buckets: int, generator: torch.Generator | None = None) -> Tensor:
+    """The argmax of [xR, -xR] for a random R: rows at a small angle likely share a bucket.
+
+    Each call draws its own R. To hash queries and keys alike, give both calls generators in the
+    same state, or stack the two.
+
+    Args:
+        x: [..., D], such as [B, N, H, D].
+        num_buckets: R has half as many columns; an odd number leaves out the last of -xR.
+        generator: on any device.
+
+    Returns:
+        int64 [...], each within [0, num_buckets).
+    """
+    if isinstance(num_buckets, bool) or not isinstance(num_buckets, int) or num_buckets < 1:
+        raise ValueError(
+            f"lsh_buckets: num_buckets is {num_buckets!r}; expected a positive integer"
+        )
+    if x.ndim == 0 or not x.is_floating_point():
+        raise ValueError(
+            f"lsh_buckets: x is {x.dtype} of shape {list(x.shape)}; "
+            "expected floating-point [..., D]"
+        )
+    device = x.device if generator is None else generator.device
+    directions = lsh_directions(x.shape[-1], num_buckets, generator, device)
+    rows = x if x.ndim == 4 else x.unsqueeze(0).flatten(0, -2)[None, :, None]
+    return project_to_buckets(rows, directions, num_buckets).view(x.shape[:-1])

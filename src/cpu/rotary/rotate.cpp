@@ -1,0 +1,129 @@
+// Both pairings are one formula for each channel c:
+//   out[c] = x[c] cos(a) + x[partner of c] sin(a),
+// in which a is the pair's angle for its second channel, and minus that for its first.
+#include "cpu/rotary/rotate.h"
+
+#include "cpu/tile/rows.h"
+
+namespace attention_grid::cpu::AG_TARGET {
+namespace {
+
+/// The rows that are converted at a time, and the rows of a task.
+constexpr int kTileRows = 8;
+constexpr int kTaskRows = 512;
+
+struct Channels {
+  Phase steps[kMaxWidth] = {};
+  Int partner_side[kMaxWidth] = {};  ///< 1 if later, -1 if earlier, 0 if there is no partner.
+
+  explicit Channels(const Rotation& r) {
+    for (int32_t pair = 0; pair < r.pairs; ++pair) {
+      const int32_t first = r.first_channel(pair);
+      steps[first] = -r.steps[pair];
+      steps[first + r.gap()] = r.steps[pair];
+      partner_side[first] = 1;
+      partner_side[first + r.gap()] = -1;
+    }
+  }
+};
+
+/// Rows are numbered by sequence, then position, then head, so that neighbours share their angles.
+class Rotator {
+ public:
+  Rotator(const Rotation& r, const Channels& channels, int64_t first_row)
+      : r_(r),
+        channels_(channels),
+        width_(static_cast<int>(r.extents.columns)),
+        stride_(round_up(width_, kLanes)),
+        b_(first_row / r.extents.heads / r.extents.rows),
+        i_(first_row / r.extents.heads % r.extents.rows),
+        h_(first_row % r.extents.heads) {}
+
+  void rotate_next(int count) {
+    int64_t sources[kTileRows];
+    int64_t targets[kTileRows];
+    uint64_t positions[kTileRows];
+    for (int row = 0; row < count; ++row) {
+      sources[row] = r_.x.offset(b_, h_, i_);
+      targets[row] = r_.out.offset(b_, h_, i_);
+      positions[row] = r_.position(b_, i_);
+      if (++h_ < r_.extents.heads) continue;
+      h_ = 0;
+      if (++i_ < r_.extents.rows) continue;
+      i_ = 0;
+      ++b_;
+    }
+    // Lanes that are not selected read up to half a row before and after the tile.
+    const Tile x{rows_ + stride_, stride_};
+    const Tile out{x[kTileRows], stride_};
+    load_rows({r_.x, sources, count, width_}, x);
+    for (int row = 0; row < count; ++row) {
+      if (!has_angles_ || positions[row] != position_) find_angles(positions[row]);
+      turn(x[row], out[row]);
+    }
+    store_rows(out, {r_.out, targets, count, width_});
+  }
+
+ private:
+  void find_angles(uint64_t position) {
+    const int rotated = round_up(2 * r_.pairs, kLanes);
+    for (int c = 0; c < rotated; c += kLanes) {
+      for (int lane = 0; lane < kLanes; ++lane) {
+        sines_[c + lane] = turns_of<Real>(position * channels_.steps[c + lane]);
+      }
+    }
+    for (int c = 0; c < rotated; c += kLanes) {
+      const auto angle = cosine_and_sine<Real>(load(sines_ + c));
+      store(cosines_ + c, angle.cosine);
+      store(sines_ + c, angle.sine);
+    }
+    position_ = position;
+    has_angles_ = true;
+  }
+
+  AG_INLINE void turn(const Real* x, Real* out) const {
+    const int gap = r_.gap();
+    const int rotated = 2 * r_.pairs;
+    const int width = width_;
+    int c = 0;
+    for (; c < rotated; c += kLanes) {
+      const auto side = load<Ints>(channels_.partner_side + c);
+      const Vec own = load(x + c);
+      const Vec partner = side > 0 ? load(x + c + gap) : load(x + c - gap);
+      store(out + c, side == 0 ? own : own * load(cosines_ + c) + partner * load(sines_ + c));
+    }
+    for (; c < width; c += kLanes) store(out + c, load(x + c));
+  }
+
+  const Rotation& r_;
+  const Channels& channels_;
+  int width_;
+  int stride_;
+  int64_t b_;
+  int64_t i_;
+  int64_t h_;
+  uint64_t position_ = 0;
+  bool has_angles_ = false;
+  alignas(kCacheLine) Real cosines_[kMaxWidth];
+  alignas(kCacheLine) Real sines_[kMaxWidth];
+  alignas(kCacheLine) Real rows_[(2 * kTileRows + 1) * kMaxWidth];
+};
+
+}  // namespace
+
+void rotate(const Rotation& rotation, Call& call) {
+  const Extents& e = rotation.extents;
+  const int64_t rows = e.batch * e.rows * e.heads;
+  const int64_t tasks = ceil_div<int64_t>(rows, kTaskRows);
+  const Channels channels(rotation);
+  const int workers = call.workers_for(tasks, 16.0 * static_cast<double>(rows * e.columns));
+  call.for_each(workers, tasks, [&](int /*worker*/, int64_t task) {
+    const int64_t end = lesser(rows, (task + 1) * kTaskRows);
+    Rotator rotator(rotation, channels, task * kTaskRows);
+    for (int64_t row = task * kTaskRows; row < end; row += kTileRows) {
+      rotator.rotate_next(static_cast<int>(lesser<int64_t>(kTileRows, end - row)));
+    }
+  });
+}
+
+}  // namespace attention_grid::cpu::AG_TARGET

@@ -1,0 +1,72 @@
+#include "attention_grid/rotary.h"
+
+#include <cmath>
+#include <numbers>
+
+#include "core/check.h"
+#include "cpu/kernels.h"
+#include "portable/ops.h"
+#include "rotary/rotation.h"
+
+namespace attention_grid {
+namespace {
+
+Rotation read_rotation(const Rotary& rotary, const View& x, const View& out, const Checker& check) {
+  Rotation r;
+  r.x = check.input("x", x, kFloats,
+                    {Axis::batch(), Axis::head("H"), Axis::row("N"), Axis::column("D")});
+  r.extents = {x.shape[0], x.shape[1], x.shape[2], x.shape[3]};
+  const int32_t width = check.within("the head width of x", x.shape[3], 0, kMaxWidth);
+  const Axis batch = Axis::batch(x.shape[0]);
+  const Axis rows = Axis::row("N", x.shape[2]);
+  r.out = check.output("out", out, {x.dtype},
+                       {batch, Axis::head("H", x.shape[1]), rows, Axis::column("D", width)});
+  if (rotary.positions) {
+    r.positions = check.broadcast("positions", rotary.positions, kIntegers, {batch, rows}, 1);
+  }
+  const int32_t rotated = check.within("rotary_dim", rotary.rotary_dim.value_or(width), 0, width);
+  if (rotated % 2 != 0) check.fail("rotary_dim (the head width by default)", "be even", rotated);
+  if (!(rotary.base >= 1 && std::isfinite(rotary.base))) {
+    check.fail("base", "be finite and at least 1", rotary.base);
+  }
+  if (!check.on_host() && x.dtype == DType::f64) {
+    check.fail("x", "be float32, bfloat16 or float16 on CUDA", "float64");
+  }
+  r.offset = rotary.offset;
+  r.pairs = rotated / 2;
+  r.interleaved = rotary.interleaved;
+  for (int32_t pair = 0; pair < r.pairs; ++pair) {
+    const double radians = std::pow(rotary.base, -static_cast<double>(pair) / r.pairs);
+    r.steps[pair] = static_cast<Phase>(radians / std::numbers::pi * 0x1p63);
+  }
+  return r;
+}
+
+void rotate(const Rotation& r, Device device, const Context& context) {
+  const Extents& e = r.extents;
+  if (e.batch == 0 || e.heads == 0 || e.rows == 0 || e.columns == 0) return;
+  Call call(context, device);
+  if (device.kind == DeviceKind::cpu && r.x.dtype != DType::f64) {
+    cpu::kernels_for(r.x.dtype).rotate(r, call);
+  } else {
+    portable_ops(device).rotate(r, call);
+  }
+}
+
+}  // namespace
+
+void rotary_embedding(const Rotary& rotary, const View& x, const View& out,
+                      const Context& context) {
+  rotate(read_rotation(rotary, x, out, {"rotary_embedding", x.device}), x.device, context);
+}
+
+// The transpose of a rotation turns the other way.
+void rotary_embedding_backward(const Rotary& rotary, const View& grad_out, const View& grad_x,
+                               const Context& context) {
+  const Device device = grad_out.device;
+  Rotation r = read_rotation(rotary, grad_out, grad_x, {"rotary_embedding_backward", device});
+  for (Phase& step : r.steps) step = -step;
+  rotate(r, device, context);
+}
+
+}  // namespace attention_grid

@@ -1,0 +1,67 @@
+// The validated ops of attention_grid/sparse.h. Tokens lie along the row axis.
+#pragma once
+
+#include "core/call.h"
+#include "core/portable.h"
+
+namespace attention_grid::sparse {
+
+struct Hashing {
+  Strided projections;
+  Strided ids;
+  Extents extents;
+  int32_t buckets;
+};
+
+/// Sorts by `keep` and writes `counts`, or sorts by `ids` and writes `sorted_ids`.
+struct Ordering {
+  Strided keep;
+  Strided ids;
+  Strided index;
+  Strided counts;
+  Strided sorted_ids;
+  Extents extents;
+};
+
+struct Padding {
+  Strided index;
+  Strided counts;
+  Strided out;
+  Extents extents;
+  int64_t pad;
+};
+
+/// Row m of `selected` belongs to row index[m] of `all`.
+struct Selection {
+  Strided all;
+  Strided selected;
+  Strided index;
+  Extents extents;  ///< Of `all`.
+  int32_t count;    ///< The rows of `selected`.
+};
+
+struct Merging {
+  Strided q_positions;
+  Strided k_positions;
+  Strided queries;
+  Strided keys;
+  Strided slots;
+  Extents extents;  ///< Of the timeline.
+  int32_t query_count;
+  bool keys_first;
+};
+
+/// Each is called with at least one sequence and one head.
+class Ops {
+ public:
+  virtual ~Ops() = default;
+
+  virtual void hash(const Hashing& task, Call& call) const = 0;
+  virtual void order(const Ordering& task, Call& call) const = 0;
+  virtual void pad(const Padding& task, Call& call) const = 0;
+  virtual void gather(const Selection& task, Call& call) const = 0;
+  virtual void scatter_sums(const Selection& task, Call& call) const = 0;
+  virtual void merge(const Merging& task, Call& call) const = 0;
+};
+
+}  // namespace attention_grid::sparse
