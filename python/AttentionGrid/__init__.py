@@ -12,16 +12,54 @@ from ._native import use_isa as use_isa
 if TYPE_CHECKING:
     from . import integrations as integrations
     from . import patterns as patterns
+    from .layers.base import AbstractAttention as AbstractAttention
+    from .layers.base import ProjectedAttention as ProjectedAttention
+    from .layers.cache import KVCache as KVCache
+    from .layers.cross import CrossAttention as CrossAttention
+    from .layers.dilated import DilatedAttention as DilatedAttention
+    from .layers.dilated import LongNet as LongNet
+    from .layers.hashed import HashAttention as HashAttention
+    from .layers.local import GlobalAttention as GlobalAttention
+    from .layers.local import LocalAttention as LocalAttention
+    from .layers.multihead import MultiheadAttention as MultiheadAttention
+    from .layers.multihead import swap_attention as swap_attention
+    from .layers.plain import MultiQueryAttention as MultiQueryAttention
+    from .layers.plain import SelfAttention as SelfAttention
+    from .layers.rotary import Rotary as Rotary
     from .ops.attention import attention as attention
+    from .ops.buckets import lsh_buckets as lsh_buckets
+    from .ops.rotary import rotary_embedding as rotary_embedding
     from .ops.sdpa import scaled_dot_product_attention as scaled_dot_product_attention
+    from .ops.tokens import compact as compact
+    from .ops.tokens import pad_index as pad_index
+    from .ops.tokens import sort_bucketed_attention as sort_bucketed_attention
     from .patterns import Pattern as Pattern
 
 # These load on first use, so that importing the package imports no framework.
 _SUBMODULES = ("integrations", "ops", "patterns")
 _HOMES = {
+    "AbstractAttention": "layers.base",
+    "CrossAttention": "layers.cross",
+    "DilatedAttention": "layers.dilated",
+    "GlobalAttention": "layers.local",
+    "HashAttention": "layers.hashed",
+    "KVCache": "layers.cache",
+    "LocalAttention": "layers.local",
+    "LongNet": "layers.dilated",
+    "MultiQueryAttention": "layers.plain",
+    "MultiheadAttention": "layers.multihead",
     "Pattern": "patterns",
+    "ProjectedAttention": "layers.base",
+    "Rotary": "layers.rotary",
+    "SelfAttention": "layers.plain",
     "attention": "ops.attention",
+    "compact": "ops.tokens",
+    "lsh_buckets": "ops.buckets",
+    "pad_index": "ops.tokens",
+    "rotary_embedding": "ops.rotary",
     "scaled_dot_product_attention": "ops.sdpa",
+    "sort_bucketed_attention": "ops.tokens",
+    "swap_attention": "layers.multihead",
 }
 
 

@@ -42,16 +42,19 @@ class AbstractAttention(nn.Module, ABC):
         raise NotImplementedError(f"{type(self).__name__} cannot use ALiBi")
 
 
-class ProjectionOptions(TypedDict, total=False):
-    """The keywords of `ProjectedAttention` that a mechanism passes on."""
-
-    num_kv_heads: int | None
+class HeadOptions(TypedDict, total=False):
     head_dim: int | None
     rotary: Rotary | None
 
 
+class ProjectionOptions(HeadOptions, total=False):
+    """The keywords of `ProjectedAttention` that a mechanism passes on."""
+
+    num_kv_heads: int | None
+
+
 class ProjectedAttention(AbstractAttention):
-    """Projections into heads and back, rotary embedding and the cache, around a subclass's `attend`.
+    """Projections into heads and back, rotary embedding and the cache, around `attend`.
 
     The parameters are `q_proj`, `k_proj`, `v_proj` and `out_proj`. Padding may hold any values, and
     its rows of the output are 0.
@@ -67,6 +70,9 @@ class ProjectedAttention(AbstractAttention):
         rotary: rotates queries and keys by their positions.
         context_dim: the width of the tokens that keys and values come from; C by default.
     """
+
+    reach: int | None = None
+    """How many earlier tokens a query can see, if that is bounded. The cache forgets the rest."""
 
     def __init__(
         self,
@@ -115,7 +121,7 @@ class ProjectedAttention(AbstractAttention):
         return self.mix(*self.project(x, mask, cache), mask, cache)
 
     def new_cache(self, capacity: int | None = None) -> Any:
-        return KVCache(capacity)
+        return KVCache(capacity, self.reach)
 
     def use_rotary(self, rotary: Rotary) -> None:
         self.rotary = rotary
@@ -156,6 +162,11 @@ class ProjectedAttention(AbstractAttention):
         """
         key_mask = mask
         if cache is not None:
+            if cache.window is not None and (self.reach is None or cache.window < self.reach):
+                raise ValueError(
+                    f"{type(self).__name__}: cache has window={cache.window}; expected one that "
+                    "keeps every key that the layer reads, as new_cache() gives"
+                )
             k, v, key_mask = cache.append(k, v, mask, **marks)
             marks = {name: cache[name] for name in marks}
         return self.output(self.attend(q, k, v, key_mask, **marks), mask)

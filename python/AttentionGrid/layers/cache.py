@@ -16,8 +16,8 @@ class KVCache:
     before the next piece is added.
 
     Args:
-        capacity: the most slots to hold, which are then allocated at once. Appending past it raises
-            and changes nothing. By default the storage doubles whenever it is full.
+        capacity: the most slots to hold. Appending past it raises and changes nothing. By default
+            the storage doubles whenever it is full.
         window: how many earlier tokens a query can see. Older ones are forgotten, and the storage
             is reused as a ring, so any number of tokens can pass through it.
     """
@@ -114,11 +114,17 @@ class KVCache:
             raise ValueError(f"KVCache: got {sorted(pieces)}; expected {sorted(names)}, as before")
         for name, piece in pieces.items():
             model = self._storage.get(name, piece)
-            shape = (len(self._storage.get("k", k)), *model.shape[1:2], k.shape[2], *model.shape[3:])
+            shape = (
+                len(self._storage.get("k", k)),
+                *model.shape[1:2],
+                k.shape[2],
+                *model.shape[3:],
+            )
             if (piece.shape, piece.dtype, piece.device) != (shape, model.dtype, model.device):
                 raise ValueError(
                     f"KVCache: {name} is {piece.dtype} of shape {list(piece.shape)} on "
-                    f"{piece.device}; expected {model.dtype} of shape {list(shape)} on {model.device}"
+                    f"{piece.device}; expected {model.dtype} of shape {list(shape)} on "
+                    f"{model.device}"
                 )
 
     def _move_padding_to_front(self) -> None:
@@ -139,8 +145,10 @@ class KVCache:
         slots = self._storage["k"].shape[2] if self._storage else 0
         if not self._storage or self._end + count > slots:
             # Room for twice what is kept makes a move rare enough to cost O(1) a token.
-            wanted = self.capacity or max(2 * kept + count, _LEAST_SLOTS)
-            if not wanted <= slots <= 2 * wanted or self._begin < kept:
+            wanted = max(2 * kept + count, _LEAST_SLOTS)
+            if self.capacity is not None and self.window is None:
+                wanted = self.capacity
+            if not wanted <= slots <= 2 * wanted:
                 slots = wanted
             self._move_to_start(pieces, slots)
         if "mask" in pieces and "mask" not in self._storage:
@@ -149,7 +157,7 @@ class KVCache:
     def _move_to_start(self, pieces: dict[str, Tensor], slots: int) -> None:
         kept, storage = len(self), {}
         for name, x in (self._storage or pieces).items():
-            wraps = bool(self._storage) and x.shape[2] == slots and self._begin >= kept
+            wraps = bool(self._storage) and x.shape[2] == slots
             storage[name] = x if wraps else x.new_empty(*x.shape[:2], slots, *x.shape[3:])
             storage[name][:, :, :kept] = x[:, :, self._begin : self._end]
         self._storage, self._begin, self._end = storage, 0, kept

@@ -2,6 +2,8 @@
 
 from torch import Tensor, nn
 
+from ..ops.rotary import rotary_embedding
+
 
 class Rotary(nn.Module):
     """`rotary_embedding` with fixed settings. It has no parameters, so layers may share one.
@@ -20,8 +22,6 @@ class Rotary(nn.Module):
 
     def forward(self, x: Tensor, positions: Tensor | int = 0) -> Tensor:
         """`x` is [B, H, N, D]; `positions` is [B or 1, N], or the position of the first row."""
-        from ..ops.rotary import rotary_embedding
-
         return rotary_embedding(
             x, positions, rotary_dim=self.rotary_dim, base=self.base, interleaved=self.interleaved
         )

@@ -1,0 +1,93 @@
+"""Dilated attention (LongNet, arXiv 2307.02486)."""
+
+from collections.abc import Sequence
+from typing import Unpack
+
+import torch
+from torch import Tensor, nn
+
+from .. import patterns
+from ..patterns import Pattern
+from .base import ProjectionOptions
+from .checks import check_count, check_probability
+from .plain import SelfAttention
+
+
+def _branches(layer: nn.Module, **arguments: int | Sequence[int]) -> list[list[int]]:
+    """Each argument as a list with one entry for each branch; a single number serves them all."""
+    lists = [list(x) if isinstance(x, Sequence) else [x] for x in arguments.values()]
+    count = max(1, *map(len, lists))
+    for name, values in zip(arguments, lists, strict=True):
+        if len(values) not in (1, count):
+            raise ValueError(
+                f"{type(layer).__name__}: {name} has {len(values)} entries; "
+                f"expected one for each of {count} branches, or one for all"
+            )
+        for value in values:
+            check_count(layer, name, value)
+    return [values * (count // len(values)) for values in lists]
+
+
+class LongNet(SelfAttention):
+    """Several dilated branches that share q, k, v and one softmax.
+
+    A branch cuts the sequence into segments of w tokens, counted from its first valid token. Head h
+    takes every r-th token of a segment from offset h mod r, and these attend to each other.
+
+    Args:
+        dilation_rates: r for each branch.
+        segment_lengths: w for each branch.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        num_heads: int,
+        dilation_rates: int | Sequence[int],
+        segment_lengths: int | Sequence[int],
+        causal: bool = False,
+        dropout: float = 0.0,
+        bias: bool = True,
+        **options: Unpack[ProjectionOptions],
+    ) -> None:
+        super().__init__(d_model, num_heads, causal, dropout, bias, **options)
+        self.dilation_rates, self.segment_lengths = _branches(
+            self, dilation_rates=dilation_rates, segment_lengths=segment_lengths
+        )
+
+    def pattern(self, key_mask: Tensor | None) -> Pattern:
+        origins = None if key_mask is None else (key_mask.cumsum(1, dtype=torch.int32) == 0).sum(1)
+        return patterns.dilated(self.segment_lengths, self.dilation_rates, origins=origins)
+
+    def extra_repr(self) -> str:
+        branches = f"dilation_rates={self.dilation_rates}, segment_lengths={self.segment_lengths}"
+        return f"{branches}, {super().extra_repr()}"
+
+
+class DilatedAttention(LongNet):
+    """`LongNet` with segments that are measured after thinning, and dropout on its output.
+
+    Args:
+        dilation_rate: r, or a list with one for each branch.
+        segment_size: how many tokens a head takes from a segment, so that w = segment_size * r.
+        dropout: the probability of dropping an element of the output in training.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        num_heads: int,
+        dilation_rate: int | Sequence[int],
+        segment_size: int | Sequence[int],
+        dropout: float = 0.0,
+        causal: bool = False,
+        bias: bool = True,
+        **options: Unpack[ProjectionOptions],
+    ) -> None:
+        rates, sizes = _branches(self, dilation_rate=dilation_rate, segment_size=segment_size)
+        lengths = [size * rate for size, rate in zip(sizes, rates, strict=True)]
+        super().__init__(d_model, num_heads, rates, lengths, causal, 0.0, bias, **options)
+        self.output_dropout = nn.Dropout(check_probability(self, "dropout", dropout))
+
+    def output(self, heads: Tensor, mask: Tensor | None) -> Tensor:
+        return self.output_dropout(super().output(heads, mask))

@@ -1,0 +1,58 @@
+"""Attention within buckets of similar queries and keys."""
+
+from typing import Any, Unpack
+
+import torch
+from torch import Tensor
+
+from .. import patterns
+from ..ops.buckets import lsh_directions, project_to_buckets
+from .base import ProjectionOptions
+from .checks import check_count
+from .plain import SelfAttention
+
+
+class HashAttention(SelfAttention):
+    """A query sees the keys that `lsh_buckets` puts in its bucket, and gives 0 if there are none.
+
+    The hash's random directions are drawn once and saved as the buffer `directions`. The cost is
+    that of dense attention over `num_buckets` when the buckets are even.
+    """
+
+    directions: Tensor
+
+    def __init__(
+        self,
+        d_model: int,
+        num_heads: int,
+        num_buckets: int = 16,
+        causal: bool = False,
+        dropout: float = 0.0,
+        bias: bool = True,
+        **options: Unpack[ProjectionOptions],
+    ) -> None:
+        super().__init__(d_model, num_heads, causal, dropout, bias, **options)
+        self.num_buckets = check_count(self, "num_buckets", num_buckets)
+        self.register_buffer("directions", lsh_directions(self.head_dim, num_buckets))
+
+    def forward(self, x: Tensor, mask: Tensor | None = None, *, cache: Any = None) -> Tensor:
+        q, k, v = self.project(x, mask, cache)
+        return self.mix(q, k, v, mask, cache, k_ids=self.buckets(k))
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, k_ids: Tensor | None = None
+    ) -> Tensor:
+        k_ids = self.buckets(k) if k_ids is None else k_ids
+        if self.num_kv_heads not in (1, self.num_heads):
+            k_ids = torch.repeat_interleave(k_ids, self.num_heads // self.num_kv_heads, dim=1)
+        return self.attend_within(patterns.buckets(self.buckets(q), k_ids), q, k, v, key_mask)
+
+    def buckets(self, x: Tensor) -> Tensor:
+        """The bucket [B, H, N] of each row of [B, H, N, D]."""
+        in_memory_order = x.transpose(1, 2)
+        return project_to_buckets(in_memory_order, self.directions, self.num_buckets).transpose(
+            1, 2
+        )
+
+    def extra_repr(self) -> str:
+        return f"num_buckets={self.num_buckets}, {super().extra_repr()}"

@@ -1,0 +1,92 @@
+"""Sliding-window attention, alone and with global tokens."""
+
+from typing import Any, Unpack
+
+import torch
+from torch import Tensor
+
+from .. import patterns
+from ..patterns import Pattern
+from .base import ProjectionOptions
+from .checks import check_count, check_flags
+from .plain import SelfAttention
+
+
+class LocalAttention(SelfAttention):
+    """Token i sees token j when |i - j| <= `window_size`. Its cache holds only the window."""
+
+    def __init__(
+        self,
+        d_model: int,
+        num_heads: int,
+        window_size: int,
+        causal: bool = False,
+        dropout: float = 0.0,
+        bias: bool = True,
+        **options: Unpack[ProjectionOptions],
+    ) -> None:
+        super().__init__(d_model, num_heads, causal, dropout, bias, **options)
+        self.window_size = self.reach = check_count(self, "window_size", window_size, least=0)
+
+    def pattern(self, key_mask: Tensor | None) -> Pattern:
+        return patterns.window(self.window_size, self.window_size)
+
+    def extra_repr(self) -> str:
+        return f"window_size={self.window_size}, {super().extra_repr()}"
+
+
+class GlobalAttention(SelfAttention):
+    """Longformer's attention: a window, and global tokens that see all and are seen by all.
+
+    Args:
+        window_size: token i sees token j when |i - j| <= window_size. With None it sees all.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        num_heads: int,
+        window_size: int | None = None,
+        causal: bool = False,
+        dropout: float = 0.0,
+        bias: bool = True,
+        **options: Unpack[ProjectionOptions],
+    ) -> None:
+        super().__init__(d_model, num_heads, causal, dropout, bias, **options)
+        if window_size is not None:
+            check_count(self, "window_size", window_size, least=0)
+        self.window_size = window_size
+
+    def forward(
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        global_mask: Tensor | None = None,
+        *,
+        cache: Any = None,
+    ) -> Tensor:
+        """`global_mask` is boolean [B, N], True for the global tokens, if there are any."""
+        q, k, v = self.project(x, mask, cache)
+        check_flags(self, "global_mask", global_mask, x.shape[0], x.shape[1])
+        if global_mask is None and cache is not None:
+            global_mask = x.new_zeros(x.shape[:2], dtype=torch.bool)
+        marks = {} if global_mask is None else {"is_global": global_mask[:, None]}
+        return self.mix(q, k, v, mask, cache, **marks)
+
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        key_mask: Tensor | None,
+        is_global: Tensor | None = None,
+    ) -> Tensor:
+        pattern = None
+        if self.window_size is not None:
+            pattern = patterns.window(self.window_size, self.window_size)
+            if is_global is not None:
+                pattern = pattern | patterns.global_tokens(is_global[:, 0])
+        return self.attend_within(pattern, q, k, v, key_mask)
+
+    def extra_repr(self) -> str:
+        return f"window_size={self.window_size}, {super().extra_repr()}"

@@ -1,0 +1,179 @@
+"""A drop-in for `torch.nn.MultiheadAttention`."""
+
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..ops.attention import attend
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+class MultiheadAttention(nn.MultiheadAttention):
+    """PyTorch's module, with its arguments, masks (True hides) and parameters, on our kernels.
+
+    `need_weights=True`, the default, forms all the weights: pass False for speed and linear memory.
+    A query that sees nothing attends to nothing, where PyTorch can give NaN.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.register_forward_pre_hook(_insist_on_being_called)
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool = True,
+        attn_mask: Tensor | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        batched = query.ndim == 3
+        q, k, v = self._project(query, key, value)
+        if not batched and key_padding_mask is not None:
+            key_padding_mask = key_padding_mask[None]
+        (batch, _, queries, _), keys = q.shape, k.shape[2]
+        _check_mask("key_padding_mask", key_padding_mask, (batch, keys))
+        _check_mask(
+            "attn_mask", attn_mask, (queries, keys), (batch * self.num_heads, queries, keys)
+        )
+
+        k, v = self._extend(k, self.bias_k), self._extend(v, self.bias_v)
+        added = k.shape[2] - keys
+        # `is_causal` promises that `attn_mask` is the causal one, so the kernels need not read it.
+        causal = is_causal and not (added or need_weights)
+        if causal:
+            attn_mask = None
+        elif is_causal and attn_mask is None:
+            attn_mask = q.new_ones(queries, keys, dtype=torch.bool).triu(1)
+        mask, bias = self._join_masks(key_padding_mask, attn_mask, added)
+
+        dropout = self.dropout if self.training else 0.0
+        weights = F.dropout(_weights(q, k, mask, bias), dropout) if need_weights else None
+        if weights is not None and (dropout or not weights.requires_grad):
+            heads = weights @ v
+        else:
+            heads = attend(q, k, v, None, causal, True, None, mask, bias, dropout)[0]
+
+        rows = (
+            heads.transpose(1, 2) if self.batch_first or not batched else heads.permute(2, 0, 1, 3)
+        )
+        out = self.out_proj(rows.flatten(2))
+        if weights is not None and average_attn_weights:
+            weights = weights.mean(1)
+        return (out, weights) if batched else (out[0], None if weights is None else weights[0])
+
+    def _project(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+        """q, k and v as [B, H, N, D]."""
+        inputs = {"query": query, "key": key, "value": value}
+        widths = (self.embed_dim, self.kdim, self.vdim)
+        for (name, x), width in zip(inputs.items(), widths, strict=True):
+            if x.is_nested:
+                raise ValueError(
+                    f"MultiheadAttention: {name} is a nested tensor; expected a padded one "
+                    "(give nn.TransformerEncoder enable_nested_tensor=False, or use swap_attention)"
+                )
+            if x.ndim not in (2, 3) or x.ndim != query.ndim or x.shape[-1] != width:
+                raise ValueError(
+                    f"MultiheadAttention: {name} has shape {list(x.shape)}; expected 2 or 3 axes, "
+                    f"as many as query, of which the last has size {width}"
+                )
+        if query is key and key is value and self._qkv_same_embed_dim:
+            projected = F.linear(query, self.in_proj_weight, self.in_proj_bias).chunk(3, -1)
+        else:
+            separate = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
+            matrices = self.in_proj_weight.chunk(3) if self._qkv_same_embed_dim else separate
+            biases = (None,) * 3 if self.in_proj_bias is None else self.in_proj_bias.chunk(3)
+            projected = tuple(map(F.linear, inputs.values(), matrices, biases))
+
+        order = (0, 2, 1, 3) if self.batch_first or query.ndim == 2 else (1, 2, 0, 3)
+        batched = (x if x.ndim == 3 else x[None] for x in projected)
+        q, k, v = (x.unflatten(2, (self.num_heads, self.head_dim)).permute(order) for x in batched)
+        if len(q) != len(k) or k.shape != v.shape:
+            raise ValueError(
+                f"MultiheadAttention: query, key and value have shapes {list(query.shape)}, "
+                f"{list(key.shape)} and {list(value.shape)}; expected one batch size, and as many "
+                "values as keys"
+            )
+        return [q, k, v]
+
+    def _extend(self, x: Tensor, learned: Tensor | None) -> Tensor:
+        """Appends the tokens of `add_bias_kv` and `add_zero_attn`."""
+        if learned is not None:
+            token = learned.to(x.dtype).view(1, self.num_heads, 1, self.head_dim)
+            x = torch.cat((x, token.expand(len(x), -1, -1, -1)), 2)
+        return F.pad(x, (0, 0, 0, 1)) if self.add_zero_attn else x
+
+    def _join_masks(
+        self, padding: Tensor | None, pairs: Tensor | None, added: int
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """What is visible and what is added to the logits, each broadcast to [B, H, Nq, Nk]."""
+        if padding is not None:
+            padding = padding[:, None, None]
+        if pairs is not None and pairs.ndim == 3:
+            pairs = pairs.unflatten(0, (len(pairs) // self.num_heads, self.num_heads))
+        visible = bias = None
+        for given in (padding, pairs):
+            if given is None:
+                continue
+            x = F.pad(given, (0, added)) if added else given
+            if x.dtype is torch.bool:
+                visible = ~x if visible is None else visible & ~x
+            else:
+                bias = x if bias is None else bias + x
+        return visible, bias
+
+
+def swap_attention(model: _Model) -> _Model:
+    """Makes each `torch.nn.MultiheadAttention` in `model` a `MultiheadAttention`, and returns it.
+
+    The modules change class in place, so parameters, hooks, optimisers and checkpoints carry over.
+    A subclass keeps its own methods, and its calls to `super().forward` reach ours.
+    """
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoder):
+            module.use_nested_tensor = False
+        if isinstance(module, nn.MultiheadAttention) and not isinstance(module, MultiheadAttention):
+            module.__class__ = _swapped(type(module))
+            module.register_forward_pre_hook(_insist_on_being_called)
+    return model
+
+
+@cache
+def _swapped(kind: type) -> Any:
+    if kind is nn.MultiheadAttention:
+        return MultiheadAttention
+    return type(kind.__name__, (kind, MultiheadAttention), {})
+
+
+def _insist_on_being_called(module: nn.Module, arguments: Any) -> None:
+    """In inference nn.TransformerEncoderLayer skips its attention module unless that has a hook."""
+
+
+def _check_mask(name: str, mask: Tensor | None, *shapes: tuple[int, ...]) -> None:
+    if mask is None:
+        return
+    if mask.shape not in shapes or not (mask.dtype is torch.bool or mask.is_floating_point()):
+        raise ValueError(
+            f"MultiheadAttention: {name} is {mask.dtype} of shape {list(mask.shape)}; expected "
+            f"bool or floating point of shape {' or '.join(str(list(x)) for x in shapes)}"
+        )
+
+
+def _weights(q: Tensor, k: Tensor, mask: Tensor | None, bias: Tensor | None) -> Tensor:
+    """The probabilities with their gradient, which PyTorch's callers may put in a loss."""
+    logits = (q * q.shape[3] ** -0.5) @ k.mT
+    if mask is None and bias is None:
+        return logits.softmax(-1)
+    if bias is not None:
+        logits = logits + bias
+    if mask is not None:
+        logits = logits.masked_fill(~mask, -torch.inf)
+    empty = logits.isneginf().all(-1, keepdim=True)
+    return logits.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0).to(q.dtype)

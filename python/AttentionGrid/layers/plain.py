@@ -1,0 +1,76 @@
+"""Self-attention over all tokens, and the base of every mechanism that is only a pattern."""
+
+from typing import Unpack
+
+import torch
+from torch import Tensor
+
+from .. import patterns
+from ..ops.attention import attention
+from ..patterns import Pattern
+from .base import HeadOptions, ProjectedAttention
+
+
+def alibi_slopes(num_heads: int) -> list[float]:
+    """The slopes of Press et al.: 2^(-8/n), 2^(-16/n), ... for the largest power of two n up to
+    `num_heads`, and then every other slope of 2n heads."""
+    n = 1 << (num_heads.bit_length() - 1)
+    exponents = [*range(2, 2 * n + 1, 2), *range(1, 2 * (num_heads - n), 2)]
+    return [2 ** (-4 * exponent / n) for exponent in exponents]
+
+
+class SelfAttention(ProjectedAttention):
+    """Each token attends to all tokens. The arguments are those of `ProjectedAttention`.
+
+    A subclass becomes a sparse mechanism by overriding `pattern`.
+    """
+
+    alibi: bool = False
+
+    def pattern(self, key_mask: Tensor | None) -> Pattern | None:
+        """The keys that each query may see, before causality and padding; None for all."""
+        return None
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> Tensor:
+        return self.attend_within(self.pattern(key_mask), q, k, v, key_mask)
+
+    def attend_within(
+        self, pattern: Pattern | None, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None
+    ) -> Tensor:
+        """`attention` under `pattern`, with the layer's causality, padding, dropout and ALiBi."""
+        if key_mask is not None:
+            padding = patterns.padding(key_mask)
+            pattern = padding if pattern is None else pattern & padding
+        slopes = None
+        if self.alibi:
+            # Not a buffer, which casting the model to 16 bits would round.
+            slopes = torch.tensor(alibi_slopes(self.num_heads), dtype=torch.float64)
+            slopes = slopes.to(q.device, non_blocking=True)
+        return attention(
+            q, k, v, pattern, causal=self.causal, alibi_slopes=slopes, dropout=self.active_dropout
+        )
+
+    def use_alibi(self) -> None:
+        self.alibi = True
+
+
+class MultiQueryAttention(SelfAttention):
+    """Groups of query heads share a key and value head, which shrinks the cache.
+
+    Args:
+        num_kv_heads: a divisor of `num_heads`; 1 is multi-query attention, more is grouped-query.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        num_heads: int,
+        num_kv_heads: int = 1,
+        causal: bool = False,
+        dropout: float = 0.0,
+        bias: bool = True,
+        **options: Unpack[HeadOptions],
+    ) -> None:
+        super().__init__(
+            d_model, num_heads, causal, dropout, bias, num_kv_heads=num_kv_heads, **options
+        )

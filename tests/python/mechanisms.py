@@ -1,0 +1,34 @@
+"""Every [B, N, C] layer, for the tests that all must pass. A new mechanism adds a line."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import AttentionGrid as ag
+
+WIDTH, HEADS = 24, 4
+
+
+@dataclass(frozen=True)
+class Mechanism:
+    name: str
+    build: Callable  # (causal) -> a layer of width WIDTH, with blocks and windows of a few tokens.
+    forms: tuple[bool, ...] = (False, True)  # The values of `causal` that it has.
+    rotary: bool = True  # Whether it takes `use_rotary`.
+    alibi: bool = False  # Whether it takes `use_alibi`.
+
+
+def layer(kind, *arguments, **options):
+    """`build` for a class that starts with (d_model, num_heads) and takes `causal`."""
+    return lambda causal: getattr(ag, kind)(WIDTH, HEADS, *arguments, causal=causal, **options)
+
+
+MECHANISMS = [
+    Mechanism("self", layer("SelfAttention"), alibi=True),
+    Mechanism("multi-query", layer("MultiQueryAttention", 2), alibi=True),
+    Mechanism("local", layer("LocalAttention", 5), alibi=True),
+    Mechanism("global", layer("GlobalAttention", 5), alibi=True),
+    Mechanism("cross", layer("CrossAttention", add_bias_kv=True)),
+    Mechanism("hash", layer("HashAttention", 4, num_kv_heads=2), alibi=True),
+    Mechanism("dilated", layer("DilatedAttention", 3, 4), alibi=True),
+    Mechanism("longnet", layer("LongNet", [1, 2, 3], [4, 9, 20]), alibi=True),
+]

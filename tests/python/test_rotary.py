@@ -1,0 +1,92 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from AttentionGrid import rotary_embedding
+from reference import DTYPES, assert_matches
+
+
+def formula(x, positions=0, rotary_dim=None, base=10000.0, interleaved=False):
+    """The angles are always exact; the products are in the dtype of x."""
+    if isinstance(positions, int):
+        positions = positions + torch.arange(x.shape[2], device=x.device)
+    width = x.shape[3] if rotary_dim is None else rotary_dim
+    frequencies = base ** -(torch.arange(0, width, 2, device=x.device).double() / width)
+    angles = torch.atleast_2d(positions)[:, None, :, None] * frequencies
+    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+    half = width // 2
+    a, b = (
+        (x[..., 0:width:2], x[..., 1:width:2])
+        if interleaved
+        else (x[..., :half], x[..., half:width])
+    )
+    turned = torch.stack([a * cos - b * sin, b * cos + a * sin], -1 if interleaved else -2)
+    return torch.cat([turned.flatten(-2), x[..., width:]], -1)
+
+
+@settings(max_examples=30)
+@given(
+    shape=st.tuples(st.integers(1, 3), st.integers(1, 5), st.integers(1, 70)),
+    pairs=st.sampled_from([0, 1, 3, 8, 11, 32, 250]),
+    rest=st.sampled_from([0, 0, 1, 12]),
+    interleaved=st.booleans(),
+    base=st.sampled_from([1.0, 100.0, 10000.0, 1e6]),
+    positions=st.sampled_from([0, -7, 10**6, "shared", "own"]),
+    layout=st.permutations(range(4)),
+    dtype=st.sampled_from(DTYPES),
+)
+def test_matches_the_formula(
+    shape, pairs, rest, interleaved, base, positions, layout, dtype, backend
+):
+    sizes = (*shape, 2 * pairs + rest)
+    x = torch.randn([sizes[axis] for axis in layout]).to(backend, dtype)
+    x = x.permute([layout.index(axis) for axis in range(4)])
+    if positions == "shared":
+        positions = torch.randint(10**6, shape[2:], dtype=torch.int32, device=backend)
+    elif positions == "own":
+        positions = torch.randint(10**6, shape[::2], device=backend)
+    options = {"rotary_dim": 2 * pairs, "base": base, "interleaved": interleaved}
+    assert_matches(
+        lambda x: rotary_embedding(x, positions, **options),
+        lambda x: formula(x, positions, **options),
+        x=x,
+    )
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_double_precision(interleaved):
+    x = torch.randn(2, 3, 300, 10, dtype=torch.float64)
+    options = {"rotary_dim": 6, "interleaved": interleaved}
+    assert_close(rotary_embedding(x, **options), formula(x, **options), rtol=0, atol=1e-12)
+    small = x[:1, :2, :3].requires_grad_()
+    assert torch.autograd.gradcheck(lambda x: rotary_embedding(x, 5, **options), small)
+
+
+def test_a_nan_stays_in_its_pair(backend):
+    x = torch.ones(1, 2, 3, 7, device=backend)
+    x[0, 1, 1, 0] = torch.nan
+    bad = rotary_embedding(x, rotary_dim=6).isnan().nonzero().tolist()
+    assert bad == [[0, 1, 1, 0], [0, 1, 1, 3]]
+
+
+def test_vmap(device):
+    x, positions = torch.randn(3, 2, 2, 5, 8).to(device), torch.randint(99, (3, 2, 5)).to(device)
+    expected = torch.stack([formula(*sample) for sample in zip(x, positions, strict=True)])
+    assert_close(torch.vmap(rotary_embedding)(x, positions), expected)
+
+
+@pytest.mark.parametrize(
+    ("width", "options", "message"),
+    [
+        (7, {}, "must be even, got 7"),
+        (8, {"rotary_dim": 10}, "rotary_dim must be between 0 and 8, got 10"),
+        (8, {"base": 0.0}, "base must be finite and at least 1"),
+        (8, {"positions": torch.arange(4)}, "positions must have shape"),
+        (8, {"positions": torch.zeros(3)}, "positions must be int32 or int64"),
+    ],
+)
+def test_bad_arguments_are_named(width, options, message):
+    with pytest.raises(ValueError, match=f"rotary_embedding: .*{message}"):
+        rotary_embedding(torch.zeros(1, 2, 3, width), **options)
