@@ -30,7 +30,7 @@ class Backward {
         panels_(static_cast<int>(ceil_div(stacks_.members, stack_runs_ * kPanel))),
         team_batch_(g_.bias && g_.bias.batch == 0 ? p_.batch : 1),
         team_heads_(g_.bias && g_.bias.head == 0 ? p_.kv_heads : 1),
-        stretches_(ceil_div(p_.plan.keys, kStretch)),
+        stretches_(runs_ == 1 ? 0 : ceil_div(p_.plan.keys, kStretch)),
         bins_(g_.relative_bias ? 2 * int64_t{p_.radius} + 1 : 0) {}
 
   void run() {
@@ -38,7 +38,8 @@ class Backward {
     const int64_t teams = p_.batch * p_.kv_heads / members;
     // The relay orders additions by key, and a bias that is broadcast along keys has no such order.
     const bool shares_runs = runs_ > 1 && !(g_.bias && g_.bias.column == 0);
-    workers_ = call_.workers_for(shares_runs ? teams * runs_ : teams, 2.5 * forward_cost(p_));
+    const double cost = 2.5 * forward_cost(p_);
+    workers_ = call_.workers_for(shares_runs ? teams * runs_ : teams, cost);
     const int64_t shared = shares_runs ? teams % workers_ : 0;
     allocate(lesser<int64_t>(teams, workers_));
     if (g_.bias) clear_bias();
@@ -71,8 +72,8 @@ class Backward {
   void allocate(int64_t slots) {
     gradient_ = make_workers<Gradient>(call_, workers_, p_, g_, rule_, panels_);
     const auto accumulator = [&](const Strided& gradient, int width, double factor) {
-      const bool in_place =
-          gradient.dtype == kRealDType && gradient.column == 1 && width % kLanes == 0;
+      const bool in_place = runs_ == 1 || (gradient.dtype == kRealDType && gradient.column == 1 &&
+                                           width % kLanes == 0);
       const int64_t size = slots * p_.plan.keys * round_up(width, kLanes);
       return Accumulator{gradient, width, static_cast<Real>(factor),
                          in_place ? nullptr : call_.allocate<Real>(size)};
@@ -134,11 +135,11 @@ class Backward {
   void work(int worker, Chain chain, int64_t slot, int64_t run, const Relay& relay) const {
     const int64_t first_head = chain.b * p_.heads + int64_t{chain.kv_head} * stacks_.group;
     const auto by_key = [&](const Accumulator& a) {
-      if (a.width == 0 || p_.plan.keys == 0) return Strided{};
+      if (runs_ == 1 || a.width == 0 || p_.plan.keys == 0) return a.gradient;
       const Tile tile = sums(a, chain, slot);
       return Strided{tile.data, kRealDType, 0, 0, tile.stride, 1};
     };
-    const KeySums to = {by_key(accumulators_[0]), by_key(accumulators_[1]),
+    const KeySums to = {by_key(accumulators_[0]), by_key(accumulators_[1]), runs_ == 1,
                         g_.relative_bias ? sums_of_bins_ + first_head * bins_ : nullptr,
                         g_.sinks ? sums_of_sinks_ + first_head : nullptr};
     gradient_[worker].run(stacks_[first_head / stacks_.fold + run / stack_runs_],
@@ -196,7 +197,7 @@ class Backward {
   int panels_;    // In a run.
   int64_t team_batch_;
   int64_t team_heads_;
-  int stretches_;
+  int stretches_;  // None when a chain has one run, which writes the gradients itself.
   int64_t bins_;
   int workers_ = 1;
   Gradient* gradient_ = nullptr;

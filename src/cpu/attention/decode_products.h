@@ -42,21 +42,25 @@ AG_INLINE Step read_step(const char* bytes) {
 /// prefetch as much of the next block, since a burst of prefetches would stall the core. If the
 /// rows lie back to back, the prefetches form a few rising streams, which the hardware runs ahead
 /// of.
-template <int Bytes, int Rows>
+template <int Bytes, int Rows, int Streams>
 class Prefetcher {
  public:
-  static constexpr int kStreams = lesser(Rows, 4);
-
   AG_INLINE Prefetcher(const Stream& stream, int64_t row_bytes)
       : next_(reinterpret_cast<intptr_t>(stream.data) + kBlock * stream.stride),
         stride_(stream.stride),
         row_(stream.stride == row_bytes ? Bytes : stream.stride),
-        column_(stream.stride == row_bytes ? Rows / kStreams : 1) {}
+        column_(stream.stride == row_bytes ? Rows / Streams : 1) {}
 
   /// For the read at byte `column` of row `first + row`.
-  AG_INLINE void operator()(int first, int row, int64_t column) const {
-    const int64_t start = first / kStreams + row % kStreams * (kBlock / kStreams);
-    const intptr_t address = next_ + start * stride_ + column * column_ + row / kStreams * row_;
+  AG_INLINE intptr_t address(int first, int row, int64_t column) const {
+    const int64_t start = first / Streams + row % Streams * (kBlock / Streams);
+    return next_ + start * stride_ + column * column_ + row / Streams * row_;
+  }
+
+  /// How far the address moves from one row to the next of the same stream.
+  AG_INLINE int64_t row() const { return row_; }
+
+  AG_INLINE static void fetch(intptr_t address) {
 #pragma GCC unroll 16
     for (int line = 0; line < Bytes; line += kCacheLine) prefetch(address + line);
   }
@@ -73,7 +77,7 @@ template <class Element, int Queries>
 __attribute__((noinline)) void score(Stream k, Tile queries, Tile scores) {
   constexpr int kKeys = kSums / Queries;
   constexpr int64_t kSize = sizeof(Element);
-  const Prefetcher<kStep * kSize, kKeys> ahead(k, k.width * kSize);
+  const Prefetcher<kStep * kSize, kKeys, lesser(kKeys, 4)> ahead(k, k.width * kSize);
   for (int key = 0; key < k.count; key += kKeys) {
     const char* rows[kKeys];
 #pragma GCC unroll 16
@@ -83,7 +87,7 @@ __attribute__((noinline)) void score(Stream k, Tile queries, Tile scores) {
       Step steps[kKeys];
 #pragma GCC unroll 16
       for (int j = 0; j < kKeys; ++j) {
-        ahead(key, j, c * kSize);
+        ahead.fetch(ahead.address(key, j, c * kSize));
         steps[j] = read_step<Element>(rows[j] + c * kSize);
       }
 #pragma GCC unroll 8
@@ -115,37 +119,32 @@ template <class Element, int Queries, int Steps = kSums / 2 / Queries>
 AG_INLINE void weigh_columns(const Stream& v, int first, int64_t column, Tile weights, Tile to) {
   constexpr int kVectors = 2 * Steps;
   constexpr int64_t kSize = sizeof(Element);
-  const Prefetcher<Steps * kStep * kSize, kWeighedKeys> ahead(v, v.width * kSize);
+  const Prefetcher<Steps * kStep * kSize, kWeighedKeys, 2> ahead(v, v.width * kSize);
+  const int count = lesser(kWeighedKeys, v.count - first);
   for (; column + Steps * kStep <= v.width; column += Steps * kStep) {
     const auto place = [&](int n) { return to[n / kVectors] + column + n % kVectors * kLanes; };
     Vec sums[Queries * kVectors];
 #pragma GCC unroll 16
     for (int n = 0; n < Queries * kVectors; ++n) sums[n] = load(place(n));
-    const auto one = [&](int key) __attribute__((always_inline)) {
+    const char* row = v.data + first * v.stride + column * kSize;
+    const Real* weight = weights[first];
+    intptr_t fetched = ahead.address(first, 0, column * kSize);
+    intptr_t waiting = ahead.address(first, 1, column * kSize);
+    for (int key = 0; key < count; ++key, row += v.stride, weight += weights.stride) {
+      ahead.fetch(fetched);
+      const intptr_t later = fetched + ahead.row();
+      fetched = waiting;
+      waiting = later;
 #pragma GCC unroll 8
       for (int s = 0; s < Steps; ++s) {
-        const Step step =
-            read_step<Element>(v.data + key * v.stride + (column + s * kStep) * kSize);
+        const Step step = read_step<Element>(row + s * kStep * kSize);
 #pragma GCC unroll 4
         for (int query = 0; query < Queries; ++query) {
-          const Vec weight = splat(weights[key][query]);
           Vec* sum = sums + query * kVectors + 2 * s;
-          sum[0] = fma(step.first, weight, sum[0]);
-          sum[1] = fma(step.second, weight, sum[1]);
+          sum[0] = fma(step.first, splat(weight[query]), sum[0]);
+          sum[1] = fma(step.second, splat(weight[query]), sum[1]);
         }
       }
-    };
-    if (first + kWeighedKeys <= v.count) {
-#pragma GCC unroll 1
-      for (int j = 0; j < kWeighedKeys; j += 4) {
-#pragma GCC unroll 4
-        for (int i = 0; i < 4; ++i) {
-          ahead(first, (j & ~3) | i, column * kSize);
-          one(first + j + i);
-        }
-      }
-    } else {
-      for (int key = first; key < v.count; ++key) one(key);
     }
 #pragma GCC unroll 16
     for (int n = 0; n < Queries * kVectors; ++n) store(place(n), sums[n]);

@@ -14,7 +14,7 @@ constexpr int kTaskPanels = kTaskMembers / kPanel;
 /// depends on the shape alone, so the result does not depend on the number of threads.
 int piece_count(const Problem& problem, const Stacks& stacks) {
   constexpr int64_t kWantedTasks = 64;
-  constexpr int64_t kShortestPiece = 1024;
+  constexpr int64_t kShortestPiece = 2048;
   if (stacks.members > 128) return 1;
   return static_cast<int>(clamped<int64_t>(problem.plan.keys / kShortestPiece, 1,
                                            ceil_div(kWantedTasks, stacks.count)));
@@ -58,6 +58,11 @@ class Worker {
     const int count = assign(stack, s.runs - 1 - task / s.pieces % s.runs);
     Reach reach = {};
     for (int i = 0; i < count; ++i) reach.include(panels_[i].reach);
+    if (reach.empty() && s.pieces == 1) {
+      for (int i = 0; i < count; ++i)
+        finish_rows(problem_, panels_[i], logits_.unit(), softmax_[i], kZeros);
+      return;
+    }
     kernel_.start(panels_, count);
 
     const Blocks blocks = s.rule == nullptr ? Blocks(reach) : s.rule->blocks(stack, reach);

@@ -51,15 +51,15 @@ void Gradient::run(const Stack& stack, int64_t first_member, const KeySums& sums
   [[maybe_unused]] const FlushToZero flush;
   const int count = assign_panels(problem_, stack, first_member, max_panels_, panels_);
   Reach reach = {};
-  for (int i = 0; i < count; ++i) {
-    reach.include(panels_[i].reach);
-    start(i);
-  }
+  for (int i = 0; i < count; ++i) reach.include(panels_[i].reach);
+  const bool idle = reach.empty() && sums.sinks == nullptr && tile_rule_ == nullptr;
+  for (int i = 0; i < count && !idle; ++i) start(i);
   fill(bins_, bin_count_, 0);
   if (tile_rule_ != nullptr) tile_rule_->start({panels_, count, q_.columns, dout_.columns});
 
   const Blocks blocks = rule_ == nullptr ? Blocks(reach) : rule_->blocks(stack, reach);
   Span parts[kMembers / kPanel];
+  int32_t delivered = 0;
   for (int block = 0; block < blocks.count(); ++block) {
     const Span slots = blocks[block];
     if (!keys_.assign(problem_, slots, panels_, count, parts)) continue;
@@ -69,11 +69,13 @@ void Gradient::run(const Stack& stack, int64_t first_member, const KeySums& sums
     for (int first = 0; first < count; first += kBandPanels) {
       meet_band(first, lesser(kBandPanels, count - first), parts + first);
     }
-    add_rows(dk_, keys_.rows_of(sums.k, stack, problem_.width));
-    add_rows(dv_, keys_.rows_of(sums.v, stack, problem_.value_width));
+    deliver_zeros(stack, sums, {delivered, keys_.slots.begin});
+    deliver_block(stack, sums);
+    delivered = keys_.slots.end;
     relay.pass(slots.end);
   }
-  for (int i = 0; i < count; ++i) finish(i);
+  deliver_zeros(stack, sums, {delivered, problem_.plan.keys});
+  for (int i = 0; i < count; ++i) finish(i, idle);
 
   relay.wait(Relay::kEnd);
   const int32_t group_start = stack.kv_head * problem_.group();
@@ -88,13 +90,13 @@ void Gradient::run(const Stack& stack, int64_t first_member, const KeySums& sums
   relay.pass(Relay::kEnd);
 }
 
-void Gradient::make_operand(int index, const Operand& operand, bool finite) {
+void Gradient::make_operand(int index, const Operand& operand, bool clear) {
   const int lanes = panels_[index].lanes;
   const int64_t first = int64_t{index} * kPanel;
   const Tile rows = operand.rows.from(first);
   transpose(pair_columns(rows, rows_, lanes, operand.width), operand.columns_of(index), lanes,
             ceil_div(operand.width, kPair));
-  if (finite) clear_non_finite(rows, lanes, operand.width);
+  if (clear) clear_non_finite(rows, lanes, operand.width);
   pair_rows(rows, operand.rows.from(first / kPair), lanes, operand.width);
 }
 
@@ -109,9 +111,9 @@ void Gradient::start(int index) {
   const auto load_panel = [&panel](const Strided& tensor, int width, Tile to) {
     int64_t offsets[kPanel];
     panel.offsets(tensor, offsets);
-    load_rows({tensor, offsets, panel.lanes, width}, to);
+    return load_rows({tensor, offsets, panel.lanes, width}, to);
   };
-  load_panel(problem_.q, q_.width, q_.rows.from(first));
+  const bool finite = load_panel(problem_.q, q_.width, q_.rows.from(first));
   load_panel(gradients_.out, dout_.width, dout_.rows.from(first));
   load_panel(problem_.out, dout_.width, rows_);
   for (int lane = 0; lane < panel.lanes; lane += kLanes) {
@@ -141,7 +143,7 @@ void Gradient::start(int index) {
     }
   }
 
-  make_operand(index, q_, true);
+  make_operand(index, q_, !finite);
   make_operand(index, dout_, false);
   fill(dq_.columns_of(index).data, int64_t{round_up(dq_.width, kLanes)} * kPanel, 0);
 }
@@ -150,15 +152,41 @@ void Gradient::load_block(const Stack& stack) {
   if (tile_rule_ != nullptr) tile_rule_->enter(keys_.slots);
   const int count = keys_.count();
   const Rows k = keys_.rows_of(problem_.k, stack, q_.width);
-  load_rows(k, k_);
-  pair_columns(k_, k_, count, q_.width);
-  load_rows(k, finite_k_);
-  clear_non_finite(finite_k_, count, q_.width);
+  if (load_rows(k, finite_k_)) {
+    k_operand_ = pair_columns(finite_k_, k_, count, q_.width);
+  } else {
+    clear_non_finite(finite_k_, count, q_.width);
+    load_rows(k, k_);
+    k_operand_ = pair_columns(k_, k_, count, q_.width);
+  }
   pair_rows(finite_k_, finite_k_, count, q_.width);
   load_rows(keys_.rows_of(problem_.v, stack, dout_.width), v_);
   pair_columns(v_, v_, count, dout_.width);
   fill(dk_.data, count * dk_.stride, 0);
   fill(dv_.data, count * dv_.stride, 0);
+}
+
+void Gradient::deliver_block(const Stack& stack, const KeySums& sums) {
+  if (sums.alone) {
+    Real scales[kBlock];
+    fill(scales, kBlock, static_cast<Real>(problem_.scale));
+    store_rows(dk_, keys_.rows_of(sums.k, stack, q_.width), scales);
+    store_rows(dv_, keys_.rows_of(sums.v, stack, dout_.width));
+  } else {
+    add_rows(dk_, keys_.rows_of(sums.k, stack, q_.width));
+    add_rows(dv_, keys_.rows_of(sums.v, stack, dout_.width));
+  }
+}
+
+void Gradient::deliver_zeros(const Stack& stack, const KeySums& sums, Span slots) {
+  if (!sums.alone) return;
+  for (int32_t slot = slots.begin; slot < slots.end; ++slot) {
+    const int32_t row = problem_.plan.key_row(stack.b, stack.head, slot);
+    const int64_t offsets[] = {sums.k.offset(stack.b, stack.kv_head, row),
+                               sums.v.offset(stack.b, stack.kv_head, row)};
+    store_rows(kZeros, {sums.k, offsets, 1, q_.width});
+    store_rows(kZeros, {sums.v, offsets + 1, 1, dout_.width});
+  }
 }
 
 void Gradient::meet_band(int first_panel, int panel_count, const Span* parts) {
@@ -197,7 +225,8 @@ void Gradient::meet_band(int first_panel, int panel_count, const Span* parts) {
 void Gradient::meet(int panel, const Meeting& m, Tile weights, Tile slopes) {
   const int lanes = m.panel.lanes;
   const int count = m.count();
-  multiply(by_rows(k_.from(m.first())), q_.columns_of(panel), weights, {count, lanes, q_.width});
+  multiply(by_rows(k_operand_.from(m.first())), q_.columns_of(panel), weights,
+           {count, lanes, q_.width});
   logits_.apply(m, weights);
   multiply(by_rows(v_.from(m.first())), dout_.columns_of(panel), slopes,
            {count, lanes, dout_.width});
@@ -236,14 +265,14 @@ void Gradient::meet(int panel, const Meeting& m, Tile weights, Tile slopes) {
                {q_.width, lanes, count});
 }
 
-void Gradient::finish(int index) {
+void Gradient::finish(int index, bool idle) {
   const Panel& panel = panels_[index];
   int64_t offsets[kPanel];
   Real scales[kPanel];
   panel.offsets(gradients_.q, offsets);
   fill(scales, kPanel, static_cast<Real>(problem_.scale));
-  transpose(dq_.columns_of(index), rows_, dq_.width, panel.lanes);
-  store_rows(rows_, {gradients_.q, offsets, panel.count, dq_.width}, scales);
+  if (!idle) transpose(dq_.columns_of(index), rows_, dq_.width, panel.lanes);
+  store_rows(idle ? kZeros : rows_, {gradients_.q, offsets, panel.count, dq_.width}, scales);
 }
 
 }  // namespace attention_grid::cpu::AG_TARGET

@@ -9,6 +9,7 @@ namespace attention_grid::cpu::AG_TARGET {
 struct KeySums {
   Strided k;  ///< Of Real, with a row for each key.
   Strided v;
+  bool alone;   ///< Set for the only run: k and v are then the gradients, which it overwrites.
   Real* bins;   ///< [head in the group][2R + 1], or null.
   Real* sinks;  ///< [head in the group], or null.
 };
@@ -74,11 +75,13 @@ class Gradient {
   };
 
   void start(int panel);
-  void make_operand(int panel, const Operand& operand, bool finite);
+  void make_operand(int panel, const Operand& operand, bool clear);
   void load_block(const Stack& stack);
+  void deliver_block(const Stack& stack, const KeySums& sums);
+  void deliver_zeros(const Stack& stack, const KeySums& sums, Span slots);
   void meet_band(int first_panel, int panel_count, const Span* parts);
   void meet(int panel, const Meeting& meeting, Tile weights, Tile slopes);
-  void finish(int panel);
+  void finish(int panel, bool idle);
 
   const Problem& problem_;
   const Gradients& gradients_;
@@ -102,6 +105,7 @@ class Gradient {
   Tile paired_slopes_;
   Tile rows_;
   Real* bins_;
+  Tile k_operand_ = {};
   Keys keys_;
 };
 

@@ -48,6 +48,8 @@ struct Reach {
   Span near;
   Span fixed;
 
+  AG_INLINE bool empty() const { return near.empty() && fixed.empty(); }
+
   AG_INLINE void include(const Reach& other) {
     near = hull(near, other.near);
     fixed = hull(fixed, other.fixed);

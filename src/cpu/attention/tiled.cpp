@@ -29,8 +29,8 @@ void Tiled::load_block(Keys& keys, const Stack& stack) {
   if (rule_ != nullptr) rule_->enter(keys.slots);
   load_rows(keys.rows_of(problem_.k, stack, problem_.width), k_);
   pair_columns(k_, k_, keys.count(), width_);
-  load_rows(keys.rows_of(problem_.v, stack, problem_.value_width), v_);
-  non_finite_ = clear_non_finite(v_, keys.count(), value_width_);
+  non_finite_ = !load_rows(keys.rows_of(problem_.v, stack, problem_.value_width), v_);
+  if (non_finite_) clear_non_finite(v_, keys.count(), value_width_);
   pair_rows(v_, v_, keys.count(), value_width_);
 }
 

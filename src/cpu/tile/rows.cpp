@@ -1,9 +1,15 @@
 #include "cpu/tile/rows.h"
 
+#include "attention/problem.h"
 #include "cpu/simd/elements.h"
 
 namespace attention_grid::cpu::AG_TARGET {
 namespace {
+
+/// All 0 for finite x, and those of a NaN otherwise.
+AG_INLINE Ints non_finite_bits(Vec x) {
+  return bit_cast<Ints>(x - x);  // NOLINT(misc-redundant-expression)
+}
 
 /// Visits the rows a vector at a time: `whole(row, column, pointer)` where the elements lie side by
 /// side, and else `part(row, column, count, at)`, in which at(i) is the element of lane i.
@@ -30,18 +36,28 @@ AG_INLINE void for_each_vector(const Rows& rows, const auto& whole, const auto& 
   }
 }
 
+Real zero_row[kMaxWidth] = {};
+
 }  // namespace
 
-void load_rows(const Rows& rows, Tile to) {
+const Tile kZeros = {zero_row, 0};
+
+__attribute__((flatten)) bool load_rows(const Rows& rows, Tile to) {
+  Ints seen = {};
+  const auto put = [&seen, to](int row, int c, Vec x) {
+    seen |= non_finite_bits(x);
+    store(to[row] + c, x);
+  };
   with_element(rows.tensor.dtype, [&]<class Element>(Element*) {
     for_each_vector<Element>(
-        rows, [to](int row, int c, const Element* from) { store(to[row] + c, read(from)); },
-        [to](int row, int c, int count, const auto& at) {
+        rows, [put](int row, int c, const Element* from) { put(row, c, read(from)); },
+        [put](int row, int c, int count, const auto& at) {
           Element lanes[kLanes] = {};
           for (int lane = 0; lane < count; ++lane) lanes[lane] = at(lane);
-          store(to[row] + c, read(lanes));
+          put(row, c, read(lanes));
         });
   });
+  return !any(seen);
 }
 
 void store_rows(Tile from, const Rows& rows, const Real* factors) {
@@ -81,14 +97,10 @@ void transpose(Tile from, Tile to, int rows, int columns) {
 }
 
 bool clear_non_finite(Tile tile, int rows, int columns) {
-  // x - x is 0 for finite x, and NaN otherwise.
   Ints seen = {};
   for (int row = 0; row < rows; ++row) {
 #pragma GCC unroll 4
-    for (int c = 0; c < columns; c += kLanes) {
-      const Vec x = load(tile[row] + c);
-      seen |= bit_cast<Ints>(x - x);  // NOLINT(misc-redundant-expression)
-    }
+    for (int c = 0; c < columns; c += kLanes) seen |= non_finite_bits(load(tile[row] + c));
   }
   if (!any(seen)) return false;
   for (int row = 0; row < rows; ++row) {

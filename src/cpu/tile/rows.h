@@ -15,8 +15,11 @@ struct Rows {
   const int32_t* columns = nullptr;  ///< If given, the columns in place of a run of them.
 };
 
-/// Fills each row up to a whole vector with zeros.
-void load_rows(const Rows& rows, Tile to);
+/// Any number of rows of zeros, to be read only.
+extern const Tile kZeros;
+
+/// Fills each row up to a whole vector with zeros. Returns whether all elements are finite.
+bool load_rows(const Rows& rows, Tile to);
 
 /// Multiplies row i by factors[i], if given.
 void store_rows(Tile from, const Rows& rows, const Real* factors = nullptr);
