@@ -21,6 +21,7 @@ endif()
 find_package(Threads REQUIRED)
 
 add_library(attention_grid STATIC
+  src/aft/aft.cpp
   src/attention/attention.cpp
   src/attention/validate.cpp
   src/core/call.cpp

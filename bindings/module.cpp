@@ -3,6 +3,7 @@
 NB_MODULE(_native, module) {
   using namespace attention_grid::python;
   module.attr("__version__") = ATTENTION_GRID_VERSION;
+  bind_aft(module);
   bind_attention(module);
   bind_machine(module);
   bind_pattern(module);

@@ -12,6 +12,13 @@ from ._native import use_isa as use_isa
 if TYPE_CHECKING:
     from . import integrations as integrations
     from . import patterns as patterns
+    from .layers.aft import AFTAttention as AFTAttention
+    from .layers.aft import AFTConv1d as AFTConv1d
+    from .layers.aft import AFTConv2d as AFTConv2d
+    from .layers.aft import AFTFull as AFTFull
+    from .layers.aft import AFTLocal as AFTLocal
+    from .layers.aft import AFTSimple as AFTSimple
+    from .layers.aft import AFTState as AFTState
     from .layers.base import AbstractAttention as AbstractAttention
     from .layers.base import ProjectedAttention as ProjectedAttention
     from .layers.cache import KVCache as KVCache
@@ -26,6 +33,9 @@ if TYPE_CHECKING:
     from .layers.plain import MultiQueryAttention as MultiQueryAttention
     from .layers.plain import SelfAttention as SelfAttention
     from .layers.rotary import Rotary as Rotary
+    from .ops.aft import aft as aft
+    from .ops.aft import aft_conv as aft_conv
+    from .ops.aft import aft_decode as aft_decode
     from .ops.attention import attention as attention
     from .ops.buckets import lsh_buckets as lsh_buckets
     from .ops.rotary import rotary_embedding as rotary_embedding
@@ -38,6 +48,16 @@ if TYPE_CHECKING:
 # These load on first use, so that importing the package imports no framework.
 _SUBMODULES = ("integrations", "ops", "patterns")
 _HOMES = {
+    "AFTAttention": "layers.aft",
+    "AFTConv1d": "layers.aft",
+    "AFTConv2d": "layers.aft",
+    "AFTFull": "layers.aft",
+    "AFTLocal": "layers.aft",
+    "AFTSimple": "layers.aft",
+    "AFTState": "layers.aft",
+    "aft": "ops.aft",
+    "aft_conv": "ops.aft",
+    "aft_decode": "ops.aft",
     "AbstractAttention": "layers.base",
     "CrossAttention": "layers.cross",
     "DilatedAttention": "layers.dilated",

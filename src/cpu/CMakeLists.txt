@@ -14,11 +14,24 @@ set(kernel_sources
   attention/softmax.cpp
   attention/tiled.cpp)
 
+set(aft_sources
+  aft/backward.cpp
+  aft/decode.cpp
+  aft/forward.cpp
+  aft/gather.cpp
+  aft/kernel_mixer.cpp
+  aft/mixer.cpp
+  aft/slabs.cpp
+  aft/tiling.cpp)
+
 # Compiles the kernels into the namespace `name`, with arithmetic in `real` and the given flags.
 # They are optimised in every build type, so that nothing shared is left out of line.
 function(add_kernel_target name real)
   set(target attention_grid_${name})
   add_library(${target} OBJECT ${kernel_sources})
+  if(NOT name MATCHES "bf16")
+    target_sources(${target} PRIVATE ${aft_sources})
+  endif()
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
   target_compile_definitions(${target} PRIVATE AG_TARGET=${name} AG_REAL=${real}
     $<$<STREQUAL:${real},double>:AG_DOUBLE>)

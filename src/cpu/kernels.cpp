@@ -1,6 +1,7 @@
 // Compiled once for each target.
 #include "cpu/kernels.h"
 
+#include "cpu/aft/entry.h"
 #include "cpu/attention/entry.h"
 #include "cpu/rotary/rotate.h"
 #include "cpu/tile/product.h"
@@ -28,7 +29,7 @@ double read_probe(const void* data, int64_t count) {
 
 }  // namespace
 
-extern const Kernels kernels = {attention, attention_backward, rotate, multiply_add_probe,
-                                read_probe};
+extern const Kernels kernels = {aft::kKernels, attention,          attention_backward,
+                                rotate,        multiply_add_probe, read_probe};
 
 }  // namespace attention_grid::cpu::AG_TARGET

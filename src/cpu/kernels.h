@@ -1,6 +1,7 @@
 // The entry points of one compiled copy of the kernels, and the choice among the copies.
 #pragma once
 
+#include "aft/backends.h"
 #include "attention/problem.h"
 #include "core/call.h"
 #include "rotary/rotation.h"
@@ -8,6 +9,7 @@
 namespace attention_grid::cpu {
 
 struct Kernels {
+  const AftKernels* aft;  ///< Null where products take pairs of bf16.
   void (*attention)(const Problem&, Call&);
   void (*attention_backward)(const Problem&, const Gradients&, Call&);
   void (*rotate)(const Rotation&, Call&);

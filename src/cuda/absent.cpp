@@ -1,6 +1,7 @@
 // Stands in for the CUDA back end in a build without it.
 #include <stdexcept>
 
+#include "aft/backends.h"
 #include "attention_grid/machine.h"
 #include "cuda/backend.h"
 #include "portable/ops.h"
@@ -22,6 +23,7 @@ namespace {
 
 void* allocate(std::size_t /*bytes*/, Device /*device*/, void* /*stream*/) { refuse(); }
 void release(void* /*block*/, Device /*device*/, void* /*stream*/) noexcept {}
+const AftKernels& aft_kernels() { refuse(); }
 const PortableOps& portable_ops() { refuse(); }
 void attention(const Problem& /*problem*/, Call& /*call*/) { refuse(); }
 void attention_backward(const Problem& /*problem*/, const Gradients& /*gradients*/,

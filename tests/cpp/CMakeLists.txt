@@ -3,6 +3,7 @@ find_package(GTest REQUIRED)
 # The tests that every back end must pass. Link them with a build of the library and with
 # definitions of support/device.h.
 add_library(attention_grid_suite OBJECT
+  aft_test.cpp
   attention_test.cpp
   plan_test.cpp
   rotary_test.cpp

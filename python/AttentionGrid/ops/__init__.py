@@ -1,5 +1,5 @@
 """The C++ ops as PyTorch operators. Importing this package registers all of them."""
 
-from . import attention, buckets, rotary, tokens
+from . import aft, attention, buckets, rotary, tokens
 
-__all__ = ["attention", "buckets", "rotary", "tokens"]
+__all__ = ["aft", "attention", "buckets", "rotary", "tokens"]

@@ -1,0 +1,125 @@
+"""AFT-conv, on sequences and on images."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from ...ops.aft import aft_conv, aft_decode
+from ..base import AbstractAttention, without_padding
+from ..checks import check_count, check_divides, check_flags, check_tokens
+from .state import AFTState
+
+
+class AFTConv(nn.Module):
+    """The projections, with one key for each head, and a kernel that is standardised by head."""
+
+    def __init__(self, d_model: int, heads: int, sizes: tuple[int, ...], bias: bool) -> None:
+        super().__init__()
+        check_divides(self, "heads", heads, "d_model", d_model)
+        self.d_model = d_model
+        self.heads = heads
+        self.query = nn.Linear(d_model, d_model, bias)
+        self.key = nn.Linear(d_model, heads, bias)
+        self.value = nn.Linear(d_model, d_model, bias)
+        self.output = nn.Linear(d_model, d_model)
+        self.weight = nn.Parameter(torch.randn(heads, *sizes))
+        self.gamma = nn.Parameter(torch.zeros(heads))
+        self.beta = nn.Parameter(torch.zeros(heads))
+
+    def kernel(self) -> Tensor:
+        """gamma * (weight - mean) / sqrt(variance + 1e-5) + beta, by head."""
+        taps = self.weight.flatten(1)
+        standard = nn.functional.layer_norm(taps, taps.shape[1:])
+        return (self.gamma[:, None] * standard + self.beta[:, None]).view_as(self.weight)
+
+    def project(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        x = without_padding(x, mask)
+        return self.query(x), self.key(x), self.value(x)
+
+    def check_size(self, size: int, centred: bool) -> int:
+        if check_count(self, "kernel_size", size) % 2 == 0 and centred:
+            raise ValueError(
+                f"{type(self).__name__}: kernel_size is {size}; expected an odd number"
+            )
+        return size
+
+    def extra_repr(self) -> str:
+        return f"heads={self.heads}, kernel_size={tuple(self.weight.shape[1:])}"
+
+
+class AFTConv1d(AFTConv, AbstractAttention):
+    """AFT-conv on [B, T, C]. The kernel is centred on a token, or if `causal` ends at it."""
+
+    def __init__(
+        self, d_model: int, heads: int, kernel_size: int, causal: bool = False, bias: bool = True
+    ) -> None:
+        super().__init__(d_model, heads, (self.check_size(kernel_size, not causal),), bias)
+        self.causal = causal
+
+    def new_cache(self, capacity: int | None = None) -> AFTState:
+        """Its size does not depend on `capacity`."""
+        return AFTState()
+
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, *, cache: AFTState | None = None
+    ) -> Tensor:
+        check_tokens(self, "x", x, self.d_model)
+        check_flags(self, "mask", mask, x.shape[0], x.shape[1])
+        q, k, v = self.project(x, mask)
+        if cache is None:
+            out = aft_conv(q, k, v, self.kernel(), causal=self.causal, key_mask=mask)
+        elif self.causal:
+            out = self._decode(q, k, v, mask, cache)
+        else:
+            raise ValueError("AFTConv1d: got a cache; expected causal=True for one")
+        return without_padding(self.output(out), mask)
+
+    def _decode(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, cache: AFTState
+    ) -> Tensor:
+        """Each head as a sequence of AFT-local, whose band is the head's kernel."""
+        batch, length, heads = k.shape
+
+        def split(x: Tensor) -> Tensor:
+            return x.unflatten(2, (heads, -1)).transpose(1, 2).flatten(0, 1)
+
+        def join(x: Tensor) -> Tensor:
+            return x.unflatten(0, (batch, heads)).transpose(1, 2).flatten(2)
+
+        kernel = self.kernel()
+        band = pad(kernel, (0, kernel.shape[1] - 1)).repeat(batch, 1)
+        out, state = aft_decode(
+            split(q),
+            split(k).expand(-1, -1, self.d_model // heads),
+            split(v),
+            None if cache.tensor is None else split(cache.tensor),
+            band=band[:, None],
+            key_mask=None if mask is None else mask.repeat_interleave(heads, 0),
+        )
+        cache.advance(join(state), length, mask)
+        return join(out)
+
+
+class AFTConv2d(AFTConv):
+    """AFT-conv on [B, Y, X, C], with a kernel of one odd size or of a pair (along Y, along X)."""
+
+    def __init__(
+        self, d_model: int, heads: int, kernel_size: int | tuple[int, int], bias: bool = True
+    ) -> None:
+        down, across = kernel_size if isinstance(kernel_size, tuple | list) else [kernel_size] * 2
+        sizes = self.check_size(down, True), self.check_size(across, True)
+        super().__init__(d_model, heads, sizes, bias)
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        """`mask` is boolean [B, Y, X], False for padding."""
+        if x.ndim != 4 or x.shape[3] != self.d_model:
+            raise ValueError(
+                f"AFTConv2d: x has shape {list(x.shape)}; expected [B, Y, X, {self.d_model}]"
+            )
+        if mask is not None and (mask.dtype is not torch.bool or mask.shape != x.shape[:3]):
+            raise ValueError(
+                f"AFTConv2d: mask is {mask.dtype} of shape {list(mask.shape)}; "
+                f"expected torch.bool of shape {list(x.shape[:3])}"
+            )
+        out = aft_conv(*self.project(x, mask), self.kernel(), key_mask=mask)
+        return without_padding(self.output(out), mask)

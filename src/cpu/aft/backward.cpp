@@ -1,0 +1,226 @@
+// The keys are the targets here, and the queries the sources: see aft/formulas.h.
+#include "cpu/aft/entry.h"
+#include "cpu/aft/gather.h"
+#include "cpu/aft/slabs.h"
+
+namespace attention_grid::cpu::AG_TARGET::aft {
+namespace {
+
+class Queries {
+ public:
+  struct Row {
+    static constexpr bool hidden = false;
+    const Real* q;
+    const Real* out;
+    const Real* grad;
+    const Real* top;
+    const Real* sum;
+
+    AG_INLINE Vec logit(int c) const { return -load(top + c); }
+    AG_INLINE AftQueryTerms<Vec> all_terms(int c, const Exponential& exp) const {
+      return aft_query_terms(load(q + c), load(out + c), load(grad + c), load(sum + c), exp);
+    }
+    AG_INLINE Terms terms(int c, const Exponential& exp) const {
+      const AftQueryTerms<Vec> all = all_terms(c, exp);
+      return {all.x, all.y};
+    }
+  };
+
+  Queries(Arena& arena, const Tiling& tiling, const AftResults& gradients)
+      : q_(arena, tiling, tiling.p.q),
+        out_(arena, tiling, tiling.p.out),
+        grad_(arena, tiling, gradients.out),
+        top_(arena, tiling, tiling.p.top),
+        sum_(arena, tiling, tiling.p.sum),
+        dq_(arena, tiling, gradients.q) {}
+
+  void read(Block block, Tokens tokens) {
+    q_.read(block, tokens);
+    out_.read(block, tokens);
+    grad_.read(block, tokens);
+    top_.read(block, tokens);
+    sum_.read(block, tokens);
+  }
+
+  AG_INLINE Row row(int i) const {
+    return {q_.tile[i], out_.tile[i], grad_.tile[i], top_.tile[i], sum_.tile[i]};
+  }
+
+  /// Also writes the gradient of q.
+  AG_INLINE void summarise(Block block, Tokens tokens, const auto& add) {
+    const Exponential exp;
+    dq_.open(block, tokens);
+    for (int i = 0; i < tokens.count(); ++i) {
+      const Row query = row(i);
+      Real* const dq = dq_.tile[i];
+      for (int c = 0; c < block.channels; c += kLanes) {
+        const AftQueryTerms<Vec> all = query.all_terms(c, exp);
+        add(query, c, Terms{all.x, all.y});
+        store(dq + c, all.dq);
+      }
+    }
+    dq_.commit();
+  }
+
+ private:
+  Port q_;
+  Port out_;
+  Port grad_;
+  Port top_;
+  Port sum_;
+  Port dq_;
+};
+
+template <class Mixer>
+class Worker {
+ public:
+  Worker(Arena& arena, const Tiling& tiling, const AftResults& gradients, const Slabs& slabs)
+      : gatherer(arena, tiling, Queries(arena, tiling, gradients)),
+        tiling_(tiling),
+        slabs_(slabs),
+        mixer_(arena, tiling),
+        k_(arena, tiling, tiling.p.k, tiling.p.head_width),
+        v_(arena, tiling, tiling.p.v),
+        dk_(arena, tiling, gradients.k, tiling.p.head_width),
+        dv_(arena, tiling, gradients.v) {}
+
+  void run(int64_t task, const Carries& carries) {
+    const Tokens targets = tiling_.targets_of(task);
+    slab_ = slabs_.of(task);
+    int32_t first = -1;
+    tiling_.for_blocks(task, [&](Block block) {
+      const bool other_weights = tiling_.p.form == AftForm::kernel && block.first != first;
+      if (slab_ && first >= 0 && other_weights) mixer_.flush(slab_);
+      first = block.first;
+      const Run sums = gatherer.gather(block, targets, carries, mixer_);
+      finish(block, sums);
+      if (slab_) mixer_.correlate(block, gatherer.near, sums);
+    });
+    if (slab_) mixer_.flush(slab_);
+  }
+
+  Gatherer<Queries> gatherer;
+
+ private:
+  /// Writes dk and dv. For the gradient of the weights, it leaves in place of a key's sums the
+  /// factors of x and y in each of its pairs.
+  void finish(Block block, Run sums) {
+    const Tokens targets = sums.tokens;
+    k_.read(block, targets);
+    v_.read(block, targets);
+    dk_.open(block, targets);
+    dv_.open(block, targets);
+    const Exponential exp;
+    const int width = tiling_.width;
+    const bool correlates = static_cast<bool>(slab_);
+    const Real* const top = gatherer.top;
+    Ints trusted = ~Ints{};
+    for (int i = 0; i < targets.count(); ++i) {
+      const Real* const k = k_.tile[i];
+      const Real* const v = v_.tile[i];
+      Real* const dk = dk_.tile[i];
+      Real* const dv = dv_.tile[i];
+      Real* const row = sums.tile[i];
+      if (tiling_.p.hides(block.b, targets.begin + i)) {
+        fill(dk, block.channels, 0);
+        fill(dv, block.channels, 0);
+        if (correlates) fill(row, 2 * width, 0);
+        continue;
+      }
+      for (int c = 0; c < block.channels; c += kLanes) {
+        const Vec rise = load(k + c) + load(top + c);
+        const Vec factor = rise > kMostRise ? splat(kInfinity) : exp(rise);
+        const Vec value = load(v + c);
+        const Vec x = load(row + c);
+        const Vec key = factor * fma(value, x, -load(row + width + c));
+        trusted &= is_finite(key);
+        store(dk + c, key);
+        store(dv + c, factor * x);
+        if (!correlates) continue;
+        store(row + c, factor * value);
+        store(row + width + c, -factor);
+      }
+    }
+    if (any(~trusted)) repair(block, sums);
+    dk_.commit();
+    dv_.commit();
+  }
+
+  __attribute__((noinline)) void repair(Block block, Run sums) {
+    for (int i = 0; i < sums.tokens.count(); ++i) {
+      for (int c = 0; c < block.channels; c += kLanes) {
+        if (!any(~is_finite(load(dk_.tile[i] + c)))) continue;
+        exact(block, c, i, sums.tokens.begin + i);
+        if (!slab_) continue;
+        store(sums.tile[i] + c, Vec{});
+        store(sums.tile[i] + tiling_.width + c, Vec{});
+      }
+    }
+  }
+
+  /// With an exponential for each pair of key `j`, which is row `i`.
+  void exact(Block block, int c, int i, int32_t j) {
+    const AftProblem& p = tiling_.p;
+    const Exponential exp;
+    const Tokens window = gatherer.near.tokens;
+    const Vec k = load(k_.tile[i] + c);
+    const Vec v = load(v_.tile[i] + c);
+    Vec dk = {};
+    Vec dv = {};
+    const auto add = [&](Ints hidden, Vec logit, Vec x, Vec y) {
+      const Vec share = exp(logit);
+      const Vec pair = hidden ? Vec{} : share * fma(v, x, -y);
+      dv += hidden ? Vec{} : share * x;
+      dk += pair;
+      return pair;
+    };
+    const Sums& far = gatherer.far[c / kLanes];
+    add((far.x == 0) & (far.y == 0), k + far.top, far.x, far.y);
+    for (int32_t t = greater(window.begin, p.causal ? j : 0); t < window.end; ++t) {
+      const Queries::Row query = gatherer.sources.row(t - window.begin);
+      const Terms terms = query.terms(c, exp);
+      const Vec w = weights_of(p, block, c, t, j);
+      const Vec pair = add((w == -kInfinity) | (load(query.sum + c) == 0), (k + w) + query.logit(c),
+                           terms.x, terms.y);
+      if (slab_) add_to_slab(block, c, p.place(t, j), pair);
+    }
+    store(dk_.tile[i] + c, dk);
+    store(dv_.tile[i] + c, dv);
+  }
+
+  void add_to_slab(Block block, int c, AftPlace place, Vec pair) const {
+    if (!place.near) return;
+    Real* first = slab_.at<Real>(block.b, 0, place.row, place.column);
+    if (tiling_.p.form != AftForm::kernel) {
+      *first += sum_lanes(pair);
+      return;
+    }
+    for (int lane = 0; lane < lesser(kLanes, block.channels - c); ++lane) {
+      first[(block.first + c + lane) / tiling_.p.head_width * slab_.head] += pair[lane];
+    }
+  }
+
+  const Tiling& tiling_;
+  const Slabs& slabs_;
+  Strided slab_;
+  Mixer mixer_;
+  Port k_;
+  Port v_;
+  Port dk_;
+  Port dv_;
+};
+
+}  // namespace
+
+void backward(const AftProblem& p, const AftResults& gradients, Call& call) {
+  const Tiling tiling(p, true);
+  const Slabs slabs(tiling, gradients.weights, call);
+  if (p.form == AftForm::kernel) {
+    run_pass<Worker<KernelMixer>>(tiling, call, gradients, slabs);
+  } else {
+    run_pass<Worker<BandMixer>>(tiling, call, gradients, slabs);
+  }
+  slabs.reduce(call);
+}
+
+}  // namespace attention_grid::cpu::AG_TARGET::aft

@@ -1,0 +1,144 @@
+#include "cpu/aft/mixer.h"
+
+namespace attention_grid::cpu::AG_TARGET::aft {
+namespace {
+
+/// Adds `taps` neighbouring sources, each times its row of weights, to one target.
+AG_INLINE void convolve(Tile weights, Tile sources, int taps, int width, Real* target) {
+  for (int c = 0; c < width; c += kVectors * kLanes) {
+    Vec x[kVectors];
+    Vec y[kVectors];
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) {
+      x[v] = load(target + c + v * kLanes);
+      y[v] = load(target + width + c + v * kLanes);
+    }
+    const Real* w = weights.data + c;
+    const Real* from = sources.data + c;
+    for (int tap = 0; tap < taps; ++tap, w += weights.stride, from += sources.stride) {
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) {
+        const Vec factor = in_register(load(w + v * kLanes));
+        x[v] = fma(factor, load(from + v * kLanes), x[v]);
+        y[v] = fma(factor, load(from + width + v * kLanes), y[v]);
+      }
+    }
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) {
+      store(target + c + v * kLanes, x[v]);
+      store(target + width + c + v * kLanes, y[v]);
+    }
+  }
+}
+
+/// Adds the products of `count` rows of `a` and `b`, both halves, to one tap.
+AG_INLINE void add_products(Tile a, Tile b, int count, int width, Real* tap) {
+  for (int c = 0; c < width; c += kVectors * kLanes) {
+    Vec x[kVectors] = {};
+    Vec y[kVectors] = {};
+    const Real* left = a.data + c;
+    const Real* right = b.data + c;
+    for (int row = 0; row < count; ++row, left += a.stride, right += b.stride) {
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) {
+        x[v] = fma(load(left + v * kLanes), load(right + v * kLanes), x[v]);
+        y[v] = fma(load(left + width + v * kLanes), load(right + width + v * kLanes), y[v]);
+      }
+    }
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) {
+      store(tap + c + v * kLanes, load(tap + c + v * kLanes) + (x[v] + y[v]));
+    }
+  }
+}
+
+}  // namespace
+
+KernelMixer::KernelMixer(Arena& arena, const Tiling& tiling)
+    : tiling_(tiling),
+      across_(tiling.p.left + tiling.p.right + 1),
+      taps_(int64_t{across_} * (2 * tiling.p.lines + 1)),
+      weights_(arena.tile(taps_, tiling.width)),
+      gradient_(arena.tile(tiling.backward ? taps_ : 0, tiling.width)) {}
+
+/// Calls `body(tap, first channel, element of kernel)` for each tap of each head of the block.
+AG_INLINE void KernelMixer::for_taps(const Strided& kernel, const auto& body) const {
+  const AftProblem& p = tiling_.p;
+  const int sign = tiling_.backward ? -1 : 1;
+  for (int64_t tap = 0; tap < taps_; ++tap) {
+    Real* at = kernel.at<Real>(0, block_.first / p.head_width,
+                               p.weight_extents.rows / 2 + sign * (tap / across_ - p.lines),
+                               p.origin + sign * (tap % across_ - tiling_.reach.before));
+    for (int c = 0; c < block_.channels; c += p.head_width, at += kernel.head) body(tap, c, *at);
+  }
+}
+
+/// Calls `body(sources, targets, shift, first tap)` for each pair of lines within the kernel.
+AG_INLINE void KernelMixer::for_lines(Run sources, Run targets, const auto& body) const {
+  const AftProblem& p = tiling_.p;
+  for (int32_t i = targets.tokens.begin / p.line * p.line; i < targets.tokens.end; i += p.line) {
+    for (int32_t down = -p.lines; down <= p.lines; ++down) {
+      const int32_t j = i + down * p.line;
+      if (j < 0 || j >= p.length) continue;
+      body(sources.within({j, j + p.line}), targets.within({i, i + p.line}), j - i,
+           int64_t{down + p.lines} * across_);
+    }
+  }
+}
+
+void KernelMixer::mix(Block block, Run sources, Run sums, const Real* base) {
+  const AftProblem& p = tiling_.p;
+  const int width = tiling_.width;
+  if (block.first != block_.first) {
+    block_ = block;
+    fill(weights_.data, taps_ * weights_.stride, 0);
+    for_taps(p.weights, [&](int64_t tap, int first, Real w) {
+      for (int c = first; c < first + p.head_width; ++c) weights_[tap][c] = w;
+    });
+    exponentiate(weights_.data, taps_ * weights_.stride);
+  }
+
+  // The lines above and below the kernel, then the ends of each line within it.
+  const int32_t above = p.line == p.length ? p.length : p.lines * p.line;
+  add_far(sources, sums, 2 * width, {above, above}, p.line, 0, base);
+  const AftReach reach = tiling_.reach;
+  for_lines(sources, sums, [&](Run from, Run to, int32_t shift, int64_t tap) {
+    add_far(from, to, 2 * width, reach, 1, shift, nullptr);
+    for (int32_t i = to.tokens.begin; i < to.tokens.end; ++i) {
+      const Tokens whole = reach.around({i + shift, i + shift + 1});
+      const Run near = from.within(whole);
+      convolve(weights_.from(tap + near.tokens.begin - whole.begin), near.tile, near.tokens.count(),
+               width, to[i]);
+    }
+  });
+}
+
+void KernelMixer::correlate(Block /*block*/, Run sources, Run factors) {
+  if (!correlating_) fill(gradient_.data, taps_ * gradient_.stride, 0);
+  correlating_ = true;
+  // All taps pass over a few targets at a time, which stay in the first-level cache.
+  constexpr int32_t kTargets = 16;
+  for_lines(sources, factors, [&](Run from, Run to, int32_t shift, int64_t first_tap) {
+    for (int32_t i = to.tokens.begin; i < to.tokens.end; i += kTargets) {
+      const Tokens some = to.tokens.within({i, i + kTargets});
+      for (int32_t tap = 0; tap < across_; ++tap) {
+        const int32_t offset = shift + tap - tiling_.reach.before;
+        const Tokens near = from.tokens.within({some.begin + offset, some.end + offset});
+        if (near.count() <= 0) continue;
+        add_products(from.within(near).tile, {to[near.begin - offset], to.tile.stride},
+                     near.count(), tiling_.width, gradient_[first_tap + tap]);
+      }
+    }
+  });
+}
+
+void KernelMixer::flush(const Strided& slab) {
+  correlating_ = false;
+  for_taps(slab, [&](int64_t tap, int first, Real& to) {
+    Real total = 0;
+    for (int c = first; c < first + tiling_.p.head_width; ++c) total += gradient_[tap][c];
+    to += weight_gradient(weights_[tap][first], total);
+  });
+}
+
+}  // namespace attention_grid::cpu::AG_TARGET::aft
