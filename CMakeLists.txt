@@ -23,11 +23,14 @@ find_package(Threads REQUIRED)
 add_library(attention_grid STATIC
   src/aft/aft.cpp
   src/attention/attention.cpp
+  src/attention/passes.cpp
   src/attention/validate.cpp
   src/core/call.cpp
   src/core/check.cpp
   src/core/thread_pool.cpp
   src/core/view.cpp
+  src/merge/merge.cpp
+  src/plan/inspect.cpp
   src/plan/pattern.cpp
   src/plan/planner.cpp
   src/plan/recipe.cpp

@@ -62,4 +62,9 @@ void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs,
 void attention_backward(const AttentionInputs& inputs, const AttentionOutputs& outputs,
                         const AttentionGradients& gradients, const Context& context = {});
 
+/// Writes the probabilities before dropout to `weights`, an accumulator [B, H, Nq, Nk]. It is meant
+/// for inspection, and ignores `v`, `dropout` and `seed`.
+void attention_weights(const AttentionInputs& inputs, const View& weights,
+                       const Context& context = {});
+
 }  // namespace attention_grid

@@ -14,6 +14,7 @@ struct AttentionPart {
   View lse;  ///< [B, H, N] in accumulator_dtype(out.dtype); -inf marks a row that saw nothing.
 };
 
+/// The `lse` of `merged` may be left out. No result may share memory with a part.
 void merge_attention(std::span<const AttentionPart> parts, const AttentionPart& merged,
                      const Context& context = {});
 

@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "attention_grid/context.h"
 #include "attention_grid/view.h"
 
 namespace attention_grid {
@@ -51,6 +52,15 @@ class Pattern {
 
 Pattern operator&(const Pattern& a, const Pattern& b);
 Pattern operator|(const Pattern& a, const Pattern& b);
+
+/// Writes `visible` [B, H, Nq, Nk], with query row r at position r + Nk - Nq. As a boolean it says
+/// whether each pair is visible; as f32 or f64, how many branches hold it.
+void to_dense(const Pattern& pattern, const View& visible, const Context& context = {});
+
+/// The share of all pairs that are visible, or 0 if there are none. The pattern's tensors must be
+/// on the CPU. It counts from the plan, so a structured pattern of one branch takes linear time.
+double density(const Pattern& pattern, std::int64_t queries, std::int64_t keys,
+               std::int64_t batch = 1, std::int64_t heads = 1, const Context& context = {});
 
 /// The query in row r, at position i, sees key j when ...
 ///

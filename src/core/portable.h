@@ -101,6 +101,8 @@ struct Extents {
   int64_t heads = 1;
   int64_t rows = 1;
   int64_t columns = 1;
+
+  AG_INLINE int64_t row_count() const { return batch * heads * rows; }
 };
 
 }  // namespace attention_grid

@@ -25,6 +25,7 @@ void* allocate(std::size_t /*bytes*/, Device /*device*/, void* /*stream*/) { ref
 void release(void* /*block*/, Device /*device*/, void* /*stream*/) noexcept {}
 const AftKernels& aft_kernels() { refuse(); }
 const PortableOps& portable_ops() { refuse(); }
+double stats_unit(const Problem& /*problem*/) { refuse(); }
 void attention(const Problem& /*problem*/, Call& /*call*/) { refuse(); }
 void attention_backward(const Problem& /*problem*/, const Gradients& /*gradients*/,
                         Call& /*call*/) {

@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "cuda/backend.h"
+#include "cuda/common/softmax.h"
 #include "cuda/hopper.h"
 #include "cuda/runtime.h"
 
@@ -34,5 +35,7 @@ void attention_backward(const Problem& problem, const Gradients& gradients, Call
   }
   throw std::runtime_error("attention_backward: no CUDA kernel serves this problem");
 }
+
+double stats_unit(const Problem& problem) { return scoring_of(problem).unit; }
 
 }  // namespace attention_grid::cuda

@@ -15,4 +15,7 @@ void release(void* block, Device device, void* stream) noexcept;
 void attention(const Problem& problem, Call& call);
 void attention_backward(const Problem& problem, const Gradients& gradients, Call& call);
 
+/// What a row's top in `stats` is multiplied by to give a natural logit.
+double stats_unit(const Problem& problem);
+
 }  // namespace attention_grid::cuda

@@ -55,6 +55,15 @@ Plan Planner::plan(int pass, Call& call) const {
   return portable_ops(call.device()).build(recipe, call);
 }
 
+Plan Planner::write_dense(const Strided& target, Call& call) const {
+  const Plan positions = band(call);
+  for (int pass = 0; pass < passes(); ++pass) {
+    portable_ops(call.device())
+        .write_dense({positions, definition(pass), target, scores_, pass == 0}, call);
+  }
+  return positions;
+}
+
 Expression Planner::definition(int pass) const {
   const Rule everything{Rule::Kind::band, band_.keys, {kMaxLength, kMaxLength}, {}, {}};
   Expression expression;

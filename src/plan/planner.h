@@ -20,11 +20,15 @@ class Planner {
   /// For scores with at least one query. The plan's tables belong to `call`.
   Plan plan(int pass, Call& call) const;
 
-  /// The same visibility without a plan: `band` and the result must both hold a pair.
+  /// Writes out every pair, as WriteDense says. Returns a plan that gives the queries' positions.
+  Plan write_dense(const Strided& target, Call& call) const;
+
+  /// A branch of `pattern` and `mask`, but for a band that the constructor has taken out.
   Expression definition(int pass) const;
-  Plan band(Call& call) const;
 
  private:
+  Plan band(Call& call) const;
+
   Extents scores_;
   Plan band_;
   Strided lengths_;

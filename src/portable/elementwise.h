@@ -1,22 +1,34 @@
-// Bodies that each write one element.
+// Bodies in which no element depends on another.
 #pragma once
 
-#include "core/portable.h"
+#include "core/call.h"
+#include "portable/chunk.h"
 
 namespace attention_grid {
 
-struct Zero {
+struct Fill {
   Strided tensor;
   Extents extents;
+  double value;
 
   AG_INLINE void operator()(int64_t row, int64_t column) const {
-    const int64_t head = row / extents.rows;
-    const int64_t offset =
-        tensor.offset(head / extents.heads, head % extents.heads, row % extents.rows, column);
-    const int size = size_of(tensor.dtype);
-    for (int byte = 0; byte < size; ++byte) {
-      static_cast<uint8_t*>(tensor.data)[offset * size + byte] = 0;
-    }
+    store_real(tensor, RowIndex(extents, row).in(tensor, column), value);
+  }
+};
+
+template <class RowChunk>
+struct Add {
+  Strided sum;
+  Strided term;
+  Extents extents;
+
+  AG_INLINE void operator()(int64_t row, int64_t piece) const {
+    using Real = typename RowChunk::Real;
+    const RowChunk chunk(extents, row, piece);
+    Real values[RowChunk::kSize];
+    chunk.read(sum, [&](int i, Real value) { values[i] = value; });
+    chunk.read(term, [&](int i, Real value) { values[i] += value; });
+    chunk.write(sum, [&](int i) { return values[i]; });
   }
 };
 
@@ -29,5 +41,34 @@ struct ClampLengths {
     result[b] = static_cast<int32_t>(clamped<int64_t>(lengths.integer(b, 0), 0, keys));
   }
 };
+
+template <class T>
+struct CopyFromParameters {
+  static constexpr int64_t kCapacity = 2048 / sizeof(T);
+
+  T items[kCapacity];
+  T* target;
+
+  AG_INLINE void operator()(int64_t /*row*/, int64_t i) const { target[i] = items[i]; }
+};
+
+/// A short host array where bodies can read it. Unlike a copy from host memory, kernel parameters
+/// need no synchronisation and can be captured in a CUDA graph.
+template <class Policy, class T>
+const T* share_with_device(const T* items, int64_t count, Call& call) {
+  if constexpr (Policy::kOnHost) {
+    return items;
+  } else {
+    T* target = call.allocate<T>(count);
+    CopyFromParameters<T> copy{};
+    for (int64_t first = 0; first < count; first += copy.kCapacity) {
+      const int64_t size = lesser(count - first, copy.kCapacity);
+      for (int64_t i = 0; i < size; ++i) copy.items[i] = items[first + i];
+      copy.target = target + first;
+      Policy(call).for_each(1, size, 10, copy);
+    }
+    return target;
+  }
+}
 
 }  // namespace attention_grid

@@ -1,8 +1,11 @@
 // The work that is written once for every back end (see policy.h), as validation code calls it.
 #pragma once
 
+#include "attention/problem.h"
 #include "core/call.h"
 #include "core/portable.h"
+#include "merge/problem.h"
+#include "plan/dense.h"
 #include "plan/recipe.h"
 #include "rotary/rotation.h"
 #include "sparse/ops.h"
@@ -17,13 +20,33 @@ class PortableOps {
 
   virtual const sparse::Ops& sparse_ops() const = 0;
 
-  virtual void zero(const Strided& tensor, Extents extents, Call& call) const = 0;
+  /// For tensors of a floating dtype, as are the next two.
+  virtual void fill(const Strided& tensor, Extents extents, double value, Call& call) const = 0;
+
+  void zero(const Strided& tensor, Extents extents, Call& call) const {
+    fill(tensor, extents, 0, call);
+  }
+
+  /// Adds `term` to `sum`, which has the same dtype.
+  virtual void add(const Strided& sum, const Strided& term, Extents extents, Call& call) const = 0;
 
   /// A copy of `lengths` [batch] within [0, keys].
   virtual const int32_t* clamp_lengths(const Strided& lengths, int64_t batch, int32_t keys,
                                        Call& call) const = 0;
 
   virtual Plan build(const Recipe& recipe, Call& call) const = 0;
+  virtual void write_dense(const WriteDense& branch, Call& call) const = 0;
+
+  /// See attention/weights.h.
+  virtual void weights(const Problem& problem, Call& call) const = 0;
+
+  /// The arrays of parts are the host's. `lse` and the `top` and `sum` of `result` are optional.
+  virtual void merge(const Merge& merge, const MergePart& result, const Strided& lse,
+                     Call& call) const = 0;
+
+  /// For parts with no `sum`. Each `top` holds the gradient of a log-sum-exp.
+  virtual void merge_backward(const Merge& merge, const MergePart& gradient,
+                              const MergePart* results, Call& call) const = 0;
 };
 
 // Each returns a PortableOpsOn its own policy.

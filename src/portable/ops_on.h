@@ -1,6 +1,8 @@
 // PortableOps for one policy. Each back end includes this in one translation unit.
 #pragma once
 
+#include "attention/weights.h"
+#include "merge/rows.h"
 #include "plan/build.h"
 #include "portable/elementwise.h"
 #include "portable/ops.h"
@@ -22,9 +24,16 @@ class PortableOpsOn final : public PortableOps {
     return ops;
   }
 
-  void zero(const Strided& tensor, Extents extents, Call& call) const override {
-    Policy(call).for_each(extents.batch * extents.heads * extents.rows, extents.columns, 100,
-                          Zero{tensor, extents});
+  void fill(const Strided& tensor, Extents extents, double value, Call& call) const override {
+    Policy(call).for_each(extents.row_count(), extents.columns, 100, Fill{tensor, extents, value});
+  }
+
+  void add(const Strided& sum, const Strided& term, Extents extents, Call& call) const override {
+    with_dtype(sum.dtype, [&]<DType kDType>() {
+      using RowChunk = Chunk<kDType, Policy::kOnHost>;
+      Policy(call).for_each(extents.row_count(), RowChunk::per_row(extents), 1000,
+                            Add<RowChunk>{sum, term, extents});
+    });
   }
 
   const int32_t* clamp_lengths(const Strided& lengths, int64_t batch, int32_t keys,
@@ -36,6 +45,31 @@ class PortableOpsOn final : public PortableOps {
 
   Plan build(const Recipe& recipe, Call& call) const override {
     return build_plan<Policy>(recipe, call);
+  }
+
+  void write_dense(const WriteDense& branch, Call& call) const override {
+    Policy(call).for_each(branch.extents.row_count(), ceil_div(branch.band.keys, kCell), 2000,
+                          branch);
+  }
+
+  void weights(const Problem& problem, Call& call) const override {
+    const int64_t rows = problem.batch * problem.heads * problem.plan.queries;
+    with_dtype(problem.q.dtype, [&]<DType kDType>() {
+      Policy policy(call);
+      policy.for_each(rows, problem.plan.keys, 1000, WriteLogits<kDType>{problem});
+      policy.for_each(1, rows, 200.0 * problem.plan.keys,
+                      NormaliseLogits<RealFor<kDType>>{problem});
+    });
+  }
+
+  void merge(const Merge& merge, const MergePart& result, const Strided& lse,
+             Call& call) const override {
+    merge_rows<Policy>(merge, result, lse, call);
+  }
+
+  void merge_backward(const Merge& merge, const MergePart& gradient, const MergePart* results,
+                      Call& call) const override {
+    merge_rows_backward<Policy>(merge, gradient, results, call);
   }
 };
 

@@ -11,11 +11,12 @@ namespace {
 
 class Comparison {
  public:
-  Comparison(const Reference& reference, DType dtype)
+  Comparison(const Reference& reference, DType dtype, int width)
       : reference_(reference),
-        // Kernels round probabilities to the inputs' dtype, and logits to the accumulator's.
-        roundoff_(unit_roundoff(dtype) +
-                  unit_roundoff(accumulator_dtype(dtype)) * (8 + 2 * reference.largest_logit)),
+        // Kernels round probabilities to the inputs' dtype, and each step of a logit's sum to the
+        // accumulator's.
+        roundoff_(unit_roundoff(dtype) + unit_roundoff(accumulator_dtype(dtype)) *
+                                             (8 + std::sqrt(width) + 2 * reference.largest_logit)),
         underflow_(dtype == DType::f16 ? 4e-6 : 1e-30) {}
 
   void forward(const std::string& where, const Results& results) {
@@ -89,7 +90,7 @@ void for_each_kernel_set(const std::function<void()>& test) {
 
 testing::AssertionResult matches_reference(const Instance& instance) {
   const Reference reference = compute_reference(instance);
-  Comparison comparison(reference, instance.c.dtype);
+  Comparison comparison(reference, instance.c.dtype, instance.c.width);
   for (const std::string& name : kernel_sets()) {
     use_kernel_set(name);
     comparison.forward(name + " inference", instance.infer());

@@ -1,0 +1,134 @@
+#include "attention/passes.h"
+
+#include <array>
+#include <cmath>
+#include <vector>
+
+#include "cpu/backend.h"
+#include "cpu/stats.h"
+#include "cuda/backend.h"
+#include "portable/ops.h"
+
+namespace attention_grid {
+namespace {
+
+struct BackEnd {
+  void (*forward)(const Problem&, Call&);
+  void (*backward)(const Problem&, const Gradients&, Call&);
+  double (*stats_unit)(const Problem&);
+};
+
+BackEnd back_end(const Call& call) {
+  if (call.device().kind == DeviceKind::cuda) {
+    return {cuda::attention, cuda::attention_backward, cuda::stats_unit};
+  }
+  return {cpu::attention, cpu::attention_backward,
+          [](const Problem& problem) { return cpu::logit_unit(problem); }};
+}
+
+// A new row-major tensor. Axes of size 1 get stride 0, which marks a broadcast bias gradient.
+Strided allocate_tensor(DType dtype, Extents extents, Call& call) {
+  const int64_t head = extents.rows * extents.columns;
+  const int64_t batch = extents.heads * head;
+  return {call.allocate<uint8_t>(extents.batch * batch * size_of(dtype)),
+          dtype,
+          extents.batch == 1 ? 0 : batch,
+          extents.heads == 1 ? 0 : head,
+          extents.rows == 1 ? 0 : extents.columns,
+          extents.columns == 1 ? 0 : 1};
+}
+
+MergePart as_part(const Strided& out, const Strided& stats) {
+  Strided sum = stats;
+  if (stats) sum.data = static_cast<uint8_t*>(stats.data) + stats.column * size_of(stats.dtype);
+  return {out, stats, sum};
+}
+
+// The sinks count in the first pass only. The others get sinks of -inf, because a back end's unit
+// for stats may depend on whether there are any.
+Strided silent_sinks(const Problem& problem, Call& call) {
+  if (!problem.sinks) return {};
+  const Strided sinks = allocate_tensor(problem.sinks.dtype, {}, call);
+  portable_ops(call.device()).fill(sinks, {}, -INFINITY, call);
+  return sinks;
+}
+
+struct Sum {
+  Strided Gradients::*tensor;
+  Extents extents;
+};
+
+// The gradients that every pass adds to.
+std::array<Sum, 5> sums_of(const Problem& p, const Gradients& gradients) {
+  const Strided& bias = gradients.bias;
+  const auto own = [](int64_t stride, int64_t size) { return stride == 0 ? 1 : size; };
+  return {{{&Gradients::q, {p.batch, p.heads, p.plan.queries, p.width}},
+           {&Gradients::k, {p.batch, p.kv_heads, p.plan.keys, p.width}},
+           {&Gradients::v, {p.batch, p.kv_heads, p.plan.keys, p.value_width}},
+           {&Gradients::relative_bias, {1, p.heads, 1, 2 * p.radius + 1}},
+           {&Gradients::bias,
+            {own(bias.batch, p.batch), own(bias.head, p.heads), own(bias.row, p.plan.queries),
+             own(bias.column, p.plan.keys)}}}};
+}
+
+}  // namespace
+
+void run_passes(Problem& problem, const Planner& planner, Call& call) {
+  if (planner.passes() == 1) {
+    problem.plan = planner.plan(0, call);
+    back_end(call).forward(problem, call);
+    return;
+  }
+  const Extents extents{problem.batch, problem.heads, problem.plan.queries, problem.value_width};
+  const Strided later_sinks = silent_sinks(problem, call);
+  std::vector<MergePart> parts;
+  Problem pass = problem;
+  pass.lse = {};
+  for (int index = 0; index < planner.passes(); ++index, pass.sinks = later_sinks) {
+    pass.out = allocate_tensor(problem.q.dtype, extents, call);
+    pass.stats = allocate_tensor(accumulator_dtype(problem.q.dtype),
+                                 {extents.batch, extents.heads, extents.rows, 2}, call);
+    parts.push_back(as_part(pass.out, pass.stats));
+    const Call::Scope scope(call);
+    pass.plan = planner.plan(index, call);
+    back_end(call).forward(pass, call);
+  }
+  const Merge merge{parts.data(), planner.passes(), extents, back_end(call).stats_unit(problem)};
+  portable_ops(call.device()).merge(merge, as_part(problem.out, problem.stats), problem.lse, call);
+}
+
+// Given the merged output and stats, a pass finds the true gradient of each of its logits.
+void run_passes_backward(Problem& problem, const Gradients& gradients, const Planner& planner,
+                         Call& call) {
+  const auto run = [&](int pass, const Gradients& results) {
+    const Call::Scope scope(call);
+    problem.plan = planner.plan(pass, call);
+    back_end(call).backward(problem, results, call);
+  };
+  run(0, gradients);
+  if (planner.passes() == 1) return;
+
+  const std::array<Sum, 5> sums = sums_of(problem, gradients);
+  Gradients terms = gradients;
+  terms.sinks = {};
+  for (const auto& [tensor, extents] : sums) {
+    if (terms.*tensor) terms.*tensor = allocate_tensor((terms.*tensor).dtype, extents, call);
+  }
+  for (int pass = 1; pass < planner.passes(); ++pass) {
+    run(pass, terms);
+    for (const auto& [tensor, extents] : sums) {
+      if (!(terms.*tensor)) continue;
+      portable_ops(call.device()).add(gradients.*tensor, terms.*tensor, extents, call);
+    }
+  }
+}
+
+void zero_gradients(const Problem& problem, const Gradients& gradients, Call& call) {
+  const PortableOps& ops = portable_ops(call.device());
+  for (const auto& [tensor, extents] : sums_of(problem, gradients)) {
+    if (gradients.*tensor) ops.zero(gradients.*tensor, extents, call);
+  }
+  if (gradients.sinks) ops.zero(gradients.sinks, {1, problem.heads}, call);
+}
+
+}  // namespace attention_grid

@@ -1,0 +1,18 @@
+// Runs a back end once for each branch of the pattern, under one softmax.
+#pragma once
+
+#include "attention/problem.h"
+#include "plan/planner.h"
+
+namespace attention_grid {
+
+/// `problem` has at least one query. Its plan is replaced, here and in the next.
+void run_passes(Problem& problem, const Planner& planner, Call& call);
+
+void run_passes_backward(Problem& problem, const Gradients& gradients, const Planner& planner,
+                         Call& call);
+
+/// Zeroes what is summed over queries, for a problem that has none.
+void zero_gradients(const Problem& problem, const Gradients& gradients, Call& call);
+
+}  // namespace attention_grid
