@@ -71,7 +71,11 @@ void Port::copy(bool is_store) const {
     for (int i = 0; i < rows.count; ++i) {
       offsets[i] = tensor_.offset(block_.b, 0, tokens_.begin + row + i);
     }
-    is_store ? store_rows(heads_.from(row), rows) : load_rows(rows, heads_.from(row));
+    if (is_store) {
+      store_rows(heads_.from(row), rows);
+    } else {
+      load_rows(rows, heads_.from(row));
+    }
   }
 }
 
