@@ -114,6 +114,9 @@ class Operator:
                 return self._function.apply(self.run_forward, options, *tensors)
             if requires_grad is not None:
                 return self.run_forward(tensors, options, count)
+        for name, x in zip(self.required, tensors, strict=False):
+            if not isinstance(x, Tensor):
+                raise TypeError(f"{self.name}: {name} must be a tensor, got {type(x).__name__}")
         return self.forward_op(*self.pack(tensors, options), count)
 
     def gradients(

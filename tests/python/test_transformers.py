@@ -1,0 +1,199 @@
+"""Tiny random models give the same results on our kernels as on the eager implementation."""
+
+import copy
+
+import pytest
+import torch
+import transformers as hf
+from transformers import masking_utils
+
+import AttentionGrid
+from AttentionGrid.integrations.transformers.attention import attention_forward
+from AttentionGrid.integrations.transformers.masks import create_mask
+
+AttentionGrid.integrations.transformers.register()
+AttentionGrid.integrations.transformers.register("attentiongrid_dense", compact_masks=False)
+
+SIZES = {
+    "vocab_size": 50,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "initializer_range": 0.3,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+}
+GROUPED = SIZES | {"num_key_value_heads": 2, "head_dim": 8}
+DECODERS = {
+    "gpt2": lambda: hf.GPT2Config(**SIZES),
+    "llama": lambda: hf.LlamaConfig(**GROUPED),
+    "mistral: window": lambda: hf.MistralConfig(**GROUPED, sliding_window=5),
+    "gemma2: softcap": lambda: hf.Gemma2Config(
+        **GROUPED, sliding_window=5, attn_logit_softcapping=0.5, query_pre_attn_scalar=4
+    ),
+    "gpt_oss: sinks": lambda: hf.GptOssConfig(
+        **GROUPED, sliding_window=5, num_local_experts=2, num_experts_per_tok=1
+    ),
+}
+each_decoder = pytest.mark.parametrize("name", DECODERS)
+
+
+def pair(config, device, kind=hf.AutoModelForCausalLM, implementation="attentiongrid"):
+    eager = kind.from_config(copy.deepcopy(config), attn_implementation="eager")
+    ours = kind.from_config(config, attn_implementation=implementation)
+    ours.load_state_dict(eager.state_dict())
+    return ours.to(device).eval(), eager.to(device).eval()
+
+
+def batch(device, side="left"):
+    mask = (torch.arange(12) >= torch.tensor([[0], [4], [9]])).long()
+    return {
+        "input_ids": torch.randint(2, 50, (3, 12)).to(device),
+        "attention_mask": (mask if side == "left" else mask.flip(1)).to(device),
+    }
+
+
+def assert_close(ours, expected):
+    torch.testing.assert_close(ours, expected, atol=2e-4, rtol=2e-4)
+
+
+def assert_same_outputs(ours, eager, inputs):
+    real = inputs.get("attention_mask", torch.ones_like(inputs["input_ids"])).bool()
+    assert_close(ours(**inputs)[0][real], eager(**inputs)[0][real])
+
+
+@each_decoder
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_logits_and_gradients(device, name, side):
+    inputs = batch(device, side)
+
+    def run(model):
+        logits = model(**inputs).logits[inputs["attention_mask"].bool()]
+        return logits, torch.autograd.grad(logits.square().mean(), list(model.parameters()))
+
+    assert_close(*map(run, pair(DECODERS[name](), device)))
+
+
+@each_decoder
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("padded", [False, True], ids=["whole", "padded"])
+def test_generation(device, name, cache, padded):
+    inputs = batch(device)
+    if not padded:
+        inputs["attention_mask"].fill_(1)
+    options = {"max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
+    options |= {"cache_implementation": cache, "disable_compile": True}
+    ours, eager = pair(DECODERS[name](), device)
+    assert_close(*(model.generate(**inputs, **options).logits for model in (ours, eager)))
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral: window"])
+@pytest.mark.parametrize("static", [False, True], ids=["dynamic", "static"])
+def test_a_prompt_fed_in_pieces(device, name, static):
+    ours, eager = pair(DECODERS[name](), device)
+    ids = batch(device)["input_ids"]
+    cache = hf.StaticCache(ours.config, 20) if static else hf.DynamicCache(config=ours.config)
+    with torch.no_grad():
+        pieces = [ours(x, cache=cache).logits for x in ids.split([3, 1, 5, 3], dim=1)]
+        assert_close(torch.cat(pieces, dim=1), eager(ids).logits)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral: window"])
+@pytest.mark.parametrize("offsets", [False, True], ids=["positions", "offsets"])
+def test_packed_sequences(device, name, offsets):
+    ours, eager = pair(DECODERS[name](), device)
+    ids = batch(device)["input_ids"][:1]
+    positions = torch.cat([torch.arange(8), torch.arange(4)])[None].to(device)
+    extra = {"cu_seq_lens_q": torch.tensor([0, 8, 12])} if offsets else {"use_cache": False}
+    alone = [eager(x).logits for x in ids.split([8, 4], dim=1)]
+    assert_close(ours(ids, position_ids=positions, **extra).logits, torch.cat(alone, dim=1))
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        lambda: hf.BertConfig(**SIZES),
+        lambda: hf.ModernBertConfig(**SIZES, local_attention=6, cls_token_id=1, sep_token_id=2),
+    ],
+    ids=["bert", "modernbert: two-sided window"],
+)
+def test_encoders(device, config):
+    ours, eager = pair(config(), device, hf.AutoModel)
+    inputs = batch(device, "right")
+    assert_same_outputs(ours, eager, inputs)
+    assert_same_outputs(ours, eager, {"input_ids": inputs["input_ids"]})
+
+
+def test_position_bias_and_cross_attention(device):
+    config = hf.T5Config(vocab_size=50, d_model=32, d_kv=8, d_ff=32, num_layers=2, num_heads=4)
+    inputs = batch(device, "right")
+    inputs["decoder_input_ids"] = inputs["input_ids"][:, :7]
+    ours, eager = pair(config, device, hf.AutoModelForSeq2SeqLM)
+    assert_close(ours(**inputs).logits, eager(**inputs).logits)
+
+
+def test_a_mask_of_the_users_own(device):
+    ours, eager = pair(DECODERS["llama"](), device)
+    ids = batch(device)["input_ids"]
+    visible = (torch.rand(3, 1, 12, 12) < 0.5) | torch.eye(12, dtype=torch.bool)
+    additive = torch.where(visible, 0, torch.finfo().min).to(device)
+    for mask in (visible.to(device), additive):
+        assert_close(ours(ids, attention_mask=mask)[0], eager(ids, attention_mask=additive)[0])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [masking_utils.causal_mask_function, masking_utils.sliding_window_causal_mask_function(9)],
+    ids=["causal", "window"],
+)
+def test_common_masks_take_linear_memory(function):
+    padding = torch.arange(10**6)[None] > 5
+    mask = create_mask(1, 10**6, 10**6, mask_function=function, attention_mask=padding)
+    assert [x.shape for x in mask.pattern.tensors] == [padding.shape]
+
+
+def test_any_other_mask_function_is_honoured():
+    function = masking_utils.chunked_causal_mask_function(4, torch.tensor([0, 1]))
+    mask = create_mask(2, 5, 9, q_offset=4, mask_function=function)
+    q, k = torch.randn(2, 2, 5, 8), torch.randn(2, 2, 9, 8)
+    dense = masking_utils.sdpa_mask(2, 5, 9, 4, 0, function, allow_is_causal_skip=False)
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, k, dense)
+    assert_close(attention_forward(None, q, k, k, mask)[0], expected.transpose(1, 2))
+
+
+@pytest.mark.parametrize("nq", [1, 5, 9])
+def test_no_mask_means_what_it_does_under_sdpa(nq):
+    q, k = torch.randn(2, 2, nq, 8), torch.randn(2, 2, 9, 8)
+    expected, _ = hf.AttentionInterface()["sdpa"](None, q, k, k, None)
+    assert_close(attention_forward(None, q, k, k, None)[0], expected)
+
+
+@pytest.mark.parametrize("name", ["sinks", "block_indices", "indices", "sliding_window"])
+def test_what_cannot_be_honoured_raises(name):
+    x = torch.randn(1, 1, 4, 8)
+    with pytest.raises(NotImplementedError, match=name):
+        attention_forward(None, x, x, x, None, **{name: 2})
+
+
+def test_a_model_that_reads_its_mask_needs_dense_masks():
+    config = hf.BloomConfig(vocab_size=50, hidden_size=32, n_layer=1, n_head=4)
+    inputs = batch("cpu")
+    with pytest.raises(TypeError, match="compact_masks=False"):
+        pair(copy.deepcopy(config), "cpu")[0](**inputs)
+    for each in (config, DECODERS["mistral: window"]()):
+        assert_same_outputs(*pair(each, "cpu", implementation="attentiongrid_dense"), inputs)
+
+
+def test_dropout_acts_in_training_only():
+    model, _ = pair(hf.LlamaConfig(**GROUPED, attention_dropout=0.5), "cpu")
+    ids = batch("cpu")["input_ids"]
+    assert torch.equal(model(ids).logits, model(ids).logits)
+    assert not torch.equal(model.train()(ids).logits, model(ids).logits)
+
+
+def test_a_model_compiles_whole(device):
+    ours, eager = pair(DECODERS["gemma2: softcap"](), device)
+    compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
+    assert_same_outputs(compiled, eager, batch(device) | {"use_cache": False})
