@@ -9,6 +9,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   aft.cpp
   attention.cpp
   machine.cpp
+  merge.cpp
   module.cpp
   pattern.cpp
   reader.cpp

@@ -60,11 +60,19 @@ void backward(const nb::tuple& tensors, const nb::tuple& options, const nb::tupl
          [&](const Context& context) { attention_backward(inputs, outputs, views, context); });
 }
 
+void weights(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& results) {
+  constexpr const char* kName = "attention_weights";
+  const AttentionInputs inputs = read_inputs({kName, tensors}, {kName, options});
+  const View out = Reader(kName, results).tensor("weights");
+  launch(inputs.q.device, [&](const Context& context) { attention_weights(inputs, out, context); });
+}
+
 }  // namespace
 
 void bind_attention(nb::module_& module) {
   module.def("attention", &forward);
   module.def("attention_backward", &backward);
+  module.def("attention_weights", &weights);
 }
 
 }  // namespace attention_grid::python

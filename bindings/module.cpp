@@ -6,6 +6,7 @@ NB_MODULE(_native, module) {
   bind_aft(module);
   bind_attention(module);
   bind_machine(module);
+  bind_merge(module);
   bind_pattern(module);
   bind_rotary(module);
   bind_sparse(module);

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "module.h"
+#include "torch.h"
 
 namespace attention_grid::python {
 namespace {
@@ -21,6 +22,30 @@ constexpr std::pair<const char*, Pattern::Kind> kKinds[] = {
     {"blocks", Pattern::Kind::blocks},       {"mask", Pattern::Kind::mask},
     {"packed", Pattern::Kind::packed},
 };
+
+void dense(const nb::tuple& tensor_items, const nb::tuple& option_items, const nb::tuple& results) {
+  Reader tensors("to_dense", tensor_items);
+  Reader options("to_dense", option_items);
+  const Device device = tensors.tensor("like").device;
+  const Pattern pattern = read_pattern(tensors, options);
+  const View visible = Reader("to_dense", results).tensor("visible");
+  launch(device, [&](const Context& context) { to_dense(pattern, visible, context); });
+}
+
+double share_visible(const nb::tuple& tensor_items, const nb::tuple& option_items) {
+  Reader tensors("density", tensor_items);
+  Reader options("density", option_items);
+  const Pattern pattern = read_pattern(tensors, options);
+  const std::int64_t queries = options.integer("nq");
+  const std::int64_t keys = options.integer("nk");
+  const std::int64_t batch = options.integer("the batch size");
+  const std::int64_t heads = options.integer("heads");
+  double share = 0;
+  launch({}, [&](const Context& context) {
+    share = density(pattern, queries, keys, batch, heads, context);
+  });
+  return share;
+}
 
 }  // namespace
 
@@ -51,6 +76,8 @@ void bind_pattern(nb::module_& module) {
   nb::list names;
   for (const auto& kind : kKinds) names.append(kind.first);
   module.attr("PATTERN_KINDS") = nb::tuple(names);
+  module.def("to_dense", &dense);
+  module.def("density", &share_visible);
 }
 
 }  // namespace attention_grid::python

@@ -38,11 +38,13 @@ if TYPE_CHECKING:
     from .ops.aft import aft_decode as aft_decode
     from .ops.attention import attention as attention
     from .ops.buckets import lsh_buckets as lsh_buckets
+    from .ops.merge import merge_attention as merge_attention
     from .ops.rotary import rotary_embedding as rotary_embedding
     from .ops.sdpa import scaled_dot_product_attention as scaled_dot_product_attention
     from .ops.tokens import compact as compact
     from .ops.tokens import pad_index as pad_index
     from .ops.tokens import sort_bucketed_attention as sort_bucketed_attention
+    from .ops.weights import attention_weights as attention_weights
     from .patterns import Pattern as Pattern
 
 # These load on first use, so that importing the package imports no framework.
@@ -73,8 +75,10 @@ _HOMES = {
     "Rotary": "layers.rotary",
     "SelfAttention": "layers.plain",
     "attention": "ops.attention",
+    "attention_weights": "ops.weights",
     "compact": "ops.tokens",
     "lsh_buckets": "ops.buckets",
+    "merge_attention": "ops.merge",
     "pad_index": "ops.tokens",
     "rotary_embedding": "ops.rotary",
     "scaled_dot_product_attention": "ops.sdpa",

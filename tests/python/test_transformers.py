@@ -197,3 +197,9 @@ def test_a_model_compiles_whole(device):
     ours, eager = pair(DECODERS["gemma2: softcap"](), device)
     compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
     assert_same_outputs(compiled, eager, batch(device) | {"use_cache": False})
+
+
+def test_attention_weights_are_returned_on_request(device):
+    inputs = batch(device, "right") | {"output_attentions": True}
+    ours, eager = pair(DECODERS["gpt_oss: sinks"](), device)
+    assert_close(ours(**inputs).attentions[0], eager(**inputs).attentions[0])

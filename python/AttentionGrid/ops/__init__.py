@@ -1,5 +1,10 @@
 """The C++ ops as PyTorch operators. Importing this package registers all of them."""
 
-from . import aft, attention, buckets, rotary, tokens
-
-__all__ = ["aft", "attention", "buckets", "rotary", "tokens"]
+from . import aft as aft
+from . import attention as attention
+from . import buckets as buckets
+from . import dense as dense
+from . import merge as merge
+from . import rotary as rotary
+from . import tokens as tokens
+from . import weights as weights

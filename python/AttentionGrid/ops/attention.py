@@ -69,6 +69,7 @@ def attend(
     sinks: Tensor | None = None,
     kv_lengths: Tensor | None = None,
     count: int = 1,
+    op: Operator = _attention,
 ) -> Items:
     """At least `count` of (out, lse). `top_left` puts query i at position i."""
     if _is_any_autocast_enabled():
@@ -97,7 +98,7 @@ def attend(
                 f"got {type(pattern).__name__} (a boolean tensor goes in mask=)"
             )
         tensors, codes = tensors + pattern.tensors, pattern.codes
-    return _attention(tensors, (codes, causal, top_left, scale, softcap, dropout), count)
+    return op(tensors, (codes, causal, top_left, scale, softcap, dropout), count)
 
 
 class _Options(TypedDict, total=False):

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ... import patterns
 from ...ops.attention import attention
+from ...ops.weights import attention_weights
 from .masks import CompactMask
 
 
@@ -74,4 +75,7 @@ def attention_forward(
 
     options |= {"scale": scaling, "softcap": softcap, "sinks": s_aux}
     out = attention(query, key, value, dropout=dropout, **options)
-    return out.transpose(1, 2).contiguous(), None
+    weights = None
+    if kwargs.get("output_attentions"):
+        weights = attention_weights(query, key, **options).to(out.dtype)
+    return out.transpose(1, 2).contiguous(), weights

@@ -1,0 +1,39 @@
+"""Which keys each query sees. Combine patterns with `&` and `|`.
+
+Each function says when the query at position i sees key j. Flags are boolean or integer tensors, in
+which 0 is false. A batch axis B or a head axis H may have size 1, and leading ones may be left out.
+"""
+
+from .flex import from_block_mask
+from .pattern import Pattern
+from .rules import (
+    blocks,
+    buckets,
+    causal,
+    dilated,
+    documents,
+    from_mask,
+    global_tokens,
+    keep,
+    packed,
+    padding,
+    prefix,
+    window,
+)
+
+__all__ = [
+    "Pattern",
+    "blocks",
+    "buckets",
+    "causal",
+    "dilated",
+    "documents",
+    "from_block_mask",
+    "from_mask",
+    "global_tokens",
+    "keep",
+    "packed",
+    "padding",
+    "prefix",
+    "window",
+]
