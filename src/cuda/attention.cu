@@ -1,12 +1,12 @@
 // Chooses between the two families of attention kernels.
 #include <cstdlib>
-#include <stdexcept>
 #include <string_view>
 
 #include "cuda/backend.h"
 #include "cuda/common/softmax.h"
 #include "cuda/hopper.h"
 #include "cuda/runtime.h"
+#include "cuda/sm80/attention.h"
 
 namespace attention_grid::cuda {
 namespace {
@@ -22,18 +22,15 @@ bool may_use_hopper(Device device) {
 
 void attention(const Problem& problem, Call& call) {
   const DeviceGuard guard(call.device());
-  if (may_use_hopper(call.device()) && sm90::supports(problem)) {
-    return sm90::attention(problem, call);
-  }
-  throw std::runtime_error("attention: no CUDA kernel serves this problem");
+  const bool hopper =
+      !sm80::is_decoding(problem) && may_use_hopper(call.device()) && sm90::supports(problem);
+  (hopper ? sm90::attention : sm80::attention)(problem, call);
 }
 
 void attention_backward(const Problem& problem, const Gradients& gradients, Call& call) {
   const DeviceGuard guard(call.device());
-  if (may_use_hopper(call.device()) && sm90::supports(problem, gradients)) {
-    return sm90::attention_backward(problem, gradients, call);
-  }
-  throw std::runtime_error("attention_backward: no CUDA kernel serves this problem");
+  const bool hopper = may_use_hopper(call.device()) && sm90::supports(problem, gradients);
+  (hopper ? sm90::attention_backward : sm80::attention_backward)(problem, gradients, call);
 }
 
 double stats_unit(const Problem& problem) { return scoring_of(problem).unit; }

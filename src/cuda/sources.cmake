@@ -9,4 +9,13 @@ set(portable_sources
   common/pack.cu
   common/tiles.cu
   portable_ops.cu
+  sm80/backward.cu
+  sm80/backward_bf16.cu
+  sm80/backward_f16.cu
+  sm80/backward_f32.cu
+  sm80/bias_gradient.cu
+  sm80/forward.cu
+  sm80/forward_bf16.cu
+  sm80/forward_f16.cu
+  sm80/forward_f32.cu
   sort.cu)

@@ -141,28 +141,37 @@ struct Tile {
 /// classify 32 tiles at a time, so a run of empty tiles costs little.
 class TileWalk {
  public:
-  AG_DEVICE explicit TileWalk(Span tiles) : first_(tiles.begin - 32), end_(tiles.end) {}
+  AG_DEVICE explicit TileWalk(Span tiles) : last_(tiles.begin - 1), end_(tiles.end) {}
 
   /// A warp-wide call. `classify(index)` gives a tile's Cover.
   template <class Classify>
   AG_DEVICE Tile next(const Classify& classify) {
+    return next(classify, end_);
+  }
+
+  /// For a kernel that keeps the end of the range in shared memory, to spare a register.
+  template <class Classify>
+  AG_DEVICE Tile next(const Classify& classify, const int32_t& end) {
     while (pending_ == 0) {
-      if (first_ + 32 >= end_) return {};
-      first_ += 32;
-      const int32_t index = first_ + ptx::lane();
-      const Cover cover = index < end_ ? classify(index) : Cover::none;
+      if (last_ + 1 >= end) return {};
+      const int32_t index = last_ + 1 + ptx::lane();
+      const Cover cover = index < end ? classify(index) : Cover::none;
       pending_ = ptx::ballot(cover != Cover::none);
       full_ = ptx::ballot(cover == Cover::all);
+      if (pending_ == 0) last_ += 32;
     }
-    const int bit = __ffs(static_cast<int>(pending_)) - 1;
-    pending_ &= pending_ - 1;
-    return {first_ + bit, (full_ >> bit & 1) != 0};
+    const int skipped = __ffs(static_cast<int>(pending_)) - 1;
+    const bool full = (full_ >> skipped & 1) != 0;
+    last_ += skipped + 1;
+    pending_ = pending_ >> skipped >> 1;
+    full_ = full_ >> skipped >> 1;
+    return {last_, full};
   }
 
  private:
-  int32_t first_;
+  int32_t last_;
   int32_t end_;
-  uint32_t pending_ = 0;
+  uint32_t pending_ = 0;  ///< Bit n of both stands for tile last_ + 1 + n.
   uint32_t full_ = 0;
 };
 

@@ -10,6 +10,9 @@ AG_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+/// Reads global memory that no thread of the kernel writes.
+AG_DEVICE int32_t load_constant(const int32_t* from) { return __ldg(from); }
+
 /// Starts a copy of 16 aligned bytes.
 AG_DEVICE void copy_async(uint32_t to, const void* from) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(from));

@@ -4,6 +4,7 @@
 #include "core/portable.h"
 
 #define AG_DEVICE __device__ __forceinline__
+#define AG_OUT_OF_LINE __device__ __noinline__
 #define AG_UNROLL _Pragma("unroll")
 #define AG_NO_UNROLL _Pragma("unroll 1")
 

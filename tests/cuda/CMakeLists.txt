@@ -1,0 +1,37 @@
+# Two programs run the shared suite and the tests of this folder on the CUDA back end.
+if(CMAKE_CROSSCOMPILING)
+  return() # Emulating a GPU under an emulated processor takes too long.
+endif()
+find_package(GTest REQUIRED)
+
+add_library(cuda_suite OBJECT device.cpp kernels_test.cpp sort_test.cpp)
+target_include_directories(cuda_suite PUBLIC .)
+target_link_libraries(cuda_suite PUBLIC attention_grid_suite)
+
+# cuda_host_tests needs no GPU and no nvcc. It compiles the kernels as C++ against host/, which
+# replaces src/cuda/ptx/ and the runtime, and links them ahead of the library's own CUDA back end.
+include(${PROJECT_SOURCE_DIR}/src/cuda/sources.cmake)
+list(TRANSFORM portable_sources PREPEND ${PROJECT_SOURCE_DIR}/src/cuda/)
+set_source_files_properties(${portable_sources} PROPERTIES LANGUAGE CXX)
+add_executable(cuda_host_tests ${portable_sources} ${PROJECT_SOURCE_DIR}/src/cuda/without_sm90.cpp
+  host/device.cpp host/fibres.cpp host/runtime.cpp host/small_card_test.cpp)
+target_include_directories(cuda_host_tests PRIVATE host)
+# A fortified longjmp refuses to change stacks.
+target_compile_options(cuda_host_tests PRIVATE -fno-strict-aliasing -U_FORTIFY_SOURCE
+  $<$<CONFIG:Release>:-O2>)
+target_link_libraries(cuda_host_tests PRIVATE cuda_suite attention_grid_suite attention_grid)
+add_test(NAME CudaOnHost.Kernels COMMAND cuda_host_tests --gtest_filter=Cuda*)
+add_test(NAME CudaOnHost.Suite COMMAND cuda_host_tests --gtest_filter=-Cuda*:*InPairs*)
+add_test(NAME CudaOnHost.Pairs COMMAND cuda_host_tests --gtest_filter=*InPairs*)
+set_tests_properties(CudaOnHost.Pairs PROPERTIES LABELS slow)
+if(ATTENTION_GRID_SANITIZE)
+  set_tests_properties(CudaOnHost.Suite PROPERTIES LABELS slow)
+endif()
+
+# scripts/gpu_check.sh runs cuda_gpu_tests.
+if(TARGET attention_grid_cuda)
+  find_package(CUDAToolkit REQUIRED)
+  add_executable(cuda_gpu_tests gpu_device.cpp)
+  target_include_directories(cuda_gpu_tests SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+  target_link_libraries(cuda_gpu_tests PRIVATE cuda_suite attention_grid_suite attention_grid)
+endif()

@@ -1,0 +1,8 @@
+#pragma once
+
+namespace attention_grid::test {
+
+/// What test_context() asks for.
+inline bool deterministic_calls = false;
+
+}  // namespace attention_grid::test

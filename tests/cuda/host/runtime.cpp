@@ -1,0 +1,57 @@
+// cuda/runtime.h on the host: device memory is the heap, and a launch returns when it has run.
+#include <cstring>
+#include <memory>
+#include <mutex>
+#include <new>
+#include <stdexcept>
+
+#include "attention_grid/machine.h"
+#include "cuda/backend.h"
+#include "emulated_device.h"
+
+namespace attention_grid {
+
+bool built_with_cuda() { return true; }
+
+namespace cuda {
+namespace {
+
+constexpr std::align_val_t kAlignment{256};
+constexpr int kPoison = 0xFF;  // NaN in each floating type, and -1 as an index.
+
+}  // namespace
+
+DeviceGuard::DeviceGuard(Device /*device*/) {}
+DeviceGuard::~DeviceGuard() = default;
+
+DeviceLimits limits_of(Device /*device*/) { return host::emulated_limits; }
+
+void* allocate(std::size_t bytes, Device /*device*/, void* /*stream*/) {
+  return std::memset(operator new(bytes, kAlignment), kPoison, bytes);
+}
+
+void release(void* block, Device /*device*/, void* /*stream*/) noexcept {
+  operator delete(block, kAlignment);
+}
+
+void clear(void* data, std::size_t bytes, const Call& /*call*/) {
+  if (bytes > 0) std::memset(data, 0, bytes);
+}
+
+void launch_untyped(void (*kernel)(), void (*invoke)(void (*)(), const void*), const void* argument,
+                    Grid grid, const Call& /*call*/) {
+  if (grid.shared_bytes > host::emulated_limits.shared_bytes) {
+    throw std::runtime_error("a kernel asked for more shared memory than the device has");
+  }
+  static std::mutex one_kernel_at_a_time;
+  const std::lock_guard lock(one_kernel_at_a_time);
+  const std::function<void()> body = [&] { invoke(kernel, argument); };
+  for (unsigned block = 0; block < grid.blocks; ++block) {
+    void* shared = allocate(grid.shared_bytes, {}, nullptr);
+    host::run_block(block, grid.threads, static_cast<std::byte*>(shared), body);
+    release(shared, {}, nullptr);
+  }
+}
+
+}  // namespace cuda
+}  // namespace attention_grid
