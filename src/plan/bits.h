@@ -48,9 +48,12 @@ AG_INLINE int32_t highest_bit(uint64_t bits) {
 /// Eight neighbouring booleans. The product moves the low bit of each byte into the top byte.
 AG_INLINE uint64_t eight_flag_bits(const uint8_t* flags) {
   uint64_t bytes = 0;
-  if (reinterpret_cast<std::uintptr_t>(flags) % 8 == 0) {  // A GPU reads the others bytewise.
-    memcpy(&bytes, __builtin_assume_aligned(flags, 8), 8);
-  } else {
+#ifdef __CUDA_ARCH__
+  if (reinterpret_cast<std::uintptr_t>(flags) % 8 == 0) {  // memcpy would read byte by byte.
+    bytes = *reinterpret_cast<const uint64_t*>(flags);
+  } else
+#endif
+  {
     memcpy(&bytes, flags, 8);
   }
   return bytes * 0x0102040810204080U >> 56;

@@ -65,9 +65,8 @@ class Chunk {
   AG_INLINE void read(const Strided& tensor, const Use& use) const {
     Element* source = address(tensor);
     if (is_one_access(tensor)) {
-      Element staged[kSize];
-      memcpy(staged, __builtin_assume_aligned(source, 16), sizeof staged);
-      for (int i = 0; i < kSize; ++i) use(i, load_real<Real>({staged, kDType}, i));
+      Whole whole = *reinterpret_cast<const Whole*>(source);
+      for (int i = 0; i < kSize; ++i) use(i, load_real<Real>({whole.elements, kDType}, i));
       return;
     }
     for_each_column([&](int i) { use(i, load_real<Real>({source, kDType}, i * tensor.column)); });
@@ -78,9 +77,9 @@ class Chunk {
   AG_INLINE void write(const Strided& tensor, const Value& value) const {
     Element* target = address(tensor);
     if (is_one_access(tensor)) {
-      Element staged[kSize];
-      for (int i = 0; i < kSize; ++i) store_real<Real>({staged, kDType}, i, value(i));
-      memcpy(__builtin_assume_aligned(target, 16), staged, sizeof staged);
+      Whole whole;
+      for (int i = 0; i < kSize; ++i) store_real<Real>({whole.elements, kDType}, i, value(i));
+      *reinterpret_cast<Whole*>(target) = whole;
       return;
     }
     for_each_column([&](int i) {
@@ -98,6 +97,10 @@ class Chunk {
 
  private:
   using Element = std::conditional_t<size_of(kDType) == 2, uint16_t, Real>;
+
+  struct alignas(16) Whole {
+    Element elements[kSize];
+  };
 
   AG_INLINE Element* address(const Strided& tensor) const {
     return count_ == 0 ? nullptr : static_cast<Element*>(tensor.data) + row_.in(tensor, first_);
