@@ -29,6 +29,8 @@ add_library(attention_grid STATIC
   src/core/check.cpp
   src/core/thread_pool.cpp
   src/core/view.cpp
+  src/landmark/landmark.cpp
+  src/landmark/retrieval.cpp
   src/merge/merge.cpp
   src/plan/inspect.cpp
   src/plan/pattern.cpp

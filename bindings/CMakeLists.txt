@@ -8,6 +8,7 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   aft.cpp
   attention.cpp
+  landmark.cpp
   machine.cpp
   merge.cpp
   module.cpp

@@ -5,6 +5,7 @@ NB_MODULE(_native, module) {
   module.attr("__version__") = ATTENTION_GRID_VERSION;
   bind_aft(module);
   bind_attention(module);
+  bind_landmark(module);
   bind_machine(module);
   bind_merge(module);
   bind_pattern(module);

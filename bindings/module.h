@@ -10,6 +10,7 @@ namespace attention_grid::python {
 
 void bind_aft(nanobind::module_& module);
 void bind_attention(nanobind::module_& module);
+void bind_landmark(nanobind::module_& module);
 void bind_machine(nanobind::module_& module);
 void bind_merge(nanobind::module_& module);
 void bind_pattern(nanobind::module_& module);

@@ -4,6 +4,7 @@
 #include "attention_grid/aft.h"
 #include "attention_grid/attention.h"
 #include "attention_grid/context.h"
+#include "attention_grid/landmark.h"
 #include "attention_grid/machine.h"
 #include "attention_grid/merge.h"
 #include "attention_grid/pattern.h"

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from .layers.dilated import DilatedAttention as DilatedAttention
     from .layers.dilated import LongNet as LongNet
     from .layers.hashed import HashAttention as HashAttention
+    from .layers.landmark import LandmarkAttention as LandmarkAttention
+    from .layers.landmark import insert_landmarks as insert_landmarks
     from .layers.local import GlobalAttention as GlobalAttention
     from .layers.local import LocalAttention as LocalAttention
     from .layers.multihead import MultiheadAttention as MultiheadAttention
@@ -38,6 +40,8 @@ if TYPE_CHECKING:
     from .ops.aft import aft_decode as aft_decode
     from .ops.attention import attention as attention
     from .ops.buckets import lsh_buckets as lsh_buckets
+    from .ops.landmark import FusedLandmarkAttention as FusedLandmarkAttention
+    from .ops.landmark import fused_landmark_attention as fused_landmark_attention
     from .ops.merge import merge_attention as merge_attention
     from .ops.rotary import rotary_embedding as rotary_embedding
     from .ops.sdpa import scaled_dot_product_attention as scaled_dot_product_attention
@@ -63,9 +67,11 @@ _HOMES = {
     "AbstractAttention": "layers.base",
     "CrossAttention": "layers.cross",
     "DilatedAttention": "layers.dilated",
+    "FusedLandmarkAttention": "ops.landmark",
     "GlobalAttention": "layers.local",
     "HashAttention": "layers.hashed",
     "KVCache": "layers.cache",
+    "LandmarkAttention": "layers.landmark",
     "LocalAttention": "layers.local",
     "LongNet": "layers.dilated",
     "MultiQueryAttention": "layers.plain",
@@ -77,6 +83,8 @@ _HOMES = {
     "attention": "ops.attention",
     "attention_weights": "ops.weights",
     "compact": "ops.tokens",
+    "fused_landmark_attention": "ops.landmark",
+    "insert_landmarks": "layers.landmark",
     "lsh_buckets": "ops.buckets",
     "merge_attention": "ops.merge",
     "pad_index": "ops.tokens",

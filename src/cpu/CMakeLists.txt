@@ -2,6 +2,10 @@ target_sources(attention_grid PRIVATE backend.cpp isa.cpp)
 
 set(kernel_sources
   kernels.cpp
+  landmark/choose.cpp
+  landmark/entry.cpp
+  landmark/gates.cpp
+  landmark/survey.cpp
   rotary/rotate.cpp
   tile/product.cpp
   tile/rows.cpp
@@ -41,7 +45,8 @@ endfunction()
 
 # GCC interleaves independent exponentials only when it schedules before allocating registers.
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-  set_source_files_properties(attention/softmax.cpp PROPERTIES COMPILE_OPTIONS -fschedule-insns)
+  set_source_files_properties(attention/softmax.cpp landmark/gates.cpp
+    PROPERTIES COMPILE_OPTIONS -fschedule-insns)
 endif()
 
 add_kernel_target(baseline float)

@@ -4,6 +4,7 @@
 #include "aft/backends.h"
 #include "attention/problem.h"
 #include "core/call.h"
+#include "landmark/problem.h"
 #include "rotary/rotation.h"
 
 namespace attention_grid::cpu {
@@ -12,6 +13,9 @@ struct Kernels {
   const AftKernels* aft;  ///< Null where products take pairs of bf16.
   void (*attention)(const Problem&, Call&);
   void (*attention_backward)(const Problem&, const Gradients&, Call&);
+  void (*landmark_attention)(const LandmarkProblem&, Call&);
+  void (*landmark_attention_backward)(const LandmarkProblem&, const Gradients&, Call&);
+  void (*choose_blocks)(const LandmarkProblem&, const Choices&, Call&);
   void (*rotate)(const Rotation&, Call&);
   double (*multiply_add_probe)(int64_t rounds);
   double (*read_probe)(const void* data, int64_t count);

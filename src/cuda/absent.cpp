@@ -26,6 +26,14 @@ void release(void* /*block*/, Device /*device*/, void* /*stream*/) noexcept {}
 const AftKernels& aft_kernels() { refuse(); }
 const PortableOps& portable_ops() { refuse(); }
 double stats_unit(const Problem& /*problem*/) { refuse(); }
+void landmark_attention(const LandmarkProblem& /*problem*/, Call& /*call*/) { refuse(); }
+void landmark_attention_backward(const LandmarkProblem& /*problem*/, const Gradients& /*gradients*/,
+                                 Call& /*call*/) {
+  refuse();
+}
+void choose_blocks(const LandmarkProblem& /*problem*/, const Choices& /*choices*/, Call& /*call*/) {
+  refuse();
+}
 void attention(const Problem& /*problem*/, Call& /*call*/) { refuse(); }
 void attention_backward(const Problem& /*problem*/, const Gradients& /*gradients*/,
                         Call& /*call*/) {

@@ -4,6 +4,7 @@
 #include "attention/problem.h"
 #include "core/call.h"
 #include "core/portable.h"
+#include "landmark/ops.h"
 #include "merge/problem.h"
 #include "plan/dense.h"
 #include "plan/recipe.h"
@@ -18,6 +19,7 @@ class PortableOps {
 
   virtual void rotate(const Rotation& rotation, Call& call) const = 0;
 
+  virtual const landmark::Ops& landmark_ops() const = 0;
   virtual const sparse::Ops& sparse_ops() const = 0;
 
   /// For tensors of a floating dtype, as are the next two.

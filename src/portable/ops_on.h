@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/weights.h"
+#include "landmark/ops_on.h"
 #include "merge/rows.h"
 #include "plan/build.h"
 #include "portable/elementwise.h"
@@ -17,6 +18,11 @@ class PortableOpsOn final : public PortableOps {
  public:
   void rotate(const Rotation& rotation, Call& call) const override {
     rotate_on<Policy>(rotation, call);
+  }
+
+  const landmark::Ops& landmark_ops() const override {
+    static const landmark::OpsOn<Policy> ops;
+    return ops;
   }
 
   const sparse::Ops& sparse_ops() const override {

@@ -5,6 +5,7 @@ find_package(GTest REQUIRED)
 add_library(attention_grid_suite OBJECT
   aft_test.cpp
   attention_test.cpp
+  landmark_test.cpp
   plan_test.cpp
   rotary_test.cpp
   sparse_test.cpp

@@ -30,5 +30,7 @@ MECHANISMS = [
     Mechanism("cross", layer("CrossAttention", add_bias_kv=True)),
     Mechanism("hash", layer("HashAttention", 4, num_kv_heads=2), alibi=True),
     Mechanism("dilated", layer("DilatedAttention", 3, 4), alibi=True),
+    Mechanism("landmark", layer("LandmarkAttention", 5), forms=(True,)),
+    Mechanism("landmark top-k", layer("LandmarkAttention", 4, 2), forms=(True,)),
     Mechanism("longnet", layer("LongNet", [1, 2, 3], [4, 9, 20]), alibi=True),
 ]

@@ -43,7 +43,11 @@ def trial(spec: Spec, work: Workload, ours: Attend, plain: Attend, flex: Attend)
     if spec.device == "cuda":
         peers += [compiled.plain_form(work, plain), Peer("flex", partial(work.step, flex))]
         return attention_trial(work, ours, peers)
-    common = attention_trial(work, ours, peers)
+    return beside_dense(attention_trial(work, ours, peers), spec)
+
+
+def beside_dense(common: Trial, spec: Spec) -> Trial:
+    """Adds the rate of our dense attention as a limit."""
     dense = Workload.random(replace(spec, shape=replace(spec.shape, length=1024)))
     dense_rate = Limit(dense.step(attention), dense.flops())
     return replace(common, limits={**common.limits, "dense": dense_rate})

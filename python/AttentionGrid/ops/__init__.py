@@ -4,6 +4,7 @@ from . import aft as aft
 from . import attention as attention
 from . import buckets as buckets
 from . import dense as dense
+from . import landmark as landmark
 from . import merge as merge
 from . import rotary as rotary
 from . import tokens as tokens

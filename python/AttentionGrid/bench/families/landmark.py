@@ -1,0 +1,129 @@
+"""Landmark attention with regular blocks, over all of them or over each query's best few."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from random import Random
+
+import torch
+from torch import Tensor
+
+from AttentionGrid import fused_landmark_attention
+from AttentionGrid.bench import limits, reordered
+from AttentionGrid.bench.case import Case, Peer, Trial
+from AttentionGrid.bench.peers import compiled
+from AttentionGrid.bench.targets import Speedup
+from AttentionGrid.bench.trials import timed_case
+from AttentionGrid.bench.workload import Attend, Shape, Spec, Workload, causal
+
+BLOCK = 64
+TOP_K = 4
+
+
+def _outer_softmax(q: Tensor, gates: Tensor, own_k: Tensor, own_v: Tensor) -> tuple[Tensor, Tensor]:
+    """The weights of the past blocks, and the output of the own ones, which end with `q`."""
+    rows = min(q.shape[2], BLOCK)
+    later = torch.ones(BLOCK, BLOCK - 1, dtype=torch.bool, device=q.device).triu(1)[-rows:]
+    own = (q.unflatten(2, (-1, rows)) @ own_k.mT).masked_fill(later, -math.inf).flatten(2, 3)
+    past, own = torch.cat([gates, own], -1).softmax(-1).split([gates.shape[-1], BLOCK - 1], -1)
+    return past, (own.unflatten(2, (-1, rows)) @ own_v).flatten(2, 3)
+
+
+def _future(q: Tensor, blocks: int) -> Tensor:
+    """Which blocks are not past for the queries `q`, which end where the blocks do."""
+    own = torch.arange(blocks * BLOCK - q.shape[2], blocks * BLOCK, device=q.device) // BLOCK
+    return torch.arange(blocks, device=q.device) >= own[:, None]
+
+
+def plain(q: Tensor, k: Tensor, v: Tensor, run: int) -> Tensor:
+    """In runs of queries, which skip the later keys and keep their scores in cache."""
+    k, v = k.unflatten(2, (-1, BLOCK)), v.unflatten(2, (-1, BLOCK))
+    landmarks, k, v = (x.contiguous() for x in (k[:, :, :, -1], k[:, :, :, :-1], v[:, :, :, :-1]))
+    outputs = []
+    for index, rows in enumerate((q * q.shape[3] ** -0.5).split(run, 2)):
+        first, end = index * run // BLOCK, (index * run + rows.shape[2]) // BLOCK
+        gates = (rows @ landmarks[:, :, :end].mT).masked_fill(_future(rows, end), -math.inf)
+        past, own = _outer_softmax(rows, gates, k[:, :, first:end], v[:, :, first:end])
+        inner = (rows @ k[:, :, :end].flatten(2, 3).mT).unflatten(3, (end, -1)).softmax(-1)
+        outputs.append(own + (inner * past[..., None]).flatten(3) @ v[:, :, :end].flatten(2, 3))
+    return torch.cat(outputs, 2)
+
+
+def plain_retrieval(q: Tensor, k: Tensor, v: Tensor, run: int) -> Tensor:
+    """Gathers the chosen blocks of each query."""
+    k, v = k.unflatten(2, (-1, BLOCK)), v.unflatten(2, (-1, BLOCK))
+    wide = torch.promote_types(q.dtype, torch.float32)
+    landmarks, scale = k[:, :, :, -1].to(wide), q.shape[3] ** -0.5
+    before = k.shape[2] * BLOCK - q.shape[2]
+    outputs = []
+    for index, rows in enumerate(q.split(run, 2)):
+        start = before + index * run
+        first, end = start // BLOCK, (start + rows.shape[2]) // BLOCK
+        products = (rows.to(wide) @ landmarks[:, :, :end].mT).masked_fill(
+            _future(rows, end), -math.inf
+        )
+        earlier_wins = torch.arange(end, device=q.device) * 2.0**-16
+        chosen = (products - earlier_wins).topk(min(TOP_K, end)).indices
+        gates, rows = (products.gather(3, chosen) * scale).to(q.dtype), rows * scale
+        past, own = _outer_softmax(rows, gates, k[:, :, first:end, :-1], v[:, :, first:end, :-1])
+        keys, values = (
+            reordered.take(x.flatten(3), chosen.flatten(2)).view(*rows.shape[:3], -1, x.shape[4])
+            for x in (k, v)
+        )
+        logits = (rows[..., None, :] @ keys.mT).view(*chosen.shape, BLOCK)
+        weights = torch.nn.functional.pad(logits[..., :-1].softmax(-1) * past[..., None], (0, 1))
+        outputs.append(own + (weights.flatten(3)[..., None, :] @ values)[..., 0, :])
+    return torch.cat(outputs, 2)
+
+
+def _error_against(work: Workload, form: Attend) -> Callable[[Sequence[Tensor]], float]:
+    """Compares one head, drawn at random, with `form` in float64."""
+    head = int(torch.randint(work.q.shape[1], ()))
+
+    def part(x: Tensor) -> Tensor:
+        return x.detach()[:1, head : head + 1].double()
+
+    q, k, v = (part(x).requires_grad_(x.requires_grad) for x in work.inputs)
+    expected = Workload(q, k, v, None if work.dout is None else part(work.dout)).step(form)()
+
+    def error(result: Sequence[Tensor]) -> float:
+        if not all(x.isfinite().all() for x in result):
+            return math.inf
+        pairs = zip(result, expected, strict=True)
+        return max(float((part(x) - exact).norm() / exact.norm()) for x, exact in pairs)
+
+    return error
+
+
+def _trial(work: Workload, form: Attend, top_k: int | None, flops: float) -> Trial:
+    peers = [Peer("pytorch", partial(work.step, form))]
+    if work.q.is_cuda:
+        peers.append(compiled.plain_form(work, form))
+    ours = work.step(partial(fused_landmark_attention, is_mem=None, top_k=top_k))
+    peak = limits.arithmetic(work.q.device.type, work.q.dtype)
+    return Trial(ours, peers, _error_against(work, form), flops, {"peak": peak})
+
+
+def trial(spec: Spec) -> Trial:
+    work = Workload.random(spec, causal)
+    form = partial(plain, run=spec.shape.length // 4 if spec.device == "cuda" else 128)
+    common = _trial(work, form, None, work.flops())
+    return common if spec.device == "cuda" else reordered.beside_dense(common, spec)
+
+
+def retrieval_trial(spec: Spec) -> Trial:
+    """q and k are multiples of 1/8, so that no rounding changes which blocks are the best."""
+    work = Workload.random(spec)
+    work = replace(work, q=(work.q * 8).round() / 8, k=(work.k * 8).round() / 8)
+    form = partial(plain_retrieval, run=spec.shape.length // 4 if spec.device == "cuda" else BLOCK)
+    return _trial(work, form, TOP_K, 4.0 * work.q.numel() * (TOP_K + 0.5) * BLOCK)
+
+
+def cases(device: str, rng: Random) -> Iterator[Case]:
+    yield from reordered.cases("landmark", trial, device, rng)
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    shapes = {"prefill": Shape(1, 4, 4096, 64), "decode": Shape(1, 8, 32768, 64, queries=1)}
+    for name, shape in shapes.items():
+        case = timed_case("landmark", Spec(device, dtype, shape), retrieval_trial, [Speedup(2)])
+        yield replace(case, detail=f"top-{TOP_K} {name} {shape}")

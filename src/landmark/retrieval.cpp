@@ -1,0 +1,152 @@
+// Landmark attention over each query's best blocks.
+//
+// Ordinary attention gives every entry (see Entries) the output of its block. Merging these, with
+// the logit of a block's landmark in place of its log-sum-exp, is then the landmark formula.
+#include <vector>
+
+#include "cpu/backend.h"
+#include "cpu/kernels.h"
+#include "cuda/backend.h"
+#include "landmark/ops.h"
+#include "plan/order.h"
+#include "portable/ops.h"
+
+namespace attention_grid::landmark {
+namespace {
+
+/// Rows `first`, `first + step`, and so on.
+Strided every(int32_t step, int32_t first, Strided x) {
+  x.data = static_cast<char*>(x.data) + first * x.row * size_of(x.dtype);
+  x.row *= step;
+  return x;
+}
+
+class Retrieval {
+ public:
+  Retrieval(const LandmarkProblem& problem, int32_t top_k, Call& call)
+      : p_(problem),
+        call_(call),
+        ops_(portable_ops(call.device())),
+        on_host_(call.device().kind == DeviceKind::cpu),
+        accumulator_(accumulator_dtype(problem.q.dtype)),
+        entries_{problem, {top_k}, {}, {}, nullptr},
+        logits_(allocate(int64_t{p_.plan.queries} * top_k, 1, accumulator_)) {
+    entries_.choices = {top_k, call.allocate<int32_t>(heads() * p_.plan.queries * top_k),
+                        logits_.data};
+    (on_host_ ? cpu::kernels_for(p_.q.dtype).choose_blocks : cuda::choose_blocks)(
+        p_, entries_.choices, call);
+  }
+
+  void forward() {
+    // Sorted entries share tiles, but a tile reads all keys between its first block and its last.
+    const bool few = int64_t{entries_.per_head()} * p_.period < 4 * int64_t{p_.plan.keys} &&
+                     int64_t{entries_.per_head()} * p_.heads <= kMaxLength;
+    Problem blocks = over_blocks(!few);
+    attend(few ? as_heads(blocks) : blocks);
+    const std::vector<MergePart> outputs = parts(blocks.out, logits_, blocks.lse);
+    ops_.merge(merge_of(outputs), {p_.out, {}, {}}, {}, call_);
+  }
+
+  /// Repeats the forward pass, which spares the memory of every entry's output between the two.
+  void backward(const Gradients& gradients) {
+    Problem blocks = over_blocks(true);
+    blocks.stats = allocate(entries_.per_head(), 2, accumulator_);
+    attend(blocks);
+
+    Gradients of_blocks = gradients;
+    of_blocks.q = allocate(entries_.per_head(), p_.width, p_.q.dtype);
+    of_blocks.out = allocate(entries_.per_head(), p_.value_width, p_.q.dtype);
+    of_blocks.lse = allocate(entries_.per_head(), 1, accumulator_);
+    ops_.fill(of_blocks.lse, {p_.batch, p_.heads, entries_.per_head(), 1}, 0, call_);
+    const Strided of_logits = allocate(logits_.head, 1, accumulator_);
+    const std::vector<MergePart> outputs = parts(blocks.out, logits_, blocks.lse);
+    ops_.merge_backward(merge_of(outputs), {gradients.out, {}, {}},
+                        parts(of_blocks.out, of_logits, of_blocks.lse).data(), call_);
+    (on_host_ ? cpu::attention_backward : cuda::attention_backward)(blocks, of_blocks, call_);
+    ops_.landmark_ops().gather_gradients(entries_, of_blocks.q, of_logits.data, gradients, call_);
+  }
+
+ private:
+  int64_t heads() const { return p_.batch * p_.heads; }
+
+  Strided allocate(int64_t rows, int64_t columns, DType dtype) const {
+    const int64_t head = rows * columns;
+    return {call_.allocate<char>(heads() * head * size_of(dtype)),
+            dtype,
+            p_.heads * head,
+            head,
+            columns,
+            1};
+  }
+
+  void attend(const Problem& problem) const {
+    (on_host_ ? cpu::attention : cuda::attention)(problem, call_);
+  }
+
+  /// The attention of each entry over its block.
+  Problem over_blocks(bool sorted) {
+    const int32_t count = entries_.per_head();
+    entries_.q = allocate(count, p_.width, p_.q.dtype);
+    entries_.spans = call_.allocate<RowSpans>(heads() * count);
+    if (sorted) entries_.by_block = allocate_sorted(heads(), count, true, call_);
+    ops_.landmark_ops().list_entries(entries_, call_);
+
+    Problem blocks = static_cast<const Problem&>(p_);
+    blocks.plan.queries = count;
+    blocks.plan.spans = {entries_.spans, int64_t{p_.heads} * count, count};
+    if (sorted)
+      blocks.plan.query_rows = {entries_.by_block.columns, int64_t{p_.heads} * count, count};
+    blocks.q = entries_.q;
+    blocks.out = allocate(count, p_.value_width, p_.q.dtype);
+    blocks.lse = allocate(count, 1, accumulator_);
+    blocks.stats = {};
+    return blocks;
+  }
+
+  /// The same problem with each entry as a head of one query, which reads its block and no more.
+  static Problem as_heads(Problem blocks) {
+    blocks.heads *= blocks.plan.queries;
+    blocks.plan.queries = 1;
+    blocks.plan.spans.head = 1;
+    for (Strided* x : {&blocks.q, &blocks.out, &blocks.lse}) x->head = x->row;
+    return blocks;
+  }
+
+  std::vector<MergePart> parts(const Strided& out, const Strided& logits,
+                               const Strided& lse) const {
+    const int32_t top_k = entries_.choices.top_k;
+    std::vector<MergePart> result(top_k + 1);
+    for (int32_t t = 0; t <= top_k; ++t) {
+      result[t].out = every(top_k + 1, t, out);
+      result[t].top = t < top_k ? every(top_k, t, logits) : every(top_k + 1, t, lse);
+    }
+    return result;
+  }
+
+  Merge merge_of(const std::vector<MergePart>& outputs) const {
+    return {outputs.data(),
+            entries_.per_query(),
+            {p_.batch, p_.heads, p_.plan.queries, p_.value_width}};
+  }
+
+  const LandmarkProblem& p_;
+  Call& call_;
+  const PortableOps& ops_;
+  bool on_host_;
+  DType accumulator_;
+  Entries entries_;
+  Strided logits_;
+};
+
+}  // namespace
+
+void retrieve(const LandmarkProblem& problem, int32_t top_k, Call& call) {
+  Retrieval(problem, top_k, call).forward();
+}
+
+void retrieve_backward(const LandmarkProblem& problem, int32_t top_k, const Gradients& gradients,
+                       Call& call) {
+  Retrieval(problem, top_k, call).backward(gradients);
+}
+
+}  // namespace attention_grid::landmark
