@@ -8,6 +8,10 @@ set(portable_sources
   common/gradient_passes.cu
   common/pack.cu
   common/tiles.cu
+  landmark/backward.cu
+  landmark/choose.cu
+  landmark/forward.cu
+  landmark/survey.cu
   portable_ops.cu
   sm80/backward.cu
   sm80/backward_bf16.cu
