@@ -51,6 +51,7 @@ target_link_libraries(attention_grid PRIVATE Threads::Threads)
 
 add_subdirectory(src/cpu)
 add_subdirectory(src/cuda)
+include(cmake/install.cmake)
 
 option(ATTENTION_GRID_PYTHON "Build the Python extension" OFF)
 if(ATTENTION_GRID_PYTHON)

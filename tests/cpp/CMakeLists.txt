@@ -5,7 +5,10 @@ find_package(GTest REQUIRED)
 add_library(attention_grid_suite OBJECT
   aft_test.cpp
   attention_test.cpp
+  faults_test.cpp
+  inspect_test.cpp
   landmark_test.cpp
+  merge_test.cpp
   plan_test.cpp
   rotary_test.cpp
   sparse_test.cpp
@@ -18,8 +21,33 @@ target_include_directories(attention_grid_suite
   PUBLIC . ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(attention_grid_suite PUBLIC GTest::gtest_main)
 
-add_executable(attention_grid_tests support/cpu_device.cpp)
+add_executable(attention_grid_tests resources_test.cpp validation_test.cpp support/cpu_device.cpp)
 target_link_libraries(attention_grid_tests PRIVATE attention_grid_suite attention_grid)
+
+# Optimising these would take far longer than running them.
+set_source_files_properties(faults_test.cpp inspect_test.cpp merge_test.cpp resources_test.cpp
+  validation_test.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
 include(GoogleTest)
 gtest_discover_tests(attention_grid_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
+
+# The example is built twice: on request here, for the linters, and as a test against the
+# installed package.
+set(example ${PROJECT_SOURCE_DIR}/examples/cpp)
+add_executable(packed_documents EXCLUDE_FROM_ALL ${example}/packed_documents.cpp)
+target_link_libraries(packed_documents PRIVATE attention_grid)
+if(NOT CMAKE_CROSSCOMPILING)
+  set(prefix ${CMAKE_CURRENT_BINARY_DIR}/installed)
+  list(JOIN sanitizers " " link_flags)
+  add_test(NAME Package.Installs
+    COMMAND ${CMAKE_COMMAND} --install ${PROJECT_BINARY_DIR} --prefix ${prefix})
+  add_test(NAME Package.BuildsTheExample
+    COMMAND ${CMAKE_CTEST_COMMAND} --build-and-test ${example} ${CMAKE_CURRENT_BINARY_DIR}/example
+      --build-generator ${CMAKE_GENERATOR}
+      --build-options -DCMAKE_PREFIX_PATH=${prefix} -DCMAKE_CXX_COMPILER=${CMAKE_CXX_COMPILER}
+        -DCMAKE_EXE_LINKER_FLAGS=${link_flags}
+      --test-command packed_documents)
+  set_tests_properties(Package.Installs PROPERTIES FIXTURES_SETUP installed)
+  set_tests_properties(Package.BuildsTheExample PROPERTIES FIXTURES_REQUIRED installed
+    PASS_REGULAR_EXPRESSION "out: 0.00 0.50 1.00 2.00 3.00 5.00 5.50 6.00\ndv: 1.83 1.17 1.00 0.67 0.33 1.83 0.83 0.33")
+endif()
