@@ -29,6 +29,7 @@ add_library(attention_grid STATIC
   src/core/check.cpp
   src/core/thread_pool.cpp
   src/core/view.cpp
+  src/hierarchical/hierarchical.cpp
   src/landmark/landmark.cpp
   src/landmark/retrieval.cpp
   src/merge/merge.cpp
@@ -41,6 +42,7 @@ add_library(attention_grid STATIC
   src/portable/cpu_ops.cpp
   src/portable/cpu_policy.cpp
   src/rotary/rotary.cpp
+  src/routing/routing.cpp
   src/sparse/sparse.cpp)
 add_library(attention_grid::attention_grid ALIAS attention_grid)
 target_compile_features(attention_grid PUBLIC cxx_std_20)

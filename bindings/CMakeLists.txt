@@ -8,6 +8,7 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   aft.cpp
   attention.cpp
+  hierarchical.cpp
   landmark.cpp
   machine.cpp
   merge.cpp
@@ -15,6 +16,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   pattern.cpp
   reader.cpp
   rotary.cpp
+  routing.cpp
   sparse.cpp
   torch.cpp)
 target_compile_definitions(_native PRIVATE ATTENTION_GRID_VERSION="${PROJECT_VERSION}")

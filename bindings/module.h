@@ -10,11 +10,13 @@ namespace attention_grid::python {
 
 void bind_aft(nanobind::module_& module);
 void bind_attention(nanobind::module_& module);
+void bind_hierarchical(nanobind::module_& module);
 void bind_landmark(nanobind::module_& module);
 void bind_machine(nanobind::module_& module);
 void bind_merge(nanobind::module_& module);
 void bind_pattern(nanobind::module_& module);
 void bind_rotary(nanobind::module_& module);
+void bind_routing(nanobind::module_& module);
 void bind_sparse(nanobind::module_& module);
 void bind_torch(nanobind::module_& module);
 

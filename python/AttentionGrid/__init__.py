@@ -22,10 +22,13 @@ if TYPE_CHECKING:
     from .layers.base import AbstractAttention as AbstractAttention
     from .layers.base import ProjectedAttention as ProjectedAttention
     from .layers.cache import KVCache as KVCache
+    from .layers.colt5 import Colt5Attention as Colt5Attention
+    from .layers.colt5 import Colt5FeedForward as Colt5FeedForward
     from .layers.cross import CrossAttention as CrossAttention
     from .layers.dilated import DilatedAttention as DilatedAttention
     from .layers.dilated import LongNet as LongNet
     from .layers.hashed import HashAttention as HashAttention
+    from .layers.hierarchical import HierarchicalAttention as HierarchicalAttention
     from .layers.landmark import LandmarkAttention as LandmarkAttention
     from .layers.landmark import insert_landmarks as insert_landmarks
     from .layers.local import GlobalAttention as GlobalAttention
@@ -40,10 +43,12 @@ if TYPE_CHECKING:
     from .ops.aft import aft_decode as aft_decode
     from .ops.attention import attention as attention
     from .ops.buckets import lsh_buckets as lsh_buckets
+    from .ops.hierarchical import hierarchical_attention as hierarchical_attention
     from .ops.landmark import FusedLandmarkAttention as FusedLandmarkAttention
     from .ops.landmark import fused_landmark_attention as fused_landmark_attention
     from .ops.merge import merge_attention as merge_attention
     from .ops.rotary import rotary_embedding as rotary_embedding
+    from .ops.routing import soft_top_k as soft_top_k
     from .ops.sdpa import scaled_dot_product_attention as scaled_dot_product_attention
     from .ops.tokens import compact as compact
     from .ops.tokens import pad_index as pad_index
@@ -65,11 +70,14 @@ _HOMES = {
     "aft_conv": "ops.aft",
     "aft_decode": "ops.aft",
     "AbstractAttention": "layers.base",
+    "Colt5Attention": "layers.colt5",
+    "Colt5FeedForward": "layers.colt5",
     "CrossAttention": "layers.cross",
     "DilatedAttention": "layers.dilated",
     "FusedLandmarkAttention": "ops.landmark",
     "GlobalAttention": "layers.local",
     "HashAttention": "layers.hashed",
+    "HierarchicalAttention": "layers.hierarchical",
     "KVCache": "layers.cache",
     "LandmarkAttention": "layers.landmark",
     "LocalAttention": "layers.local",
@@ -83,6 +91,7 @@ _HOMES = {
     "attention": "ops.attention",
     "attention_weights": "ops.weights",
     "compact": "ops.tokens",
+    "hierarchical_attention": "ops.hierarchical",
     "fused_landmark_attention": "ops.landmark",
     "insert_landmarks": "layers.landmark",
     "lsh_buckets": "ops.buckets",
@@ -90,6 +99,7 @@ _HOMES = {
     "pad_index": "ops.tokens",
     "rotary_embedding": "ops.rotary",
     "scaled_dot_product_attention": "ops.sdpa",
+    "soft_top_k": "ops.routing",
     "sort_bucketed_attention": "ops.tokens",
     "swap_attention": "layers.multihead",
 }

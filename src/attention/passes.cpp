@@ -4,6 +4,7 @@
 #include <cmath>
 #include <vector>
 
+#include "core/scratch.h"
 #include "cpu/backend.h"
 #include "cpu/stats.h"
 #include "cuda/backend.h"
@@ -11,32 +12,6 @@
 
 namespace attention_grid {
 namespace {
-
-struct BackEnd {
-  void (*forward)(const Problem&, Call&);
-  void (*backward)(const Problem&, const Gradients&, Call&);
-  double (*stats_unit)(const Problem&);
-};
-
-BackEnd back_end(const Call& call) {
-  if (call.device().kind == DeviceKind::cuda) {
-    return {cuda::attention, cuda::attention_backward, cuda::stats_unit};
-  }
-  return {cpu::attention, cpu::attention_backward,
-          [](const Problem& problem) { return cpu::logit_unit(problem); }};
-}
-
-// A new row-major tensor. Axes of size 1 get stride 0, which marks a broadcast bias gradient.
-Strided allocate_tensor(DType dtype, Extents extents, Call& call) {
-  const int64_t head = extents.rows * extents.columns;
-  const int64_t batch = extents.heads * head;
-  return {call.allocate<uint8_t>(extents.batch * batch * size_of(dtype)),
-          dtype,
-          extents.batch == 1 ? 0 : batch,
-          extents.heads == 1 ? 0 : head,
-          extents.rows == 1 ? 0 : extents.columns,
-          extents.columns == 1 ? 0 : 1};
-}
 
 MergePart as_part(const Strided& out, const Strided& stats) {
   Strided sum = stats;
@@ -72,6 +47,14 @@ std::array<Sum, 5> sums_of(const Problem& p, const Gradients& gradients) {
 }
 
 }  // namespace
+
+BackEnd back_end(const Call& call) {
+  if (call.device().kind == DeviceKind::cuda) {
+    return {cuda::attention, cuda::attention_backward, cuda::stats_unit};
+  }
+  return {cpu::attention, cpu::attention_backward,
+          [](const Problem& problem) { return cpu::logit_unit(problem); }};
+}
 
 void run_passes(Problem& problem, const Planner& planner, Call& call) {
   if (planner.passes() == 1) {

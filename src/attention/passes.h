@@ -6,6 +6,15 @@
 
 namespace attention_grid {
 
+struct BackEnd {
+  void (*forward)(const Problem&, Call&);
+  void (*backward)(const Problem&, const Gradients&, Call&);
+  double (*stats_unit)(const Problem&);
+};
+
+/// The engine for the device of a call.
+BackEnd back_end(const Call& call);
+
 /// `problem` has at least one query. Its plan is replaced, here and in the next.
 void run_passes(Problem& problem, const Planner& planner, Call& call);
 

@@ -4,11 +4,13 @@
 #include "attention/problem.h"
 #include "core/call.h"
 #include "core/portable.h"
+#include "hierarchical/ops.h"
 #include "landmark/ops.h"
 #include "merge/problem.h"
 #include "plan/dense.h"
 #include "plan/recipe.h"
 #include "rotary/rotation.h"
+#include "routing/problem.h"
 #include "sparse/ops.h"
 
 namespace attention_grid {
@@ -19,6 +21,9 @@ class PortableOps {
 
   virtual void rotate(const Rotation& rotation, Call& call) const = 0;
 
+  virtual void route(const Routing& routing, Call& call) const = 0;
+
+  virtual const hierarchical::Ops& hierarchical_ops() const = 0;
   virtual const landmark::Ops& landmark_ops() const = 0;
   virtual const sparse::Ops& sparse_ops() const = 0;
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/weights.h"
+#include "hierarchical/ops_on.h"
 #include "landmark/ops_on.h"
 #include "merge/rows.h"
 #include "plan/build.h"
@@ -9,6 +10,7 @@
 #include "portable/ops.h"
 #include "portable/policy.h"
 #include "rotary/rotate.h"
+#include "routing/route_on.h"
 #include "sparse/ops_on.h"
 
 namespace attention_grid {
@@ -18,6 +20,15 @@ class PortableOpsOn final : public PortableOps {
  public:
   void rotate(const Rotation& rotation, Call& call) const override {
     rotate_on<Policy>(rotation, call);
+  }
+
+  void route(const Routing& routing, Call& call) const override {
+    routing::route_on<Policy>(routing, call);
+  }
+
+  const hierarchical::Ops& hierarchical_ops() const override {
+    static const hierarchical::OpsOn<Policy> ops;
+    return ops;
   }
 
   const landmark::Ops& landmark_ops() const override {

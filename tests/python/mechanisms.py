@@ -22,6 +22,12 @@ def layer(kind, *arguments, **options):
     return lambda causal: getattr(ag, kind)(WIDTH, HEADS, *arguments, causal=causal, **options)
 
 
+def colt5(causal):
+    heads = {"light_heads": 2, "light_dim_head": 8, "heavy_heads": 3, "heavy_dim_head": 4}
+    counts = {"num_heavy_tokens_q": 9, "num_heavy_tokens_kv": 8, "light_window_size": 6}
+    return ag.Colt5Attention(WIDTH, causal=causal, **heads, **counts)
+
+
 MECHANISMS = [
     Mechanism("self", layer("SelfAttention"), alibi=True),
     Mechanism("multi-query", layer("MultiQueryAttention", 2), alibi=True),
@@ -29,6 +35,8 @@ MECHANISMS = [
     Mechanism("global", layer("GlobalAttention", 5), alibi=True),
     Mechanism("cross", layer("CrossAttention", add_bias_kv=True)),
     Mechanism("hash", layer("HashAttention", 4, num_kv_heads=2), alibi=True),
+    Mechanism("hierarchical", layer("HierarchicalAttention", 2, num_kv_heads=2)),
+    Mechanism("colt5", colt5),
     Mechanism("dilated", layer("DilatedAttention", 3, 4), alibi=True),
     Mechanism("landmark", layer("LandmarkAttention", 5), forms=(True,)),
     Mechanism("landmark top-k", layer("LandmarkAttention", 4, 2), forms=(True,)),

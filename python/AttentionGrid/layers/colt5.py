@@ -1,0 +1,234 @@
+"""CoLT5: a light branch for every token, and a heavy one for the few that a router chooses."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import patterns
+from ..ops.attention import attention
+from ..ops.routing import Routes, route
+from ..ops.tensors import accumulator_dtype
+from .base import AbstractAttention, ProjectedAttention, token_positions, without_padding
+from .cache import KVCache
+from .checks import check_count, check_flags, check_tokens
+from .local import LocalAttention
+from .rotary import Rotary
+
+
+class Router(nn.Module):
+    """Scores tokens by their product with a learned vector, and chooses the best `count`.
+
+    In training it chooses an eighth more, so that the runners-up get a gradient too.
+    """
+
+    def __init__(self, dim: int, count: int) -> None:
+        super().__init__()
+        self.count = count
+        self.weight = nn.Parameter(torch.randn(dim) * dim**-0.5)
+
+    def scores(self, x: Tensor) -> Tensor:
+        """[B, N], not in 16 bits, where many would tie."""
+        dtype = accumulator_dtype(x.dtype)
+        with torch.autocast(x.device.type, enabled=False):
+            return x.to(dtype) @ self.weight.to(dtype)
+
+    def forward(
+        self, scores: Tensor, mask: Tensor | None, run: int = 0, queries: int = 0
+    ) -> Routes:
+        take = -(-9 * self.count // 8) if self.training else self.count
+        take = min(take, max(scores.shape[1], 1))
+        return route(scores, min(self.count, take), take, mask, run, queries)
+
+
+def _rows(x: Tensor, routes: Routes) -> Tensor:
+    """The chosen rows [B, R * take, ...] of x [B, N, ...]. A missing one is some other row."""
+    sequences = torch.arange(x.shape[0], device=x.device)[:, None]
+    return x[sequences, routes.indices.flatten(1)]
+
+
+def _weighed(rows: Tensor, routes: Routes) -> Tensor:
+    return rows * routes.weights.flatten(1)[..., None].to(rows.dtype)
+
+
+def _add_rows(to: Tensor, routes: Routes, rows: Tensor) -> Tensor:
+    index = routes.indices.flatten(1).clamp(min=0)[..., None].expand_as(rows)
+    return to.scatter_add(1, index, _weighed(rows, routes).to(to.dtype))
+
+
+class RoutedAttention(ProjectedAttention):
+    """The heavy branch. Its projections have no bias, so weighing a token weighs its key and value.
+
+    Routing queries would leak the future. The causal form routes keys only, for each `run` of
+    queries among the tokens before it.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        heads: int,
+        head_dim: int,
+        queries: int,
+        keys: int,
+        run: int,
+        causal: bool,
+        dropout: float,
+    ) -> None:
+        super().__init__(dim, heads, causal, dropout, bias=False, head_dim=head_dim)
+        self.run = run
+        self.q_router = None if causal else Router(dim, queries)
+        self.kv_router = Router(dim, keys)
+
+    def add_to(
+        self, light: Tensor, x: Tensor, mask: Tensor | None, cache: KVCache | None
+    ) -> Tensor:
+        x = without_padding(x, mask)
+        scores = self.kv_router.scores(x)
+        if self.q_router is None:
+            return light + self.mix(
+                *self.project(x, mask, cache), mask, cache, scores=scores[:, None]
+            )
+        if x.shape[1] == 0:
+            return light
+        queries, keys = self.q_router(self.q_router.scores(x), mask), self.kv_router(scores, mask)
+        context = _weighed(_rows(x, keys), keys)
+        q = self.split_heads(self.q_proj(_rows(x, queries)))
+        k, v = self.split_heads(self.k_proj(context)), self.split_heads(self.v_proj(context))
+        if self.rotary is not None:
+            positions = token_positions(mask, 0, x)
+            q, k = (
+                self.rotary(
+                    y, _rows(positions, r) if isinstance(positions, Tensor) else r.indices[:, 0]
+                )
+                for y, r in ((q, queries), (k, keys))
+            )
+        found = None if mask is None else patterns.padding(keys.indices[:, 0] >= 0)
+        heads = attention(q, k, v, found, dropout=self.active_dropout)
+        return _add_rows(light, queries, self.output(heads, None))
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, scores: Tensor | None = None
+    ) -> Tensor:
+        assert scores is not None
+        if k.shape[2] == 0:
+            return q
+        keys = self.kv_router(scores[:, 0], key_mask, self.run, q.shape[2])
+        k, v = (
+            self.split_heads(_weighed(_rows(y.transpose(1, 2), keys).flatten(2), keys))
+            for y in (k, v)
+        )
+        choices = torch.arange(keys.indices.shape[1], device=q.device)[:, None]
+        key_runs = choices.where(keys.indices >= 0, -1).flatten(1)
+        own_run = patterns.buckets(keys.runs[:, None], key_runs[:, None])
+        return attention(q, k, v, own_run, dropout=self.active_dropout)
+
+
+@dataclass
+class Colt5Cache:
+    """The caches of both branches."""
+
+    light: KVCache
+    heavy: KVCache
+
+    def __len__(self) -> int:
+        return len(self.heavy)
+
+    @property
+    def next_position(self) -> Tensor | int:
+        return self.heavy.next_position
+
+    def select(self, sequences: Tensor) -> None:
+        self.light.select(sequences)
+        self.heavy.select(sequences)
+
+    def clear(self) -> None:
+        self.light.clear()
+        self.heavy.clear()
+
+
+class Colt5Attention(AbstractAttention):
+    """Local attention for every token, plus full attention of routed queries over routed keys.
+
+    Args:
+        dim: the width C of a token.
+        num_heavy_tokens_q: how many queries are routed. The causal form lets all through.
+        num_heavy_tokens_kv: how many keys are routed.
+        light_window_size: the light branch sees half as many tokens on each side. In the causal
+            form, each run of this many queries has its own choice of keys.
+        dropout: the probability of dropping an attention weight in training.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        num_heavy_tokens_q: int,
+        num_heavy_tokens_kv: int,
+        light_heads: int = 8,
+        light_dim_head: int = 64,
+        light_window_size: int = 128,
+        heavy_heads: int = 8,
+        heavy_dim_head: int = 64,
+        causal: bool = False,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        queries = check_count(self, "num_heavy_tokens_q", num_heavy_tokens_q)
+        keys = check_count(self, "num_heavy_tokens_kv", num_heavy_tokens_kv)
+        window = check_count(self, "light_window_size", light_window_size)
+        self.causal = causal
+        self.light = LocalAttention(
+            dim, light_heads, window // 2, causal, dropout, bias=False, head_dim=light_dim_head
+        )
+        self.heavy = RoutedAttention(
+            dim, heavy_heads, heavy_dim_head, queries, keys, window, causal, dropout
+        )
+
+    def forward(self, x: Tensor, mask: Tensor | None = None, *, cache: Any = None) -> Tensor:
+        check_tokens(self, "x", x, self.light.d_model)
+        if cache is None:
+            return self.heavy.add_to(self.light(x, mask), x, mask, None)
+        # The heavy cache is the first to fill up, and refuses before either has changed.
+        heavy = self.heavy.add_to(x.new_zeros(()), x, mask, cache.heavy) if self.causal else 0
+        return self.light(x, mask, cache=cache.light) + heavy
+
+    def new_cache(self, capacity: int | None = None) -> Colt5Cache:
+        return Colt5Cache(self.light.new_cache(), self.heavy.new_cache(capacity))
+
+    def use_rotary(self, rotary: Rotary) -> None:
+        self.light.use_rotary(rotary)
+        self.heavy.use_rotary(rotary)
+
+
+class Colt5FeedForward(nn.Module):
+    """A narrow feed-forward layer for every token, plus a wide one for the routed tokens.
+
+    The choice depends on the whole sequence, so this layer has no causal form.
+    """
+
+    causal = False
+
+    def __init__(
+        self, dim: int, *, num_heavy_tokens: int, light_mult: float = 0.5, heavy_mult: float = 4
+    ) -> None:
+        super().__init__()
+        self.dim = check_count(self, "dim", dim)
+        self.router = Router(dim, check_count(self, "num_heavy_tokens", num_heavy_tokens))
+        self.light = self._branch("light_mult", light_mult)
+        self.heavy = self._branch("heavy_mult", heavy_mult)
+
+    def _branch(self, name: str, mult: float) -> nn.Module:
+        hidden = check_count(self, f"dim * {name}", int(self.dim * mult))
+        return nn.Sequential(nn.Linear(self.dim, hidden), nn.GELU(), nn.Linear(hidden, self.dim))
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        """x is [B, N, C]; `mask` is boolean [B, N], False for padding, whose rows are 0."""
+        check_tokens(self, "x", x, self.dim)
+        check_flags(self, "mask", mask, x.shape[0], x.shape[1])
+        x = without_padding(x, mask)
+        light = without_padding(self.light(x), mask)
+        if x.shape[1] == 0:
+            return light
+        routes = self.router(self.router.scores(x), mask)
+        return _add_rows(light, routes, self.heavy(_rows(x, routes)))

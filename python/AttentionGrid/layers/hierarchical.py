@@ -1,0 +1,39 @@
+"""Hierarchical attention as a layer."""
+
+from typing import Unpack
+
+from torch import Tensor
+from torch.nn.functional import dropout as drop
+
+from ..ops.hierarchical import hierarchical_attention
+from .base import ProjectedAttention, ProjectionOptions
+from .checks import check_count
+
+
+class HierarchicalAttention(ProjectedAttention):
+    """Sees near tokens exactly and far ones ever more coarsely, in nearly linear time.
+
+    Tokens share the weights of pooled keys, so `dropout` acts on the heads' outputs.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        num_heads: int,
+        block_size: int = 16,
+        causal: bool = False,
+        dropout: float = 0.0,
+        bias: bool = True,
+        **options: Unpack[ProjectionOptions],
+    ) -> None:
+        super().__init__(d_model, num_heads, causal, dropout, bias, **options)
+        self.block_size = check_count(self, "block_size", block_size)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> Tensor:
+        heads = hierarchical_attention(
+            q, k, v, self.block_size, causal=self.causal, key_mask=key_mask
+        )
+        return drop(heads, self.dropout, self.training)
+
+    def extra_repr(self) -> str:
+        return f"block_size={self.block_size}, {super().extra_repr()}"

@@ -1,0 +1,65 @@
+// The work of linear cost around the engine's call, for either back end.
+#pragma once
+
+#include "core/call.h"
+#include "hierarchical/pyramid.h"
+
+namespace attention_grid::hierarchical {
+
+/// The columns of a table of weights, which has a row for each node.
+inline constexpr int kOwn = 0;    ///< Between the node and its slots.
+inline constexpr int kUp = 1;     ///< Between the node and its parent.
+inline constexpr int kCount = 2;  ///< Only in Layout::means: the node's valid tokens.
+
+/// The pyramids of a batch. Token t of a pyramid is row (t + origin) mod length of the tensors.
+struct Layout {
+  Pyramid pyramid;
+  int64_t batch;
+  int64_t tables;  ///< One for each sequence if there is a mask, else 1.
+  int32_t queries;
+  Strided mask;
+
+  int32_t* origins;
+  Strided means;  ///< The weights under which a slot holds the mean of its node.
+  Strided bias;   ///< log(count) for each slot.
+  Table<RowSpans> spans;
+
+  AG_INLINE int32_t row_of(int64_t b, int32_t token) const {
+    const int32_t row = token + (mask ? origins[b] : 0);
+    return row < pyramid.length ? row : row - pyramid.length;
+  }
+};
+
+/// A linear map between the rows of tokens and those of slots, which have the same dtype.
+struct Transfer {
+  Strided weights;
+  Strided tokens;
+  Strided slots;
+  int32_t heads;
+  int32_t width;
+};
+
+class Ops {
+ public:
+  virtual ~Ops() = default;
+
+  /// Fills the tables of `layout`.
+  virtual void prepare(const Layout& layout, Call& call) const = 0;
+
+  /// A node is the weighted sum of its children, and a slot its node times that one's own weight.
+  virtual void pool(const Layout& layout, const Transfer& transfer, Call& call) const = 0;
+
+  /// The transpose: writes the tokens.
+  virtual void spread(const Layout& layout, const Transfer& transfer, Call& call) const = 0;
+
+  /// Given the engine's `stats` for each node, writes the weights under which spread() joins the
+  /// results of a token's nodes into one softmax.
+  virtual void share(const Layout& layout, int32_t heads, const Strided& stats, double unit,
+                     const Strided& weights, Call& call) const = 0;
+
+  /// Minus the product of each row of `a` and `b`, in their accumulator dtype.
+  virtual void negative_dots(const Strided& a, const Strided& b, Extents extents,
+                             const Strided& dots, Call& call) const = 0;
+};
+
+}  // namespace attention_grid::hierarchical

@@ -1,0 +1,144 @@
+"""Hierarchical attention against its definition, pair by pair."""
+
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+import AttentionGrid as ag
+from reference import assert_matches, differentiate
+
+
+def one_sequence(q, k, v, valid, block_size, causal, scale):
+    """[H, N, D] tensors that start at a valid token."""
+    tokens = torch.arange(len(valid), device=q.device)
+    apart = (tokens[:, None] // block_size) ^ (tokens // block_size)
+    levels = apart.clamp(min=1).double().log2().floor()
+    logits = 0
+    for level in range(int(levels.max()) + 1):
+        run = ((tokens[:, None] >> level == tokens >> level) & valid).to(q.dtype)
+        mean = run / run.sum(1, keepdim=True).clamp(min=1)
+        scores = (q if causal else mean @ q) @ (mean @ k).mT * scale
+        logits = logits + scores * (levels == level)
+    visible = valid & (tokens <= tokens[:, None] if causal else True)
+    return logits.masked_fill(~visible, -torch.inf).softmax(-1) @ v * valid[:, None]
+
+
+def formula(q, k, v, block_size, causal, key_mask=None, scale=None):
+    queries, length = q.shape[2], k.shape[2]
+    scale = q.shape[3] ** -0.5 if scale is None else scale
+    q = torch.nn.functional.pad(q, (0, 0, length - queries, 0))
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    out = []
+    for b in range(len(q)):
+        valid = q.new_ones(length, dtype=torch.bool) if key_mask is None else key_mask[b]
+        first = int(valid.int().argmax())
+        pieces = (x[b, :, first:].where(valid[first:, None], 0) for x in (q, k, v))
+        rows = one_sequence(*pieces, valid[first:], block_size, causal, scale)
+        out.append(torch.nn.functional.pad(rows, (0, 0, first, 0)))
+    return torch.stack(out)[:, :, length - queries :]
+
+
+def check(device, dtype, length, queries=None, heads=(2, 2), widths=(16, 16), **options):
+    q = torch.randn(2, queries or length, heads[0], widths[0]).transpose(1, 2)
+    k, v = (torch.randn(2, heads[1], length, width) for width in widths)
+    q, k, v = (x.to(device, dtype) for x in (q, k, v))
+    ours = partial(ag.hierarchical_attention, **options)
+    assert_matches(ours, partial(formula, **options), q=q, k=k, v=v)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("length", "block_size"), [(1, 16), (33, 16), (203, 3), (530, 16)])
+def test_matches_the_formula(device, dtype, causal, length, block_size):
+    check(device, dtype, length, block_size=block_size, causal=causal)
+
+
+@settings(max_examples=40)
+@given(
+    length=st.integers(1, 150),
+    block_size=st.sampled_from([1, 2, 5, 16, 1000]),
+    causal=st.booleans(),
+    heads=st.sampled_from([(1, 1), (4, 2), (3, 1)]),
+    widths=st.sampled_from([(1, 1), (8, 20), (59, 7)]),
+    density=st.sampled_from([0.3, 0.9, 1]),
+    data=st.data(),
+)
+def test_masks_groups_and_last_queries(
+    device, length, block_size, causal, heads, widths, density, data
+):
+    mask = torch.rand(2, length) < density
+    first = data.draw(st.integers(0, length - 1))
+    mask[0, :first] = False
+    mask[:, first] = True
+    queries = data.draw(st.integers(1, length)) if causal else length
+    options = {
+        "block_size": block_size,
+        "causal": causal,
+        "key_mask": mask.to(device),
+        "scale": 0.3,
+    }
+    check(device, torch.float32, length, queries, heads, widths, **options)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_two_blocks_are_exact(device, causal):
+    q, k, v = torch.randn(3, 1, 2, 32, 8, device=device)
+    assert_close(
+        ag.hierarchical_attention(q, k, v, causal=causal), ag.attention(q, k, v, causal=causal)
+    )
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_nan_in_padding_has_no_effect(device, causal):
+    mask = torch.arange(90, device=device) >= torch.tensor([[7], [90]], device=device)
+    mask[:, 40:50] = False
+    clean = dict(zip("qkv", torch.randn(3, 2, 2, 90, 8, device=device), strict=True))
+    dirty = {name: x.masked_fill(~mask[:, None, :, None], torch.nan) for name, x in clean.items()}
+    function = partial(ag.hierarchical_attention, block_size=4, causal=causal, key_mask=mask)
+    results = differentiate(function, dirty)
+    assert_close(results, differentiate(function, clean))
+    assert all((x[1] == 0).all() for x in results.values())
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_huge_logits_give_the_mean(device, causal):
+    q = torch.full((1, 1, 64, 8), 200.0, device=device)
+    v = torch.arange(64.0, device=device).view(1, 1, 64, 1)
+    out = ag.hierarchical_attention(q, -q, v, 4, causal=causal)
+    # Beside a logit of -113137, log(count) keeps two decimal places in fp32.
+    assert_close(out, v / 2 if causal else torch.full_like(v, 31.5), rtol=0.01, atol=0)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_gradcheck_compile_and_vmap(causal):
+    inputs = [torch.randn(1, 2, 11, 3, dtype=torch.float64, requires_grad=True) for _ in range(3)]
+    function = partial(ag.hierarchical_attention, block_size=2, causal=causal)
+    assert torch.autograd.gradcheck(function, inputs)
+    arguments = (*inputs, None, [], 2, causal, None, 2)
+    torch.library.opcheck(torch.ops.attentiongrid.hierarchical_attention.default, arguments)
+    stacked = [torch.stack([x, 2 * x]) for x in inputs]
+    assert_close(torch.vmap(function)(*stacked)[1], function(*(2 * x for x in inputs)))
+
+
+@pytest.mark.parametrize("shape", [(0, 2, 5, 4), (1, 0, 5, 4), (1, 2, 0, 4), (1, 2, 50, 0)])
+@pytest.mark.parametrize("causal", [False, True])
+def test_empty(device, shape, causal):
+    x = torch.randn(shape, device=device, requires_grad=True)
+    out = ag.hierarchical_attention(x, x, x, causal=causal)
+    assert out.shape == torch.autograd.grad(out.sum(), x)[0].shape == shape
+
+
+def test_bad_arguments_are_named():
+    x = torch.randn(1, 2, 9, 4)
+    with pytest.raises(ValueError, match="block_size"):
+        ag.hierarchical_attention(x, x, x, 0)
+    with pytest.raises(ValueError, match="queries without causal"):
+        ag.hierarchical_attention(x[:, :, :3], x, x)
+    with pytest.raises(ValueError, match="key_mask"):
+        ag.hierarchical_attention(x, x, x, key_mask=torch.ones(1, 8, dtype=torch.bool))
+    with pytest.raises(ValueError, match="hierarchical_attention: q"):
+        ag.hierarchical_attention(x[0], x, x)
