@@ -10,6 +10,7 @@ add_library(attention_grid_suite OBJECT
   landmark_test.cpp
   merge_test.cpp
   plan_test.cpp
+  pooled_test.cpp
   rotary_test.cpp
   sparse_test.cpp
   support/case.cpp

@@ -12,11 +12,13 @@ from AttentionGrid.bench import limits, runner
 from AttentionGrid.bench.case import TOLERANCES, Case, Measurement, Settings
 from AttentionGrid.bench.families import (
     bias,
+    colt5,
     decode,
     dense,
     dilated,
     dropout,
     hash,
+    hierarchical,
     memory,
     qk_drop,
     structured,
@@ -119,6 +121,9 @@ TRIALS = {
     "bias": (bias.trial, SMALL, True),
     "decode": (decode.trial, Shape(2, 8, 300, 16, kv_heads=2, queries=1), False),
     "hash": (hash.trial, SMALL, True),
+    "hierarchical": (partial(hierarchical.trial, causal=False), Shape(1, 2, 256, 8), True),
+    "causal hierarchical": (partial(hierarchical.trial, causal=True), Shape(1, 2, 256, 8), True),
+    "colt5": (colt5.trial, SMALL, True),
     "qk-drop": (qk_drop.trial, Shape(2, 4, 300, 16), True),
     "dilated": (dilated.trial, SMALL, True),
     **{

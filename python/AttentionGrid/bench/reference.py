@@ -1,12 +1,12 @@
 """The float64 result for one KV head, drawn at random, of a workload."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-from AttentionGrid.bench.workload import Workload
+from AttentionGrid.bench.workload import Attend, Workload
 
 # (batch, head) -> the [Nq, Nk] factors by which dropout multiplies that head's probabilities.
 DropoutFactors = Callable[[int, int], Tensor]
@@ -53,13 +53,29 @@ class Reference:
                 self._expected.append((position, place, tensor.grad))
 
     def error(self, result: Sequence[Tensor]) -> float:
-        """The largest ‖result - reference‖ / ‖reference‖; infinite if any value is not finite."""
-        if not all(tensor.isfinite().all() for tensor in result):
-            return math.inf
-        return max(
-            float((result[position][place] - expected).norm() / expected.norm())
-            for position, place, expected in self._expected
+        pairs = (
+            (result[position][place], expected) for position, place, expected in self._expected
         )
+        return worst_error(result, pairs)
+
+
+def worst_error(result: Sequence[Tensor], pairs: Iterable[tuple[Tensor, Tensor]]) -> float:
+    """The largest ‖part - reference‖ / ‖reference‖; infinite if any of `result` is not finite."""
+    if not all(tensor.isfinite().all() for tensor in result):
+        return math.inf
+    return max(float((part.to(exact) - exact).norm() / exact.norm()) for part, exact in pairs)
+
+
+def error_against(work: Workload, form: Attend) -> Callable[[Sequence[Tensor]], float]:
+    """Compares one head, drawn at random, with `form` in float64."""
+    head = int(torch.randint(work.q.shape[1], ()))
+
+    def part(x: Tensor) -> Tensor:
+        return x.detach()[:1, head : head + 1].double()
+
+    q, k, v = (part(x).requires_grad_(x.requires_grad) for x in work.inputs)
+    expected = Workload(q, k, v, None if work.dout is None else part(work.dout)).step(form)()
+    return lambda result: worst_error(result, zip(map(part, result), expected, strict=True))
 
 
 def _head(

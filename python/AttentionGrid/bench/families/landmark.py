@@ -1,7 +1,7 @@
 """Landmark attention with regular blocks, over all of them or over each query's best few."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from random import Random
@@ -13,6 +13,7 @@ from AttentionGrid import fused_landmark_attention
 from AttentionGrid.bench import limits, reordered
 from AttentionGrid.bench.case import Case, Peer, Trial
 from AttentionGrid.bench.peers import compiled
+from AttentionGrid.bench.reference import error_against
 from AttentionGrid.bench.targets import Speedup
 from AttentionGrid.bench.trials import timed_case
 from AttentionGrid.bench.workload import Attend, Shape, Spec, Workload, causal
@@ -77,32 +78,13 @@ def plain_retrieval(q: Tensor, k: Tensor, v: Tensor, run: int) -> Tensor:
     return torch.cat(outputs, 2)
 
 
-def _error_against(work: Workload, form: Attend) -> Callable[[Sequence[Tensor]], float]:
-    """Compares one head, drawn at random, with `form` in float64."""
-    head = int(torch.randint(work.q.shape[1], ()))
-
-    def part(x: Tensor) -> Tensor:
-        return x.detach()[:1, head : head + 1].double()
-
-    q, k, v = (part(x).requires_grad_(x.requires_grad) for x in work.inputs)
-    expected = Workload(q, k, v, None if work.dout is None else part(work.dout)).step(form)()
-
-    def error(result: Sequence[Tensor]) -> float:
-        if not all(x.isfinite().all() for x in result):
-            return math.inf
-        pairs = zip(result, expected, strict=True)
-        return max(float((part(x) - exact).norm() / exact.norm()) for x, exact in pairs)
-
-    return error
-
-
 def _trial(work: Workload, form: Attend, top_k: int | None, flops: float) -> Trial:
     peers = [Peer("pytorch", partial(work.step, form))]
     if work.q.is_cuda:
         peers.append(compiled.plain_form(work, form))
     ours = work.step(partial(fused_landmark_attention, is_mem=None, top_k=top_k))
     peak = limits.arithmetic(work.q.device.type, work.q.dtype)
-    return Trial(ours, peers, _error_against(work, form), flops, {"peak": peak})
+    return Trial(ours, peers, error_against(work, form), flops, {"peak": peak})
 
 
 def trial(spec: Spec) -> Trial:
