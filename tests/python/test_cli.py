@@ -45,10 +45,10 @@ def test_info(command):
     assert facts["ISA"] in command("info")[1]
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_the_seed_fixes_the_shapes(command, device):
+@pytest.mark.parametrize("kind", ["cpu", "cuda"])
+def test_the_seed_fixes_the_shapes(command, kind):
     def names(seed):
-        return command("bench", "--list", "--device", device, "--seed", seed)[1]
+        return command("bench", "--list", "--device", kind, "--seed", seed)[1]
 
     assert names("1") == names("1") != names("2")
 
