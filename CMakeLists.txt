@@ -44,6 +44,8 @@ add_library(attention_grid STATIC
   src/rotary/rotary.cpp
   src/routing/routing.cpp
   src/sparse/sparse.cpp)
+# GCC vectorises the float16 conversions only if it may compute both sides of a choice.
+set_source_files_properties(src/portable/cpu_ops.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 add_library(attention_grid::attention_grid ALIAS attention_grid)
 target_compile_features(attention_grid PUBLIC cxx_std_20)
 target_include_directories(attention_grid

@@ -2,7 +2,7 @@
 
 #include <array>
 #include <cmath>
-#include <vector>
+#include <utility>
 
 #include "core/scratch.h"
 #include "cpu/backend.h"
@@ -57,27 +57,38 @@ BackEnd back_end(const Call& call) {
 }
 
 void run_passes(Problem& problem, const Planner& planner, Call& call) {
-  if (planner.passes() == 1) {
-    problem.plan = planner.plan(0, call);
-    back_end(call).forward(problem, call);
-    return;
-  }
-  const Extents extents{problem.batch, problem.heads, problem.plan.queries, problem.value_width};
-  const Strided later_sinks = silent_sinks(problem, call);
-  std::vector<MergePart> parts;
-  Problem pass = problem;
-  pass.lse = {};
-  for (int index = 0; index < planner.passes(); ++index, pass.sinks = later_sinks) {
-    pass.out = allocate_tensor(problem.q.dtype, extents, call);
-    pass.stats = allocate_tensor(accumulator_dtype(problem.q.dtype),
-                                 {extents.batch, extents.heads, extents.rows, 2}, call);
-    parts.push_back(as_part(pass.out, pass.stats));
+  const auto run = [&](int index, Problem& pass) {
     const Call::Scope scope(call);
     pass.plan = planner.plan(index, call);
     back_end(call).forward(pass, call);
+  };
+  if (planner.passes() == 1) return run(0, problem);
+
+  const Extents extents{problem.batch, problem.heads, problem.plan.queries, problem.value_width};
+  const auto new_stats = [&] {
+    return allocate_tensor(accumulator_dtype(problem.q.dtype),
+                           {extents.batch, extents.heads, extents.rows, 2}, call);
+  };
+  Problem pass = problem;
+  pass.lse = {};
+  pass.stats = new_stats();
+  run(0, pass);
+
+  // Each later pass is folded into the output, so that the memory does not grow with their number.
+  Strided stats = std::exchange(pass.stats, new_stats());
+  Strided next_stats = new_stats();
+  pass.out = allocate_tensor(problem.q.dtype, extents, call);
+  pass.sinks = silent_sinks(problem, call);
+  for (int index = 1; index < planner.passes(); ++index) {
+    run(index, pass);
+    const bool last = index + 1 == planner.passes();
+    const MergePart parts[] = {as_part(problem.out, stats), as_part(pass.out, pass.stats)};
+    portable_ops(call.device())
+        .merge({parts, 2, extents, back_end(call).stats_unit(problem), true},
+               as_part(problem.out, last ? problem.stats : next_stats),
+               last ? problem.lse : Strided{}, call);
+    std::swap(stats, next_stats);
   }
-  const Merge merge{parts.data(), planner.passes(), extents, back_end(call).stats_unit(problem)};
-  portable_ops(call.device()).merge(merge, as_part(problem.out, problem.stats), problem.lse, call);
 }
 
 // Given the merged output and stats, a pass finds the true gradient of each of its logits.

@@ -18,6 +18,7 @@ struct Merge {
   int32_t count = 0;
   Extents extents;  ///< Of each `out`.
   double unit = 1;
+  bool in_place = false;  ///< Whether the result's `out` is that of the first part.
 };
 
 }  // namespace attention_grid

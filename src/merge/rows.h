@@ -54,15 +54,26 @@ class Shares {
 
 template <class RowChunk>
 struct MergeRows {
+  using Real = typename RowChunk::Real;
+
   Merge merge;
   MergePart result;  ///< Its `top` and `sum` are optional, as is `lse`.
   Strided lse;
 
   AG_INLINE void operator()(int64_t row, int64_t piece) const {
-    using Real = typename RowChunk::Real;
     const RowChunk chunk(merge.extents, row, piece);
     const RowIndex& at = chunk.row();
     const Shares<Real> shares(merge, at);
+    bool changes = !merge.in_place;
+    for (int32_t part = 1; part < merge.count; ++part) changes = changes || shares.takes_part(part);
+    if (changes) write_mean(chunk, shares);
+    if (piece != 0) return;
+    if (lse) *lse.at<Real>(at.b, at.h, at.i) = shares.lse();
+    if (result.top) *result.top.at<Real>(at.b, at.h, at.i) = shares.top();
+    if (result.sum) *result.sum.at<Real>(at.b, at.h, at.i) = shares.sum();
+  }
+
+  AG_INLINE void write_mean(const RowChunk& chunk, const Shares<Real>& shares) const {
     Real values[RowChunk::kSize];
     chunk.for_each_column([&](int i) { values[i] = 0; });
     for (int32_t part = 0; part < merge.count; ++part) {
@@ -71,10 +82,6 @@ struct MergeRows {
       chunk.read(merge.parts[part].out, [&](int i, Real value) { values[i] += share * value; });
     }
     chunk.write(result.out, [&](int i) { return values[i]; });
-    if (piece != 0) return;
-    if (lse) *lse.at<Real>(at.b, at.h, at.i) = shares.lse();
-    if (result.top) *result.top.at<Real>(at.b, at.h, at.i) = shares.top();
-    if (result.sum) *result.sum.at<Real>(at.b, at.h, at.i) = shares.sum();
   }
 };
 

@@ -51,8 +51,10 @@ void add_cells(const Recipe& recipe, RowSpans* spans, Plan& plan, Call& call) {
       recipe.whole_cells ? 0 : count_bitmaps<Policy>(shared.cells, cell_rows * key_cells);
   if (bitmaps > 0) {
     shared.bitmaps = call.allocate<uint64_t>(bitmaps * kCell);
-    policy.for_each(cell_rows * (kCell / kRun), key_cells, 200 * kRun,
-                    WriteBitmaps{shared, recipe.rest, kRun});
+    // A CPU thread follows eight rows of a mask at once, which its prefetcher can keep up with.
+    constexpr int32_t kRows = Policy::kOnHost ? 8 : 1;
+    policy.for_each(cell_rows * (kCell / kRows), key_cells, 200 * kRows,
+                    WriteBitmaps{shared, recipe.rest, kRows});
   }
   policy.for_each(tables, ceil_div(plan.queries, kRun), 400 * kRun, TightenSpans{shared, kRun});
   if (bitmaps > 0) policy.for_each(cell_rows, key_cells, 2000, SettleCells{shared});

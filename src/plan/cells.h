@@ -164,6 +164,16 @@ struct SettleCells : CellTables {
   AG_INLINE void operator()(int64_t row, int64_t key_cell) const {
     int32_t& cell = cells[row * key_cells + key_cell];
     if (cell < 0) return;
+    uint64_t any = 0;
+    uint64_t all = ~uint64_t{0};
+    for (int32_t slot = 0; slot < kCell; ++slot) {
+      any |= word(cell, slot);
+      all &= word(cell, slot);
+    }
+    if (any == 0 || ~all == 0) {
+      cell = any == 0 ? kEmptyCell : kFullCell;
+      return;
+    }
     const RowSpans* own = spans_of(row / query_cells);
     const Span slots = piece_of(row % query_cells, kCell, plan.queries);
     const Span keys = piece_of(key_cell, kCell, plan.keys);
