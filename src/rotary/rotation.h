@@ -56,11 +56,17 @@ AG_INLINE CosineAndSine<Number> cosine_and_sine(Number turns) {
   return {mirrored ? -cosine : cosine, sine * angle};
 }
 
+/// A phase as a signed integer of the size of Real, whose unit is kTurnsPerUnit.
 template <class Real>
-AG_INLINE Real turns_of(Phase phase) {
-  if constexpr (sizeof(Real) == 4)
-    return static_cast<Real>(static_cast<int32_t>(phase >> 32)) * 0x1p-32F;
-  return static_cast<Real>(static_cast<int64_t>(phase)) * static_cast<Real>(0x1p-64);
+AG_INLINE auto leading_bits(Phase phase) {
+  if constexpr (sizeof(Real) == 4) {
+    return static_cast<int32_t>(phase >> 32);
+  } else {
+    return static_cast<int64_t>(phase);
+  }
 }
+
+template <class Real>
+inline constexpr Real kTurnsPerUnit = sizeof(Real) == 4 ? 0x1p-32F : 0x1p-64F;
 
 }  // namespace attention_grid

@@ -90,3 +90,10 @@ def test_vmap(device):
 def test_bad_arguments_are_named(width, options, message):
     with pytest.raises(ValueError, match=f"rotary_embedding: .*{message}"):
         rotary_embedding(torch.zeros(1, 2, 3, width), **options)
+
+
+def test_the_backward_pass_does_not_keep_the_input():
+    x, saved = torch.randn(1, 2, 3, 4, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        out = rotary_embedding(x)
+    assert {tensor.data_ptr() for tensor in saved} == {out.data_ptr()}

@@ -34,7 +34,7 @@ def differentiable(op: "Operator") -> Any:
     def forward(ctx: Any, run: Callable[..., Items], options: Items, *tensors: Any) -> Items:
         results = run(tensors, options, total)
         ctx.options = options
-        ctx.save_for_backward(*results, *tensors)
+        ctx.save_for_backward(*results, *op.saved_inputs(tensors, results))
         ctx.mark_non_differentiable(*results[visible:])
         ctx.set_materialize_grads(False)
         return results

@@ -66,6 +66,10 @@ class Operator:
         """An uninitialised gradient for `tensors[index]`."""
         return empty_like(tensors[index])
 
+    def saved_inputs(self, tensors: Items, results: Items) -> Items:
+        """What the backward function gets for `tensors`."""
+        return tensors
+
     def select_gradients(self, needed: Sequence[bool]) -> list[int]:
         """Which tensors get a gradient from the backward function, given which need one."""
         always = len(self.required)

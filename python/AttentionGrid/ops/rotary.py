@@ -19,6 +19,10 @@ class RotaryEmbedding(Operator):
     def allocate(self, tensors: Items, options: Items, count: int) -> Items:
         return (empty_like(tensors[0]),)
 
+    def saved_inputs(self, tensors: Items, results: Items) -> Items:
+        """The gradient needs only the layout of x, which the result shares: x can be freed."""
+        return (results[0], *tensors[1:])
+
 
 _rotary_embedding = RotaryEmbedding()
 

@@ -3,13 +3,14 @@
 // in which a is the pair's angle for its second channel, and minus that for its first.
 #include "cpu/rotary/rotate.h"
 
+#include "cpu/simd/elements.h"
 #include "cpu/tile/rows.h"
 
 namespace attention_grid::cpu::AG_TARGET {
 namespace {
 
 /// The rows that are converted at a time, and the rows of a task.
-constexpr int kTileRows = 8;
+constexpr int kTileRows = 16;
 constexpr int kTaskRows = 512;
 
 struct Channels {
@@ -35,6 +36,8 @@ class Rotator {
         channels_(channels),
         width_(static_cast<int>(r.extents.columns)),
         stride_(round_up(width_, kLanes)),
+        whole_vectors_(r.x.column == 1 && r.out.column == 1 && width_ == stride_ &&
+                       (r.interleaved ? 2 * r.pairs : r.pairs) % kLanes == 0),
         b_(first_row / r.extents.heads / r.extents.rows),
         i_(first_row / r.extents.heads % r.extents.rows),
         h_(first_row % r.extents.heads) {}
@@ -53,27 +56,43 @@ class Rotator {
       i_ = 0;
       ++b_;
     }
-    // Lanes that are not selected read up to half a row before and after the tile.
-    const Tile x{rows_ + stride_, stride_};
-    const Tile out{x[kTileRows], stride_};
-    load_rows({r_.x, sources, count, width_}, x);
-    for (int row = 0; row < count; ++row) {
-      if (!has_angles_ || positions[row] != position_) find_angles(positions[row]);
-      turn(x[row], out[row]);
+    const Strided& x = r_.x;
+    const Strided& out = r_.out;
+    if (whole_vectors_) {
+      with_element(x.dtype, [&]<class Element>(Element*) {
+        for (int row = 0; row < count; ++row) {
+          find_angles(positions[row]);
+          turn_vectors(static_cast<const Element*>(x.data) + sources[row],
+                       static_cast<Element*>(out.data) + targets[row]);
+        }
+      });
+      return;
     }
-    store_rows(out, {r_.out, targets, count, width_});
+    // Lanes that are not selected read up to half a row before and after the tile.
+    const Tile before{rows_ + stride_, stride_};
+    const Tile after{before[kTileRows], stride_};
+    load_rows({x, sources, count, width_}, before);
+    for (int row = 0; row < count; ++row) {
+      find_angles(positions[row]);
+      turn_lanes(before[row], after[row]);
+    }
+    store_rows(after, {out, targets, count, width_});
   }
 
  private:
-  void find_angles(uint64_t position) {
-    const int rotated = round_up(2 * r_.pairs, kLanes);
+  AG_INLINE void find_angles(uint64_t position) {
+    if (!has_angles_ || position != position_) compute_angles(position);
+  }
+
+  void compute_angles(uint64_t position) {
+    const int rotated =
+        whole_vectors_ && !r_.interleaved ? r_.pairs : round_up(2 * r_.pairs, kLanes);
+    Int phases[kMaxWidth];
+#pragma GCC unroll 4
+    for (int c = 0; c < rotated; ++c) phases[c] = leading_bits<Real>(position * channels_.steps[c]);
     for (int c = 0; c < rotated; c += kLanes) {
-      for (int lane = 0; lane < kLanes; ++lane) {
-        sines_[c + lane] = turns_of<Real>(position * channels_.steps[c + lane]);
-      }
-    }
-    for (int c = 0; c < rotated; c += kLanes) {
-      const auto angle = cosine_and_sine<Real>(load(sines_ + c));
+      const Vec units = __builtin_convertvector(load<Ints>(phases + c), Vec);
+      const auto angle = cosine_and_sine<Real>(units * kTurnsPerUnit<Real>);
       store(cosines_ + c, angle.cosine);
       store(sines_ + c, angle.sine);
     }
@@ -81,7 +100,30 @@ class Rotator {
     has_angles_ = true;
   }
 
-  AG_INLINE void turn(const Real* x, Real* out) const {
+  template <class Element>
+  AG_INLINE void turn_vectors(const Element* x, Element* out) const {
+    const int pairs = r_.pairs;
+    const int width = width_;
+    if (r_.interleaved) {
+      for (int c = 0; c < 2 * pairs; c += kLanes) {
+        const Vec own = read(x + c);
+        const Vec partner = alternate<1, 1>(own, alternate<1, 0>(own, own));
+        write(out + c, fma(own, load(cosines_ + c), partner * load(sines_ + c)));
+      }
+    } else {
+      for (int c = 0; c < pairs; c += kLanes) {
+        const Vec first = read(x + c);
+        const Vec second = read(x + c + pairs);
+        const Vec cosine = load(cosines_ + c);
+        const Vec sine = load(sines_ + c);
+        write(out + c, fma(first, cosine, second * sine));
+        write(out + c + pairs, fma(second, cosine, -first * sine));
+      }
+    }
+    for (int c = 2 * pairs; c < width; c += kLanes) write(out + c, read(x + c));
+  }
+
+  AG_INLINE void turn_lanes(const Real* x, Real* out) const {
     const int gap = r_.gap();
     const int rotated = 2 * r_.pairs;
     const int width = width_;
@@ -90,7 +132,7 @@ class Rotator {
       const auto side = load<Ints>(channels_.partner_side + c);
       const Vec own = load(x + c);
       const Vec partner = side > 0 ? load(x + c + gap) : load(x + c - gap);
-      store(out + c, side == 0 ? own : own * load(cosines_ + c) + partner * load(sines_ + c));
+      store(out + c, side == 0 ? own : fma(own, load(cosines_ + c), partner * load(sines_ + c)));
     }
     for (; c < width; c += kLanes) store(out + c, load(x + c));
   }
@@ -99,6 +141,7 @@ class Rotator {
   const Channels& channels_;
   int width_;
   int stride_;
+  bool whole_vectors_;  ///< Whether rows can be turned where they lie, with no tile between.
   int64_t b_;
   int64_t i_;
   int64_t h_;
