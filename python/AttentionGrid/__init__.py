@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from .layers.cross import CrossAttention as CrossAttention
     from .layers.dilated import DilatedAttention as DilatedAttention
     from .layers.dilated import LongNet as LongNet
+    from .layers.flash import FlashAttention as FlashAttention
+    from .layers.flash import FlashMHA as FlashMHA
     from .layers.hashed import HashAttention as HashAttention
     from .layers.hierarchical import HierarchicalAttention as HierarchicalAttention
     from .layers.landmark import LandmarkAttention as LandmarkAttention
@@ -43,6 +45,11 @@ if TYPE_CHECKING:
     from .ops.aft import aft_decode as aft_decode
     from .ops.attention import attention as attention
     from .ops.buckets import lsh_buckets as lsh_buckets
+    from .ops.dynamic_sparse import dynamic_sparse_attention as dynamic_sparse_attention
+    from .ops.dynamic_sparse import hash_sparse_attention as hash_sparse_attention
+    from .ops.dynamic_sparse import hash_sparse_attention_kernel as hash_sparse_attention_kernel
+    from .ops.dynamic_sparse import qk_sparse_attention as qk_sparse_attention
+    from .ops.dynamic_sparse import qk_sparse_attention_kernel as qk_sparse_attention_kernel
     from .ops.hierarchical import hierarchical_attention as hierarchical_attention
     from .ops.landmark import FusedLandmarkAttention as FusedLandmarkAttention
     from .ops.landmark import fused_landmark_attention as fused_landmark_attention
@@ -66,14 +73,13 @@ _HOMES = {
     "AFTLocal": "layers.aft",
     "AFTSimple": "layers.aft",
     "AFTState": "layers.aft",
-    "aft": "ops.aft",
-    "aft_conv": "ops.aft",
-    "aft_decode": "ops.aft",
     "AbstractAttention": "layers.base",
     "Colt5Attention": "layers.colt5",
     "Colt5FeedForward": "layers.colt5",
     "CrossAttention": "layers.cross",
     "DilatedAttention": "layers.dilated",
+    "FlashAttention": "layers.flash",
+    "FlashMHA": "layers.flash",
     "FusedLandmarkAttention": "ops.landmark",
     "GlobalAttention": "layers.local",
     "HashAttention": "layers.hashed",
@@ -88,15 +94,23 @@ _HOMES = {
     "ProjectedAttention": "layers.base",
     "Rotary": "layers.rotary",
     "SelfAttention": "layers.plain",
+    "aft": "ops.aft",
+    "aft_conv": "ops.aft",
+    "aft_decode": "ops.aft",
     "attention": "ops.attention",
     "attention_weights": "ops.weights",
     "compact": "ops.tokens",
-    "hierarchical_attention": "ops.hierarchical",
+    "dynamic_sparse_attention": "ops.dynamic_sparse",
     "fused_landmark_attention": "ops.landmark",
+    "hash_sparse_attention": "ops.dynamic_sparse",
+    "hash_sparse_attention_kernel": "ops.dynamic_sparse",
+    "hierarchical_attention": "ops.hierarchical",
     "insert_landmarks": "layers.landmark",
     "lsh_buckets": "ops.buckets",
     "merge_attention": "ops.merge",
     "pad_index": "ops.tokens",
+    "qk_sparse_attention": "ops.dynamic_sparse",
+    "qk_sparse_attention_kernel": "ops.dynamic_sparse",
     "rotary_embedding": "ops.rotary",
     "scaled_dot_product_attention": "ops.sdpa",
     "soft_top_k": "ops.routing",

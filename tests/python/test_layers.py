@@ -77,11 +77,11 @@ def test_hash_attention_stays_within_buckets(num_buckets, device):
 
 
 def test_alibi_has_the_published_slopes(device):
-    assert alibi_slopes(8) == [2.0**-n for n in range(1, 9)]
-    assert alibi_slopes(6) == [2.0**-n for n in (2, 4, 6, 8, 1, 3)]
+    assert alibi_slopes(8).tolist() == [2.0**-n for n in range(1, 9)]
+    assert alibi_slopes(6).tolist() == [2.0**-n for n in (2, 4, 6, 8, 1, 3)]
     layer = ag.SelfAttention(WIDTH, HEADS).to(device)
     layer.use_alibi()
-    slopes = torch.tensor(alibi_slopes(HEADS), device=device)
+    slopes = alibi_slopes(HEADS, device)
     x = torch.randn(2, LENGTH, WIDTH, device=device)
     assert_matches(layer, lambda x: by_formula(layer, x, None, alibi_slopes=slopes), x=x)
 

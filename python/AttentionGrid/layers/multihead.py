@@ -1,6 +1,5 @@
 """A drop-in for `torch.nn.MultiheadAttention`."""
 
-from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -145,7 +144,6 @@ def swap_attention(model: _Model) -> _Model:
     return model
 
 
-@cache
 def _swapped(kind: type) -> Any:
     if kind is nn.MultiheadAttention:
         return MultiheadAttention

@@ -11,12 +11,12 @@ from ..patterns import Pattern
 from .base import HeadOptions, ProjectedAttention
 
 
-def alibi_slopes(num_heads: int) -> list[float]:
+def alibi_slopes(num_heads: int, device: torch.device | None = None) -> Tensor:
     """The slopes of Press et al.: 2^(-8/n), 2^(-16/n), ... for the largest power of two n up to
     `num_heads`, and then every other slope of 2n heads."""
     n = 1 << (num_heads.bit_length() - 1)
-    exponents = [*range(2, 2 * n + 1, 2), *range(1, 2 * (num_heads - n), 2)]
-    return [2 ** (-4 * exponent / n) for exponent in exponents]
+    rank = torch.arange(1, num_heads + 1, dtype=torch.float64, device=device)
+    return torch.exp2(rank.where(rank <= n, rank - (n + 0.5)) * (-8 / n))
 
 
 class SelfAttention(ProjectedAttention):
@@ -41,11 +41,8 @@ class SelfAttention(ProjectedAttention):
         if key_mask is not None:
             padding = patterns.padding(key_mask)
             pattern = padding if pattern is None else pattern & padding
-        slopes = None
-        if self.alibi:
-            # Not a buffer, which casting the model to 16 bits would round.
-            slopes = torch.tensor(alibi_slopes(self.num_heads), dtype=torch.float64)
-            slopes = slopes.to(q.device, non_blocking=True)
+        # Not a buffer, which casting the model to 16 bits would round.
+        slopes = alibi_slopes(self.num_heads, q.device) if self.alibi else None
         return attention(
             q, k, v, pattern, causal=self.causal, alibi_slopes=slopes, dropout=self.active_dropout
         )
