@@ -16,9 +16,9 @@ from AttentionGrid.bench.workload import Spec, Workload
 RATE = 4
 
 
-def _selected(x: Tensor) -> Tensor:
+def selected(x: Tensor, rate: int = RATE) -> Tensor:
     """A view [B, H / r, r, N / r, D] of the tokens whose position equals the head modulo r."""
-    return x.unflatten(2, (-1, RATE)).unflatten(1, (-1, RATE)).diagonal(0, 2, 4).movedim(4, 2)
+    return x.unflatten(2, (-1, rate)).unflatten(1, (-1, rate)).diagonal(0, 2, 4).movedim(4, 2)
 
 
 def trial(spec: Spec) -> Trial:
@@ -34,9 +34,9 @@ def trial(spec: Spec) -> Trial:
 
     def plain(*qkv: Tensor) -> Tensor:
         """Each thinned segment as a causal sequence of its own."""
-        q, k, v = (_selected(x).reshape(batch, -1, segment // RATE, width) for x in qkv)
+        q, k, v = (selected(x).reshape(batch, -1, segment // RATE, width) for x in qkv)
         out = q.new_zeros(qkv[0].shape)
-        rows = _selected(out)
+        rows = selected(out)
         rows.copy_(scaled_dot_product_attention(q, k, v, is_causal=True).reshape(rows.shape))
         return out
 

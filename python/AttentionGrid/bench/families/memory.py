@@ -20,7 +20,7 @@ from AttentionGrid.bench.targets import MemoryUnder
 from AttentionGrid.bench.workload import Shape, Spec, Workload
 
 
-def _resident_bytes(field: str) -> int:
+def resident_bytes(field: str) -> int:
     """From Linux's own account: getrusage would report the parent's peak in a child."""
     (kilobytes,) = re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
     return int(kilobytes) * 1024
@@ -32,13 +32,13 @@ def _train_once(spec: Spec, seed: int) -> Measurement:
     # A small step first loads the code and starts the threads.
     Workload.random(replace(spec, shape=Shape(1, 2, 256, spec.shape.width))).step(attend)()
 
-    before = _resident_bytes("VmRSS")
+    before = resident_bytes("VmRSS")
     work = Workload.random(spec, workload.causal)
     start = time.perf_counter()
     result = work.step(attend)()
     seconds = time.perf_counter() - start
     inputs = sum(tensor.nbytes for tensor in work.inputs)
-    added = _resident_bytes("VmHWM") - before - inputs
+    added = resident_bytes("VmHWM") - before - inputs
     error = Reference(work).error(result)
     return Measurement(error, seconds, rounds=1, work=work.flops(), memory=added / inputs)
 
