@@ -11,6 +11,7 @@ from AttentionGrid import attention, patterns
 from AttentionGrid.bench import limits
 from AttentionGrid.bench.case import Case, Peer, Trial
 from AttentionGrid.bench.families.dilated import selected
+from AttentionGrid.bench.reference import worst_error
 from AttentionGrid.bench.targets import cpu_speedup
 from AttentionGrid.bench.trials import timed_case
 from AttentionGrid.bench.workload import Shape, Spec, Workload
@@ -59,17 +60,13 @@ def trial(spec: Spec) -> Trial:
     dout = None if work.dout is None else work.dout.double()
     exact = Workload(q, k, v, dout).step(partial(_mixed, _by_products))()
 
-    def error(result: Sequence[Tensor]) -> float:
-        errors = [(x - y).norm() / y.norm() for x, y in zip(result, exact, strict=True)]
-        return float(torch.stack(errors).max())
-
     pattern = patterns.dilated([THINNED * rate for rate in RATES], RATES)
     plain = partial(_mixed, _by_products if spec.train else _fused)
     pairs_per_row = sum((THINNED + 1) / 2 / rate for rate in RATES)
     return Trial(
         ours=work.step(partial(attention, pattern=pattern, causal=True)),
         peers=[Peer("pytorch", partial(work.step, plain))],
-        error=error,
+        error=lambda result: worst_error(result, zip(result, exact, strict=True)),
         work=4 * work.q.numel() * pairs_per_row * (3.5 if spec.train else 1),
         limits={"peak": limits.arithmetic(spec.device, spec.dtype)},
     )

@@ -9,9 +9,10 @@ from random import Random
 
 import torch
 
-from AttentionGrid import attention, patterns
+from AttentionGrid import attention, hierarchical_attention, patterns
 from AttentionGrid.bench.case import Case, Measurement, Settings
 from AttentionGrid.bench.families.memory import resident_bytes
+from AttentionGrid.bench.reference import worst_error
 from AttentionGrid.bench.targets import Share
 from AttentionGrid.bench.timing import Pace, cpu_clock, median_ratio, time_in_turn
 from AttentionGrid.bench.workload import Attend, Shape, Spec, Workload
@@ -27,6 +28,7 @@ BRANCHES = patterns.dilated([256, 1024, 4096], [1, 4, 16])
 MECHANISMS: dict[str, tuple[Attend, tuple[slice, slice]]] = {
     "window": (partial(attention, pattern=patterns.window(256)), TAIL),
     "dilated": (partial(attention, pattern=BRANCHES, causal=True), TAIL),
+    "hierarchical": (partial(hierarchical_attention, causal=True), HEAD),
 }
 
 
@@ -40,12 +42,8 @@ def _error(mechanism: str, work: Workload, result: tuple[torch.Tensor, ...]) -> 
     assert work.dout is not None
     q, k, v = (x.detach()[:, :, piece].double().requires_grad_() for x in work.inputs)
     exact = Workload(q, k, v, work.dout[:, :, piece].double()).step(attend)()
-    if not all(x.isfinite().all() for x in result):
-        return torch.inf
     pairs = zip(result[:2], exact[:2], strict=True)
-    return max(
-        float((x[:, :, piece] - y)[:, :, rows].norm() / y[:, :, rows].norm()) for x, y in pairs
-    )
+    return worst_error(result, ((x[:, :, piece][:, :, rows], y[:, :, rows]) for x, y in pairs))
 
 
 def _train(mechanism: str, seed: int) -> Measurement:
