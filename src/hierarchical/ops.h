@@ -7,7 +7,7 @@
 namespace attention_grid::hierarchical {
 
 /// The columns of a table of weights, which has a row for each node.
-inline constexpr int kOwn = 0;    ///< Between the node and its slots.
+inline constexpr int kOwn = 0;    ///< Of its slots in the node.
 inline constexpr int kUp = 1;     ///< Between the node and its parent.
 inline constexpr int kCount = 2;  ///< Only in Layout::means: the node's valid tokens.
 
@@ -23,14 +23,24 @@ struct Layout {
   Strided means;  ///< The weights under which a slot holds the mean of its node.
   Strided bias;   ///< log(count) for each slot.
   Table<RowSpans> spans;
+  Table<RowSpans> token_spans;  ///< For the call on the tokens themselves, if there is one.
+  Strided token_bias;  ///< For the same. Both calls need one, to have the same unit of logits.
+
+  AG_INLINE int32_t origin(int64_t b) const { return mask ? origins[b] : 0; }
+
+  /// A node's row in a table. Level 0 is in the order of the tensors' rows.
+  AG_INLINE int32_t entry(int64_t b, int32_t node) const {
+    return node < pyramid.length ? row_of(b, node) : node;
+  }
 
   AG_INLINE int32_t row_of(int64_t b, int32_t token) const {
-    const int32_t row = token + (mask ? origins[b] : 0);
+    const int32_t row = token + origin(b);
     return row < pyramid.length ? row : row - pyramid.length;
   }
 };
 
-/// A linear map between the rows of tokens and those of slots, which have the same dtype.
+/// A linear map between the rows of tokens and those of slots, which have the same dtype. A token
+/// that has no slot stands in for it.
 struct Transfer {
   Strided weights;
   Strided tokens;
@@ -46,14 +56,15 @@ class Ops {
   /// Fills the tables of `layout`.
   virtual void prepare(const Layout& layout, Call& call) const = 0;
 
-  /// A node is the weighted sum of its children, and a slot its node times that one's own weight.
+  /// A node is the weighted sum of its children, and a slot holds its node.
   virtual void pool(const Layout& layout, const Transfer& transfer, Call& call) const = 0;
 
-  /// The transpose: writes the tokens.
+  /// Each node, down to the tokens, is the weighted sum of its slots and its parent. Overwrites the
+  /// slots too.
   virtual void spread(const Layout& layout, const Transfer& transfer, Call& call) const = 0;
 
   /// Given the engine's `stats` for each node, writes the weights under which spread() joins the
-  /// results of a token's nodes into one softmax.
+  /// results of a token's nodes into one softmax, and replaces them by those of that softmax.
   virtual void share(const Layout& layout, int32_t heads, const Strided& stats, double unit,
                      const Strided& weights, Call& call) const = 0;
 

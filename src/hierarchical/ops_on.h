@@ -19,7 +19,11 @@ class OpsOn final : public Ops {
         policy.for_each(layout.tables, pyramid.size(level), 100, CountLevel<Real>{layout, level});
       }
       policy.for_each(layout.tables, pyramid.slots, 300, WriteBias<Real>{layout});
-      policy.for_each(layout.tables, layout.queries, 300, WriteSpans<Real>{layout});
+      policy.for_each(layout.tables, layout.queries, 300, WriteSpans<Real>{layout, false});
+      if (layout.token_spans)
+        policy.for_each(layout.tables, pyramid.length, 300, WriteSpans<Real>{layout, true});
+      if (layout.token_bias)
+        policy.for_each(layout.tables, pyramid.length, 50, WriteTokenBias<Real>{layout});
     });
   }
 
@@ -42,14 +46,11 @@ class OpsOn final : public Ops {
 
   void share(const Layout& layout, int32_t heads, const Strided& stats, double unit,
              const Strided& weights, Call& call) const override {
-    const Call::Scope scope(call);
-    const Strided totals =
-        allocate_tensor(stats.dtype, {layout.batch, heads, layout.pyramid.nodes(), 2}, call);
     with_real(stats.dtype, [&]<class Real>() {
       for (int32_t level = layout.pyramid.levels - 1; level >= 0; --level) {
-        Policy(call).for_each(layout.batch * heads, layout.pyramid.size(level), 500,
-                              ShareLevel<Real>{layout, level, heads, stats, static_cast<Real>(unit),
-                                               weights, totals});
+        Policy(call).for_each(
+            layout.batch * heads, layout.pyramid.size(level), 500,
+            ShareLevel<Real>{layout, level, heads, stats, static_cast<Real>(unit), weights});
       }
     });
   }
@@ -74,9 +75,13 @@ class OpsOn final : public Ops {
     if (transfer.width == 0) return;
     const Call::Scope scope(call);
     const Pyramid& pyramid = layout.pyramid;
-    const Strided nodes = allocate_tensor(
-        transfer.weights.dtype,
-        {layout.batch, transfer.heads, pyramid.nodes() - pyramid.starts[1], transfer.width}, call);
+    const bool in_place = !pyramid.causal && transfer.slots.dtype == transfer.weights.dtype;
+    const Strided nodes =
+        in_place ? transfer.slots
+                 : allocate_tensor(transfer.weights.dtype,
+                                   {layout.batch, transfer.heads,
+                                    pyramid.nodes() - pyramid.starts[1], transfer.width},
+                                   call);
     with_dtype(transfer.tokens.dtype, [&]<DType kDType>() {
       const Mover<kDType, Policy::kOnHost> mover{layout, transfer, nodes};
       steps(mover, [&](int64_t rows, const auto& body) {

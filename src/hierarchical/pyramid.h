@@ -1,7 +1,10 @@
-// How hierarchical attention becomes one call of the engine.
+// How hierarchical attention becomes calls of the engine.
 //
-// A *node* is an aligned run of 2^level tokens; the engine sees nodes in *slots*. Without a causal
-// rule each node has one slot, for queries too, and a pooled query sees the block beside its own.
+// A *node* is an aligned run of 2^level tokens; the engine sees nodes in *slots*.
+//
+// Without a causal rule, one call takes the tokens where they lie. In a second, each node above
+// them has one slot, for queries too, and sees the block beside its own.
+//
 // In the causal form a token sees one block of each level at which it lies in a right-hand block.
 // Neighbours share those, so each group of tokens gets a list of them, and a node may have many
 // slots. Two tiers of lists, each one span, need about 3.3 slots for each token.
@@ -57,7 +60,7 @@ struct Pyramid {
     far = {kFirstFarLevel, greater(levels - kFirstFarLevel, 0), 0, block, 0};
     near = {1, lesser(levels, kFirstFarLevel) - 1, 2 * block, block,
             far.list_end(far.group_of(length - 1))};
-    slots = causal ? near.list_end(near.group_of(length - 1)) + near.own : nodes();
+    slots = causal ? near.list_end(near.group_of(length - 1)) + near.own : nodes() - starts[1];
   }
 
   AG_INLINE int32_t size(int32_t level) const { return ((length - 1) >> level) + 1; }
@@ -70,7 +73,10 @@ struct Pyramid {
   }
 
   AG_INLINE int32_t node_in(int32_t slot) const {
-    if (!causal) return slot - starts[level_of(slot)] < size(level_of(slot)) ? slot : kNoNode;
+    if (!causal) {
+      const int32_t node = starts[1] + slot;
+      return node - starts[level_of(node)] < size(level_of(node)) ? node : kNoNode;
+    }
     const Tier& tier = slot < near.start ? far : near;
     const int32_t group = (slot - tier.start) / tier.stride();
     int32_t place = slot - tier.list_end(group);
@@ -83,10 +89,10 @@ struct Pyramid {
     return kNoNode;
   }
 
-  /// Calls `visit(slot)` for each slot of node `index` of a level.
+  /// Calls `visit(slot)` for each slot of node `index` of a level; negative if it has none.
   template <class Visit>
   AG_INLINE void for_each_slot(int32_t level, int32_t index, const Visit& visit) const {
-    if (!causal) return visit(starts[level] + index);
+    if (!causal) return visit(starts[level] - starts[1] + index);
     if (level == 0) return visit(near.list_end(index / near.own) + index % near.own);
     if (index / block % 2 != 0) return;
     const Tier& tier = level < far.first ? near : far;
@@ -98,7 +104,7 @@ struct Pyramid {
     }
   }
 
-  /// What a token sees in the causal form, or else what a node sees.
+  /// What a token sees in the causal form, or else the nodes that a node sees.
   AG_INLINE RowSpans spans_of(int32_t node) const {
     if (causal) {
       const int32_t pair = near.group_of(node);

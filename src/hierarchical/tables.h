@@ -24,7 +24,8 @@ struct CountLevel {
   AG_INLINE void operator()(int64_t b, int64_t index) const {
     const Pyramid& pyramid = layout.pyramid;
     const auto entry = [&](int32_t of, int64_t i) {
-      return layout.means.at<Real>(b, 0, pyramid.starts[of] + i);
+      return layout.means.at<Real>(b, 0,
+                                   layout.entry(b, pyramid.starts[of] + static_cast<int32_t>(i)));
     };
     Real count = 0;
     if (level == 0) {
@@ -45,7 +46,7 @@ struct CountLevel {
 
 template <class Real>
 AG_INLINE Real count_of(const Layout& layout, int64_t b, int32_t node) {
-  return node == kNoNode ? 0 : *layout.means.at<Real>(b, 0, node, kCount);
+  return node == kNoNode ? 0 : *layout.means.at<Real>(b, 0, layout.entry(b, node), kCount);
 }
 
 template <class Real>
@@ -62,20 +63,37 @@ struct WriteBias {
 template <class Real>
 struct WriteSpans {
   Layout layout;
+  bool of_tokens;
 
   AG_INLINE void operator()(int64_t b, int64_t query) const {
     const Pyramid& pyramid = layout.pyramid;
     const auto slot = static_cast<int32_t>(query);
-    const int32_t node =
-        pyramid.causal
-            ? greater(slot + pyramid.length - layout.queries - layout.origins[b], kNoNode)
-            : pyramid.node_in(slot);
-    layout.spans.at(b, 0)[query] =
-        count_of<Real>(layout, b, node) == 0 ? RowSpans{} : pyramid.spans_of(node);
+    const int32_t first = pyramid.causal ? pyramid.length - layout.queries : 0;
+    const int32_t node = pyramid.causal || of_tokens
+                             ? greater(first + slot - layout.origin(b), kNoNode)
+                             : pyramid.node_in(slot);
+    RowSpans spans = count_of<Real>(layout, b, node) == 0 ? RowSpans{} : pyramid.spans_of(node);
+    if (!pyramid.causal && !spans.near.empty()) {
+      const int32_t shift = of_tokens ? layout.origin(b) : -pyramid.starts[1];
+      spans.near = {spans.near.begin + shift,
+                    lesser(spans.near.end + shift, of_tokens ? pyramid.length : pyramid.slots)};
+    }
+    (of_tokens ? layout.token_spans : layout.spans).at(b, 0)[query] = spans;
   }
 };
 
-/// Joins each node's maximum and sum with those of its ancestors, which `totals` holds.
+/// Hides padding among the tokens themselves.
+template <class Real>
+struct WriteTokenBias {
+  Layout layout;
+
+  AG_INLINE void operator()(int64_t b, int64_t row) const {
+    *layout.token_bias.at<Real>(b, 0, 0, row) =
+        !layout.mask || layout.mask.flag(b, 0, 0, row) ? 0 : -INFINITY;
+  }
+};
+
+/// Joins each node's maximum and sum with those of its parent, which has been joined already.
 template <class Real>
 struct ShareLevel {
   Layout layout;
@@ -84,24 +102,24 @@ struct ShareLevel {
   Strided stats;
   Real unit;
   Strided weights;
-  Strided totals;
 
   AG_INLINE void operator()(int64_t row, int64_t index) const {
     const Pyramid& pyramid = layout.pyramid;
     const int64_t b = row / heads;
     const int64_t h = row % heads;
-    const auto node = static_cast<int32_t>(pyramid.starts[level] + index);
+    const auto own_node = static_cast<int32_t>(pyramid.starts[level] + index);
+    const int32_t node = layout.entry(b, own_node);
     const int64_t parent = pyramid.starts[level + 1] + index / 2;
-    const bool inherits = level + 1 < pyramid.levels && count_of<Real>(layout, b, node) != 0;
+    const bool inherits = level + 1 < pyramid.levels && count_of<Real>(layout, b, own_node) != 0;
     const Real sums[2] = {*stats.at<Real>(b, h, node, 1),
-                          inherits ? *totals.at<Real>(b, h, parent, 1) : 0};
+                          inherits ? *stats.at<Real>(b, h, parent, 1) : 0};
     const Real tops[2] = {sums[0] == 0 ? -INFINITY : *stats.at<Real>(b, h, node, 0),
-                          sums[1] == 0 ? -INFINITY : *totals.at<Real>(b, h, parent, 0)};
+                          sums[1] == 0 ? -INFINITY : *stats.at<Real>(b, h, parent, 0)};
     const Real top = greater(tops[0], tops[1]);
     const Real own = tops[0] == top ? sums[0] : sums[0] * std::exp((tops[0] - top) * unit);
     const Real up = tops[1] == top ? sums[1] : sums[1] * std::exp((tops[1] - top) * unit);
-    *totals.at<Real>(b, h, node, 0) = top;
-    *totals.at<Real>(b, h, node, 1) = own + up;
+    *stats.at<Real>(b, h, node, 0) = top;
+    *stats.at<Real>(b, h, node, 1) = own + up;
     *weights.at<Real>(b, h, node, kOwn) = own == 0 ? 0 : own / (own + up);
     *weights.at<Real>(b, h, node, kUp) = up == 0 ? 0 : up / (own + up);
   }

@@ -48,7 +48,7 @@ struct Mover {
   }
 
   AG_INLINE Real weight(const Place& p, int32_t node, int which) const {
-    return *transfer.weights.template at<Real>(p.b, p.h, node, which);
+    return *transfer.weights.template at<Real>(p.b, p.h, layout.entry(p.b, node), which);
   }
   AG_INLINE Given token(const Place& p, int32_t t) const {
     return {transfer.tokens, p.b, p.h, layout.row_of(p.b, t)};
@@ -81,7 +81,7 @@ struct Mover {
 
   Layout layout;
   Transfer transfer;
-  Strided nodes;  ///< Scratch rows for the nodes above level 0.
+  Strided nodes;  ///< Rows for the nodes above level 0. They may be the slots themselves.
 };
 
 /// For each node of a level above 0.
@@ -114,11 +114,14 @@ struct FillSlot {
   AG_INLINE void operator()(int64_t row, int64_t column) const {
     const auto p = m.place(row, column);
     const int32_t node = m.layout.pyramid.node_in(p.index);
-    const auto own = node == kNoNode ? 0 : m.weight(p, node, kOwn);
-    const bool is_token = node < m.layout.pyramid.starts[1];
-    M::mix(
-        p, m.slot(p, p.index), is_token ? own : 0, [&] { return m.token(p, node); },
-        is_token ? 0 : own, [&] { return m.pooled(p, node); });
+    const auto to = m.slot(p, p.index);
+    if (node == kNoNode || (node < m.layout.pyramid.length && m.weight(p, node, kOwn) == 0)) {
+      for (int64_t c = p.begin; c < p.end; ++c) to.set(c, 0);
+    } else if (node < m.layout.pyramid.length) {
+      M::scale(p, to, 1, m.token(p, node));
+    } else if (m.nodes.data != m.transfer.slots.data) {
+      M::scale(p, to, 1, m.pooled(p, node));
+    }
   }
 };
 
@@ -138,7 +141,7 @@ struct SpreadLevel {
     const auto itself = [&] { return m.pooled(p, node); };
     bool started = false;
     pyramid.for_each_slot(level, p.index, [&](int32_t slot) {
-      const auto given = [&] { return m.slot(p, slot); };
+      const auto given = [&] { return slot < 0 ? m.token(p, node) : m.slot(p, slot); };
       if (level == 0) {
         M::mix(p, m.token(p, node), own, given, up, parent);
       } else if (started) {

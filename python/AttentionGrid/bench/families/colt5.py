@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from AttentionGrid import Colt5Attention
+from AttentionGrid.bench import limits
 from AttentionGrid.bench.case import Call, Case, Peer, Trial
 from AttentionGrid.bench.reference import worst_error
 from AttentionGrid.bench.targets import Speedup
@@ -51,8 +52,15 @@ def trial(spec: Spec) -> Trial:
 
         return _step(ConditionalRoutedAttention(dim, use_flash_attn=True, **sizes), x, dout)
 
+    limit = {"peak": limits.arithmetic(spec.device, spec.dtype)}
     peers = [Peer("colt5-attention", package, checked=False)]
-    return Trial(ours, peers, lambda got: worst_error(got, zip(got, exact, strict=True)), 0, {})
+    weights = sum(p.numel() for p in layer.light.parameters()) * shape.length
+    weights += sum(p.numel() for p in layer.heavy.parameters()) * shape.length * 3 // 32
+    pairs = shape.length * (129 * sizes["light_heads"] + shape.length // 128 * sizes["heavy_heads"])
+    flops = shape.batch * (2 * weights + 4 * 64 * pairs) * (3 if spec.train else 1)
+    return Trial(
+        ours, peers, lambda got: worst_error(got, zip(got, exact, strict=True)), flops, limit
+    )
 
 
 def cases(device: str, rng: Random) -> Iterator[Case]:
