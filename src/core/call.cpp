@@ -1,7 +1,10 @@
 #include "core/call.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <atomic>
+#include <memory>
 #include <new>
 
 #include "core/thread_pool.h"
@@ -14,6 +17,20 @@ constexpr std::align_val_t kCacheLine{64};
 
 // Below this many multiply-adds, handing work to another thread takes longer than doing it.
 constexpr double kLeastCostPerWorker = 100'000;
+
+void* allocate_on_host(std::size_t bytes) {
+  void* block = ::operator new(bytes, kCacheLine);
+#ifdef MADV_HUGEPAGE
+  // A large block comes fresh from the system, and a fault for each small page costs more than
+  // filling it. The advice is only that, so a refusal does not matter.
+  constexpr std::size_t kHugePage = 1 << 21;
+  void* pages = block;
+  if (bytes >= 2 * kHugePage && std::align(kHugePage, kHugePage, pages, bytes) != nullptr) {
+    madvise(pages, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  }
+#endif
+  return block;
+}
 
 Executor& executor_of(const Context& context) {
   return context.executor != nullptr ? *context.executor : default_executor();
@@ -34,7 +51,7 @@ void* Call::allocate_bytes(std::size_t bytes) {
   }
   return blocks_.emplace_back(device_.kind == DeviceKind::cuda
                                   ? cuda::allocate(bytes, device_, context_.stream)
-                                  : ::operator new(bytes, kCacheLine));
+                                  : allocate_on_host(bytes));
 }
 
 void Call::release_to(std::size_t blocks) {
