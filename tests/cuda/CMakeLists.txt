@@ -16,12 +16,14 @@ set_source_files_properties(${portable_sources} PROPERTIES LANGUAGE CXX)
 add_executable(cuda_host_tests ${portable_sources} ${PROJECT_SOURCE_DIR}/src/cuda/without_sm90.cpp
   host/device.cpp host/fibres.cpp host/runtime.cpp host/small_card_test.cpp)
 target_include_directories(cuda_host_tests PRIVATE host)
-# A fortified longjmp refuses to change stacks.
-target_compile_options(cuda_host_tests PRIVATE -fno-strict-aliasing -U_FORTIFY_SOURCE
-  $<$<CONFIG:Release>:-O2>)
-target_link_libraries(cuda_host_tests PRIVATE cuda_suite attention_grid_suite attention_grid)
+target_compile_options(cuda_host_tests PRIVATE -fno-strict-aliasing $<$<CONFIG:Release>:-O2>)
+# A switch of fibres skips frames, whose guard zones would stay behind on the stack.
+set_source_files_properties(host/fibres.cpp PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=all")
+target_link_libraries(cuda_host_tests PRIVATE cuda_suite attention_grid_suite attention_grid
+  ${CMAKE_DL_LIBS})
+# Limits.* has too many blocks for the host layer.
 add_test(NAME CudaOnHost.Kernels COMMAND cuda_host_tests --gtest_filter=Cuda*)
-add_test(NAME CudaOnHost.Suite COMMAND cuda_host_tests --gtest_filter=-Cuda*:*InPairs*)
+add_test(NAME CudaOnHost.Suite COMMAND cuda_host_tests --gtest_filter=-Cuda*:*InPairs*:Limits.*)
 add_test(NAME CudaOnHost.Pairs COMMAND cuda_host_tests --gtest_filter=*InPairs*)
 set_tests_properties(CudaOnHost.Pairs PROPERTIES LABELS slow)
 if(ATTENTION_GRID_SANITIZE)

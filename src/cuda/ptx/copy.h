@@ -27,6 +27,10 @@ AG_DEVICE void copy_async(uint32_t to, const void* from, bool exists) {
 /// Waits for all copies that this thread started.
 AG_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+AG_DEVICE uint32_t load_word(uint32_t address) {
+  return *static_cast<const uint32_t*>(__cvta_shared_to_generic(address));
+}
+
 /// Loads four 8 x 8 matrices of 16-bit elements. Lane 8m + r passes the address of row r of matrix
 /// m; lane 4g + t receives elements (g, 2t) and (g, 2t + 1) of each, or (2t, g) and (2t + 1, g)
 /// when transposed.

@@ -214,7 +214,7 @@ class BackwardBlock {
       for (int32_t turn = 1; turn <= (K::kAnyWidth ? job_.slices : 1); ++turn) {
         if (is_sliced()) load_slice(step, (at_.slice + turn) % job_.slices * K::kWidth);
         add_products(scores, shared_.q[0], shared_.k);
-        add_products(gradients, shared_.dout[0], shared_.v);
+        if (K::kAnyWidth) add_products(gradients, shared_.dout[0], shared_.v);
       }
       differentiate_with_options(step, terms, scores, gradients);
     } else {
@@ -252,6 +252,7 @@ class BackwardBlock {
     if (!scoring.bare) apply_modifiers(p_, scoring, pairs, scores, cap_derivatives);
     hide_scores(step, scores);
     to_probabilities(scores, terms, scoring.to_log2);
+    if (!K::kAnyWidth) add_products(gradients, shared_.dout[0], shared_.v);
 
     const uint32_t kept_bits = p_.dropout > 0 ? dropout_bits<ScorePart::kN>(at_.dropout, pairs) : 0;
     if (p_.dropout > 0) drop(gradients, kept_bits);

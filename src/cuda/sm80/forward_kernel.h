@@ -17,7 +17,7 @@ class ForwardBlock {
   static constexpr int kThreads = 32 * kWarps;
   static constexpr int kRows = forward_rows(K::kVariant);
   static constexpr int kM = kRows / kWarps / 16;
-  static constexpr int kResident = K::kAnyWidth || K::kWidth * kM > 128 ? 2 : 3;
+  static constexpr int kResident = K::kWidth * kM * size_of(K::kType) > 256 ? 2 : 3;
 
   /// One row of the tile. Those past the last repeat it.
   struct Query {

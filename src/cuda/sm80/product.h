@@ -44,43 +44,46 @@ class SharedFactor {
  public:
   static constexpr DType kType = Tile::kType;
 
-  AG_DEVICE SharedFactor(Tile& tile, int first) : tile_(tile), first_(first) {
-    if constexpr (kType != DType::f32) {
-      const int matrix = ptx::lane() / 8;
-      const int outer = first + 8 * outer_half(matrix);
-      const int depth = 8 * depth_half(matrix);
-      const int row = ptx::lane() % 8;
-      address_ = ptx::shared_address(kRuns == Depth::along ? &tile.piece(outer + row, depth)
-                                                           : &tile.piece(depth + row, outer));
-    }
+  // A sum may take its terms in any order. For f32, lane 4g + t takes depths 2t and 2t + 1, so that
+  // a result serves as a left factor without moving between lanes.
+  AG_DEVICE SharedFactor(Tile& tile, int first) {
+    constexpr bool kWords = kType == DType::f32;
+    const int matrix = ptx::lane() / 8;
+    const int row = ptx::lane() % 8;
+    const int outer = kWords ? lane_row() : 8 * outer_half(matrix) + (kAlong ? row : 0);
+    const int depth = kWords ? lane_column() : 8 * depth_half(matrix) + (kAlong ? 0 : row);
+    address_ = ptx::shared_address(kAlong ? &tile.word(first + outer, depth)
+                                          : &tile.word(depth, first + outer));
   }
 
   /// Loads 16 outer indices from `outer` on by one instruction's depth from `depth` on.
   AG_DEVICE void load(uint32_t (&fragment)[4], int outer, int depth) const {
     if constexpr (kType == DType::f32) {
-      // A sum may take its terms in any order. With depths 2t and 2t + 1 in lane 4g + t, a result
-      // serves as a left factor without moving between lanes.
       AG_UNROLL
       for (int i = 0; i < 4; ++i) {
-        const int o = first_ + outer + lane_row() + 8 * outer_half(i);
-        const int d = depth + lane_column() + depth_half(i);
-        fragment[i] = kRuns == Depth::along ? tile_.word(o, d) : tile_.word(d, o);
+        fragment[i] = ptx::load_word(moved(outer + 8 * outer_half(i), depth + depth_half(i)));
       }
     } else {
-      const uint32_t row = kRuns == Depth::along ? outer : depth;
-      const uint32_t piece = (kRuns == Depth::along ? depth : outer) / Tile::kPiece;
-      ptx::load_matrices<kRuns == Depth::down>(
-          fragment, (address_ ^ piece % 8 * 16) + (piece / 8 * Tile::kRows + row) * 128);
+      ptx::load_matrices<!kAlong>(fragment, moved(outer, depth));
     }
   }
 
  private:
+  static constexpr bool kAlong = kRuns == Depth::along;
+
   AG_DEVICE static int outer_half(int i) { return kSide == Side::left ? i % 2 : i / 2; }
   AG_DEVICE static int depth_half(int i) { return kSide == Side::left ? i / 2 : i % 2; }
 
-  Tile& tile_;
-  int first_;
-  uint32_t address_ = 0;
+  /// The lane's start and the distances have no bits in common, so the tile's swizzle comes down to
+  /// one exclusive or, and few addresses need registers.
+  AG_DEVICE uint32_t moved(uint32_t outer, uint32_t depth) const {
+    const uint32_t row = kAlong ? outer : depth;
+    const uint32_t byte = (kAlong ? depth : outer) * sizeof(typename Tile::T);
+    return (address_ ^ (byte / 16 ^ row) % 8 * 16) + (byte / 128 * Tile::kRows + row) * 128 +
+           byte % 16;
+  }
+
+  uint32_t address_;
 };
 
 template <Depth kRuns, class Tile>

@@ -1,6 +1,7 @@
 #include "fibres.h"
 
-#include <sanitizer/common_interface_defs.h>
+#include <dlfcn.h>
+#include <gnu/lib-names.h>
 #include <ucontext.h>
 
 #include <csetjmp>
@@ -8,10 +9,6 @@
 #include <cstdio>
 #include <cstdlib>
 #include <memory>
-
-// Both are null in a program without AddressSanitizer.
-#pragma weak __sanitizer_start_switch_fiber
-#pragma weak __sanitizer_finish_switch_fiber
 
 namespace attention_grid::cuda::host {
 namespace {
@@ -22,8 +19,6 @@ constexpr std::size_t kStackBytes = 256 << 10;
 struct Fibre {
   std::jmp_buf resume_point{};
   std::unique_ptr<std::array<std::byte, kStackBytes>> memory;
-  const void* stack = nullptr;
-  std::size_t stack_bytes = 0;
 };
 
 struct Warp {
@@ -38,7 +33,6 @@ struct Block {
   std::array<Fibre, kMostThreads> fibres;
   Fibre launcher;
   Fibre* current = &launcher;
-  Fibre* previous = nullptr;
   std::array<Warp, kMostThreads / 32> warps;
   int warp_count = 0;
   int direction = 1;
@@ -47,15 +41,19 @@ struct Block {
 
 Block block;
 
-void arrive() {
-  if (__sanitizer_finish_switch_fiber == nullptr) return;
-  __sanitizer_finish_switch_fiber(nullptr, &block.previous->stack, &block.previous->stack_bytes);
+/// The C library's own. AddressSanitizer's version takes a jump for an unwinding of the stack, and
+/// the fortified one refuses to change stacks.
+void jump(std::jmp_buf& to) {
+  static auto* const own_longjmp =
+      reinterpret_cast<void (*)(std::jmp_buf, int)>(dlsym(dlopen(LIBC_SO, RTLD_NOW), "_longjmp"));
+  own_longjmp(to, 1);
 }
 
-[[noreturn]] void serve();
+void serve();
 
 // swapcontext() would make a system call on each switch, so contexts only start the fibres.
-[[noreturn]] void start(Fibre& fibre) {
+void start(Fibre& fibre) {
+  fibre.memory = std::make_unique_for_overwrite<std::array<std::byte, kStackBytes>>();
   static ucontext_t context;
   getcontext(&context);
   context.uc_stack = {};
@@ -68,21 +66,9 @@ void arrive() {
 
 void switch_to(Fibre& next) {
   if (&next == block.current) return;
-  if (_setjmp(block.current->resume_point) != 0) return arrive();
-  block.previous = block.current;
+  if (_setjmp(block.current->resume_point) != 0) return;
   block.current = &next;
-  const bool is_new = &next != &block.launcher && !next.memory;
-  if (is_new) {
-    next.memory = std::make_unique_for_overwrite<std::array<std::byte, kStackBytes>>();
-    next.stack = next.memory.get();
-    next.stack_bytes = kStackBytes;
-  }
-  if (__sanitizer_start_switch_fiber != nullptr) {
-    static void* unused_fake_stack = nullptr;
-    __sanitizer_start_switch_fiber(&unused_fake_stack, next.stack, next.stack_bytes);
-  }
-  if (is_new) start(next);
-  _longjmp(next.resume_point, 1);
+  &next == &block.launcher || next.memory ? jump(next.resume_point) : start(next);
 }
 
 /// Runs a ready thread, of warp `first` if it has one. Returns false when there is none.
@@ -114,7 +100,6 @@ void wait() {
 }
 
 void serve() {
-  arrive();
   while (true) {
     (*block.body)();
     own_warp().alive &= ~own_bit();

@@ -23,7 +23,7 @@ struct Running {
 inline Running running;
 
 /// Calls `body` once for each thread of the block.
-void run_block(unsigned block, int threads, std::byte* shared, const std::function<void()>& body);
+void run_block(unsigned index, int threads, std::byte* shared, const std::function<void()>& body);
 
 void meet_block();
 

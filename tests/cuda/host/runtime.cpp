@@ -21,8 +21,8 @@ constexpr int kPoison = 0xFF;  // NaN in each floating type, and -1 as an index.
 
 }  // namespace
 
-DeviceGuard::DeviceGuard(Device /*device*/) {}
-DeviceGuard::~DeviceGuard() = default;
+DeviceGuard::DeviceGuard(Device device) : current_(device.index) {}
+DeviceGuard::~DeviceGuard() { current_ = previous_; }
 
 DeviceLimits limits_of(Device /*device*/) { return host::emulated_limits; }
 

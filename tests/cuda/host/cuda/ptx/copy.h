@@ -40,6 +40,10 @@ inline void wait_for_copies() {
   pending_copies[threadIdx.x].clear();
 }
 
+inline uint32_t load_word(uint32_t address) {
+  return *reinterpret_cast<const uint32_t*>(host::running.shared + address);
+}
+
 template <bool kTransposed>
 struct MatrixLoad {
   uint32_t* to;
