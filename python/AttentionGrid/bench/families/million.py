@@ -25,10 +25,11 @@ HEAD = (slice(4096), slice(None))
 TAIL = (slice(-8192, None), slice(4096, None))
 
 BRANCHES = patterns.dilated([256, 1024, 4096], [1, 4, 16])
-MECHANISMS: dict[str, tuple[Attend, tuple[slice, slice]]] = {
-    "window": (partial(attention, pattern=patterns.window(256)), TAIL),
-    "dilated": (partial(attention, pattern=BRANCHES, causal=True), TAIL),
-    "hierarchical": (partial(hierarchical_attention, causal=True), HEAD),
+# The call, the piece that is checked, and about how many keys a row reads on average.
+MECHANISMS: dict[str, tuple[Attend, tuple[slice, slice], int]] = {
+    "window": (partial(attention, pattern=patterns.window(256)), TAIL, 257),
+    "dilated": (partial(attention, pattern=BRANCHES, causal=True), TAIL, 169),
+    "hierarchical": (partial(hierarchical_attention, causal=True), HEAD, 136),
 }
 
 
@@ -38,7 +39,7 @@ def _spec(length: int) -> Spec:
 
 def _error(mechanism: str, work: Workload, result: tuple[torch.Tensor, ...]) -> float:
     """Of the output and the gradient of q, against a float64 run on one piece."""
-    attend, (piece, rows) = MECHANISMS[mechanism]
+    attend, (piece, rows), _ = MECHANISMS[mechanism]
     assert work.dout is not None
     q, k, v = (x.detach()[:, :, piece].double().requires_grad_() for x in work.inputs)
     exact = Workload(q, k, v, work.dout[:, :, piece].double()).step(attend)()
@@ -48,7 +49,7 @@ def _error(mechanism: str, work: Workload, result: tuple[torch.Tensor, ...]) -> 
 
 def _train(mechanism: str, seed: int) -> Measurement:
     torch.manual_seed(seed)
-    attend, _ = MECHANISMS[mechanism]
+    attend, _, keys = MECHANISMS[mechanism]
     Workload.random(_spec(4096)).step(attend)()  # Loads the code and starts the threads.
 
     # The peak never falls, so the short sequence goes first.
@@ -63,9 +64,10 @@ def _train(mechanism: str, seed: int) -> Measurement:
         del result
 
     calls = {str(length): step for length, step in steps.items()}
-    short, long = time_in_turn(calls, Pace(cpu_clock, 0.5, 10, most_rounds=3)).values()
+    short, long = time_in_turn(calls, Pace(cpu_clock, 0.5, 2, most_rounds=3)).values()
     shares = {TIME: median_ratio(short, long) * LONG / SHORT, MEMORY: memory[SHORT] / memory[LONG]}
-    return Measurement(error, statistics.median(long), rounds=len(long), shares=shares)
+    flops = 3.5 * 4 * work.q.numel() * keys
+    return Measurement(error, statistics.median(long), len(long), flops, shares=shares)
 
 
 def measure(mechanism: str, settings: Settings) -> Measurement:
