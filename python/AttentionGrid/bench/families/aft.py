@@ -1,0 +1,106 @@
+"""Training steps of the Attention Free Transformer, in fp32."""
+
+import multiprocessing
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+from random import Random
+
+import torch
+
+from AttentionGrid.bench import limits
+from AttentionGrid.bench.aft_workload import AftSpec, AftWorkload
+from AttentionGrid.bench.case import Call, Case, Limit, Measurement, Peer, Settings, Target, Trial
+from AttentionGrid.bench.families.memory import resident_bytes
+from AttentionGrid.bench.race import race
+from AttentionGrid.bench.targets import MemoryUnder, Share, Speedup, cpu_speedup
+from AttentionGrid.bench.timing import Pace
+
+LONG = AftSpec("local", (1, 1 << 20, 32), causal=True, size=32)
+SHORT = "T=64k"
+
+
+@dataclass(frozen=True)
+class LessMemory:
+    """Beyond its results, the peer needs `factor` times the memory that we do."""
+
+    factor: float
+
+    def describe(self, measurement: Measurement) -> str:
+        return f"{self.factor:g}x less memory ({measurement.shares.get('memory', 0):.1f})"
+
+    def met(self, measurement: Measurement) -> bool | None:
+        ratio = measurement.shares.get("memory")
+        return None if ratio is None else ratio >= self.factor
+
+
+def _cuda_bytes(step: Call, results: int) -> int:
+    """The most that a step holds besides its results."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    return torch.cuda.max_memory_allocated() - before - results
+
+
+def measure(spec: AftSpec, device: str, settings: Settings) -> Measurement:
+    work = AftWorkload(spec, device)
+    peak = {"peak": limits.arithmetic(device, torch.float32)}
+    trial = Trial(work.ours(), [Peer("pytorch", work.peer)], work.error, spec.flops(), peak)
+    result = race(trial, Pace.of(device, settings.quick), settings)
+    if device == "cuda" and spec.form == "local":
+        tokens, matrix = 4 * work.dout.nbytes, 4 * spec.shape[1] ** 2
+        ours = _cuda_bytes(trial.ours, tokens + work.inputs[3].nbytes)
+        result.shares["memory"] = _cuda_bytes(work.peer(), tokens + matrix) / ours
+    return result
+
+
+def _measure_long(settings: Settings) -> Measurement:
+    torch.manual_seed(settings.seed)
+    spec = replace(LONG, shape=(1, 1 << 16, LONG.shape[2]))
+    short = AftWorkload(spec, "cpu").ours()
+    short()
+    work = AftWorkload(LONG, "cpu")
+    before = resident_bytes("VmRSS")
+    work.ours()()
+    added = resident_bytes("VmHWM") - before
+    trial = Trial(work.ours(), [], work.error, LONG.flops(), {SHORT: Limit(short, spec.flops())})
+    result = race(trial, Pace.of("cpu", settings.quick), settings)
+    return replace(result, memory=added / (3 * work.dout.nbytes))
+
+
+def measure_long(settings: Settings) -> Measurement:
+    """In a new process, whose peak owes nothing to earlier rows."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+        return child.submit(_measure_long, settings).result()
+
+
+def cases(device: str, rng: Random) -> Iterator[Case]:
+    def case(spec: AftSpec, *targets: Target, quick: bool = False) -> Case:
+        run = partial(measure, spec, device)
+        return Case(f"aft-{spec.form}", torch.float32, str(spec), run, targets, quick)
+
+    def local(batch: int, length: int, channels: int, causal: bool) -> AftSpec:
+        return AftSpec("local", (batch, length, channels), causal, size=32)
+
+    def faster(factor: float) -> Target:
+        return cpu_speedup(factor, "pytorch", train=True)
+
+    if device == "cuda":
+        for batch, causal in ((4, False), (4, True), (1, True)):
+            spec = local(batch, 4096, 256, causal)
+            yield case(spec, Speedup(3, "pytorch"), LessMemory(10), quick=causal)
+        return
+
+    for causal in (False, True):
+        yield case(local(32, 256, 128, causal), faster(4), quick=causal)
+        yield case(local(4, 256, 256, causal), faster(4))
+        yield case(local(4, 4096, 256, causal), faster(40))
+        yield case(AftSpec("simple", (4, rng.randrange(1000, 4097), 256), causal), faster(4))
+        yield case(AftSpec("full", (4, rng.randrange(768, 1281), 256), causal), faster(1.3))
+    yield case(AftSpec("conv", (4, 2048, 256), size=31, heads=32), faster(4))
+    yield case(AftSpec("conv", (16, 14, 14, 384), size=11, heads=384), faster(4))
+    yield case(AftSpec("conv", (4, 56, 56, 128), size=7, heads=16), faster(4))
+    yield Case(
+        "aft-local", torch.float32, str(LONG), measure_long, [Share(0.5, SHORT), MemoryUnder(3)]
+    )
