@@ -144,8 +144,8 @@ AftProblem validate(const AftInputs& inputs, const AftOutputs& outputs, const Ch
         "stats", outputs.stats, {accumulator_dtype(p.q.dtype)},
         {batch, Axis::head("parts", 2), p.uniform() ? Axis::row("T", 1) : tokens, channels});
     if (p.uniform()) p.top.row = 0;
-    p.sum = p.top;
-    if (p.top) p.sum.data = static_cast<char*>(p.top.data) + p.top.head * size_of(p.top.dtype);
+    p.scale = p.top;
+    if (p.top) p.scale.data = static_cast<char*>(p.top.data) + p.top.head * size_of(p.top.dtype);
   }
   return p;
 }

@@ -1,8 +1,8 @@
-// The arithmetic of AFT, for a CPU's vectors and a GPU's scalars alike. `exp` takes arguments that
-// are not positive.
+// The arithmetic of AFT, for a CPU's vectors and a GPU's scalars alike. `exp` takes arguments of at
+// most 87.
 //
-// With p(t, j) = exp(k[j] + w(t, j) - top[t]), x = grad * sigmoid(q) / sum and y = grad * out /
-// sum:
+// With p(t, j) = exp(k[j] + w(t, j) - top[t]), x = grad * sigmoid(q) * scale and
+// y = grad * out * scale:
 //   dv[j] = sum over t of p x[t]
 //   dk[j] = sum over t of p (x[t] v[j] - y[t]), and each term is also the gradient of w(t, j).
 // So the backward pass is a forward pass with the logits -top and the two values x and y.
@@ -31,11 +31,26 @@ struct AftSums {
   }
 };
 
-/// sigmoid(q) * x / y, or 0 for a query that sees nothing.
 template <class T, class Exp>
-AG_INLINE T aft_output(T q, T x, T y, const Exp& exp) {
-  const T e = exp(q > 0 ? -q : q);
-  return y == 0 ? T{} : (q > 0 ? x : x * e) / (y * (e + 1));
+AG_INLINE T aft_gate(T q, const Exp& exp) {
+  const T most = T{} + 87;
+  const T x = -q;
+  return 1 / (1 + exp(most < x ? most : x));
+}
+
+/// A query that sees nothing has the scale 0, and a top that gives it the lowest logit backward.
+template <class T>
+struct AftOutput {
+  T out;
+  T top;
+  T scale;
+};
+
+template <class T, class Exp>
+AG_INLINE AftOutput<T> aft_output(T q, const AftSums<T>& sums, const Exp& exp) {
+  const auto empty = sums.y == 0;
+  const T scale = empty ? T{} : 1 / sums.y;
+  return {empty ? T{} : sums.x * scale * aft_gate(q, exp), empty ? -sums.top : sums.top, scale};
 }
 
 template <class T>
@@ -46,19 +61,10 @@ struct AftQueryTerms {
 };
 
 template <class T, class Exp>
-AG_INLINE AftQueryTerms<T> aft_query_terms(T q, T out, T grad, T sum, const Exp& exp) {
-  const T e = exp(q > 0 ? -q : q);
-  const T share = grad / ((e + 1) * sum);
-  const T whole = share * out;
-  const auto empty = sum == 0;
-  return {empty ? T{} : (q > 0 ? share : share * e), empty ? T{} : whole * (e + 1),
-          empty ? T{} : (q > 0 ? whole * e : whole) * sum};
-}
-
-/// The top that is stored. That of an empty row makes its logit in the backward pass the lowest.
-template <class T>
-AG_INLINE T aft_stored_top(T top, T sum) {
-  return sum == 0 ? -top : top;
+AG_INLINE AftQueryTerms<T> aft_query_terms(T q, T out, T grad, T scale, const Exp& exp) {
+  const T gate = aft_gate(q, exp);
+  const T whole = grad * out;
+  return {grad * scale * gate, whole * scale, scale == 0 ? T{} : whole * (1 - gate)};
 }
 
 /// Decodes the channels of sequence `b` that `lanes` stands for. It has the types Number and Value,
@@ -109,7 +115,7 @@ AG_INLINE void aft_decode_lanes(const AftProblem& p, const AftStates& states, in
       const AftSums<T> near = token(t + m);
       sums.add({near.top + w, near.x, near.y}, lanes.exp);
     }
-    lanes.write(p.out, t, aft_output(lanes.read(p.q, t), sums.x, sums.y, lanes.exp));
+    lanes.write(p.out, t, aft_output(lanes.read(p.q, t), sums, lanes.exp).out);
     far.add(token(t), lanes.exp);
   }
 }

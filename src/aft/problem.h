@@ -49,9 +49,9 @@ struct AftProblem {
   Strided out;
   Strided key_mask;
 
-  /// A query's softmax is exp(logit - top) / sum. One number would lose the sum beside a huge top.
+  /// A query's softmax is exp(logit - top) * scale. As one number, a huge top would hide the scale.
   Strided top;
-  Strided sum;
+  Strided scale;
 
   Strided weights;
   Extents weight_extents;

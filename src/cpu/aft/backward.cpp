@@ -8,21 +8,22 @@ namespace {
 
 class Queries {
  public:
+  /// The forward pass gives a whole chunk one top, unless it had to take a query exactly.
+  static constexpr bool kOftenRepeats = true;
+
   struct Row {
     static constexpr bool hidden = false;
     const Real* q;
     const Real* out;
     const Real* grad;
     const Real* top;
-    const Real* sum;
+    const Real* scale;
 
     AG_INLINE Vec logit(int c) const { return -load(top + c); }
-    AG_INLINE AftQueryTerms<Vec> all_terms(int c, const Exponential& exp) const {
-      return aft_query_terms(load(q + c), load(out + c), load(grad + c), load(sum + c), exp);
-    }
-    AG_INLINE Terms terms(int c, const Exponential& exp) const {
-      const AftQueryTerms<Vec> all = all_terms(c, exp);
-      return {all.x, all.y};
+    AG_INLINE AftQueryTerms<Vec> terms(int c, Vec factor, const Exponential& exp) const {
+      const AftQueryTerms<Vec> all =
+          aft_query_terms(load(q + c), load(out + c), load(grad + c), load(scale + c), exp);
+      return {all.x * factor, all.y * factor, all.dq};
     }
   };
 
@@ -31,7 +32,7 @@ class Queries {
         out_(arena, tiling, tiling.p.out),
         grad_(arena, tiling, gradients.out),
         top_(arena, tiling, tiling.p.top),
-        sum_(arena, tiling, tiling.p.sum),
+        scale_(arena, tiling, tiling.p.scale),
         dq_(arena, tiling, gradients.q) {}
 
   void read(Block block, Tokens tokens) {
@@ -39,35 +40,32 @@ class Queries {
     out_.read(block, tokens);
     grad_.read(block, tokens);
     top_.read(block, tokens);
-    sum_.read(block, tokens);
+    scale_.read(block, tokens);
   }
 
   AG_INLINE Row row(int i) const {
-    return {q_.tile[i], out_.tile[i], grad_.tile[i], top_.tile[i], sum_.tile[i]};
+    return {q_.tile[i], out_.tile[i], grad_.tile[i], top_.tile[i], scale_.tile[i]};
   }
 
-  /// Also writes the gradient of q.
-  AG_INLINE void summarise(Block block, Tokens tokens, const auto& add) {
-    const Exponential exp;
-    dq_.open(block, tokens);
-    for (int i = 0; i < tokens.count(); ++i) {
-      const Row query = row(i);
-      Real* const dq = dq_.tile[i];
-      for (int c = 0; c < block.channels; c += kLanes) {
-        const AftQueryTerms<Vec> all = query.all_terms(c, exp);
-        add(query, c, Terms{all.x, all.y});
-        store(dq + c, all.dq);
-      }
-    }
-    dq_.commit();
+  AG_INLINE bool repeats(int i, int channels) const {
+    const Tile top = top_.tile;
+    Ints differs = {};
+    for (int c = 0; c < channels; c += kLanes) differs |= load(top[i] + c) != load(top[i - 1] + c);
+    return !any(differs);
   }
+
+  AG_INLINE void open(Block block, Tokens tokens) { dq_.open(block, tokens); }
+  AG_INLINE auto output(int i) const {
+    return [dq = dq_.tile[i]](int c, const AftQueryTerms<Vec>& terms) AG_FLAT { store(dq + c, terms.dq); };
+  }
+  AG_INLINE void commit() { dq_.commit(); }
 
  private:
   Port q_;
   Port out_;
   Port grad_;
   Port top_;
-  Port sum_;
+  Port scale_;
   Port dq_;
 };
 
@@ -102,6 +100,12 @@ class Worker {
   Gatherer<Queries> gatherer;
 
  private:
+  struct Key {
+    Vec dk;
+    Vec dv;
+    Terms factors;
+  };
+
   /// Writes dk and dv. For the gradient of the weights, it leaves in place of a key's sums the
   /// factors of x and y in each of its pairs.
   void finish(Block block, Run sums) {
@@ -127,19 +131,21 @@ class Worker {
         if (correlates) fill(row, 2 * width, 0);
         continue;
       }
-      for (int c = 0; c < block.channels; c += kLanes) {
+      const auto compute = [&](int c) AG_FLAT {
         const Vec rise = load(k + c) + load(top + c);
         const Vec factor = rise > kMostRise ? splat(kInfinity) : exp(rise);
         const Vec value = load(v + c);
         const Vec x = load(row + c);
-        const Vec key = factor * fma(value, x, -load(row + width + c));
-        trusted &= is_finite(key);
-        store(dk + c, key);
-        store(dv + c, factor * x);
-        if (!correlates) continue;
-        store(row + c, factor * value);
-        store(row + width + c, -factor);
-      }
+        return Key{factor * fma(value, x, -load(row + width + c)), factor * x, {factor * value, -factor}};
+      };
+      for_vectors(block.channels, compute, [&](int c, const Key& key) AG_FLAT {
+        trusted &= is_finite(key.dk);
+        store(dk + c, key.dk);
+        store(dv + c, key.dv);
+        if (!correlates) return;
+        store(row + c, key.factors.x);
+        store(row + width + c, key.factors.y);
+      });
     }
     if (any(~trusted)) repair(block, sums);
     dk_.commit();
@@ -178,9 +184,9 @@ class Worker {
     add((far.x == 0) & (far.y == 0), k + far.top, far.x, far.y);
     for (int32_t t = greater(window.begin, p.causal ? j : 0); t < window.end; ++t) {
       const Queries::Row query = gatherer.sources.row(t - window.begin);
-      const Terms terms = query.terms(c, exp);
+      const AftQueryTerms<Vec> terms = query.terms(c, splat(1), exp);
       const Vec w = weights_of(p, block, c, t, j);
-      const Vec pair = add((w == -kInfinity) | (load(query.sum + c) == 0), (k + w) + query.logit(c),
+      const Vec pair = add((w == -kInfinity) | (load(query.scale + c) == 0), (k + w) + query.logit(c),
                            terms.x, terms.y);
       if (slab_) add_to_slab(block, c, p.place(t, j), pair);
     }

@@ -6,14 +6,16 @@ namespace {
 
 class Keys {
  public:
+  static constexpr bool kOftenRepeats = false;
+
   struct Row {
     bool hidden;
     const Real* k;
     const Real* v;
 
     AG_INLINE Vec logit(int c) const { return load(k + c); }
-    AG_INLINE Terms terms(int c, const Exponential& /*exp*/) const {
-      return {load(v + c), splat(1)};
+    AG_INLINE Terms terms(int c, Vec factor, const Exponential& /*exp*/) const {
+      return {load(v + c) * factor, factor};
     }
   };
 
@@ -29,14 +31,13 @@ class Keys {
 
   AG_INLINE Row row(int i) const { return {p_.hides(b_, first_ + i), k_.tile[i], v_.tile[i]}; }
 
-  AG_INLINE void summarise(Block block, Tokens tokens, const auto& add) const {
-    const Exponential exp;
-    for (int i = 0; i < tokens.count(); ++i) {
-      const Row key = row(i);
-      if (key.hidden) continue;
-      for (int c = 0; c < block.channels; c += kLanes) add(key, c, key.terms(c, exp));
-    }
+  AG_INLINE static bool repeats(int /*i*/, int /*channels*/) { return false; }
+
+  AG_INLINE static void open(Block /*block*/, Tokens /*tokens*/) {}
+  AG_INLINE static auto output(int /*i*/) {
+    return [](int /*c*/, Terms /*terms*/) AG_FLAT {};
   }
+  AG_INLINE static void commit() {}
 
  private:
   const AftProblem& p_;
@@ -61,7 +62,7 @@ class Worker {
         q_(arena, tiling, tiling.p.q),
         out_(arena, tiling, tiling.p.out),
         top_(arena, tiling, tiling.p.top),
-        sum_(arena, tiling, tiling.p.sum) {}
+        scale_(arena, tiling, tiling.p.scale) {}
 
   void run(int64_t task, const Carries& carries) {
     const Tokens targets = tiling_.targets_of(task);
@@ -73,21 +74,6 @@ class Worker {
   Gatherer<Keys> gatherer;
 
  private:
-  /// Where one query's results go.
-  struct Outputs {
-    const Real* q;
-    Real* out;
-    Real* top;
-    Real* sum;
-
-    AG_INLINE void write(int c, const Sums& sums, const Exponential& exp) const {
-      store(out + c, aft_output(load(q + c), sums.x, sums.y, exp));
-      if (top == nullptr) return;
-      store(top + c, aft_stored_top(sums.top, sums.y));
-      store(sum + c, sums.y);
-    }
-  };
-
   void finish(Block block, Run sums) {
     const AftProblem& p = tiling_.p;
     const Tokens targets = sums.tokens;
@@ -96,37 +82,44 @@ class Worker {
     out_.open(block, targets);
     if (stats.count() > 0) {
       top_.open(block, stats);
-      sum_.open(block, stats);
+      scale_.open(block, stats);
     }
     const Exponential exp;
     const int width = tiling_.width;
-    const Real* const top = gatherer.top;
-    const auto for_each = [&](const auto& body) {
-      for (int i = 0; i < targets.count(); ++i) {
-        const bool kept = i < stats.count();
-        const Outputs outputs = {q_.tile[i], out_.tile[i], kept ? top_.tile[i] : nullptr,
-                                 kept ? sum_.tile[i] : nullptr};
-        const Real* from = sums.tile[i];
-        for (int c = 0; c < block.channels; c += kLanes) {
-          body(outputs, i, c, Sums{load(top + c), load(from + c), load(from + width + c)});
-        }
-      }
-    };
+    const Real* const highest = gatherer.top;
+    for (int i = 0; i < targets.count(); ++i) {
+      const bool kept = i < stats.count();
+      const Real* const from = sums.tile[i];
+      const Real* const q = q_.tile[i];
+      Real* const out = out_.tile[i];
+      Real* const top = kept ? top_.tile[i] : nullptr;
+      Real* const scale = kept ? scale_.tile[i] : nullptr;
+      const auto factored = [=](int c) AG_FLAT {
+        return Sums{load(highest + c), load(from + c), load(from + width + c)};
+      };
+      const auto write = [=](int c, const AftOutput<Vec>& output) AG_FLAT {
+        store(out + c, output.out);
+        if (!kept) return;
+        store(top + c, output.top);
+        store(scale + c, output.scale);
+      };
 
-    Ints trusted = ~Ints{};
-    for_each([&](const Outputs& outputs, int /*i*/, int c, const Sums& factored) {
-      trusted &= is_trusted(factored);
-      outputs.write(c, factored, exp);
-    });
-    if (any(~trusted)) {
-      for_each([&](const Outputs& outputs, int i, int c, const Sums& factored) {
-        if (any(~is_trusted(factored))) outputs.write(c, exact(block, c, targets.begin + i), exp);
-      });
+      Ints trusted = ~Ints{};
+      const auto compute = [&](int c) AG_FLAT {
+        trusted &= is_trusted(factored(c));
+        return aft_output(load(q + c), factored(c), exp);
+      };
+      for_vectors(block.channels, compute, write);
+      if (!any(~trusted)) continue;
+      for (int c = 0; c < block.channels; c += kLanes) {
+        if (!any(~is_trusted(factored(c)))) continue;
+        write(c, aft_output(load(q + c), exact(block, c, targets.begin + i), exp));
+      }
     }
     out_.commit();
     if (stats.count() > 0) {
       top_.commit();
-      sum_.commit();
+      scale_.commit();
     }
   }
 
@@ -151,7 +144,7 @@ class Worker {
   Port q_;
   Port out_;
   Port top_;
-  Port sum_;
+  Port scale_;
 };
 
 }  // namespace

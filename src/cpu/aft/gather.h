@@ -1,7 +1,8 @@
 // What the forward and backward passes share. They differ in their Sources, a class with
-//   read(block, tokens)             makes those tokens the rows
-//   row(i)                          has `hidden`, logit(c) and terms(c, exp)
-//   summarise(block, tokens, add)   calls add(row, c, terms) throughout; once for each token
+//   read(block, tokens)    makes those tokens the rows
+//   row(i)                 has `hidden`, logit(c), and terms(c, factor, exp) with x and y
+//   repeats(i, channels)   true only if row i has the logits of the row before it
+//   open(block, tokens), output(i), commit()   write what depends on a source alone
 #pragma once
 
 #include "cpu/aft/mixer.h"
@@ -50,6 +51,8 @@ class Gatherer {
         top(arena.take<Real>(tiling.width)),
         tiling_(tiling),
         base_(arena.take<Real>(2 * tiling.width)),
+        factors_(arena.take<Real>(tiling.width)),
+        repeats_(arena.take<bool>(tiling.most_tokens)),
         scaled_(arena.tile(tiling.most_tokens, 2 * tiling.width)),
         sums_(arena.tile(tiling.chunk, 2 * tiling.width)) {}
 
@@ -93,35 +96,64 @@ class Gatherer {
     Real* const highest = top;
     for (int i = 0; i < rows; ++i) {
       const auto row = sources.row(i);
-      if (row.hidden) continue;
+      repeats_[i] = i > 0 && sources.repeats(i, channels);
+      if (row.hidden || repeats_[i]) continue;
       for (int c = 0; c < channels; c += kLanes) {
         store(highest + c, maximum(row.logit(c), load(highest + c)));
       }
     }
   }
 
-  void summarise(Block block, Tokens granule, const Carries& carries) {
-    sources.read(block, granule);
-    fill(top, block.channels, kLowest);
-    raise_top(block.channels, granule.count());
+  /// Calls `keep(c, then(c, terms))` with the terms of row i times exp(logit - top).
+  AG_INLINE void scale_row(int i, int channels, const auto& then, const auto& keep) {
     const Exponential exp;
+    const auto row = sources.row(i);
     const Real* const highest = top;
+    Real* const factors = factors_;
+    const auto factor = [&](int c) { return exp(row.logit(c) - load(highest + c)); };
+    if (Sources::kOftenRepeats && !repeats_[i]) {
+      for (int c = 0; c < channels; c += kLanes) store(factors + c, factor(c));
+    }
+    const auto compute = [&](int c) AG_FLAT {
+      return then(c, row.terms(c, Sources::kOftenRepeats ? load(factors + c) : factor(c), exp));
+    };
+    for_vectors(channels, compute, keep);
+  }
+
+  void summarise(Block block, Tokens granule, const Carries& carries) {
+    const int width = tiling_.width;
+    Real* const total = base_;
+    sources.read(block, granule);
+    sources.open(block, granule);
+    fill(top, block.channels, kLowest);
+    fill(total, 2 * width, 0);
+    raise_top(block.channels, granule.count());
+    for (int i = 0; i < granule.count(); ++i) {
+      if (sources.row(i).hidden) continue;
+      const auto output = sources.output(i);
+      scale_row(
+          i, block.channels,
+          [=](int c, auto terms) AG_FLAT {
+            terms.x += load(total + c);
+            terms.y += load(total + width + c);
+            return terms;
+          },
+          [=](int c, const auto& terms) AG_FLAT {
+            store(total + c, terms.x);
+            store(total + width + c, terms.y);
+            output(c, terms);
+          });
+    }
+    sources.commit();
     Sums* const sums = carries.own(block, granule.begin);
     for (int c = 0; c < block.channels; c += kLanes) {
-      sums[c / kLanes] = {load(highest + c), Vec{}, Vec{}};
+      sums[c / kLanes] = {load(top + c), load(total + c), load(total + width + c)};
     }
-    sources.summarise(block, granule, [&](const auto& row, int c, Terms terms) {
-      const Vec factor = exp(row.logit(c) - load(highest + c));
-      Sums& to = sums[static_cast<unsigned>(c) / kLanes];
-      to.x = fma(factor, terms.x, to.x);
-      to.y = fma(factor, terms.y, to.y);
-    });
   }
 
   void scale(Block block, Tokens window, const Carries& carries) {
     const int width = tiling_.width;
     const Exponential exp;
-    const Real* const highest = top;
     near = {scaled_, window};
     sources.read(block, window);
     carries.outside(block, window, far);
@@ -131,26 +163,28 @@ class Gatherer {
     fill(base_, 2 * width, 0);
     for (int c = 0; c < block.channels; c += kLanes) {
       const Sums& sums = far[c / kLanes];
-      const Vec factor = exp(sums.top - load(highest + c));
+      const Vec factor = exp(sums.top - load(top + c));
       store(base_ + c, sums.x * factor);
       store(base_ + width + c, sums.y * factor);
     }
     for (int i = 0; i < window.count(); ++i) {
-      const auto row = sources.row(i);
+      const bool hidden = sources.row(i).hidden;
       Real* const to = scaled_[i];
-      if (row.hidden || block.channels < width) fill(to, 2 * width, 0);
-      if (row.hidden) continue;
-      for (int c = 0; c < block.channels; c += kLanes) {
-        const Vec factor = exp(row.logit(c) - load(highest + c));
-        const Terms terms = row.terms(c, exp);
-        store(to + c, terms.x * factor);
-        store(to + width + c, terms.y * factor);
-      }
+      if (hidden || block.channels < width) fill(to, 2 * width, 0);
+      if (hidden) continue;
+      scale_row(
+          i, block.channels, [](int /*c*/, const auto& terms) AG_FLAT { return Terms{terms.x, terms.y}; },
+          [=](int c, Terms terms) AG_FLAT {
+            store(to + c, terms.x);
+            store(to + width + c, terms.y);
+          });
     }
   }
 
   const Tiling& tiling_;
   Real* base_;
+  Real* factors_;
+  bool* repeats_;
   Tile scaled_;
   Tile sums_;
 };

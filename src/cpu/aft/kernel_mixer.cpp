@@ -3,15 +3,15 @@
 namespace attention_grid::cpu::AG_TARGET::aft {
 namespace {
 
-/// Adds `taps` neighbouring sources, each times its row of weights, to one target.
-AG_INLINE void convolve(Tile weights, Tile sources, int taps, int width, Real* target) {
+/// Adds `taps` neighbouring sources, each times its row of weights, and `far` to one target.
+AG_INLINE void convolve(Tile weights, Tile sources, int taps, int width, const Real* far, Real* target) {
   for (int c = 0; c < width; c += kVectors * kLanes) {
     Vec x[kVectors];
     Vec y[kVectors];
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) {
-      x[v] = load(target + c + v * kLanes);
-      y[v] = load(target + width + c + v * kLanes);
+      x[v] = load(target + c + v * kLanes) + load(far + c + v * kLanes);
+      y[v] = load(target + width + c + v * kLanes) + load(far + width + c + v * kLanes);
     }
     const Real* w = weights.data + c;
     const Real* from = sources.data + c;
@@ -59,6 +59,7 @@ KernelMixer::KernelMixer(Arena& arena, const Tiling& tiling)
       across_(tiling.p.left + tiling.p.right + 1),
       taps_(int64_t{across_} * (2 * tiling.p.lines + 1)),
       weights_(arena.tile(taps_, tiling.width)),
+      ends_(arena.tile(lesser(tiling.chunk, tiling.p.line), 2 * tiling.width)),
       gradient_(arena.tile(tiling.backward ? taps_ : 0, tiling.width)) {}
 
 /// Calls `body(tap, first channel, element of kernel)` for each tap of each head of the block.
@@ -73,13 +74,13 @@ AG_INLINE void KernelMixer::for_taps(const Strided& kernel, const auto& body) co
   }
 }
 
-/// Calls `body(sources, targets, shift, first tap)` for each pair of lines within the kernel.
+/// Calls `body(sources, targets, shift, first tap)` for each pair of lines within the kernel, by source.
 AG_INLINE void KernelMixer::for_lines(Run sources, Run targets, const auto& body) const {
   const AftProblem& p = tiling_.p;
-  for (int32_t i = targets.tokens.begin / p.line * p.line; i < targets.tokens.end; i += p.line) {
+  for (int32_t j = sources.tokens.begin / p.line * p.line; j < sources.tokens.end; j += p.line) {
     for (int32_t down = -p.lines; down <= p.lines; ++down) {
-      const int32_t j = i + down * p.line;
-      if (j < 0 || j >= p.length) continue;
+      const int32_t i = j - down * p.line;
+      if (i >= targets.tokens.end || i + p.line <= targets.tokens.begin) continue;
       body(sources.within({j, j + p.line}), targets.within({i, i + p.line}), j - i,
            int64_t{down + p.lines} * across_);
     }
@@ -100,15 +101,19 @@ void KernelMixer::mix(Block block, Run sources, Run sums, const Real* base) {
 
   // The lines above and below the kernel, then the ends of each line within it.
   const int32_t above = p.line == p.length ? p.length : p.lines * p.line;
-  add_far(sources, sums, 2 * width, {above, above}, p.line, 0, base);
+  add_far(sources, sums, 2 * width, {above, above}, p.line, base);
   const AftReach reach = tiling_.reach;
+  Run ends = {ends_, {-1, -1}};
   for_lines(sources, sums, [&](Run from, Run to, int32_t shift, int64_t tap) {
-    add_far(from, to, 2 * width, reach, 1, shift, nullptr);
+    if (ends.tokens.begin != to.tokens.begin + shift) {
+      ends.tokens = {to.tokens.begin + shift, to.tokens.end + shift};
+      add_far(from, ends, 2 * width, reach, 1, nullptr);
+    }
     for (int32_t i = to.tokens.begin; i < to.tokens.end; ++i) {
       const Tokens whole = reach.around({i + shift, i + shift + 1});
       const Run near = from.within(whole);
       convolve(weights_.from(tap + near.tokens.begin - whole.begin), near.tile, near.tokens.count(),
-               width, to[i]);
+               width, ends[i + shift], to[i]);
     }
   });
 }

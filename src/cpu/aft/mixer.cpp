@@ -36,18 +36,17 @@ void exponentiate(Real* weights, int64_t count) {
   }
 }
 
-void add_far(Run sources, Run sums, int columns, AftReach reach, int32_t step, int32_t shift,
-             const Real* base) {
+void add_far(Run sources, Run sums, int columns, AftReach reach, int32_t step, const Real* base) {
   const Tokens all = sums.tokens;
   for (int c = 0; c < columns; c += kVectors * kLanes) {
     Running before;
     if (base != nullptr) before.add(base + c);
     int32_t j = sources.tokens.begin;
     for (int32_t i = all.begin; i < all.end; i += step) {
-      const int32_t end = reach.sees_before ? i + shift - reach.before : 0;
+      const int32_t end = reach.sees_before ? i - reach.before : 0;
       for (; j < lesser(end, sources.tokens.end); ++j) before.add(sources[j] + c);
       for (int32_t row = i; row < lesser(i + step, all.end); ++row) {
-        before.write(sums[row] + c, base == nullptr);
+        before.write(sums[row] + c, false);
       }
     }
     if (!reach.sees_after) continue;
@@ -55,7 +54,7 @@ void add_far(Run sources, Run sums, int columns, AftReach reach, int32_t step, i
     j = sources.tokens.end;
     for (int32_t i = all.begin + (all.count() - 1) / step * step; i >= all.begin; i -= step) {
       const int32_t last = lesser(i + step, all.end);
-      while (j > greater(last + shift + reach.after, sources.tokens.begin)) {
+      while (j > greater(last + reach.after, sources.tokens.begin)) {
         after.add(sources[--j] + c);
       }
       if (j == sources.tokens.end) continue;
@@ -106,7 +105,7 @@ void BandMixer::mix(Block block, Run sources, Run sums, const Real* base) {
   const bool backward = tiling_.backward;
   const int columns = 2 * tiling_.width;
   prepare(block.b, (backward ? sources : sums).tokens, (backward ? sums : sources).tokens);
-  add_far(sources, sums, columns, tiling_.reach, strip_, 0, base);
+  add_far(sources, sums, columns, tiling_.reach, strip_, base);
   for (int32_t first = sources.tokens.begin; first < sources.tokens.end; first += kDepth) {
     const Tokens piece = sources.tokens.within({first, first + kDepth});
     for (int32_t i = sums.tokens.begin; i < sums.tokens.end; i += strip_) {

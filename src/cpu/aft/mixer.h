@@ -35,10 +35,8 @@ AG_INLINE T weight_gradient(T factor, T gradient) {
   return factor == 0 || gradient == 0 ? T{} : factor * gradient;
 }
 
-/// Adds to each `step` targets, which lie `shift` tokens further on among the sources, the sources
-/// out of their reach. With `base`, the sums start from that row.
-void add_far(Run sources, Run sums, int columns, AftReach reach, int32_t step, int32_t shift,
-             const Real* base);
+/// Sets each `step` sums to `base`, if given, plus the sources out of their common reach.
+void add_far(Run sources, Run sums, int columns, AftReach reach, int32_t step, const Real* base);
 
 /// For weights that all channels share: matrix products along the band.
 class BandMixer {
@@ -93,6 +91,7 @@ class KernelMixer {
   int32_t across_;  // The taps in a line.
   int64_t taps_;
   Tile weights_;  // By the offset from a target to its source.
+  Tile ends_;  // For each place in a line, the sum of the line outside the kernel.
   Tile gradient_;
   Block block_ = {0, -1, 0};
   bool correlating_ = false;

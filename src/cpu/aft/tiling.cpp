@@ -5,9 +5,12 @@
 namespace attention_grid::cpu::AG_TARGET::aft {
 namespace {
 
-// With these a task's tiles stay in a second-level cache of 512 KB.
 constexpr int32_t kChunk = 128;
-constexpr int32_t kBlockChannels = 64;
+
+// Whole rows are read from memory twice as fast as pieces of 256 bytes. A kernel's taps are wide
+// rows too, and are read for every target, so its blocks are narrower.
+constexpr int32_t kBlockChannels = 256;
+constexpr int32_t kKernelChannels = 64;
 
 constexpr int32_t kGranule = 32;
 constexpr int64_t kEnoughTasks = 64;
@@ -17,7 +20,7 @@ int64_t count_groups(const Tiling& t) {
   if (weights.batch > 1) return weights.batch;
   // Each group pays for the chunk's weights, and for a slab of their gradient.
   const int64_t affordable =
-      lesser(t.blocks / (t.p.weights ? 4 : 1), 2 * t.p.batch * t.p.channels / weights.columns);
+      lesser(t.p.weights ? t.blocks * t.channels / kBlockChannels : t.blocks, 2 * t.p.batch * t.p.channels / weights.columns);
   return greater<int64_t>(1, lesser(ceil_div(kEnoughTasks, t.chunks), affordable));
 }
 
@@ -29,7 +32,8 @@ Tiling::Tiling(const AftProblem& problem, bool is_backward)
   chunk = p.line == p.length ? kChunk : greater(ceil_div(kChunk, p.line), 4 * p.lines) * p.line;
   chunk = lesser(chunk, p.length);
   most_tokens = lesser(p.length, chunk + p.left + p.right + 2 * (p.lines * p.line + kGranule));
-  channels = lesser(greater(kBlockChannels / p.head_width, 1) * p.head_width, p.channels);
+  const int32_t most = p.form == AftForm::kernel ? kKernelChannels : kBlockChannels;
+  channels = lesser(greater(most / p.head_width, 1) * p.head_width, p.channels);
   width = round_up(channels, kVectors * kLanes);
   chunks = ceil_div(p.length, chunk);
   blocks = p.batch * ceil_div(p.channels, channels);

@@ -10,6 +10,9 @@
 
 namespace attention_grid::cpu::AG_TARGET::aft {
 
+// For the lambdas in a loop over vectors, which GCC would otherwise call.
+#define AG_FLAT __attribute__((always_inline))
+
 using Sums = AftSums<Vec>;
 
 inline constexpr Real kLowest = kSingle ? -__FLT_MAX__ : -__DBL_MAX__;
@@ -24,6 +27,19 @@ AG_INLINE Real sum_lanes(Vec x) {
   x = alternate<Run, 0>(x, x) + alternate<Run, 1>(x, x);
   if constexpr (Run > 1) return sum_lanes<Run / 2>(x);
   return x[0];
+}
+
+/// Calls `keep(c, compute(c))` for each vector of a row. Several are computed before any is kept, so
+/// that their long chains of instructions overlap; the last may then be computed and kept twice.
+AG_INLINE void for_vectors(int channels, const auto& compute, const auto& keep) {
+  const int last = (channels - 1) / kLanes * kLanes;
+  for (int c = 0; c < channels; c += 2 * kLanes) {
+    const int next = lesser(c + kLanes, last);
+    const auto first = compute(c);
+    const auto second = compute(next);
+    keep(c, first);
+    keep(next, second);
+  }
 }
 
 /// Some neighbouring channels of one sequence: whole heads.

@@ -120,10 +120,11 @@ __global__ void __launch_bounds__(kMostThreads) gather_keys(const __grid_constan
   for (int i = 0; i < kStrip; ++i) {
     const int32_t t = strip.targets.begin + i;
     if (!strip.writes || t >= p.length) continue;
-    channel.write(p.out, t, aft_output(channel.read(p.q, t), sums[i].x, sums[i].y, Exp{}));
+    const AftOutput<float> output = aft_output(channel.read(p.q, t), sums[i], Exp{});
+    channel.write(p.out, t, output.out);
     if (!p.top || (p.uniform() && t > 0)) continue;
-    *p.top.at<float>(channel.b, 0, t, channel.c) = aft_stored_top(sums[i].top, sums[i].y);
-    *p.sum.at<float>(channel.b, 0, t, channel.c) = sums[i].y;
+    *p.top.at<float>(channel.b, 0, t, channel.c) = output.top;
+    *p.scale.at<float>(channel.b, 0, t, channel.c) = output.scale;
   }
 }
 

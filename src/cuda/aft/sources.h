@@ -48,12 +48,12 @@ AG_DEVICE Sums key_at(const AftProblem& p, Channel channel, int32_t j) {
 /// The logit of a query that sees nothing is kHidden. Also gives the gradient of q.
 AG_DEVICE Sums query_at(const AftProblem& p, const Strided& grad, Channel channel, int32_t t,
                         float* dq = nullptr) {
-  const float sum = *p.sum.at<float>(channel.b, 0, t, channel.c);
+  const float scale = *p.scale.at<float>(channel.b, 0, t, channel.c);
   const float top = *p.top.at<float>(channel.b, 0, t, channel.c);
   const AftQueryTerms<float> terms = aft_query_terms(channel.read(p.q, t), channel.read(p.out, t),
-                                                     channel.read(grad, t), sum, Exp{});
+                                                     channel.read(grad, t), scale, Exp{});
   if (dq != nullptr) *dq = terms.dq;
-  return {sum == 0 ? kHidden : -top, terms.x, terms.y};
+  return scale == 0 ? Sums{kHidden, 0, 0} : Sums{-top, terms.x, terms.y};
 }
 
 /// What a pair adds to the gradients of its key, which is also that of its weight, and its value.
