@@ -45,6 +45,8 @@ endfunction()
 
 # GCC interleaves independent exponentials only when it schedules before allocating registers.
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  set_source_files_properties(aft/backward.cpp aft/forward.cpp
+    PROPERTIES COMPILE_OPTIONS "-fschedule-insns;-fsched-pressure")
   set_source_files_properties(attention/softmax.cpp landmark/gates.cpp
     PROPERTIES COMPILE_OPTIONS -fschedule-insns)
 endif()

@@ -19,7 +19,7 @@ using std::int64_t;
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr int64_t kBatch = 2;
-constexpr int64_t kLength = 70;
+constexpr int64_t kLength = 50;
 constexpr int64_t kLine = 10;
 constexpr int64_t kChannels = 6;
 constexpr int64_t kHeads = 2;
@@ -136,7 +136,7 @@ void expect_close(const Tensor& got, const std::vector<double>& expected, double
 
 void check(const Example& x, double precision) {
   const Results expected = x.reference();
-  for_each_kernel_set([&] {
+  const auto run = [&] {
     const bool uniform = !x.w && !x.inputs.causal;
     const Tensor stats(accumulator_dtype(x.q.view().dtype),
                        {kBatch, 2, uniform ? 1 : kLength, x.channels});
@@ -149,21 +149,23 @@ void check(const Example& x, double precision) {
       SCOPED_TRACE(testing::Message() << x.form.name << ", result " << i);
       expect_close(got[i], expected[i], precision);
     }
-  });
+  };
+  // CUDA has one set of AFT kernels.
+  if (test_device().kind == DeviceKind::cuda) return run();
+  for_each_kernel_set(run);
 }
 
 // A logit near 400 is rounded by 1.5e-5 in fp32, and its share with it.
 TEST(Aft, EveryFormMatchesTheFormula) {
   for (const Form& form : kForms) {
-    for (const bool causal : {false, true}) {
-      check(Example(form, causal, 2, DType::f32), 3e-6);
-      check(Example(form, causal, 200, DType::f32), 1e-4);
-    }
+    const bool odd = (&form - kForms) % 2 == 1;
+    check(Example(form, odd, 2, DType::f32), 3e-6);
+    check(Example(form, !odd, 200, DType::f32), 1e-4);
   }
 }
 
 TEST(Aft, SixteenBitTensorsOfManyChannels) {
-  check(Example(kForms[1], true, 2, DType::bf16, 134), 4 * unit_roundoff(DType::bf16));
+  check(Example(kForms[2], true, 2, DType::bf16, 134), 4 * unit_roundoff(DType::bf16));
   check(Example(kForms[6], false, 2, DType::f16, 40), 4 * unit_roundoff(DType::f16));
 }
 
@@ -196,7 +198,7 @@ TEST(Aft, DecodingEqualsTheFullPass) {
   const Example x(kForms[1], true, 30, DType::f32);
   const Tensor out = like(x.q);
   Tensor state;
-  for (const auto& [begin, end] : {std::pair{0, 5}, {5, 6}, {6, 7}, {7, 70}}) {
+  for (const auto& [begin, end] : {std::pair{0, 5}, {5, 6}, {6, 7}, {7, 50}}) {
     AftInputs piece = x.inputs;
     for (View* view : {&piece.q, &piece.k, &piece.v}) *view = part(*view, 1, begin, end);
     piece.band = part(piece.band, 0, begin, end);

@@ -22,6 +22,10 @@ def layer(kind, *arguments, **options):
     return lambda causal: getattr(ag, kind)(WIDTH, HEADS, *arguments, causal=causal, **options)
 
 
+def aft(kind, *arguments, **options):
+    return lambda causal: ag.AFTAttention(kind(WIDTH, *arguments, causal=causal, **options))
+
+
 def colt5(causal):
     heads = {"light_heads": 2, "light_dim_head": 8, "heavy_heads": 3, "heavy_dim_head": 4}
     counts = {"num_heavy_tokens_q": 9, "num_heavy_tokens_kv": 8, "light_window_size": 6}
@@ -29,6 +33,10 @@ def colt5(causal):
 
 
 MECHANISMS = [
+    Mechanism("aft-simple", aft(ag.AFTSimple), rotary=False),
+    Mechanism("aft-local", aft(ag.AFTLocal, 64, 5, batch_first=True), rotary=False),
+    Mechanism("aft-full", aft(ag.AFTFull, 64, bias_rank=3), rotary=False),
+    Mechanism("aft-conv", layer("AFTConv1d", 5), rotary=False),
     Mechanism("self", layer("SelfAttention"), alibi=True),
     Mechanism("multi-query", layer("MultiQueryAttention", 2), alibi=True),
     Mechanism("local", layer("LocalAttention", 5), alibi=True),

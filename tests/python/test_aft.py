@@ -6,6 +6,7 @@ from torch.testing import assert_close
 
 import aft_reference
 import AttentionGrid as ag
+from AttentionGrid.bench.aft_workload import AftSpec, AftWorkload
 
 FORMS = [
     "simple",
@@ -307,3 +308,22 @@ def test_autocast_mixes_dtypes(device):
     with torch.autocast(device.type, torch.bfloat16):
         out = aft(**tensors | {"v": tensors["v"].bfloat16()})
     assert_close(out, aft(**moved(tensors, device, torch.bfloat16) | {"band": tensors["band"]}))
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        AftSpec("simple", (2, 50, 8), causal=True),
+        AftSpec("local", (2, 50, 8), size=4),
+        AftSpec("local", (2, 50, 8), causal=True, size=4),
+        AftSpec("full", (2, 50, 8), causal=True),
+        AftSpec("conv", (2, 50, 8), size=5, heads=2),
+        AftSpec("conv", (2, 6, 7, 8), size=3, heads=8),
+    ],
+    ids=str,
+)
+def test_the_benchmark_tells_right_from_wrong(device, spec):
+    work = AftWorkload(spec, device.type)
+    assert work.error(work.peer()()) < 1e-5
+    *others, last = work.ours()()
+    assert work.error([*others, last]) < 1e-5 < work.error([*others, 1.01 * last])

@@ -56,7 +56,8 @@ class Queries {
 
   AG_INLINE void open(Block block, Tokens tokens) { dq_.open(block, tokens); }
   AG_INLINE auto output(int i) const {
-    return [dq = dq_.tile[i]](int c, const AftQueryTerms<Vec>& terms) AG_FLAT { store(dq + c, terms.dq); };
+    return [dq = dq_.tile[i]](int c, const AftQueryTerms<Vec>& terms)
+               AG_FLAT { store(dq + c, terms.dq); };
   }
   AG_INLINE void commit() { dq_.commit(); }
 
@@ -136,7 +137,8 @@ class Worker {
         const Vec factor = rise > kMostRise ? splat(kInfinity) : exp(rise);
         const Vec value = load(v + c);
         const Vec x = load(row + c);
-        return Key{factor * fma(value, x, -load(row + width + c)), factor * x, {factor * value, -factor}};
+        return Key{
+            factor * fma(value, x, -load(row + width + c)), factor * x, {factor * value, -factor}};
       };
       for_vectors(block.channels, compute, [&](int c, const Key& key) AG_FLAT {
         trusted &= is_finite(key.dk);
@@ -186,8 +188,8 @@ class Worker {
       const Queries::Row query = gatherer.sources.row(t - window.begin);
       const AftQueryTerms<Vec> terms = query.terms(c, splat(1), exp);
       const Vec w = weights_of(p, block, c, t, j);
-      const Vec pair = add((w == -kInfinity) | (load(query.scale + c) == 0), (k + w) + query.logit(c),
-                           terms.x, terms.y);
+      const Vec pair = add((w == -kInfinity) | (load(query.scale + c) == 0),
+                           (k + w) + query.logit(c), terms.x, terms.y);
       if (slab_) add_to_slab(block, c, p.place(t, j), pair);
     }
     store(dk_.tile[i] + c, dk);

@@ -173,7 +173,10 @@ class Gatherer {
       if (hidden || block.channels < width) fill(to, 2 * width, 0);
       if (hidden) continue;
       scale_row(
-          i, block.channels, [](int /*c*/, const auto& terms) AG_FLAT { return Terms{terms.x, terms.y}; },
+          i, block.channels,
+          [](int /*c*/, const auto& terms) AG_FLAT {
+            return Terms{terms.x, terms.y};
+          },
           [=](int c, Terms terms) AG_FLAT {
             store(to + c, terms.x);
             store(to + width + c, terms.y);

@@ -4,7 +4,8 @@ namespace attention_grid::cpu::AG_TARGET::aft {
 namespace {
 
 /// Adds `taps` neighbouring sources, each times its row of weights, and `far` to one target.
-AG_INLINE void convolve(Tile weights, Tile sources, int taps, int width, const Real* far, Real* target) {
+AG_INLINE void convolve(Tile weights, Tile sources, int taps, int width, const Real* far,
+                        Real* target) {
   for (int c = 0; c < width; c += kVectors * kLanes) {
     Vec x[kVectors];
     Vec y[kVectors];
@@ -74,7 +75,8 @@ AG_INLINE void KernelMixer::for_taps(const Strided& kernel, const auto& body) co
   }
 }
 
-/// Calls `body(sources, targets, shift, first tap)` for each pair of lines within the kernel, by source.
+/// Calls `body(sources, targets, shift, first tap)` for each pair of lines within the kernel, by
+/// source.
 AG_INLINE void KernelMixer::for_lines(Run sources, Run targets, const auto& body) const {
   const AftProblem& p = tiling_.p;
   for (int32_t j = sources.tokens.begin / p.line * p.line; j < sources.tokens.end; j += p.line) {

@@ -91,7 +91,7 @@ class KernelMixer {
   int32_t across_;  // The taps in a line.
   int64_t taps_;
   Tile weights_;  // By the offset from a target to its source.
-  Tile ends_;  // For each place in a line, the sum of the line outside the kernel.
+  Tile ends_;     // For each place in a line, the sum of the line outside the kernel.
   Tile gradient_;
   Block block_ = {0, -1, 0};
   bool correlating_ = false;

@@ -19,8 +19,8 @@ int64_t count_groups(const Tiling& t) {
   const Extents& weights = t.p.weight_extents;
   if (weights.batch > 1) return weights.batch;
   // Each group pays for the chunk's weights, and for a slab of their gradient.
-  const int64_t affordable =
-      lesser(t.p.weights ? t.blocks * t.channels / kBlockChannels : t.blocks, 2 * t.p.batch * t.p.channels / weights.columns);
+  const int64_t affordable = lesser(t.p.weights ? t.blocks * t.channels / kBlockChannels : t.blocks,
+                                    2 * t.p.batch * t.p.channels / weights.columns);
   return greater<int64_t>(1, lesser(ceil_div(kEnoughTasks, t.chunks), affordable));
 }
 

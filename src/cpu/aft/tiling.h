@@ -29,8 +29,8 @@ AG_INLINE Real sum_lanes(Vec x) {
   return x[0];
 }
 
-/// Calls `keep(c, compute(c))` for each vector of a row. Several are computed before any is kept, so
-/// that their long chains of instructions overlap; the last may then be computed and kept twice.
+/// Calls `keep(c, compute(c))` for each vector of a row. Several are computed before any is kept,
+/// so that their long chains of instructions overlap; the last may then be computed and kept twice.
 AG_INLINE void for_vectors(int channels, const auto& compute, const auto& keep) {
   const int last = (channels - 1) / kLanes * kLanes;
   for (int c = 0; c < channels; c += 2 * kLanes) {
