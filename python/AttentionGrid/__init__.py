@@ -12,6 +12,7 @@ from ._native import use_isa as use_isa
 if TYPE_CHECKING:
     from . import integrations as integrations
     from . import patterns as patterns
+    from . import utils as utils
     from .layers.aft import AFTAttention as AFTAttention
     from .layers.aft import AFTConv1d as AFTConv1d
     from .layers.aft import AFTConv2d as AFTConv2d
@@ -40,6 +41,17 @@ if TYPE_CHECKING:
     from .layers.plain import MultiQueryAttention as MultiQueryAttention
     from .layers.plain import SelfAttention as SelfAttention
     from .layers.rotary import Rotary as Rotary
+    from .models.attention import Attention as Attention
+    from .models.autoregressive import AutoregressiveWrapper as AutoregressiveWrapper
+    from .models.base import AbstractDecoder as AbstractDecoder
+    from .models.base import AbstractEncoder as AbstractEncoder
+    from .models.base import AbstractTransformer as AbstractTransformer
+    from .models.cache import ModelCache as ModelCache
+    from .models.feed_forward import FeedForward as FeedForward
+    from .models.stacks import CrossAttender as CrossAttender
+    from .models.stacks import Decoder as Decoder
+    from .models.stacks import Encoder as Encoder
+    from .models.transformer import TransformerWrapper as TransformerWrapper
     from .ops.aft import aft as aft
     from .ops.aft import aft_conv as aft_conv
     from .ops.aft import aft_decode as aft_decode
@@ -64,7 +76,7 @@ if TYPE_CHECKING:
     from .patterns import Pattern as Pattern
 
 # These load on first use, so that importing the package imports no framework.
-_SUBMODULES = ("integrations", "ops", "patterns")
+_SUBMODULES = ("integrations", "ops", "patterns", "utils")
 _HOMES = {
     "AFTAttention": "layers.aft",
     "AFTConv1d": "layers.aft",
@@ -74,6 +86,17 @@ _HOMES = {
     "AFTSimple": "layers.aft",
     "AFTState": "layers.aft",
     "AbstractAttention": "layers.base",
+    "AbstractDecoder": "models.base",
+    "AbstractEncoder": "models.base",
+    "AbstractTransformer": "models.base",
+    "Attention": "models.attention",
+    "AutoregressiveWrapper": "models.autoregressive",
+    "CrossAttender": "models.stacks",
+    "Decoder": "models.stacks",
+    "Encoder": "models.stacks",
+    "FeedForward": "models.feed_forward",
+    "ModelCache": "models.cache",
+    "TransformerWrapper": "models.transformer",
     "Colt5Attention": "layers.colt5",
     "Colt5FeedForward": "layers.colt5",
     "CrossAttention": "layers.cross",

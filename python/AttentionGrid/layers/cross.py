@@ -57,12 +57,23 @@ class CrossAttention(SelfAttention):
             mask: boolean [B, M], False for the context's padding.
             cache: with a context, it keeps the first call's keys, values and mask for later calls.
         """
-        name = type(self).__name__
         if context is None:
-            if self.context_dim != self.d_model:
-                raise ValueError(f"{name}: context is None; expected [B, M, {self.context_dim}]")
+            self.check_no_context()
             return super().forward(x, mask, cache=cache)
+        return self.output(self.attend(*self.project_context(x, context, mask, cache)), None)
 
+    def check_no_context(self) -> None:
+        """Raises unless `x` can serve as its own context."""
+        if self.context_dim != self.d_model:
+            raise ValueError(
+                f"{type(self).__name__}: context is None; expected [B, M, {self.context_dim}]"
+            )
+
+    def project_context(
+        self, x: Tensor, context: Tensor, mask: Tensor | None, cache: KVCache | None
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """Checks the arguments of `forward`, and returns those of `attend`."""
+        name = type(self).__name__
         check_tokens(self, "x", x, self.d_model)
         check_tokens(self, "context", context, self.context_dim)
         if context.shape[0] != x.shape[0]:
@@ -79,7 +90,7 @@ class CrossAttention(SelfAttention):
             k, v = self.split_heads(self.k_proj(context)), self.split_heads(self.v_proj(context))
             if cache is not None:
                 cache.append(k, v, mask)
-        return self.output(self.attend(self.split_heads(self.q_proj(x)), k, v, mask), None)
+        return self.split_heads(self.q_proj(x)), k, v, mask
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> Tensor:
         if self.bias_k is not None and self.bias_v is not None:

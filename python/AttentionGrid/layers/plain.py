@@ -1,6 +1,6 @@
 """Self-attention over all tokens, and the base of every mechanism that is only a pattern."""
 
-from typing import Unpack
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
@@ -38,14 +38,20 @@ class SelfAttention(ProjectedAttention):
         self, pattern: Pattern | None, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None
     ) -> Tensor:
         """`attention` under `pattern`, with the layer's causality, padding, dropout and ALiBi."""
+        pattern, options = self.restrictions(pattern, key_mask, q.device)
+        return attention(q, k, v, pattern, **options)
+
+    def restrictions(
+        self, pattern: Pattern | None, key_mask: Tensor | None, device: torch.device
+    ) -> tuple[Pattern | None, dict[str, Any]]:
+        """The pattern and the keywords that `attend_within` gives to `attention`."""
         if key_mask is not None:
             padding = patterns.padding(key_mask)
             pattern = padding if pattern is None else pattern & padding
         # Not a buffer, which casting the model to 16 bits would round.
-        slopes = alibi_slopes(self.num_heads, q.device) if self.alibi else None
-        return attention(
-            q, k, v, pattern, causal=self.causal, alibi_slopes=slopes, dropout=self.active_dropout
-        )
+        slopes = alibi_slopes(self.num_heads, device) if self.alibi else None
+        options = {"causal": self.causal, "alibi_slopes": slopes, "dropout": self.active_dropout}
+        return pattern, options
 
     def use_alibi(self) -> None:
         self.alibi = True

@@ -1,0 +1,1 @@
+"""Whole transformers, into which any mechanism fits."""

@@ -1,0 +1,144 @@
+"""The default attention of a model, with the arguments of x-transformers."""
+
+import torch
+from torch import Tensor, nn
+
+from .. import patterns
+from ..layers.base import without_padding
+from ..layers.cache import KVCache
+from ..layers.checks import check_count, check_flags, check_tokens
+from ..layers.cross import CrossAttention
+from ..ops.attention import attention
+from ..ops.merge import merge_attention
+from ..patterns import Pattern
+
+_COSINE_SCALE = 10.0
+
+
+def _unit_rms(x: Tensor) -> Tensor:
+    return nn.functional.rms_norm(x, x.shape[-1:], eps=1e-6).to(x.dtype)
+
+
+def _both(first: Pattern | None, second: Pattern | None) -> Pattern | None:
+    if first is None or second is None:
+        return second if first is None else first
+    return first & second
+
+
+class Attention(CrossAttention):
+    """Softmax attention of `x` over itself or over a context.
+
+    Args:
+        dim: the width C of a token.
+        dim_head: the width of a head, whatever `dim` is.
+        one_kv_head: short for kv_heads=1.
+        kv_heads: the number of key and value heads, a divisor of `heads`.
+        num_mem_kv: adds this many learned keys and values, which every query sees.
+        qk_norm: makes a logit ten times the cosine of its query and key.
+        max_attend_past: hides the keys that lie more than this many tokens back.
+        dim_context: the width of the context's tokens; `dim` by default.
+        bias: whether the projections have a bias.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        dim_head: int = 64,
+        heads: int = 8,
+        causal: bool = False,
+        dropout: float = 0.0,
+        one_kv_head: bool = False,
+        kv_heads: int | None = None,
+        num_mem_kv: int = 0,
+        qk_norm: bool = False,
+        max_attend_past: int | None = None,
+        *,
+        dim_context: int | None = None,
+        bias: bool = False,
+    ) -> None:
+        if one_kv_head and kv_heads not in (None, 1):
+            raise ValueError(f"Attention: kv_heads is {kv_heads}; expected none with one_kv_head")
+        kv_heads = 1 if one_kv_head else kv_heads
+        super().__init__(
+            *(dim, heads, dim_context, False, causal, dropout, bias),
+            num_kv_heads=kv_heads,
+            head_dim=dim_head,
+        )
+        self.qk_norm = qk_norm
+        if max_attend_past is not None:
+            self.reach = check_count(self, "max_attend_past", max_attend_past, least=0)
+        shape = self.num_kv_heads, check_count(self, "num_mem_kv", num_mem_kv, least=0), dim_head
+        self.mem_k = nn.Parameter(torch.randn(shape)) if num_mem_kv else None
+        self.mem_v = nn.Parameter(torch.randn(shape)) if num_mem_kv else None
+
+    def forward(  # type: ignore[override]
+        self,
+        x: Tensor,
+        context: Tensor | None = None,
+        mask: Tensor | None = None,
+        context_mask: Tensor | None = None,
+        attn_mask: Tensor | None = None,
+        *,
+        pattern: Pattern | None = None,
+        cache: KVCache | None = None,
+    ) -> Tensor:
+        """
+        Args:
+            x: [B, N, C].
+            context: [B, M, dim_context]; `x` by default.
+            mask: boolean [B, N], False for the padding of `x`.
+            context_mask: boolean [B, M], False for the padding of `context`.
+            attn_mask: boolean, broadcast to [B, heads, N, M]; True is visible.
+            pattern: what `attn_mask` says, with no N x M tensor.
+            cache: from `new_cache`. With a context, it keeps the first call's keys and values.
+        """
+        if attn_mask is not None:
+            pattern = _both(pattern, patterns.from_mask(attn_mask))
+        if context is not None:
+            if self.reach is not None:
+                raise ValueError("Attention: got a context; expected none with max_attend_past")
+            check_tokens(self, "x", x, self.d_model)
+            check_flags(self, "mask", mask, x.shape[0], x.shape[1])
+            x = without_padding(x, mask)
+            q, k, v, key_mask = self.project_context(x, context, context_mask, cache)
+            q, k = self._normalise(q, k)
+            return self.output(self.attend(q, k, v, key_mask, pattern), mask)
+
+        self.check_no_context()
+        if context_mask is not None:
+            raise ValueError("Attention: got a context_mask; expected a context with it")
+        q, k, v = self.project(x, mask, cache)
+        q, k = self._normalise(q, k)
+        if pattern is None:
+            return self.mix(q, k, v, mask, cache)
+        if cache is not None:
+            raise ValueError("Attention: got attn_mask or pattern; expected neither with a cache")
+        return self.output(self.attend(q, k, v, mask, pattern), mask)
+
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        key_mask: Tensor | None,
+        pattern: Pattern | None = None,
+    ) -> Tensor:
+        pattern = _both(pattern, self.pattern(key_mask))
+        if self.reach is not None:
+            pattern = _both(pattern, patterns.window(self.reach, 0 if self.causal else k.shape[2]))
+        if self.mem_k is None or self.mem_v is None:
+            return self.attend_within(pattern, q, k, v, key_mask)
+
+        # The memory is a call of its own: it has no position, and the cache is not copied.
+        mem_k = _unit_rms(self.mem_k) if self.qk_norm else self.mem_k
+        mem_k, mem_v = (y.to(k.dtype).expand(len(q), -1, -1, -1) for y in (mem_k, self.mem_v))
+        memory = attention(q, mem_k, mem_v, dropout=self.active_dropout, return_lse=True)
+        pattern, options = self.restrictions(pattern, key_mask, q.device)
+        tokens = attention(q, k, v, pattern, return_lse=True, **options)
+        return merge_attention([memory[0], tokens[0]], [memory[1], tokens[1]])[0]
+
+    def _normalise(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        if not self.qk_norm:
+            return q, k
+        # Rows of unit mean square have the product D cos, which `attention` divides by sqrt(D).
+        return _unit_rms(q) * (_COSINE_SCALE * self.head_dim**-0.5), _unit_rms(k)

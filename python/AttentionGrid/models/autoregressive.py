@@ -1,0 +1,176 @@
+"""A causal transformer as a language model: its loss, and generation."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, linear, pad
+
+from ..layers.checks import check_count
+from ..ops.tensors import accumulator_dtype
+from .base import AbstractTransformer, Recorded
+from .sampling import Sampler
+from .transformer import check_ids
+
+_ABOUT_THE_CONTEXT = ("context", "context_mask")
+
+
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+class AutoregressiveWrapper(Recorded):
+    """Trains `net` to predict each next token, and generates from it.
+
+    Args:
+        net: a `TransformerWrapper` around a `Decoder`, or a causal transformer of your own.
+        ignore_index: an id that is never a target. As an input it is read as `pad_value`.
+        pad_value: also what `generate` puts after `eos_token`.
+    """
+
+    def __init__(
+        self, net: AbstractTransformer, ignore_index: int = -100, pad_value: int = 0
+    ) -> None:
+        super().__init__()
+        if not isinstance(net, AbstractTransformer):
+            raise TypeError(
+                f"AutoregressiveWrapper: net is a {type(net).__name__}; "
+                "expected an AbstractTransformer, such as TransformerWrapper"
+            )
+        if not net.causal:
+            raise ValueError(
+                "AutoregressiveWrapper: net is not causal, so it would see its targets; "
+                "expected one around a Decoder"
+            )
+        self.net, self.ignore_index, self.pad_value = net, ignore_index, pad_value
+
+    @property
+    def max_seq_len(self) -> int:
+        return self.net.max_seq_len
+
+    def forward(self, ids: Tensor, mask: Tensor | None = None, **options: Any) -> Tensor:
+        """The mean cross entropy, in nats, of each token given the earlier ones; 0 for no target.
+
+        Args:
+            ids: integers [B, N].
+            mask: boolean [B, N], False for padding.
+            options: for `net`. With `positions`, a token at position 0 is no target.
+        """
+        check_ids(self, "ids", ids, mask)
+        targets = ids[:, 1:].long()
+        if mask is not None:
+            targets = targets.where(mask[:, 1:] & mask[:, :-1], self.ignore_index)
+        inputs = ids.where(ids != self.ignore_index, self.pad_value)
+        if all(name in _ABOUT_THE_CONTEXT for name in options):
+            shorter = None if mask is None else mask[:, :-1]
+            hidden = self.net.hidden_states(inputs[:, :-1], shorter, **options)
+        else:
+            # The other options describe all N tokens.
+            hidden = self.net.hidden_states(inputs, mask, **options)[:, :-1]
+        if (positions := options.get("positions")) is not None:
+            targets = targets.where(positions[:, 1:] != 0, self.ignore_index)
+        total = self._summed_loss(hidden.flatten(0, 1), targets.flatten())
+        return total / (targets != self.ignore_index).sum().clamp(min=1)
+
+    def _summed_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        logits = linear(hidden, *self.net.projection())
+        logits = logits.to(accumulator_dtype(logits.dtype))
+        return cross_entropy(logits, targets, ignore_index=self.ignore_index, reduction="sum")
+
+    @torch.no_grad()
+    def generate(
+        self,
+        prompt: Tensor,
+        seq_len: int,
+        eos_token: int | None = None,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        *,
+        mask: Tensor | None = None,
+        context: Tensor | None = None,
+        context_mask: Tensor | None = None,
+        use_cache: bool = True,
+        generator: torch.Generator | None = None,
+    ) -> Tensor:
+        """The new tokens, [B, seq_len], or fewer once every sequence has ended.
+
+        The net sees the last `max_seq_len` tokens. Once there are more, every step is a whole pass.
+
+        Args:
+            prompt: integers [B, N], or [N] for a result without B.
+            eos_token: ends a sequence; `pad_value` follows it.
+            temperature: divides the logits; 0 takes the likeliest token.
+            top_k: keeps this many of the likeliest tokens.
+            top_p: keeps the fewest of those whose probabilities add up to more than this.
+            mask: boolean, as `prompt`; False for padding, on either side.
+            context: [B, M, C] for cross attention, with `context_mask` [B, M].
+            use_cache: False makes every step a whole pass, for a layer that has no cache.
+        """
+        sample = Sampler(temperature, top_k, top_p, generator)
+        check_count(self, "seq_len", seq_len, least=0)
+        ids, mask = self._aligned_at_the_end(prompt, mask)
+        options = {} if context is None else {"context": context}
+        options |= {} if context_mask is None else {"context_mask": context_mask}
+        ended = ids.new_zeros(len(ids), 1, dtype=torch.bool)
+        new: list[Tensor] = []
+        with _evaluating(self):
+            steps = self._logits(ids, mask, new, use_cache, options)
+            for _ in range(seq_len):
+                token = sample(next(steps))
+                # An ended sequence is fed valid tokens, whatever pad_value is.
+                new.append(token)
+                if eos_token is not None and (ended := ended | (token == eos_token)).all():
+                    break
+        out = torch.cat([ids[:, :0], *new], 1)
+        if eos_token is not None:
+            is_end = out == eos_token
+            out = out.where(is_end.cumsum(1) - is_end.long() == 0, self.pad_value)
+        return out[0] if prompt.ndim == 1 else out
+
+    def _aligned_at_the_end(
+        self, prompt: Tensor, mask: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        if prompt.ndim == 1:
+            prompt, mask = prompt[None], None if mask is None else mask[None]
+        check_ids(self, "prompt", prompt, mask)
+        if prompt.shape[1] == 0 or not (mask is None or mask.any(1).all()):
+            raise ValueError("generate: a prompt has no token; expected at least one in each")
+        if mask is None:
+            return prompt.long(), None
+        mask, order = mask.sort(dim=1, stable=True)
+        return prompt.long().gather(1, order), mask
+
+    def _logits(
+        self,
+        ids: Tensor,
+        mask: Tensor | None,
+        new: list[Tensor],
+        use_cache: bool,
+        options: dict[str, Tensor],
+    ) -> Iterator[Tensor]:
+        """Those of the token after `ids` and `new`, to which the caller adds one at each step."""
+        net, limit = self.net, self.max_seq_len
+
+        def last(tokens: Tensor, flags: Tensor | None, **cache: Any) -> Tensor:
+            hidden = net.hidden_states(tokens, flags, **cache, **options)
+            return linear(hidden[:, -1], *net.projection())
+
+        if use_cache and ids.shape[1] < limit:
+            cache = net.new_cache()
+            yield last(ids, mask, cache=cache)
+            while ids.shape[1] + len(new) <= limit:
+                yield last(new[-1], None, cache=cache)
+            del cache
+        while True:
+            flags = None if mask is None else pad(mask, (0, len(new)), value=True)[:, -limit:]
+            yield last(torch.cat([ids[:, -limit:], *new[-limit:]], 1)[:, -limit:], flags)

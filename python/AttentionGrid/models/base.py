@@ -1,0 +1,87 @@
+"""What the models are built on, and what a model of your own extends."""
+
+from abc import ABC, abstractmethod
+from typing import Any, Self
+
+from torch import Tensor, nn
+
+
+class Recorded(nn.Module):
+    """Remembers what its constructor got, from which `load_model` builds it again."""
+
+    built_from: tuple[tuple[Any, ...], dict[str, Any]]
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+        module = super().__new__(cls)
+        module.built_from = arguments, keywords
+        return module
+
+
+class AbstractStack(Recorded, ABC):
+    """Layers that map [B, N, dim] to [B, N, dim]."""
+
+    dim: int
+    causal: bool = False
+    has_positions: bool = False
+    """Whether the layers know positions, so that the tokens need no position embedding."""
+
+    @abstractmethod
+    def forward(
+        self,
+        x: Tensor,
+        context: Tensor | None = None,
+        mask: Tensor | None = None,
+        context_mask: Tensor | None = None,
+    ) -> Tensor:
+        """
+        Args:
+            x: [B, N, dim].
+            context: [B, M, C] for cross attention.
+            mask: boolean [B, N], False for padding.
+            context_mask: boolean [B, M], False for padding.
+        """
+
+
+class AbstractEncoder(AbstractStack):
+    """A stack in which a token may depend on every other."""
+
+
+class AbstractDecoder(AbstractStack):
+    """A stack in which no token depends on a later one. Its `forward` also takes `cache=`."""
+
+    causal = True
+
+    @abstractmethod
+    def new_cache(self, capacity: int | None = None) -> Any:
+        """An empty state for incremental decoding of at most `capacity` tokens, or any number."""
+
+
+class AbstractTransformer(Recorded, ABC):
+    """Token ids to logits, in two steps, so that a loss need not hold every logit."""
+
+    max_seq_len: int
+    causal: bool = False
+
+    @abstractmethod
+    def hidden_states(self, ids: Tensor, mask: Tensor | None = None, **options: Any) -> Tensor:
+        """[B, N, C] for integers [B, N]. `mask` is boolean [B, N], False for padding."""
+
+    @abstractmethod
+    def projection(self) -> tuple[Tensor, Tensor | None]:
+        """The weight [tokens, C] and the bias that turn hidden states into logits."""
+
+    def new_cache(self, capacity: int | None = None) -> Any:
+        """An empty state to pass as `cache=`, for at most `capacity` tokens or any number."""
+        raise NotImplementedError(f"{type(self).__name__} cannot decode from a cache")
+
+    def forward(
+        self,
+        ids: Tensor,
+        mask: Tensor | None = None,
+        *,
+        return_embeddings: bool = False,
+        **options: Any,
+    ) -> Tensor:
+        """The logits [B, N, tokens], or with `return_embeddings` the hidden states."""
+        hidden = self.hidden_states(ids, mask, **options)
+        return hidden if return_embeddings else nn.functional.linear(hidden, *self.projection())

@@ -1,0 +1,45 @@
+"""The default feed-forward layer of a model."""
+
+from torch import Tensor, nn
+
+from ..layers.checks import check_count, check_probability
+
+_ACTIVATIONS = {"gelu": nn.GELU, "relu": nn.ReLU, "silu": nn.SiLU}
+
+
+class FeedForward(nn.Module):
+    """Two linear maps around an activation, for each token alone.
+
+    Args:
+        mult: the hidden width over `dim`.
+        glu: multiplies the activation by another linear map of the input; with "silu", SwiGLU.
+        dropout: the probability of dropping a hidden value in training.
+        activation: "gelu", "relu" or "silu".
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        mult: float = 4,
+        glu: bool = False,
+        dropout: float = 0.0,
+        activation: str = "gelu",
+        bias: bool = True,
+    ) -> None:
+        super().__init__()
+        if activation not in _ACTIVATIONS:
+            raise ValueError(
+                f"FeedForward: activation is {activation!r}; expected one of {list(_ACTIVATIONS)}"
+            )
+        hidden = check_count(self, "dim * mult", round(dim * mult))
+        self.up = nn.Linear(dim, hidden, bias)
+        self.gate = nn.Linear(dim, hidden, bias) if glu else None
+        self.activation = _ACTIVATIONS[activation]()
+        self.dropout = nn.Dropout(check_probability(self, "dropout", dropout))
+        self.down = nn.Linear(hidden, dim, bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        hidden = self.up(x)
+        if self.gate is None:
+            return self.down(self.dropout(self.activation(hidden)))
+        return self.down(self.dropout(self.activation(self.gate(x)) * hidden))

@@ -1,0 +1,243 @@
+"""Stacks of residual layers: `Encoder`, `Decoder` and `CrossAttender`."""
+
+import inspect
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..layers.base import AbstractAttention, without_padding
+from ..layers.checks import check_count, check_flags, check_probability, check_tokens
+from ..layers.rotary import Rotary
+from .attention import Attention
+from .base import AbstractDecoder, AbstractEncoder, AbstractStack
+from .cache import ModelCache
+from .factories import Factories, build_attention, by_layer, split_keywords
+from .feed_forward import FeedForward
+
+# These hide keys. One layer that ignored them would leak what they hide.
+_FOR_EVERY_LAYER = ("attn_mask", "pattern")
+
+
+class Residual(nn.Module):
+    """x + layer(norm(x)), or norm(x + layer(x))."""
+
+    def __init__(self, layer: nn.Module, norm: nn.Module, pre_norm: bool, dropout: float) -> None:
+        super().__init__()
+        self.norm, self.layer, self.dropout = norm, layer, nn.Dropout(dropout)
+        self.pre_norm = pre_norm
+        self.keywords = tuple(inspect.signature(layer.forward).parameters)
+
+    def forward(self, x: Tensor, **keywords: Any) -> Tensor:
+        if self.pre_norm:
+            return x + self.dropout(self.layer(self.norm(x), **keywords))
+        return self.norm(x + self.dropout(self.layer(x, **keywords)))
+
+
+class Block(nn.Module):
+    """Self-attention, cross attention and a feed-forward layer; either attention may be absent."""
+
+    def __init__(
+        self, attention: Residual | None, cross: Residual | None, feed_forward: Residual
+    ) -> None:
+        super().__init__()
+        self.attention, self.cross, self.feed_forward = attention, cross, feed_forward
+
+    def new_cache(self, capacity: int | None) -> list[Any]:
+        """The state of each attention. That of a context does not grow."""
+        parts: list[tuple[Any, int | None]] = [(self.attention, capacity), (self.cross, None)]
+        return [part.layer.new_cache(size) for part, size in parts if part is not None]
+
+    def forward(
+        self,
+        x: Tensor,
+        context: Tensor | None,
+        mask: Tensor | None,
+        context_mask: Tensor | None,
+        caches: list[Any] | None,
+        options: dict[str, Any],
+    ) -> Tensor:
+        if self.attention is not None:
+            keywords = {name: y for name, y in options.items() if name in self.attention.keywords}
+            if caches is not None:
+                keywords["cache"] = caches[0]
+            x = self.attention(x, mask=mask, **keywords)
+        if self.cross is not None:
+            name = "context_mask" if "context_mask" in self.cross.keywords else "mask"
+            cache = None if caches is None else caches[1]
+            x = self.cross(x, context=context, cache=cache, **{name: context_mask})
+        if "mask" in self.feed_forward.keywords:
+            return self.feed_forward(x, mask=mask)
+        return self.feed_forward(x)
+
+
+class Stack(AbstractStack):
+    """`depth` blocks of attention and a feed-forward layer. Padded rows of the output are 0.
+
+    Args:
+        dim: the width of a token.
+        cross_attend: adds to each block an `Attention` over a context.
+        pre_norm: normalises each sublayer's input and the last output; otherwise each sum.
+        use_rmsnorm: RMSNorm in place of LayerNorm.
+        rotary_pos_emb: rotates queries and keys, half-split; a `Rotary` gives other settings.
+        alibi_pos_bias: adds ALiBi.
+        attention: what makes each block's mechanism, or a list with an entry for each block. It is
+            called as `attention(dim, heads, causal=...)`; every mechanism's class will do.
+        feed_forward: the same for the feed-forward layers, called as `feed_forward(dim)`.
+        residual_dropout: the probability of dropping an element of a sublayer's output.
+        keywords: those that start with `attn_`, `cross_attn_` or `ff_` go to the sublayers.
+    """
+
+    only_cross = False
+
+    def __init__(
+        self,
+        dim: int,
+        depth: int,
+        heads: int = 8,
+        cross_attend: bool = False,
+        pre_norm: bool = True,
+        use_rmsnorm: bool = False,
+        rotary_pos_emb: bool | Rotary = False,
+        alibi_pos_bias: bool = False,
+        attention: Factories = None,
+        *,
+        feed_forward: Factories = None,
+        residual_dropout: float = 0.0,
+        **keywords: Any,
+    ) -> None:
+        super().__init__()
+        owner = type(self).__name__
+        self.dim = check_count(self, "dim", dim)
+        self.depth = check_count(self, "depth", depth)
+        self.cross_attend = cross_attend or self.only_cross
+        self.has_positions = bool(rotary_pos_emb or alibi_pos_bias)
+        check_count(self, "heads", heads)
+        check_probability(self, "residual_dropout", residual_dropout)
+        attn, cross_attn, ff = split_keywords(owner, keywords, "attn_", "cross_attn_", "ff_")
+        if cross_attn and not self.cross_attend:
+            raise ValueError(f"{owner}: got cross_attn_ keywords; expected cross_attend=True")
+        if self.only_cross and self.has_positions:
+            raise ValueError(f"{owner}: got rotary or ALiBi; expected neither across sequences")
+        if self.only_cross:
+            cross_attn = attn | cross_attn
+        elif attention is None:
+            cross_attn = {x: y for x, y in attn.items() if x != "max_attend_past"} | cross_attn
+
+        def norm() -> nn.Module:
+            return nn.RMSNorm(dim, eps=1e-6) if use_rmsnorm else nn.LayerNorm(dim)
+
+        def residual(layer: nn.Module) -> Residual:
+            return Residual(layer, norm(), pre_norm, residual_dropout)
+
+        self.layers = nn.ModuleList()
+        for make_attention, make_feed_forward in zip(
+            by_layer(owner, "attention", attention, Attention, depth),
+            by_layer(owner, "feed_forward", feed_forward, FeedForward, depth),
+            strict=True,
+        ):
+            own = cross = None
+            if not self.only_cross:
+                layer = build_attention(owner, make_attention, dim, heads, self.causal, attn)
+                own = residual(_with_positions(layer, rotary_pos_emb, alibi_pos_bias))
+            if self.cross_attend:
+                make_cross = make_attention if self.only_cross else Attention
+                layer = build_attention(owner, make_cross, dim, heads, False, cross_attn)
+                cross = residual(self._checked_cross(layer))
+            mixer = self._checked_feed_forward(make_feed_forward(dim, **ff))
+            self.layers.append(Block(own, cross, residual(mixer)))
+        self.final_norm = norm() if pre_norm else nn.Identity()
+
+    def forward(
+        self,
+        x: Tensor,
+        context: Tensor | None = None,
+        mask: Tensor | None = None,
+        context_mask: Tensor | None = None,
+        attn_mask: Tensor | None = None,
+        *,
+        cache: ModelCache | None = None,
+        **options: Any,
+    ) -> Tensor:
+        """`attn_mask` and `options`, such as `pattern` or `global_mask`, go to self-attention."""
+        options = {x: y for x, y in {**options, "attn_mask": attn_mask}.items() if y is not None}
+        self._check(x, context, mask, context_mask, options)
+        batch, length, _ = x.shape
+        if cache is not None:
+            if not self.causal:
+                raise ValueError(f"{type(self).__name__}: got a cache; expected a Decoder for one")
+            cache.check_room(batch, length)
+        x = without_padding(x, mask)
+        each = 1 + self.cross_attend
+        for i, block in enumerate(self.layers):
+            caches = None if cache is None else cache.parts[i * each : (i + 1) * each]
+            x = block(x, context, mask, context_mask, caches, options)
+        if cache is not None:
+            cache.advance(batch, length, mask)
+        return without_padding(self.final_norm(x), mask)
+
+    def _check(
+        self,
+        x: Tensor,
+        context: Tensor | None,
+        mask: Tensor | None,
+        context_mask: Tensor | None,
+        options: dict[str, Any],
+    ) -> None:
+        owner = type(self).__name__
+        check_tokens(self, "x", x, self.dim)
+        check_flags(self, "mask", mask, x.shape[0], x.shape[1])
+        if self.cross_attend and context is None:
+            raise ValueError(f"{owner}: context is None; expected [B, M, C] for cross attention")
+        if not self.cross_attend and (context is not None or context_mask is not None):
+            raise ValueError(f"{owner}: got a context; expected cross_attend=True for one")
+        for name in options:
+            blocks: Any = self.layers
+            takes = [b.attention is not None and name in b.attention.keywords for b in blocks]
+            if not (all(takes) if name in _FOR_EVERY_LAYER else any(takes)):
+                raise TypeError(
+                    f"{owner}: got {name}, which the self-attention of layer "
+                    f"{takes.index(False)} does not take"
+                )
+
+    def _checked_cross(self, layer: AbstractAttention) -> AbstractAttention:
+        if "context" not in inspect.signature(layer.forward).parameters:
+            raise TypeError(
+                f"{type(self).__name__}: attention made a {type(layer).__name__}; expected a layer "
+                "that takes a context, such as Attention or CrossAttention"
+            )
+        return layer
+
+    def _checked_feed_forward(self, layer: nn.Module) -> nn.Module:
+        for part in layer.modules():
+            if self.causal and not getattr(part, "causal", True):
+                raise ValueError(
+                    f"{type(self).__name__}: feed_forward made a {type(part).__name__}, in which "
+                    "a token depends on later ones; expected a causal layer"
+                )
+        return layer
+
+
+def _with_positions(layer: AbstractAttention, rotary: bool | Rotary, alibi: bool) -> nn.Module:
+    if rotary:
+        layer.use_rotary(rotary if isinstance(rotary, Rotary) else Rotary())
+    if alibi:
+        layer.use_alibi()
+    return layer
+
+
+class Encoder(Stack, AbstractEncoder):
+    """A `Stack` of attention that looks both ways."""
+
+
+class Decoder(Stack, AbstractDecoder):
+    """A `Stack` of causal attention, which can decode from a cache."""
+
+    def new_cache(self, capacity: int | None = None) -> ModelCache:
+        blocks: Any = self.layers
+        return ModelCache([x for block in blocks for x in block.new_cache(capacity)], capacity)
+
+
+class CrossAttender(Stack, AbstractEncoder):
+    """A `Stack` with no self-attention. `attention` makes the layers that read the context."""
+
+    only_cross = True

@@ -1,0 +1,153 @@
+"""Embeddings and an output projection around a stack."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..layers.base import token_positions
+from ..layers.checks import check_count, check_flags, check_probability
+from .base import AbstractDecoder, AbstractStack, AbstractTransformer
+from .cache import ModelCache
+
+_POSITIONS = ("learned", "sinusoidal", "none")
+
+
+def check_ids(owner: object, name: str, ids: Tensor, mask: Tensor | None) -> None:
+    """`ids` must be integers [B, N], and `mask` None or their flags."""
+    if ids.ndim != 2 or ids.dtype not in (torch.int64, torch.int32):
+        raise ValueError(
+            f"{type(owner).__name__}: {name} is {ids.dtype} of shape {list(ids.shape)}; "
+            "expected torch.int64 or torch.int32 of shape [B, N]"
+        )
+    check_flags(owner, "mask", mask, ids.shape[0], ids.shape[1])
+
+
+def sinusoids(positions: Tensor, dim: int) -> Tensor:
+    """Channels 2p and 2p + 1 are the sine and cosine of position / 10000^(2p / dim)."""
+    channels = torch.arange(0, dim, 2, dtype=torch.float64, device=positions.device)
+    angles = positions[..., None] * 10000 ** -(channels / dim)
+    return torch.stack([angles.sin(), angles.cos()], -1).flatten(-2)[..., :dim]
+
+
+class TransformerWrapper(AbstractTransformer):
+    """Token ids [B, N] to logits [B, N, num_tokens].
+
+    Args:
+        max_seq_len: the number of learned positions, and the most tokens that `generate` shows.
+        attn_layers: an `Encoder`, a `Decoder` or a stack of your own.
+        emb_dropout: the probability of dropping an element of the embeddings in training.
+        tie_embedding: uses the token embedding as the output projection.
+        pos_emb: "learned", "sinusoidal" or "none". By default learned, or none if the stack has
+            rotary embedding or ALiBi.
+        emb_scale: multiplies the token embedding, whose rows start with a length of about 1.
+        logits_bias: whether the output projection has a bias.
+    """
+
+    def __init__(
+        self,
+        *,
+        num_tokens: int,
+        max_seq_len: int,
+        attn_layers: AbstractStack,
+        emb_dropout: float = 0.0,
+        tie_embedding: bool = False,
+        pos_emb: str | None = None,
+        emb_scale: float = 1.0,
+        logits_bias: bool = False,
+    ) -> None:
+        super().__init__()
+        if not isinstance(attn_layers, AbstractStack):
+            raise TypeError(
+                f"TransformerWrapper: attn_layers is a {type(attn_layers).__name__}; "
+                "expected an AbstractEncoder or an AbstractDecoder"
+            )
+        if pos_emb is None:
+            pos_emb = "none" if attn_layers.has_positions else "learned"
+        if pos_emb not in _POSITIONS:
+            raise ValueError(
+                f"TransformerWrapper: pos_emb is {pos_emb!r}; expected one of {list(_POSITIONS)}"
+            )
+        dim = attn_layers.dim
+        self.num_tokens = check_count(self, "num_tokens", num_tokens)
+        self.max_seq_len = check_count(self, "max_seq_len", max_seq_len)
+        self.causal = attn_layers.causal
+        self.emb_scale = emb_scale
+        self.sinusoidal = pos_emb == "sinusoidal"
+
+        def table(rows: int) -> nn.Embedding:
+            return nn.Embedding.from_pretrained(torch.randn(rows, dim) * dim**-0.5, freeze=False)
+
+        self.token_emb = table(num_tokens)
+        self.pos_emb = table(max_seq_len) if pos_emb == "learned" else None
+        self.emb_dropout = nn.Dropout(check_probability(self, "emb_dropout", emb_dropout))
+        self.attn_layers = attn_layers
+        self.to_logits = None if tie_embedding else nn.Linear(dim, num_tokens, bias=False)
+        self.logits_bias = nn.Parameter(torch.zeros(num_tokens)) if logits_bias else None
+
+    def hidden_states(
+        self,
+        ids: Tensor,
+        mask: Tensor | None = None,
+        *,
+        positions: Tensor | None = None,
+        cache: ModelCache | None = None,
+        **options: Any,
+    ) -> Tensor:
+        """
+        Args:
+            ids: integers [B, N]. Padding may hold any number.
+            mask: boolean [B, N], False for padding, which takes no position.
+            positions: integers [B or 1, N] for the position embedding; by default they count up.
+            cache: from `new_cache`; it is updated in place.
+            options: for the stack, such as `context` and `context_mask`.
+        """
+        check_ids(self, "ids", ids, mask)
+        if cache is not None:
+            cache.check_room(*ids.shape)
+            options["cache"] = cache.parts[0]
+        x = self.token_emb(ids if mask is None else ids.where(mask, 0))
+        if self.emb_scale != 1:
+            x = x * self.emb_scale
+        if self.pos_emb is not None or self.sinusoidal:
+            positions = self._positions(ids, mask, positions, cache)
+            table = self.pos_emb
+            x = x + (sinusoids(positions, x.shape[2]).to(x) if table is None else table(positions))
+        x = self.attn_layers(self.emb_dropout(x), mask=mask, **options)
+        if cache is not None:
+            cache.advance(ids.shape[0], ids.shape[1], mask)
+        return x
+
+    def projection(self) -> tuple[Tensor, Tensor | None]:
+        layer = self.token_emb if self.to_logits is None else self.to_logits
+        return layer.weight, self.logits_bias
+
+    def new_cache(self, capacity: int | None = None) -> ModelCache:
+        if not isinstance(self.attn_layers, AbstractDecoder):
+            raise TypeError(
+                f"TransformerWrapper: attn_layers is a {type(self.attn_layers).__name__}; "
+                "expected a Decoder for a cache"
+            )
+        return ModelCache([self.attn_layers.new_cache(capacity)], capacity)
+
+    def _positions(
+        self, ids: Tensor, mask: Tensor | None, given: Tensor | None, cache: ModelCache | None
+    ) -> Tensor:
+        batch, length = ids.shape
+        if given is not None:
+            if given.is_floating_point() or given.shape not in ((1, length), (batch, length)):
+                raise ValueError(
+                    f"TransformerWrapper: positions is {given.dtype} of shape {list(given.shape)}; "
+                    f"expected integers of shape [{batch} or 1, {length}]"
+                )
+            return given
+        total = length + (0 if cache is None else len(cache))
+        if self.pos_emb is not None and total > self.max_seq_len:
+            raise ValueError(
+                f"TransformerWrapper: got {total} tokens; "
+                f"expected at most max_seq_len={self.max_seq_len}"
+            )
+        positions = token_positions(mask, 0 if cache is None else cache.next_position, ids)
+        if isinstance(positions, Tensor):
+            return positions.clamp(min=0)
+        return torch.arange(positions, positions + length, device=ids.device)

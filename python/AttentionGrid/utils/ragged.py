@@ -1,0 +1,121 @@
+"""Sequences of different lengths as tensors, and back."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import patterns
+from ..patterns import Pattern
+
+Sequences = Sequence[Tensor | Sequence[Any]]
+
+
+class Packed(NamedTuple):
+    """Rows of documents. The fields are keywords of a model: `model(**packed._asdict())`."""
+
+    ids: Tensor
+    """[B, N, ...]."""
+    mask: Tensor
+    """Boolean [B, N], False after a row's last document."""
+    positions: Tensor
+    """[B, N], from 0 in each document."""
+    pattern: Pattern
+    """Lets a token see its own document only."""
+
+
+def _joined(op: str, sequences: Sequences) -> tuple[Tensor, list[int]]:
+    """All tokens [total, ...], and the length of each sequence."""
+    tensors = [torch.as_tensor(x) for x in sequences]
+    if not tensors:
+        raise ValueError(f"{op}: got no sequence; expected at least one")
+    # An empty list has no type of its own.
+    filled = [(i, x) for i, x in enumerate(tensors) if x.shape != (0,)] or [(0, tensors[0])]
+    model = filled[0][1]
+    for i, x in filled:
+        kind = model.shape[1:], model.dtype, model.device
+        if x.ndim == 0 or (x.shape[1:], x.dtype, x.device) != kind:
+            raise ValueError(
+                f"{op}: sequence {i} is {x.dtype} of shape {list(x.shape)} on {x.device}; expected "
+                f"{model.dtype} of shape {['N', *model.shape[1:]]} on {model.device}"
+            )
+    return torch.cat([x for _, x in filled]), [len(x) for x in tensors]
+
+
+def _check_mask(op: str, mask: Tensor) -> None:
+    if mask.dtype is not torch.bool or mask.ndim != 2:
+        raise ValueError(
+            f"{op}: mask is {mask.dtype} of shape {list(mask.shape)}; "
+            "expected torch.bool of shape [B, N]"
+        )
+
+
+def _leading(lengths: list[int], width: int, device: torch.device) -> Tensor:
+    return torch.arange(width, device=device) < torch.tensor(lengths, device=device)[:, None]
+
+
+def pad_batch(
+    sequences: Sequences, pad_value: float = 0, side: str = "right"
+) -> tuple[Tensor, Tensor]:
+    """Tensors [N_b, ...] or lists as (x [B, N, ...], mask [B, N]), padded on the given `side`.
+
+    The mask is True for tokens. Models take it as it is, and `attention` as `patterns.padding`.
+    """
+    if side not in ("left", "right"):
+        raise ValueError(f"pad_batch: side is {side!r}; expected 'left' or 'right'")
+    tokens, lengths = _joined("pad_batch", sequences)
+    mask = _leading(lengths, max(lengths), tokens.device)
+    mask = mask.flip(1) if side == "left" else mask
+    return pad(tokens, mask, pad_value), mask
+
+
+def pack_documents(documents: Sequences, length: int | None = None, pad_value: float = 0) -> Packed:
+    """Puts documents one after another into rows of `length`, or into one row that holds all.
+
+    They keep their order, and one that does not fit starts the next row.
+    """
+    tokens, lengths = _joined("pack_documents", documents)
+    length = len(tokens) if length is None else length
+    if max(lengths) > length:
+        raise ValueError(
+            f"pack_documents: document {lengths.index(max(lengths))} has {max(lengths)} tokens; "
+            f"expected at most length={length}"
+        )
+    rows = [[0]]
+    for count in lengths:
+        if rows[-1][-1] + count > length:
+            rows.append([0])
+        rows[-1].append(rows[-1][-1] + count)
+    device, most = tokens.device, max(map(len, rows))
+    offsets = torch.tensor([row + row[-1:] * (most - len(row)) for row in rows], device=device)
+    mask = _leading([row[-1] for row in rows], length, device)
+    counts = torch.tensor(lengths, device=device)
+    starts = (counts.cumsum(0) - counts).repeat_interleave(counts)
+    positions = pad(torch.arange(len(tokens), device=device) - starts, mask)
+    return Packed(pad(tokens, mask, pad_value), mask, positions, patterns.packed(offsets))
+
+
+def unpad(x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """x [B, N, ...] as (tokens [total, ...], offsets [B + 1]), where `mask` [B, N] is True.
+
+    The offsets are int32: `cu_seqlens`, and the argument of `patterns.packed`.
+    """
+    _check_mask("unpad", mask)
+    if x.shape[:2] != mask.shape:
+        raise ValueError(
+            f"unpad: x has shape {list(x.shape)}; expected it to start with {list(mask.shape)}"
+        )
+    return x[mask], torch.nn.functional.pad(mask.sum(1).cumsum(0), (1, 0)).int()
+
+
+def pad(tokens: Tensor, mask: Tensor, pad_value: float = 0) -> Tensor:
+    """Undoes `unpad`: tokens [total, ...] as [B, N, ...], with `pad_value` where mask is False."""
+    _check_mask("pad", mask)
+    places = mask.nonzero(as_tuple=True)
+    if tokens.shape[:1] != places[0].shape:
+        raise ValueError(
+            f"pad: tokens has shape {list(tokens.shape)}; "
+            f"expected {len(places[0])} rows, one for each True of mask"
+        )
+    return tokens.new_full((*mask.shape, *tokens.shape[1:]), pad_value).index_put_(places, tokens)

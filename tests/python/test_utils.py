@@ -1,0 +1,191 @@
+import copy
+import json
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from torch.testing import assert_close
+
+import AttentionGrid as ag
+from AttentionGrid.utils import (
+    load_model,
+    pack_documents,
+    pad,
+    pad_batch,
+    save_model,
+    saving,
+    unpad,
+)
+
+IDS = torch.tensor([[1, 2, 3, 4, 0, 2]])
+
+
+class Stripes(ag.SelfAttention):
+    def pattern(self, key_mask):
+        return ag.patterns.window(1)
+
+
+def language_model(attention=None, **options):
+    layers = ag.Decoder(8, 2, 2, attention=attention, **options)
+    net = ag.TransformerWrapper(num_tokens=5, max_seq_len=8, attn_layers=layers, tie_embedding=True)
+    return ag.AutoregressiveWrapper(net, pad_value=3).eval()
+
+
+@pytest.fixture
+def path(tmp_path):
+    save_model(language_model(), tmp_path / "model")
+    return tmp_path / "model"
+
+
+def rewrite(path, old, new):
+    """Changes the config, and makes the checksum match."""
+    with safe_open(path, "pt") as file:
+        config = file.metadata()[saving._CONFIG]
+    assert old in config
+    config, tensors = config.replace(old, new), {x: y.clone() for x, y in load_file(path).items()}
+    checksum = saving._checksum(config, tensors)
+    save_file(tensors, path, {saving._CONFIG: config, saving._CHECKSUM: checksum})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_model_comes_back_whole(dtype, device, tmp_path):
+    mixed = [partial(ag.LocalAttention, window_size=2), ag.HashAttention]
+    model = language_model(mixed, rotary_pos_emb=ag.Rotary(2, 50.0, True), ff_glu=True)
+    path = tmp_path / "new" / "model"
+    save_model(copy.deepcopy(model.to(device, dtype)), path)
+    state = torch.get_rng_state()
+    loaded = load_model(path, device)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert (repr(loaded), loaded.pad_value, loaded.training) == (repr(model), 3, False)
+    assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+    save_model(loaded, path)
+    assert load_model(path, device)(IDS.to(device)) == model(IDS.to(device))
+    with safe_open(path, "pt") as file:
+        assert json.loads(file.metadata()["attention_grid.config"])["format_version"] == 1
+
+
+def test_a_class_of_ones_own_must_be_given(path):
+    save_model(model := language_model(Stripes), path)
+    with pytest.raises(ValueError, match=r"pass custom=\[Stripes\]"):
+        load_model(path)
+    assert load_model(path, custom=[Stripes])(IDS) == model(IDS)
+
+
+def test_any_module_loads_into_one_like_it(path):
+    def build():
+        model = language_model(lambda dim, heads, causal: Stripes(dim, heads, causal))
+        model.net.attn_layers.layers[1] = model.net.attn_layers.layers[0]
+        return model
+
+    save_model(model := build(), path)
+    with pytest.raises(ValueError, match=r"built from a <lambda>.*into="):
+        load_model(path)
+    assert load_model(path, into=build())(IDS) == model(IDS)
+    other = language_model(Stripes, ff_mult=2)
+    before = other(IDS)
+    with pytest.raises(ValueError, match=r"is \[8, 32\] in the file and \[8, 16\] in the model"):
+        load_model(path, into=other)
+    assert other(IDS) == before
+
+
+def test_a_failed_write_leaves_the_earlier_file(path, monkeypatch):
+    def fill_the_disk(tensors, partial, metadata):
+        partial.write_bytes(b"half")
+        raise OSError("No space left on device")
+
+    earlier = path.read_bytes()
+    monkeypatch.setattr(saving, "save_file", fill_the_disk)
+    with pytest.raises(OSError, match="No space"):
+        save_model(language_model(), path)
+    assert (list(path.parent.iterdir()), path.read_bytes()) == ([path], earlier)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda x: b"",
+        lambda x: x[:100],
+        lambda x: x[:-1],
+        lambda x: x[:-9] + bytes([x[-9] ^ 1]) + x[-8:],
+        lambda x: x.replace(b'value\\": 3', b'value\\": 4'),
+        lambda x: x.replace(b"format_version", b"format_versiom"),
+        lambda x: x.replace(b'"F32"', b'"I32"', 1),
+    ],
+)
+def test_a_damaged_file_is_refused(path, damage):
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(ValueError, match=r"load_model: cannot load .*model: it is damaged"):
+        load_model(path)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"format_version": 1', '"format_version": 2', "version 2; expected at most 1"),
+        ('"Decoder"', '"pathlib.Path"', "names 'pathlib.Path', which this version does not have"),
+        ('"library": "Decoder"', '"custom": "print"', "your own print"),
+        ("[8, 2, 2]", "[8, 1000000000, 2]", "more than its weights fill"),
+        ("[8, 2, 2]", "[8000000, 2, 2]", "in the file and"),
+        ('"pad_value"', '"colour"', "builds no model"),
+    ],
+)
+def test_a_config_that_does_not_fit_is_refused(path, old, new, message):
+    rewrite(path, old, new)
+    with pytest.raises(ValueError, match=message):
+        load_model(path)
+
+
+def test_other_files_are_refused(path):
+    save_file({"x": torch.ones(1)}, path)
+    with pytest.raises(ValueError, match="has no config"):
+        load_model(path)
+    torch.save({}, path)
+    with pytest.raises(ValueError, match="not from save_model"):
+        load_model(path)
+    with pytest.raises(FileNotFoundError, match="is not a file"):
+        load_model(path.parent)
+
+
+@given(st.lists(st.integers(0, 9), min_size=1, max_size=6), st.sampled_from(["left", "right"]))
+def test_padding_and_unpadding_undo_each_other(lengths, side):
+    rows = [torch.randn(n, 3, requires_grad=True) for n in lengths]
+    x, mask = pad_batch(rows, 7, side)
+    assert torch.equal(x, torch.nn.utils.rnn.pad_sequence(rows, True, 7, side))
+    tokens, offsets = unpad(x, mask)
+    assert (offsets.dtype, offsets.diff().tolist()) == (torch.int32, lengths)
+    assert torch.equal(pad(tokens, mask, 7), x)
+    gradients = torch.autograd.grad(tokens, rows, tokens)
+    assert torch.equal(torch.cat(gradients), torch.cat(rows))
+
+
+def test_documents_fill_rows_in_order(device):
+    rows = [[1, 2], [], [3, 4, 5], [6, 7, 8, 9], [10]]
+    assert pad_batch(rows[:2])[0].tolist() == [[1, 2], [0, 0]]
+    packed = pack_documents([torch.tensor(x, device=device) for x in rows], 6, -1)
+    assert packed.ids.tolist() == [[1, 2, 3, 4, 5, -1], [6, 7, 8, 9, 10, -1]]
+    assert packed.positions.tolist() == [[0, 1, 0, 1, 2, 0], [0, 1, 2, 3, 0, 0]]
+    v = packed.ids[:, None, :, None].float()
+    means = ag.attention(0 * v, 0 * v, v, packed.pattern)[:, 0, :, 0][packed.mask]
+    assert_close(means.cpu(), torch.tensor([1.5] * 2 + [4] * 3 + [7.5] * 4 + [10]))
+    assert pack_documents(rows).ids.tolist() == [list(range(1, 11))]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: pad_batch([]), "got no sequence"),
+        (lambda: pad_batch([[1], [1.5]]), "sequence 1 is torch.float32"),
+        (lambda: pad_batch([[1]], side="top"), "side is 'top'"),
+        (lambda: pack_documents([[1], [1, 2, 3]], 2), "document 1 has 3 tokens"),
+        (lambda: unpad(torch.ones(2, 3), torch.ones(2, 3)), "mask is torch.float32"),
+        (lambda: unpad(torch.ones(2, 4), torch.ones(2, 3) > 0), r"start with \[2, 3\]"),
+        (lambda: pad(torch.ones(1, 4), torch.ones(2, 3) > 0), "expected 6 rows"),
+    ],
+)
+def test_bad_batches_are_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
