@@ -138,15 +138,49 @@ class Retrieval {
   Strided logits_;
 };
 
+Strided from_head(int32_t first, Strided x) {
+  if (x) x.data = static_cast<char*>(x.data) + first * x.head * size_of(x.dtype);
+  return x;
+}
+
+/// Calls `work(problem, gradients)` for runs of KV heads. The CPU takes few at a time, so that the
+/// entries of one run reuse the memory of the last and stay in cache.
+template <class Work>
+void by_heads(const LandmarkProblem& p, int32_t top_k, const Gradients& g, Call& call,
+              const Work& work) {
+  constexpr int64_t kEntries = 1 << 14;
+  const int64_t per_head = p.batch * p.group() * p.plan.queries * (top_k + 1);
+  const int32_t step = call.device().kind == DeviceKind::cpu
+                           ? static_cast<int32_t>(ceil_div(kEntries, per_head))
+                           : p.kv_heads;
+  for (int32_t first = 0; first < p.kv_heads; first += step) {
+    LandmarkProblem part = p;
+    Gradients of_part = g;
+    part.kv_heads = lesser(step, p.kv_heads - first);
+    part.heads = part.kv_heads * p.group();
+    for (Strided* x : {&part.k, &part.v, &of_part.k, &of_part.v}) *x = from_head(first, *x);
+    for (Strided* x : {&part.q, &part.out, &of_part.q, &of_part.out}) {
+      *x = from_head(first * p.group(), *x);
+    }
+    const Call::Scope scope(call);
+    work(part, of_part);
+  }
+}
+
 }  // namespace
 
 void retrieve(const LandmarkProblem& problem, int32_t top_k, Call& call) {
-  Retrieval(problem, top_k, call).forward();
+  by_heads(problem, top_k, {}, call, [&](const LandmarkProblem& part, const Gradients& /*none*/) {
+    Retrieval(part, top_k, call).forward();
+  });
 }
 
 void retrieve_backward(const LandmarkProblem& problem, int32_t top_k, const Gradients& gradients,
                        Call& call) {
-  Retrieval(problem, top_k, call).backward(gradients);
+  by_heads(problem, top_k, gradients, call,
+           [&](const LandmarkProblem& part, const Gradients& of_part) {
+             Retrieval(part, top_k, call).backward(of_part);
+           });
 }
 
 }  // namespace attention_grid::landmark

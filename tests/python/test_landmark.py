@@ -88,7 +88,11 @@ def test_any_landmarks_masks_and_shapes(device, data):
 @retrievals
 @pytest.mark.parametrize("block_size", [64, 700])
 def test_few_queries_on_a_long_cache(device, block_size, top_k):
-    check(draw(device, 2, 2300, batch=1, heads=(2, 1)), block_size=block_size, top_k=top_k)
+    check(draw(device, 2, 4300, batch=1, heads=(2, 1)), block_size=block_size, top_k=top_k)
+
+
+def test_retrieval_for_more_queries_than_are_taken_at_once(device):
+    check(draw(device, 40, batch=50, heads=(6, 3), widths=(4, 4)), block_size=8, top_k=3)
 
 
 @retrievals

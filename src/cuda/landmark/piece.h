@@ -11,19 +11,20 @@ inline constexpr int kThreads = 128;
 inline constexpr int kPieceRows = 64;
 inline constexpr int kPieceTokens = kPieceRows - 1;
 
-/// The compiled kernels. Those of the greatest width for their dtype take wider heads in slices.
+/// The compiled kernels. The narrow ones have the registers to take any head in slices.
 template <DType kDType, int kHeadWidth>
 struct Shape {
   static constexpr DType kType = kDType;
   static constexpr int kWidth = kHeadWidth;
-  static constexpr bool kSliced = kType == DType::f32 || kWidth == 128;
+  static constexpr bool kSliced = kWidth == 64;
   using T = Element<kType>;
 };
 
 /// Calls `use(Shape<...>{})` for the problem.
 template <class Use>
 void with_shape(const Problem& p, const Use& use) {
-  const bool narrow = greater(p.width, p.value_width) <= 64;
+  const int32_t width = greater(p.width, p.value_width);
+  const bool narrow = width <= 64 || width > 128;
   if (p.q.dtype == DType::bf16) {
     narrow ? use(Shape<DType::bf16, 64>{}) : use(Shape<DType::bf16, 128>{});
   } else if (p.q.dtype == DType::f16) {
