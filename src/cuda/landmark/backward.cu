@@ -19,27 +19,39 @@ namespace {
 template <class K>
 class Backward {
  public:
+  /// What all threads have in common. It lies in shared memory because registers are scarce.
+  struct Place {
+    int64_t b = 0;
+    int32_t kv_head = 0;
+    int32_t slice = 0;
+    int32_t rank = 0;
+    int32_t range = 0;
+    Piece piece{{}, -1};
+    int32_t first_seer = 0;  ///< The first query that sees the piece.
+  };
+
   struct Shared {
     Operands<K> operands;
     SharedTile<K::kType, kQueries, kPieceRows> probabilities;
     SharedTile<K::kType, kQueries, kPieceRows> gradients;
+    Place place;
   };
 
   AG_DEVICE explicit Backward(const BackwardJob& job)
-      : job_(job), p_(job.p), shared_(ptx::shared_memory<Shared>()), in_(shared_.operands) {
-    rank_ = job.schedule.place(b_);
-    slice_ = take_axis(b_, job.slices);
-    kv_head_ = take_axis(b_, p_.kv_heads);
-  }
+      : job_(job),
+        p_(job.p),
+        shared_(ptx::shared_memory<Shared>()),
+        in_(shared_.operands),
+        at_(shared_.place) {}
 
   AG_DEVICE void run() {
-    int32_t begin = (job_.round.begin + rank_) * kPieceRows;
-    for (; begin < p_.plan.key_count(b_, 0); begin += job_.schedule.ranks * kPieceRows) {
-      for (int32_t slot = begin; slot < begin + kPieceRows; slot = piece_.first + 1) {
-        piece_ = piece_from(slot);
-        if (!piece_.exists() || piece_.first >= begin + kPieceRows) break;
-        if (is_in_round()) take_piece();
-      }
+    if (threadIdx.x == 0) shared_.place = find_place();
+    while (true) {
+      if (threadIdx.x == 0) find_next_piece(shared_.place);
+      __syncthreads();
+      if (!at_.piece.exists()) return;
+      take_piece();
+      __syncthreads();
     }
   }
 
@@ -53,11 +65,20 @@ class Backward {
     return static_cast<int>(threadIdx.x / 64) * K::kWidth / 2;
   }
 
+  AG_DEVICE Place find_place() const {
+    Place at;
+    at.rank = job_.schedule.place(at.b);
+    at.slice = take_axis(at.b, job_.slices);
+    at.kv_head = take_axis(at.b, p_.kv_heads);
+    at.range = job_.round.begin + at.rank;
+    return at;
+  }
+
   AG_DEVICE bool is_sliced() const { return K::kSliced && job_.slices > 1; }
 
   /// The first piece that starts at `slot` or later.
   AG_DEVICE Piece piece_from(int32_t slot) const {
-    const BlockList list = p_.blocks(b_);
+    const BlockList list = p_.blocks(at_.b);
     for (int32_t block = list.block_of(lesser(slot, list.keys)); block <= list.closed; ++block) {
       const Span tokens = list.tokens(block);
       const Piece piece{tokens,
@@ -68,22 +89,36 @@ class Backward {
   }
 
   AG_DEVICE bool is_in_round() const {
-    const bool surveyed = piece_.is_part() && piece_.is_past(p_.plan.key_count(b_, 0));
-    return job_.round.holds(surveyed ? piece_.block.begin / kPieceRows : 0);
+    const bool surveyed = at_.piece.is_part() && at_.piece.is_past(p_.plan.key_count(at_.b, 0));
+    return job_.round.holds(surveyed ? at_.piece.block.begin / kPieceRows : 0);
+  }
+
+  AG_DEVICE void find_next_piece(Place& at) const {
+    int32_t slot = at.piece.first + 1;
+    while (at.range * kPieceRows < p_.plan.key_count(at.b, 0)) {
+      at.piece = piece_from(greater(slot, at.range * kPieceRows));
+      if (!at.piece.exists() || at.piece.first / kPieceRows > at.range) {
+        at.range += job_.schedule.ranks;
+      } else if (is_in_round()) {
+        at.first_seer = first_where(p_.plan.queries, [&](int32_t query) {
+          return p_.span_end(at.b, query) > at.piece.first;
+        });
+        return;
+      } else {
+        slot = at.piece.first + 1;
+      }
+    }
+    at.piece = {};
   }
 
   AG_DEVICE void take_piece() {
-    const int32_t queries = p_.plan.queries;
-    const int32_t first_seer =
-        first_where(queries, [&](int32_t query) { return p_.span_end(b_, query) > piece_.first; });
-    const int32_t start = first_seer / kQueries * kQueries;
-    const int32_t end_head = (kv_head_ + 1) * p_.group();
-    int32_t h = first_seer < queries ? kv_head_ * p_.group() : end_head;
-    int32_t first = start;
+    const int32_t end_head = (at_.kv_head + 1) * p_.group();
+    int32_t h = at_.first_seer < p_.plan.queries ? at_.kv_head * p_.group() : end_head;
+    int32_t first = at_.first_seer / kQueries * kQueries;
     Quarter dk = {};
     Quarter dv = {};
     if (h < end_head && !is_sliced()) {
-      in_.replace(job_, b_, h, first, piece_, 0);
+      in_.replace(job_, at_.b, h, first, at_.piece, 0);
       clear_landmark_if_unseen();
     }
     while (h < end_head) {
@@ -94,15 +129,15 @@ class Backward {
       multiply<kQueries>(dk, left_factor<Depth::down>(shared_.gradients, quarter_row()),
                          right_factor<Depth::down>(in_.q, quarter_column()));
       float* dq =
-          job_.scratch.fragment(job_.scratch.copies > 1 ? rank_ : 0, b_, h, first + quarter_row(),
-                                slice_ * K::kWidth + quarter_column());
+          job_.scratch.fragment(job_.scratch.copies > 1 ? at_.rank : 0, at_.b, h,
+                                first + quarter_row(), at_.slice * K::kWidth + quarter_column());
       first += kQueries;
-      if (first >= queries) {
-        first = start;
+      if (first >= p_.plan.queries) {
+        first = at_.first_seer / kQueries * kQueries;
         ++h;
       }
       __syncthreads();
-      if (h < end_head && !is_sliced()) in_.load_queries(job_, b_, h, first, 0);
+      if (h < end_head && !is_sliced()) in_.load_queries(job_, at_.b, h, first, 0);
       add_query_gradient(dq);
     }
     for_each_entry(dk, [&](int m, int n, int i) { dk[m][n][i] *= job_.scoring.scale; });
@@ -112,7 +147,7 @@ class Backward {
 
   /// A dS of 0 would not keep a NaN in that key out of dQ. Other keys are seen by the last query.
   AG_DEVICE void clear_landmark_if_unseen() {
-    if (piece_.is_past(p_.span_end(b_, p_.plan.queries - 1))) return;
+    if (at_.piece.is_past(p_.span_end(at_.b, p_.plan.queries - 1))) return;
     __syncthreads();
     in_.k.template rewrite<kThreads>(
         [](uint32_t row, uint32_t word) { return row == kPieceTokens ? 0 : word; });
@@ -124,19 +159,20 @@ class Backward {
     int32_t span_ends[2];
     AG_UNROLL
     for (int r = 0; r < 2; ++r) {
-      terms[r] = job_.scratch.terms_of(b_, h)[upper + 8 * r];
-      span_ends[r] = span_end_or_zero(p_, b_, upper + 8 * r);
+      terms[r] = job_.scratch.terms_of(at_.b, h)[upper + 8 * r];
+      span_ends[r] = span_end_or_zero(p_, at_.b, upper + 8 * r);
     }
     Scores scores = {};
     Scores gradients = {};
     finish_copies();
     // Slices come in the order of the forward pass, so that the scores round as they did there.
     for (int32_t slice = 0; slice < (K::kSliced ? job_.slices : 1); ++slice) {
-      if (is_sliced()) in_.replace(job_, b_, h, first_query, piece_, slice);
+      if (is_sliced()) in_.replace(job_, at_.b, h, first_query, at_.piece, slice);
       in_.add_products(scores, gradients);
     }
     if (is_sliced()) {
-      if (slice_ != job_.slices - 1) in_.replace(job_, b_, h, first_query, piece_, slice_);
+      if (at_.slice != job_.slices - 1)
+        in_.replace(job_, at_.b, h, first_query, at_.piece, at_.slice);
       clear_landmark_if_unseen();
     }
     AG_UNROLL
@@ -150,12 +186,12 @@ class Backward {
   AG_DEVICE void differentiate(const PieceRow& row, const PieceRow& gradient,
                                const QueryTerms& terms, int32_t h, int32_t span_end) const {
     const Scoring& scoring = job_.scoring;
-    const bool past = piece_.is_past(span_end);
-    const bool surveyed = past && piece_.is_part();
-    const float gate = row.to_scores(scoring, piece_, span_end);
+    const bool past = at_.piece.is_past(span_end);
+    const bool surveyed = past && at_.piece.is_part();
+    const float gate = row.to_scores(scoring, at_.piece, span_end);
     const float highest = row.maximum();
     Survey whole{{highest, 0}, 0};
-    if (surveyed) whole = job_.survey(piece_.block.begin / kPieceRows, b_, h, terms.row);
+    if (surveyed) whole = job_.survey(at_.piece.block.begin / kPieceRows, at_.b, h, terms.row);
     const float sum = row.exponentiate(scoring, whole.stats.top);
     const float dot = row.dot(gradient);
 
@@ -169,7 +205,7 @@ class Backward {
       x *= factor;
       gradient[i] = hidden ? 0 : x * (gradient[i] - mean);
     });
-    if (PieceRow::holds_landmark() && past && piece_.first == piece_.block.begin) {
+    if (PieceRow::holds_landmark() && past && at_.piece.first == at_.piece.block.begin) {
       gradient.landmark() = share * (mean - terms.delta);
     }
   }
@@ -185,12 +221,15 @@ class Backward {
 
   template <class Staging>
   AG_DEVICE void write(const Quarter& sums, const Strided& to, int32_t width, Staging& staging) {
-    const auto rows = key_slots<T>(p_, to, b_, kv_head_, width).from_column(slice_ * K::kWidth);
+    const auto rows =
+        key_slots<T>(p_, to, at_.b, at_.kv_head, width).from_column(at_.slice * K::kWidth);
     __syncthreads();
     stage(sums, staging, quarter_row(), quarter_column());
     __syncthreads();
     staging.template store<kThreads>(
-        [&](int row) { return piece_.row_in(rows, row, piece_.first == piece_.block.begin); },
+        [&](int row) {
+          return at_.piece.row_in(rows, row, at_.piece.first == at_.piece.block.begin);
+        },
         rows.columns);
   }
 
@@ -198,11 +237,7 @@ class Backward {
   const LandmarkProblem& p_;
   Shared& shared_;
   Operands<K>& in_;
-  int64_t b_ = 0;
-  int32_t kv_head_ = 0;
-  int32_t slice_ = 0;
-  int32_t rank_ = 0;
-  Piece piece_;
+  const Place& at_;
 };
 
 template <class K>

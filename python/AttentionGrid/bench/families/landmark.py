@@ -42,13 +42,14 @@ def plain(q: Tensor, k: Tensor, v: Tensor, run: int) -> Tensor:
     k, v = k.unflatten(2, (-1, BLOCK)), v.unflatten(2, (-1, BLOCK))
     landmarks, k, v = (x.contiguous() for x in (k[:, :, :, -1], k[:, :, :, :-1], v[:, :, :, :-1]))
     outputs = []
-    for index, rows in enumerate((q * q.shape[3] ** -0.5).split(run, 2)):
+    # Longest first, so that each run's memory fits where the last one's was.
+    for index, rows in reversed(list(enumerate((q * q.shape[3] ** -0.5).split(run, 2)))):
         first, end = index * run // BLOCK, (index * run + rows.shape[2]) // BLOCK
         gates = (rows @ landmarks[:, :, :end].mT).masked_fill(_future(rows, end), -math.inf)
         past, own = _outer_softmax(rows, gates, k[:, :, first:end], v[:, :, first:end])
         inner = (rows @ k[:, :, :end].flatten(2, 3).mT).unflatten(3, (end, -1)).softmax(-1)
         outputs.append(own + (inner * past[..., None]).flatten(3) @ v[:, :, :end].flatten(2, 3))
-    return torch.cat(outputs, 2)
+    return torch.cat(outputs[::-1], 2)
 
 
 def plain_retrieval(q: Tensor, k: Tensor, v: Tensor, run: int) -> Tensor:
@@ -89,7 +90,7 @@ def _trial(work: Workload, form: Attend, top_k: int | None, flops: float) -> Tri
 
 def trial(spec: Spec) -> Trial:
     work = Workload.random(spec, causal)
-    form = partial(plain, run=spec.shape.length // 4 if spec.device == "cuda" else 128)
+    form = partial(plain, run=spec.shape.length // 4 if spec.device == "cuda" else BLOCK)
     common = _trial(work, form, None, work.flops())
     return common if spec.device == "cuda" else reordered.beside_dense(common, spec)
 
