@@ -37,7 +37,16 @@ def _future(q: Tensor, blocks: int) -> Tensor:
     return torch.arange(blocks, device=q.device) >= own[:, None]
 
 
-def plain(q: Tensor, k: Tensor, v: Tensor, run: int) -> Tensor:
+def _best_blocks(q: Tensor, landmarks: Tensor) -> tuple[Tensor, Tensor]:
+    """The logits and the numbers of each query's chosen blocks."""
+    wide, blocks = torch.promote_types(q.dtype, torch.float32), landmarks.shape[2]
+    gates = (q.to(wide) @ landmarks.to(wide).mT).masked_fill(_future(q, blocks), -math.inf)
+    earlier_wins = torch.arange(blocks, device=q.device) * 2.0**-19
+    chosen = (gates - earlier_wins).topk(min(TOP_K, blocks)).indices
+    return gates.gather(3, chosen).to(q.dtype), chosen
+
+
+def plain(q: Tensor, k: Tensor, v: Tensor, run: int, best_only: bool = False) -> Tensor:
     """In runs of queries, which skip the later keys and keep their scores in cache."""
     k, v = k.unflatten(2, (-1, BLOCK)), v.unflatten(2, (-1, BLOCK))
     landmarks, k, v = (x.contiguous() for x in (k[:, :, :, -1], k[:, :, :, :-1], v[:, :, :, :-1]))
@@ -46,6 +55,9 @@ def plain(q: Tensor, k: Tensor, v: Tensor, run: int) -> Tensor:
     for index, rows in reversed(list(enumerate((q * q.shape[3] ** -0.5).split(run, 2)))):
         first, end = index * run // BLOCK, (index * run + rows.shape[2]) // BLOCK
         gates = (rows @ landmarks[:, :, :end].mT).masked_fill(_future(rows, end), -math.inf)
+        if best_only:
+            best, chosen = _best_blocks(rows, landmarks[:, :, :end])
+            gates = torch.full_like(gates, -math.inf).scatter(3, chosen, best)
         past, own = _outer_softmax(rows, gates, k[:, :, first:end], v[:, :, first:end])
         inner = (rows @ k[:, :, :end].flatten(2, 3).mT).unflatten(3, (end, -1)).softmax(-1)
         outputs.append(own + (inner * past[..., None]).flatten(3) @ v[:, :, :end].flatten(2, 3))
@@ -55,19 +67,13 @@ def plain(q: Tensor, k: Tensor, v: Tensor, run: int) -> Tensor:
 def plain_retrieval(q: Tensor, k: Tensor, v: Tensor, run: int) -> Tensor:
     """Gathers the chosen blocks of each query."""
     k, v = k.unflatten(2, (-1, BLOCK)), v.unflatten(2, (-1, BLOCK))
-    wide = torch.promote_types(q.dtype, torch.float32)
-    landmarks, scale = k[:, :, :, -1].to(wide), q.shape[3] ** -0.5
+    landmarks = k[:, :, :, -1]
     before = k.shape[2] * BLOCK - q.shape[2]
     outputs = []
-    for index, rows in enumerate(q.split(run, 2)):
+    for index, rows in enumerate((q * q.shape[3] ** -0.5).split(run, 2)):
         start = before + index * run
         first, end = start // BLOCK, (start + rows.shape[2]) // BLOCK
-        products = (rows.to(wide) @ landmarks[:, :, :end].mT).masked_fill(
-            _future(rows, end), -math.inf
-        )
-        earlier_wins = torch.arange(end, device=q.device) * 2.0**-16
-        chosen = (products - earlier_wins).topk(min(TOP_K, end)).indices
-        gates, rows = (products.gather(3, chosen) * scale).to(q.dtype), rows * scale
+        gates, chosen = _best_blocks(rows, landmarks[:, :, :end])
         past, own = _outer_softmax(rows, gates, k[:, :, first:end, :-1], v[:, :, first:end, :-1])
         keys, values = (
             reordered.take(x.flatten(3), chosen.flatten(2)).view(*rows.shape[:3], -1, x.shape[4])
@@ -83,14 +89,24 @@ def _trial(work: Workload, form: Attend, top_k: int | None, flops: float) -> Tri
     peers = [Peer("pytorch", partial(work.step, form))]
     if work.q.is_cuda:
         peers.append(compiled.plain_form(work, form))
+    elif work.q.dtype != torch.float32:
+        # Far quicker on a processor that has no 16-bit products.
+        def widened(*qkv: Tensor) -> Tensor:
+            return form(*(x.float() for x in qkv)).to(work.q.dtype)
+
+        peers.append(Peer("pytorch in fp32", partial(work.step, widened)))
     ours = work.step(partial(fused_landmark_attention, is_mem=None, top_k=top_k))
     peak = limits.arithmetic(work.q.device.type, work.q.dtype)
     return Trial(ours, peers, error_against(work, form), flops, {"peak": peak})
 
 
+def _run(spec: Spec) -> int:
+    return spec.shape.length // 4 if spec.device == "cuda" else BLOCK
+
+
 def trial(spec: Spec) -> Trial:
     work = Workload.random(spec, causal)
-    form = partial(plain, run=spec.shape.length // 4 if spec.device == "cuda" else BLOCK)
+    form = partial(plain, run=_run(spec))
     common = _trial(work, form, None, work.flops())
     return common if spec.device == "cuda" else reordered.beside_dense(common, spec)
 
@@ -99,7 +115,10 @@ def retrieval_trial(spec: Spec) -> Trial:
     """q and k are multiples of 1/8, so that no rounding changes which blocks are the best."""
     work = Workload.random(spec)
     work = replace(work, q=(work.q * 8).round() / 8, k=(work.k * 8).round() / 8)
-    form = partial(plain_retrieval, run=spec.shape.length // 4 if spec.device == "cuda" else BLOCK)
+    # At the length of the prefill row, masking all blocks is quicker than gathering the best.
+    form = partial(
+        plain_retrieval if spec.shape.queries else partial(plain, best_only=True), run=_run(spec)
+    )
     return _trial(work, form, TOP_K, 4.0 * work.q.numel() * (TOP_K + 0.5) * BLOCK)
 
 
