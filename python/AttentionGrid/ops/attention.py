@@ -1,5 +1,6 @@
 """Softmax attention."""
 
+from collections.abc import Sequence
 from typing import ClassVar, Literal, TypedDict, Unpack, overload
 
 import torch
@@ -70,7 +71,7 @@ def attend(
     kv_lengths: Tensor | None = None,
     count: int = 1,
     op: Operator = _attention,
-) -> Items:
+) -> Sequence[Tensor]:
     """At least `count` of (out, lse). `top_left` puts query i at position i."""
     if _is_any_autocast_enabled():
         q, k, v = autocast(q), autocast(k), autocast(v)

@@ -50,7 +50,8 @@ def differentiable(op: "Operator") -> Any:
     def jvp(ctx: Any, *tangents: Any) -> None:
         raise NotImplementedError(f"{op.name}: forward-mode derivatives are not implemented")
 
-    methods = {rule.__name__: staticmethod(rule) for rule in (forward, backward, jvp)}
+    rules: tuple[Callable[..., Any], ...] = (forward, backward, jvp)
+    methods = {rule.__name__: staticmethod(rule) for rule in rules}
     return type(type(op).__name__, (_SingleLevelFunction,), methods)
 
 
@@ -107,5 +108,6 @@ def record_backward(op: "Operator", keys: Any, *arguments: Any) -> list[Tensor]:
     run = _below_autograd(op.backward_op, keys, arguments)
     if not _needs_node(tensors + upstream):
         return list(run())
+    function: Any = _FirstDerivative
     with enable_single_level_autograd_function():
-        return list(_FirstDerivative.apply(run, op.name, *tensors, *upstream))
+        return list(function.apply(run, op.name, *tensors, *upstream))
