@@ -28,6 +28,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--model", default="openai-community/gpt2", help="a Hub name or a folder")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--rounds", type=int, default=3, help="runs of each task to time")
     return parser.parse_args()
 
 
@@ -35,7 +36,7 @@ def compare(model: Any, task: str, run: Callable[[], Tensor], rounds: int) -> li
     """Runs the implementations in turn, prints their median times and returns their results."""
     seconds: dict[str, list[float]] = {name: [] for name in IMPLEMENTATIONS}
     results = {}
-    for _ in range(rounds):
+    for _ in range(max(rounds, 1)):
         for name in IMPLEMENTATIONS:
             model.set_attn_implementation(name)
             start = time.perf_counter()
@@ -66,12 +67,13 @@ def main() -> None:
         raise SystemExit(f"{arguments.text} must hold at least two tokens.")
     ids = torch.tensor([ids], device=arguments.device)
 
+    rounds = arguments.rounds
     AttentionGrid.integrations.transformers.register()
     model = AutoModelForCausalLM.from_pretrained(
         arguments.model, attn_implementation="attentiongrid", dtype=arguments.dtype
     ).to(arguments.device)
 
-    ours, theirs = compare(model, f"Read {ids.shape[1]} tokens", lambda: model(ids).logits, 3)
+    ours, theirs = compare(model, f"Read {ids.shape[1]} tokens", lambda: model(ids).logits, rounds)
     check_logits(ours, theirs)
     loss = torch.nn.functional.cross_entropy(ours[0, :-1].float(), ids[0, 1:])
     print(f"  perplexity {loss.exp():.1f}")
@@ -82,7 +84,7 @@ def main() -> None:
     mask[1, :shift] = 0
     inputs = {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
     ours, theirs = compare(
-        model, "Read a left-padded pair", lambda: model(batch, **inputs).logits, 3
+        model, "Read a left-padded pair", lambda: model(batch, **inputs).logits, rounds
     )
     check_logits(ours[mask.bool()], theirs[mask.bool()])
 
@@ -92,7 +94,7 @@ def main() -> None:
         model,
         f"Generate {NEW_TOKENS} tokens after {prompt.shape[1]}",
         lambda: model.generate(prompt, max_new_tokens=NEW_TOKENS, do_sample=False, **options),
-        3,
+        rounds,
     )
     print(f"  the two continuations {'are the same' if torch.equal(ours, theirs) else 'differ'}")
     ending, continuation = prompt[0, -24:], ours[0, prompt.shape[1] :]

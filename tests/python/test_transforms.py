@@ -4,7 +4,6 @@ import io
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.func import grad, jacrev, vjp, vmap
 
 import reference
@@ -41,12 +40,12 @@ def assert_same_training(function, *inputs):
 
 
 def test_one_compiled_graph_serves_every_size(device):
-    counter = CompileCounterWithBackend("inductor")
     torch.compiler.reset()
-    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=counter)
-    for sizes in [(3, 5, 9), (5, 70, 131), (7, 30, 20)]:
-        assert_same_training(compiled, *arguments(device, *sizes))
-    assert counter.frame_count == 1
+    compiled = torch.compile(model, fullgraph=True, dynamic=True)
+    assert_same_training(compiled, *arguments(device, 3, 5, 9))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same_training(compiled, *arguments(device, 5, 70, 131))
+        assert_same_training(compiled, *arguments(device, 7, 30, 20))
 
 
 def test_a_pattern_as_the_argument_of_a_compiled_function():

@@ -32,7 +32,8 @@ class Attention(Operator):
     }
 
     def allocate(self, tensors: Items, options: Items, count: int) -> Items:
-        q, shape, v_shape = tensors[0], tensors[0].shape, tensors[2].shape
+        q = tensors[0]
+        shape, v_shape = q.shape, tensors[2].shape
         if not (shape and v_shape):
             return ()  # The C++ function refuses scalars.
         out = empty_like(q, None if shape[-1] == v_shape[-1] else v_shape[-1])
@@ -40,8 +41,8 @@ class Attention(Operator):
             return (out,)
         *rows, _ = shape
         dtype = accumulator_dtype(q.dtype)
-        lse = q.new_empty(rows, dtype=dtype)
-        return (out, lse) if count == 2 else (out, lse, q.new_empty((*rows, 2), dtype=dtype))
+        lse = q.new_empty(size=rows, dtype=dtype)  # PyTorch parses a keyword size faster.
+        return (out, lse) if count == 2 else (out, lse, q.new_empty(size=(*rows, 2), dtype=dtype))
 
     def allocate_gradient(self, tensors: Items, index: int) -> Tensor:
         x = tensors[index]
@@ -178,7 +179,21 @@ def attention(
         The output [B, H, Nq, Dv], in the memory order of q, or the pair (output, lse).
     """
     results = attend(
-        *(q, k, v, pattern, causal, False, scale, mask, bias, dropout),
-        *(relative_bias, alibi_slopes, softcap, sinks, kv_lengths, 2 if return_lse else 1),
+        q,
+        k,
+        v,
+        pattern,
+        causal,
+        False,
+        scale,
+        mask,
+        bias,
+        dropout,
+        relative_bias,
+        alibi_slopes,
+        softcap,
+        sinks,
+        kv_lengths,
+        2 if return_lse else 1,
     )
     return (results[0], results[1]) if return_lse else results[0]

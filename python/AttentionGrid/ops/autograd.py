@@ -4,7 +4,7 @@
 because it records one node for each level of differentiation and passes the call down, as here.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -19,33 +19,29 @@ if TYPE_CHECKING:
     from .operator import Operator
 
 
-def scatter(values: Sequence[Tensor], indices: list[int], length: int) -> Items:
-    """A tuple with the values at the indices and None elsewhere."""
-    slots: list[Tensor | None] = [None] * length
-    for index, value in zip(indices, values, strict=True):
-        slots[index] = value
-    return tuple(slots)
-
-
 def differentiable(op: "Operator") -> Any:
-    """The op's autograd function: `apply(run, options, *tensors)`, where `run` computes it."""
+    """The op's autograd function: `apply(run, options, count, *tensors)`; `run` computes it."""
     visible, total = len(op.results), op.result_count
+    absent = (None,) * visible
 
-    def forward(ctx: Any, run: Callable[..., Items], options: Items, *tensors: Any) -> Items:
+    def forward(
+        ctx: Any, run: Callable[..., Items], options: Items, count: int, *tensors: Any
+    ) -> Items:
         results = run(tensors, options, total)
         ctx.options = options
         ctx.save_for_backward(*results, *op.saved_inputs(tensors, results))
-        ctx.mark_non_differentiable(*results[visible:])
+        if count > visible:
+            ctx.mark_non_differentiable(*results[visible:count])
         ctx.set_materialize_grads(False)
-        return results
+        return results[:count]
 
     def backward(ctx: Any, first: Tensor | None, *others: Tensor | None) -> Items:
         saved = ctx.saved_tensors
         results, tensors = saved[:total], saved[total:]
-        upstream = (torch.zeros_like(results[0]) if first is None else first, *others)[:visible]
-        selected = op.select_gradients(ctx.needs_input_grad[2:])
-        gradients = op.gradients(tensors, ctx.options, results, upstream, selected)
-        return None, None, *scatter(gradients, selected, len(tensors))
+        first = torch.zeros_like(results[0]) if first is None else first
+        upstream = (first, *others, *absent)[:visible]
+        selected = op.select_gradients(ctx.needs_input_grad[3:])
+        return None, None, None, *op.gradients(tensors, ctx.options, results, upstream, selected)
 
     def jvp(ctx: Any, *tangents: Any) -> None:
         raise NotImplementedError(f"{op.name}: forward-mode derivatives are not implemented")
@@ -99,7 +95,7 @@ def record_forward(op: "Operator", function: Any, keys: Any, *arguments: Any) ->
         return list(_below_autograd(op.forward_op, keys, arguments)())
     run = _below_autograd(op.forward_op, keys, (*arguments[:-1], op.result_count))
     with enable_single_level_autograd_function():
-        return list(function.apply(run, options, *tensors)[: arguments[-1]])
+        return list(function.apply(run, options, arguments[-1], *tensors))
 
 
 def record_backward(op: "Operator", keys: Any, *arguments: Any) -> list[Tensor]:

@@ -115,7 +115,7 @@ class Operator:
         if not _is_observed():
             requires_grad = _native.plain_requires_grad(tensors, self._required_count)
             if requires_grad and self.results and torch.is_grad_enabled():
-                return self._function.apply(self.run_forward, options, *tensors)
+                return self._function.apply(self.run_forward, options, count, *tensors)
             if requires_grad is not None:
                 return self.run_forward(tensors, options, count)
         for name, x in zip(self.required, tensors, strict=False):
@@ -125,14 +125,15 @@ class Operator:
 
     def gradients(
         self, tensors: Items, options: Items, results: Items, upstream: Items, selected: list[int]
-    ) -> Sequence[Tensor]:
-        """The gradients of the selected tensors."""
+    ) -> Items:
+        """An item for each tensor: its gradient if it is selected, and else None."""
         if (
             _is_observed()
             or torch.is_grad_enabled()
             or _native.plain_requires_grad(tensors + results + upstream, 0) is None
         ):
-            return self.backward_op(*results, *upstream, selected, *self.pack(tensors, options))
+            found = self.backward_op(*results, *upstream, selected, *self.pack(tensors, options))
+            return tuple(map(dict(zip(selected, found, strict=True)).get, range(len(tensors))))
         return self.run_backward(tensors, options, results, upstream, selected)
 
     def run_forward(self, tensors: Items, options: Items, count: int) -> Items:
@@ -142,10 +143,9 @@ class Operator:
 
     def run_backward(
         self, tensors: Items, options: Items, results: Items, upstream: Items, selected: list[int]
-    ) -> list[Tensor]:
-        gradients = [self.allocate_gradient(tensors, index) for index in selected]
-        slots = autograd.scatter(gradients, selected, len(tensors))
-        self._backward(tensors, options, results, upstream, slots)
+    ) -> Items:
+        gradients = self._allocate_gradients(tensors, options, results, upstream, selected)
+        self._backward(tensors, options, results, upstream, gradients)
         return gradients
 
     def pack(self, tensors: Items, options: Items) -> Items:
@@ -164,15 +164,20 @@ class Operator:
         results, upstream = arguments[: self.result_count], arguments[self.result_count : end]
         return *self.unpack(arguments[end + 1 :]), results, upstream, arguments[end]
 
-    def _allocate_gradients(self, tensors: Items, *rest: Any) -> list[Tensor]:
-        return [self.allocate_gradient(tensors, index) for index in rest[-1]]
+    def _allocate_gradients(self, tensors: Items, *rest: Any) -> Items:
+        gradients: list[Tensor | None] = [None] * len(tensors)
+        for index in rest[-1]:
+            gradients[index] = self.allocate_gradient(tensors, index)
+        return tuple(gradients)
 
     def _forward_kernel(self, run: Callable[..., Items], *arguments: Any) -> list[Tensor]:
         *packed, count = arguments
         return list(run(*self.unpack(tuple(packed)), count)[:count])
 
-    def _backward_kernel(self, run: Callable[..., list[Tensor]], *arguments: Any) -> list[Tensor]:
-        return run(*self.unpack_backward(arguments))
+    def _backward_kernel(self, run: Callable[..., Items], *arguments: Any) -> list[Tensor]:
+        unpacked = self.unpack_backward(arguments)
+        gradients = run(*unpacked)
+        return [gradients[index] for index in unpacked[-1]]
 
     @staticmethod
     def _define(name: str, arguments: list[str], **rules: Callable[..., Any]) -> Any:

@@ -18,7 +18,7 @@ def empty_like(x: Tensor, width: int | None = None) -> Tensor:
 
     A model that keeps [B, N, H, D] in memory can then merge the heads of a result without a copy.
     """
-    if width is None and x.stride()[-1:] == (1,):
+    if width is None and (x.is_contiguous() or x.stride(-1) == 1):
         return torch.empty_like(x)
     shape = x.shape if width is None else (*x.shape[:-1], width)
     if x.ndim == 0 or x.numel() == 0:
