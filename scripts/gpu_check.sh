@@ -36,7 +36,7 @@ stage_sanitize() {
   local tool
   for tool in memcheck racecheck synccheck; do
     timeout 120 compute-sanitizer --tool $tool --error-exitcode 1 \
-      "$gpu_tests" --gtest_brief=1 --gtest_filter='Cuda/*' || return
+      "$gpu_tests" --gtest_brief=1 --gtest_filter='Cuda/*:Hopper/*' || return
   done
 }
 

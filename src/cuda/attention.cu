@@ -11,10 +11,10 @@
 namespace attention_grid::cuda {
 namespace {
 
-/// ATTENTIONGRID_CUDA=portable keeps the Hopper kernels out, for tests and benchmarks.
+/// The Hopper kernels have not yet run on a GPU, so they serve only with ATTENTIONGRID_CUDA=hopper.
 bool may_use_hopper(Device device) {
   const char* choice = std::getenv("ATTENTIONGRID_CUDA");
-  if (choice != nullptr && std::string_view(choice) == "portable") return false;
+  if (choice == nullptr || std::string_view(choice) != "hopper") return false;
   return limits_of(device).capability == 90;
 }
 

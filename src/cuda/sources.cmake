@@ -23,3 +23,10 @@ set(portable_sources
   sm80/forward_f16.cu
   sm80/forward_f32.cu
   sort.cu)
+
+# The same for the 90a target alone.
+set(hopper_sources
+  sm90/backward.cu
+  sm90/forward.cu
+  sm90/schedule.cu
+  sm90/supports.cu)

@@ -4,17 +4,18 @@ if(CMAKE_CROSSCOMPILING)
 endif()
 find_package(GTest REQUIRED)
 
-add_library(cuda_suite OBJECT device.cpp kernels_test.cpp sort_test.cpp)
+add_library(cuda_suite OBJECT device.cpp hopper_test.cpp kernels_test.cpp sort_test.cpp)
 target_include_directories(cuda_suite PUBLIC .)
 target_link_libraries(cuda_suite PUBLIC attention_grid_suite)
 
 # cuda_host_tests needs no GPU and no nvcc. It compiles the kernels as C++ against host/, which
 # replaces src/cuda/ptx/ and the runtime, and links them ahead of the library's own CUDA back end.
 include(${PROJECT_SOURCE_DIR}/src/cuda/sources.cmake)
-list(TRANSFORM portable_sources PREPEND ${PROJECT_SOURCE_DIR}/src/cuda/)
-set_source_files_properties(${portable_sources} PROPERTIES LANGUAGE CXX)
-add_executable(cuda_host_tests ${portable_sources} ${PROJECT_SOURCE_DIR}/src/cuda/without_sm90.cpp
-  host/device.cpp host/fibres.cpp host/runtime.cpp host/small_card_test.cpp)
+set(kernels ${portable_sources} ${hopper_sources})
+list(TRANSFORM kernels PREPEND ${PROJECT_SOURCE_DIR}/src/cuda/)
+set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
+add_executable(cuda_host_tests ${kernels} host/device.cpp host/fibres.cpp
+  host/runtime.cpp host/small_card_test.cpp host/tensor_map.cpp)
 target_include_directories(cuda_host_tests PRIVATE host)
 target_compile_options(cuda_host_tests PRIVATE -fno-strict-aliasing $<$<CONFIG:Release>:-O2>)
 # A switch of fibres skips frames, whose guard zones would stay behind on the stack.
@@ -23,9 +24,12 @@ target_link_libraries(cuda_host_tests PRIVATE cuda_suite attention_grid_suite at
   ${CMAKE_DL_LIBS})
 # Limits.* has too many blocks for the host layer.
 add_test(NAME CudaOnHost.Kernels COMMAND cuda_host_tests --gtest_filter=Cuda*)
-add_test(NAME CudaOnHost.Suite COMMAND cuda_host_tests --gtest_filter=-Cuda*:*InPairs*:Limits.*)
+add_test(NAME CudaOnHost.Suite
+  COMMAND cuda_host_tests --gtest_filter=-Cuda*:Hopper*:*InPairs*:Limits.*)
 add_test(NAME CudaOnHost.Pairs COMMAND cuda_host_tests --gtest_filter=*InPairs*)
 set_tests_properties(CudaOnHost.Pairs PROPERTIES LABELS slow)
+add_test(NAME CudaOnHost.Hopper COMMAND cuda_host_tests --gtest_filter=Hopper*)
+set_tests_properties(CudaOnHost.Hopper PROPERTIES ENVIRONMENT ATTENTIONGRID_CUDA=hopper)
 if(ATTENTION_GRID_SANITIZE)
   set_tests_properties(CudaOnHost.Suite PROPERTIES LABELS slow)
 endif()

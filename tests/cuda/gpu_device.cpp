@@ -43,7 +43,7 @@ void* allocate_memory(std::size_t bytes) {
 
 void free_memory(void* block) { cudaFreeHost(block); }
 void synchronize() { require(cudaDeviceSynchronize()); }
-std::vector<std::string> kernel_sets() { return {"fastest", "portable"}; }
+std::vector<std::string> kernel_sets() { return {"hopper", "portable"}; }
 void use_kernel_set(const std::string& name) { setenv("ATTENTIONGRID_CUDA", name.c_str(), 1); }
 
 }  // namespace attention_grid::test

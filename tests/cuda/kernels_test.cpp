@@ -1,33 +1,10 @@
 // Takes each compiled kernel through each of its paths, which the shared suite reaches by chance.
-#include <gtest/gtest.h>
-
-#include <tuple>
-
-#include "deterministic.h"
-#include "support/compare.h"
+#include "one_kernel.h"
 
 namespace attention_grid::test {
 namespace {
 
-class Kernels : public testing::TestWithParam<std::tuple<DType, int>> {
- protected:
-  void TearDown() override { deterministic_calls = false; }
-  static Case sized(int heads, int queries, int keys, const char* options,
-                    const char* pattern = "") {
-    const auto [dtype, width] = GetParam();
-    return {.seed = static_cast<std::uint64_t>(width + queries),
-            .dtype = dtype,
-            .batch = 1,
-            .heads = heads,
-            .kv_heads = 1,
-            .queries = queries,
-            .keys = keys,
-            .width = width,
-            .value_width = width,
-            .options = options,
-            .pattern = pattern};
-  }
-};
+class Kernels : public OneKernel {};
 
 TEST_P(Kernels, FullAndPartialTiles) {
   EXPECT_TRUE(matches_reference(sized(1, 130, 260, "causal")));

@@ -9,6 +9,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <memory>
+#include <random>
 
 namespace attention_grid::cuda::host {
 namespace {
@@ -131,6 +132,18 @@ void meet_warp(void* operand, WarpOperation operation) {
   operation(warp.operands);
   warp.met = 0;
   warp.ready = ~0U;
+}
+
+void wait_as_warp(const std::function<bool()>& ready) {
+  constexpr int kPatience = 100000;
+  static std::minstd_rand random;
+  const WarpOperation nothing = [](const std::array<void*, 32>& /*operands*/) {};
+  meet_warp(nullptr, nothing);
+  for (int turn = 0; own_bit() == 1 && (turn == 0 || !ready()); ++turn) {
+    if (turn == kPatience) fault("a warp waits for ever");
+    run_ready(static_cast<int>(random() % block.warp_count));
+  }
+  meet_warp(nullptr, nothing);
 }
 
 void fault(const char* what) {

@@ -40,6 +40,9 @@ void meet_warp(Operand& operand) {
   });
 }
 
+/// Lets the other warps run, in a random order, until `ready()`. A warp-wide call.
+void wait_as_warp(const std::function<bool()>& ready);
+
 /// Ends the program, as a fault ends a kernel.
 [[noreturn]] void fault(const char* what);
 

@@ -16,8 +16,8 @@ bool built_with_cuda() { return true; }
 namespace cuda {
 namespace {
 
-constexpr std::align_val_t kAlignment{256};
-constexpr int kPoison = 0xFF;  // NaN in each floating type, and -1 as an index.
+constexpr std::align_val_t kAlignment{1024};  // That of shared memory.
+constexpr int kPoison = 0xFF;                 // NaN in each floating type, and -1 as an index.
 
 }  // namespace
 

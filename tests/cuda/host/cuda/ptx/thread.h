@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <type_traits>
+#include <utility>
 
 #include "core/portable.h"
 #include "fibres.h"
@@ -31,11 +32,17 @@ inline uint32_t __float_as_uint(float value) { return std::bit_cast<uint32_t>(va
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline int __popc(uint32_t bits) { return std::popcount(bits); }
+inline int __clz(int bits) { return std::countl_zero(static_cast<uint32_t>(bits)); }
 inline int __clzll(int64_t bits) { return std::countl_zero(static_cast<uint64_t>(bits)); }
 
 template <class T>
-void atomicAdd(T* sum, std::type_identity_t<T> term) {
-  *sum += term;
+T atomicAdd(T* sum, std::type_identity_t<T> term) {
+  return std::exchange(*sum, *sum + term);
+}
+
+template <class T>
+void atomicOr(T* bits, std::type_identity_t<T> more) {
+  *bits |= more;
 }
 
 template <class T>
