@@ -125,6 +125,11 @@ def test_sequences_of_many_tiles(device, poisoned, form, window, causal):
 
 
 @pytest.mark.parametrize("form", FORMS)
+def test_channels_of_many_blocks(device, poisoned, form):
+    check(*draw(form, length=12, heads=11, width=27), device)
+
+
+@pytest.mark.parametrize("form", FORMS)
 def test_float64_is_exact(form):
     check(*draw(form, length=140, causal=form.startswith("b")), "cpu", torch.float64)
 

@@ -3,54 +3,48 @@
 namespace attention_grid::cpu::AG_TARGET::aft {
 namespace {
 
-/// Adds `taps` neighbouring sources, each times its row of weights, and `far` to one target.
+// The loops over channels are outside these two, so that their rows stay in the first-level cache.
+
+/// Adds `far`, and `taps` neighbouring sources times their weights, to kVectors vectors of a
+/// target.
 AG_INLINE void convolve(Tile weights, Tile sources, int taps, int width, const Real* far,
                         Real* target) {
-  for (int c = 0; c < width; c += kVectors * kLanes) {
-    Vec x[kVectors];
-    Vec y[kVectors];
+  Vec x[kVectors];
+  Vec y[kVectors];
+#pragma GCC unroll 4
+  for (int v = 0; v < kVectors; ++v) {
+    x[v] = load(target + v * kLanes) + load(far + v * kLanes);
+    y[v] = load(target + width + v * kLanes) + load(far + width + v * kLanes);
+  }
+  for (int tap = 0; tap < taps; ++tap) {
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) {
-      x[v] = load(target + c + v * kLanes) + load(far + c + v * kLanes);
-      y[v] = load(target + width + c + v * kLanes) + load(far + width + c + v * kLanes);
+      const Vec factor = in_register(load(weights[tap] + v * kLanes));
+      x[v] = fma(factor, load(sources[tap] + v * kLanes), x[v]);
+      y[v] = fma(factor, load(sources[tap] + width + v * kLanes), y[v]);
     }
-    const Real* w = weights.data + c;
-    const Real* from = sources.data + c;
-    for (int tap = 0; tap < taps; ++tap, w += weights.stride, from += sources.stride) {
+  }
 #pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) {
-        const Vec factor = in_register(load(w + v * kLanes));
-        x[v] = fma(factor, load(from + v * kLanes), x[v]);
-        y[v] = fma(factor, load(from + width + v * kLanes), y[v]);
-      }
-    }
-#pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) {
-      store(target + c + v * kLanes, x[v]);
-      store(target + width + c + v * kLanes, y[v]);
-    }
+  for (int v = 0; v < kVectors; ++v) {
+    store(target + v * kLanes, x[v]);
+    store(target + width + v * kLanes, y[v]);
   }
 }
 
-/// Adds the products of `count` rows of `a` and `b`, both halves, to one tap.
+/// Adds the products of `count` rows of `a` and `b`, both halves, to kVectors vectors of a tap.
 AG_INLINE void add_products(Tile a, Tile b, int count, int width, Real* tap) {
-  for (int c = 0; c < width; c += kVectors * kLanes) {
-    Vec x[kVectors] = {};
-    Vec y[kVectors] = {};
-    const Real* left = a.data + c;
-    const Real* right = b.data + c;
-    for (int row = 0; row < count; ++row, left += a.stride, right += b.stride) {
-#pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) {
-        x[v] = fma(load(left + v * kLanes), load(right + v * kLanes), x[v]);
-        y[v] = fma(load(left + width + v * kLanes), load(right + width + v * kLanes), y[v]);
-      }
-    }
+  Vec x[kVectors] = {};
+  Vec y[kVectors] = {};
+  for (int row = 0; row < count; ++row) {
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) {
-      store(tap + c + v * kLanes, load(tap + c + v * kLanes) + (x[v] + y[v]));
+      x[v] = fma(load(a[row] + v * kLanes), load(b[row] + v * kLanes), x[v]);
+      y[v] = fma(load(a[row] + width + v * kLanes), load(b[row] + width + v * kLanes), y[v]);
     }
   }
+#pragma GCC unroll 4
+  for (int v = 0; v < kVectors; ++v)
+    store(tap + v * kLanes, load(tap + v * kLanes) + (x[v] + y[v]));
 }
 
 }  // namespace
@@ -111,11 +105,13 @@ void KernelMixer::mix(Block block, Run sources, Run sums, const Real* base) {
       ends.tokens = {to.tokens.begin + shift, to.tokens.end + shift};
       add_far(from, ends, 2 * width, reach, 1, nullptr);
     }
-    for (int32_t i = to.tokens.begin; i < to.tokens.end; ++i) {
-      const Tokens whole = reach.around({i + shift, i + shift + 1});
-      const Run near = from.within(whole);
-      convolve(weights_.from(tap + near.tokens.begin - whole.begin), near.tile, near.tokens.count(),
-               width, ends[i + shift], to[i]);
+    for (int c = 0; c < width; c += kVectors * kLanes) {
+      for (int32_t i = to.tokens.begin; i < to.tokens.end; ++i) {
+        const Tokens whole = reach.around({i + shift, i + shift + 1});
+        const Run near = from.within(whole);
+        convolve(weights_.from(tap + near.tokens.begin - whole.begin, c), near.tile.from(0, c),
+                 near.tokens.count(), width, ends[i + shift] + c, to[i] + c);
+      }
     }
   });
 }
@@ -124,16 +120,18 @@ void KernelMixer::correlate(Block /*block*/, Run sources, Run factors) {
   if (!correlating_) fill(gradient_.data, taps_ * gradient_.stride, 0);
   correlating_ = true;
   // All taps pass over a few targets at a time, which stay in the first-level cache.
-  constexpr int32_t kTargets = 16;
+  constexpr int32_t kTargets = 32;
   for_lines(sources, factors, [&](Run from, Run to, int32_t shift, int64_t first_tap) {
     for (int32_t i = to.tokens.begin; i < to.tokens.end; i += kTargets) {
       const Tokens some = to.tokens.within({i, i + kTargets});
-      for (int32_t tap = 0; tap < across_; ++tap) {
-        const int32_t offset = shift + tap - tiling_.reach.before;
-        const Tokens near = from.tokens.within({some.begin + offset, some.end + offset});
-        if (near.count() <= 0) continue;
-        add_products(from.within(near).tile, {to[near.begin - offset], to.tile.stride},
-                     near.count(), tiling_.width, gradient_[first_tap + tap]);
+      for (int c = 0; c < tiling_.width; c += kVectors * kLanes) {
+        for (int32_t tap = 0; tap < across_; ++tap) {
+          const int32_t offset = shift + tap - tiling_.reach.before;
+          const Run near = from.within({some.begin + offset, some.end + offset});
+          if (near.tokens.count() <= 0) continue;
+          add_products(near.tile.from(0, c), {to[near.tokens.begin - offset] + c, to.tile.stride},
+                       near.tokens.count(), tiling_.width, gradient_[first_tap + tap] + c);
+        }
       }
     }
   });

@@ -7,10 +7,10 @@ namespace {
 
 constexpr int32_t kChunk = 128;
 
-// Whole rows are read from memory twice as fast as pieces of 256 bytes. A kernel's taps are wide
-// rows too, and are read for every target, so its blocks are narrower.
+// Whole rows are read from memory twice as fast as pieces of 256 bytes. An image's tile has many
+// lines that are each read many times, so it is kept narrow enough for the second-level cache.
 constexpr int32_t kBlockChannels = 256;
-constexpr int32_t kKernelChannels = 64;
+constexpr int32_t kImageChannels = 64;
 
 constexpr int32_t kGranule = 32;
 constexpr int64_t kEnoughTasks = 64;
@@ -32,8 +32,9 @@ Tiling::Tiling(const AftProblem& problem, bool is_backward)
   chunk = p.line == p.length ? kChunk : greater(ceil_div(kChunk, p.line), 4 * p.lines) * p.line;
   chunk = lesser(chunk, p.length);
   most_tokens = lesser(p.length, chunk + p.left + p.right + 2 * (p.lines * p.line + kGranule));
-  const int32_t most = p.form == AftForm::kernel ? kKernelChannels : kBlockChannels;
-  channels = lesser(greater(most / p.head_width, 1) * p.head_width, p.channels);
+  const int32_t most = p.line == p.length ? kBlockChannels : kImageChannels;
+  const int32_t even = round_up(ceil_div(p.channels, ceil_div(p.channels, most)), 32);
+  channels = lesser(greater(even / p.head_width, 1) * p.head_width, p.channels);
   width = round_up(channels, kVectors * kLanes);
   chunks = ceil_div(p.length, chunk);
   blocks = p.batch * ceil_div(p.channels, channels);
