@@ -54,7 +54,7 @@ def fused_landmark_attention(
         k: [B, Hkv, Nk, D]; head h reads KV head h // (H / Hkv).
         v: [B, Hkv, Nk, Dv].
         is_mem: boolean [Nk] or [B, Nk], True for landmarks, in any pattern. None makes the last of
-            every `block_size` keys a landmark.
+            every `block_size` keys a landmark. It may stay on the CPU.
         sm_scale: multiplies q·k; 1 / sqrt(D) by default.
         block_size: the length of a block with its landmark, when `is_mem` is None.
         key_mask: boolean [Nk] or [B, Nk]; keys where it is False count as removed.
@@ -66,6 +66,8 @@ def fused_landmark_attention(
     """
     if _is_any_autocast_enabled():
         q, k, v = autocast(q), autocast(k), autocast(v)
+    if isinstance(is_mem, Tensor) and is_mem.is_cpu and isinstance(q, Tensor):
+        is_mem = is_mem.to(q.device)
     options = (sm_scale, block_size, top_k is not None, top_k or 0)
     return _landmark((q, k, v, is_mem, key_mask), options)[0]
 
