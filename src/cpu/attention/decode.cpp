@@ -91,7 +91,7 @@ void Decode::meet(int /*panel*/, const Meeting& m, Logits& logits, Softmax& soft
   const int queries = m.panel.count;
   // When the products are the logits already, several keys can share a vector.
   const int period = queries == 3 ? 4 : queries;
-  const bool packed = period <= 4 && period < kLanes && m.count() % kLanes == 0 &&
+  const bool packed = period <= lesser(4, kLanes / 2) && m.count() % kLanes == 0 &&
                       problem_.dropout == 0 && logits.changes_nothing(m);
   const Tile scores = {scores_.data, packed ? period : kPanel};
 

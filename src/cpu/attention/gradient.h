@@ -74,14 +74,14 @@ class Gradient {
     }
   };
 
-  void start(int panel);
-  void make_operand(int panel, const Operand& operand, bool clear);
+  void start(int index);
+  void make_operand(int index, const Operand& operand, bool clear);
   void load_block(const Stack& stack);
   void deliver_block(const Stack& stack, const KeySums& sums);
   void deliver_zeros(const Stack& stack, const KeySums& sums, Span slots);
   void meet_band(int first_panel, int panel_count, const Span* parts);
   void meet(int panel, const Meeting& meeting, Tile weights, Tile slopes);
-  void finish(int panel, bool idle);
+  void finish(int index, bool idle);
 
   const Problem& problem_;
   const Gradients& gradients_;
