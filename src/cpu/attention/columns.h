@@ -23,7 +23,7 @@ AG_INLINE Vec column_maximum(Tile scores, int count) {
 }
 
 /// Replaces each logit by its exponential relative to `origin`, and returns their sum.
-AG_INLINE Vec exponentiate(Tile column, int count, Vec origin, const Exponential& exp) {
+AG_INLINE Vec exponentiate(Tile column, int count, Vec origin, const auto& exp) {
   // One exponential is a long chain of dependent steps, so several go in step.
   constexpr int kWays = 4;
   Vec total = {};

@@ -101,7 +101,7 @@ void Decode::meet(int /*panel*/, const Meeting& m, Logits& logits, Softmax& soft
   });
   bool hidden = false;
   if (packed) {
-    softmax.update_packed(logits.unit(), scores, m.count());
+    softmax.update_packed(problem_, logits.unit(), scores, m.count());
   } else {
     hidden = logits.apply(m, scores);
     softmax.update(problem_, m, logits.unit(), scores);

@@ -5,16 +5,20 @@
 namespace attention_grid::cpu::AG_TARGET {
 namespace {
 
+AG_INLINE bool has_16_bits(const Problem& problem) { return size_of(problem.q.dtype) == 2; }
+
 /// Updates one vector of lanes. `across(x, combine)` joins the lanes that belong to one query.
 AG_INLINE void update_lanes(Softmax& softmax, int lane, Tile column, int count,
-                            const Exponential& exp, const auto& across) {
+                            const Exponential& exp, bool rough, const auto& across) {
   const Vec before = load(softmax.top + lane);
   const Vec after =
       across(column_maximum(column, count), [](Vec a, Vec b) { return maximum(a, b); });
   const Vec top = maximum(before, after);
   const Vec origin = origin_at(top);
-  const Vec total =
-      across(exponentiate(column, count, origin, exp), [](Vec a, Vec b) { return a + b; });
+  const Vec some = kSingle && rough ? exponentiate(column, count, origin,
+                                                   [&exp](Vec x) { return exp.roughly(x); })
+                                    : exponentiate(column, count, origin, exp);
+  const Vec total = across(some, [](Vec a, Vec b) { return a + b; });
   const Vec keep = exp(before - origin);
   store(softmax.top + lane, top);
   store(softmax.keep + lane, keep);
@@ -32,18 +36,18 @@ AG_INLINE Vec fold(Vec x, int64_t period, const auto& combine) {
 
 }  // namespace
 
-void Softmax::update_packed(Real unit, Tile scores, int keys) {
+void Softmax::update_packed(const Problem& problem, Real unit, Tile scores, int keys) {
   const int64_t period = scores.stride;
   for (int64_t lane = period; lane < kLanes; ++lane) top[lane] = top[lane - period];
   update_lanes(*this, 0, {scores.data, kLanes}, static_cast<int>(keys * period / kLanes),
-               Exponential(unit),
+               Exponential(unit), has_16_bits(problem),
                [period](Vec x, const auto& combine) { return fold(x, period, combine); });
 }
 
 void Softmax::update(const Problem& problem, const Meeting& m, Real unit, Tile scores) {
   const Exponential exp(unit);
   for (int lane = 0; lane < m.panel.lanes; lane += kLanes) {
-    update_lanes(*this, lane, scores.from(0, lane), m.count(), exp,
+    update_lanes(*this, lane, scores.from(0, lane), m.count(), exp, has_16_bits(problem),
                  [](Vec x, const auto&) { return x; });
   }
   if (problem.dropout > 0) {

@@ -19,7 +19,7 @@ struct Softmax {
 
   /// The same without dropout, for a tile whose stride is a proper divisor of kLanes and which
   /// fills whole vectors.
-  void update_packed(Real unit, Tile scores, int keys);
+  void update_packed(const Problem& problem, Real unit, Tile scores, int keys);
 
   /// Takes in the softmax over other keys. Sums of the exponentials of either must be multiplied by
   /// its `keep`.

@@ -25,6 +25,15 @@ class Exponential {
     return fma(quick_slope(s.fraction), s.fraction, splat(1)) * s.power;
   }
 
+  /// Off by 1e-4 at most: for weights of values that have 16 bits.
+  AG_INLINE Vec roughly(Vec x) const {
+    const Split s = split(x);
+    const Vec f = s.fraction;
+    const Vec slope =
+        fma(fma(splat(0.0550089314F), f, splat(0.242210967F)), f, splat(0.693282928F));
+    return fma(slope, f, splat(1)) * s.power;
+  }
+
   /// exp(unit * x) - 1, to full relative precision near 0.
   AG_INLINE Vec minus_one(Vec x) const {
     const Split s = split(x);
@@ -58,12 +67,9 @@ class Exponential {
     }
   }
 
-  /// (2^f - 1) / f, fitted so that 2^f is off by 9e-8 at most, or 1e-4 where it is rounded to bf16.
+  /// (2^f - 1) / f, fitted so that 2^f is off by 9e-8 at most.
   AG_INLINE static Vec quick_slope(Vec f) {
     if constexpr (!kSingle) return series<1>(f, kLn2);
-    if constexpr (kPair == 2) {
-      return fma(fma(splat(0.0550089314F), f, splat(0.242210967F)), f, splat(0.693282928F));
-    }
     Vec sum = fma(splat(0.00132647273F), f, splat(0.00967151277F));
     sum = fma(sum, f, splat(0.0555073374F));
     sum = fma(sum, f, splat(0.240222421F));
