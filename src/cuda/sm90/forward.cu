@@ -117,6 +117,7 @@ AG_DEVICE void produce(const Arguments& a, Shared<kWidth>& shared) {
   ptx::Barrier& full = shared.q_ring.acquire(number);
   if (threadIdx.x == 0) shared.jobs[number % S::kJobs].steps = -1;
   arrive_as_warp(full);
+  ptx::wait_for_copies();
 }
 
 /// The steps of all of a block's jobs form one stream. Each step starts the scores of its keys and

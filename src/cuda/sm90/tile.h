@@ -32,7 +32,7 @@ struct Operand {
     const int row = kAcross ? step * kStep : first;
     const int column = kAcross ? first : step * kStep;
     const int offset = column / kPanel * kPanelBytes + row * kPanelRowBytes + column % kPanel * 2;
-    const uint32_t low = address / 16 + offset / 16 + (kPanelBytes / 16 << 16);
+    const uint32_t low = (address & 0x3FFFF) / 16 + offset / 16 + (kPanelBytes / 16 << 16);
     return uint64_t{1} << 62 | uint64_t{8 * kPanelRowBytes / 16} << 32 | low;
   }
 };
@@ -45,8 +45,7 @@ struct alignas(1024) SharedTile {
 
   /// The start of a row in the panel that holds `column`.
   AG_DEVICE uint32_t address(int row, int column) const {
-    // Addresses have 18 bits, and saying so keeps descriptors free of carries.
-    return (ptx::shared_address(this) & 0x3FFFF) + (column / kPanel * kRows + row) * kPanelRowBytes;
+    return ptx::shared_address(this) + (column / kPanel * kRows + row) * kPanelRowBytes;
   }
 
   AG_DEVICE uint32_t chunk_address(int row, int chunk) const {
