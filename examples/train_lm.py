@@ -1,19 +1,18 @@
-"""Trains a character language model on AFT-local, and samples from it.
+"""Trains a character language model on any causal mechanism, and samples from it.
 
 The defaults are those of labml's AFT experiment. The folder --out gets the checkpoint and the plot.
 
     python examples/train_lm.py my_text.txt --steps 1000
     python examples/train_lm.py my_text.txt --steps 2000 --resume --prompt "It is "
+    python examples/train_lm.py my_text.txt --attention landmark --positions rotary
 """
 
 import argparse
 import hashlib
-import math
 import statistics
 import sys
 import time
-from dataclasses import asdict, dataclass, fields
-from importlib import import_module
+from dataclasses import asdict, fields
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -22,111 +21,18 @@ import torch
 from matplotlib.figure import Figure
 from rich.progress import Progress
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
 
-from AttentionGrid import AFTLocal, AFTState
-
-
-@dataclass(frozen=True)
-class Config:
-    """What a resumed run must share with its checkpoint."""
-
-    seq_len: int = 256
-    batch_size: int = 32
-    layers: int = 6
-    d_model: int = 128
-    d_ff: int = 256
-    window: int = 32
-    dropout: float = 0.1
-    warmup: int = 2000
-    seed: int = 0
+from AttentionGrid import AutoregressiveWrapper
+from language_model import CHOICES, Config, build_model, train_step, use_labml, validate
 
 
-class Block(nn.Module):
-    def __init__(self, config: Config) -> None:
-        super().__init__()
-        self.attention_norm = nn.LayerNorm(config.d_model)
-        self.attention: nn.Module = AFTLocal(config.d_model, config.seq_len, config.window)
-        self.feed_forward = nn.Sequential(
-            nn.LayerNorm(config.d_model),
-            nn.Linear(config.d_model, config.d_ff),
-            nn.ReLU(),
-            nn.Dropout(config.dropout),
-            nn.Linear(config.d_ff, config.d_model),
-        )
-        self.dropout = nn.Dropout(config.dropout)
-
-    def forward(self, x: Tensor, **options: Any) -> Tensor:
-        z = self.attention_norm(x)
-        x = x + self.dropout(self.attention(query=z, key=z, value=z, **options))
-        return x + self.dropout(self.feed_forward(x))
-
-
-class Model(nn.Module):
-    """Characters [T, B] to logits [T, B, vocabulary]."""
-
-    positions: Tensor
-    mask: Tensor
-
-    def __init__(self, config: Config, vocabulary: int) -> None:
-        super().__init__()
-        self.embedding = nn.Embedding(vocabulary, config.d_model)
-        self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
-        self.head = nn.Sequential(
-            nn.LayerNorm(config.d_model), nn.Linear(config.d_model, vocabulary)
-        )
-        rates = 10000 ** -(torch.arange(0, config.d_model, 2) / config.d_model)
-        angles = torch.arange(config.seq_len)[:, None] * rates
-        waves = torch.stack([angles.sin(), angles.cos()], 2).flatten(1)
-        self.register_buffer("positions", waves[:, None, : config.d_model], persistent=False)
-        causal = torch.ones(config.seq_len, config.seq_len, dtype=torch.bool).tril()
-        self.register_buffer("mask", causal[..., None], persistent=False)
-
-    def forward(self, ids: Tensor, caches: list[AFTState] | None = None) -> Tensor:
-        first, length = len(caches[0]) if caches else 0, len(ids)
-        mask = self.mask if length == len(self.mask) else self.mask[:length, :length]
-        x = self.embedding(ids) * self.embedding.embedding_dim**0.5
-        x = x + self.positions[first : first + length]
-        for i, block in enumerate(self.blocks):
-            x = block(x, mask=mask, cache=caches[i]) if caches else block(x, mask=mask)
-        return self.head(x)
-
-    def loss(self, windows: Tensor) -> Tensor:
-        """Nats per character, over windows [T + 1, B]."""
-        windows = windows.to(self.mask.device)
-        return cross_entropy(self(windows[:-1]).flatten(0, 1), windows[1:].flatten())
-
-
-def use_labml(model: Model, config: Config) -> None:
-    """Puts the labml-nn package's layer in place of ours, with the same first weights."""
-    labml = import_module("labml_nn.transformers.aft")
-    for block in model.blocks:
-        with torch.random.fork_rng([]):
-            layer = labml.AFTLocal(config.d_model, config.seq_len, config.window)
-        layer.load_state_dict(block.get_submodule("attention").state_dict(), strict=False)
-        block.add_module("attention", layer)
-
-
-@torch.no_grad()
-def validate(model: Model, text: Tensor, config: Config) -> float:
-    """Bits per character over the whole of `text`."""
-    model.eval()
-    windows = text.unfold(0, config.seq_len + 1, config.seq_len)
-    nats = sum(model.loss(x.T).item() * len(x) for x in windows.split(config.batch_size))
-    return nats / len(windows) / math.log(2)
-
-
-@torch.no_grad()
-def sample(model: Model, ids: list[int], count: int, config: Config) -> list[int]:
-    """Decodes from states of constant size, and past seq_len starts over from the last half."""
-    model.eval()
-    ids, caches = list(ids), list[AFTState]()
-    for _ in range(count):
-        unseen = ids[-1:]
-        if not caches or len(caches[0]) == config.seq_len:
-            caches, unseen = [AFTState() for _ in model.blocks], ids[-config.seq_len // 2 :]
-        logits = model(torch.tensor(unseen, device=model.mask.device)[:, None], caches)
-        ids.append(int(logits[-1, 0].softmax(0).multinomial(1)))
+def sample(model: AutoregressiveWrapper, ids: Tensor, count: int) -> Tensor:
+    """Decodes from a cache, and past seq_len starts over from the last half."""
+    total = len(ids) + count
+    while len(ids) < total:
+        prompt = ids[-model.max_seq_len // 2 :]
+        room = min(model.max_seq_len + 1 - len(prompt), total - len(ids))
+        ids = torch.cat([ids, model.generate(prompt, room)])
     return ids
 
 
@@ -144,7 +50,7 @@ def save(checkpoint: dict[str, Any], folder: Path) -> None:
     figure.savefig(folder / "loss.png")
 
 
-def train(model: Model, ids: Tensor, config: Config, run: dict[str, Any], args: Any) -> None:
+def train(model: nn.Module, ids: Tensor, config: Config, run: dict[str, Any], args: Any) -> None:
     """Takes `run`, a checkpoint or the start of one, to args.steps."""
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
     if run["train"]:
@@ -157,16 +63,7 @@ def train(model: Model, ids: Tensor, config: Config, run: dict[str, Any], args: 
         bar = progress.add_task("training", total=args.steps, completed=len(run["train"]))
         for step in range(len(run["train"]) + 1, args.steps + 1):
             start = time.perf_counter()
-            # A seed for each step makes a resumed run repeat an unbroken one.
-            torch.manual_seed(config.seed * 1_000_003 + step)
-            rate = config.d_model**-0.5 * min(step**-0.5, step * config.warmup**-1.5)
-            optimizer.param_groups[0]["lr"] = rate
-            loss = model.train().loss(windows[torch.randint(len(windows), (config.batch_size,))].T)
-            optimizer.zero_grad()
-            loss.backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            run["train"].append(loss.item() / math.log(2))
+            run["train"].append(train_step(model, optimizer, windows, step, config))
             seconds.append(time.perf_counter() - start)
             progress.update(bar, advance=1, description=f"{run['train'][-1]:.3f} bits")
             if step % args.every == 0 or step == args.steps:
@@ -194,17 +91,20 @@ def parse_arguments() -> argparse.Namespace:
     add("text", nargs="?", type=Path, help="a UTF-8 file (default: Python's own help topics)")
     add("--steps", type=positive, default=1000, help="in all, with those of a resumed run")
     add("--every", type=positive, default=100, help="steps between validations and checkpoints")
-    add("--out", type=Path, default=Path("runs/aft"), help="default: %(default)s")
+    add("--out", type=Path, help="default: runs/ATTENTION")
     add("--resume", action="store_true", help="continue from the checkpoint in --out")
     add("--prompt", help="the start of the sample (default: the start of the text)")
     add("--sample", type=int, default=300, help="how many characters to add to the prompt")
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     add("--labml", action="store_true", help="train on labml-nn's layer, to compare; no sample")
     for field in fields(Config):
-        kind = {"dropout": float, "seed": int}.get(field.name, positive)
+        choices = CHOICES.get(field.name)
+        kind = str if choices else {"dropout": float, "seed": int}.get(field.name, positive)
         flag = f"--{field.name.replace('_', '-')}"
-        add(flag, type=kind, default=field.default, help="default: %(default)s")
-    return parser.parse_args()
+        add(flag, type=kind, choices=choices, default=field.default, help="default: %(default)s")
+    args = parser.parse_args()
+    args.out = args.out or Path("runs", args.attention)
+    return args
 
 
 def open_run(args: argparse.Namespace, identity: dict[str, Any]) -> dict[str, Any]:
@@ -233,19 +133,19 @@ def main() -> None:
         if unknown := set(prompt) - set(alphabet):
             raise ValueError(f"the prompt has characters that the text lacks: {sorted(unknown)}")
         torch.manual_seed(config.seed)
-        model = Model(config, len(alphabet))
+        model = build_model(config, len(alphabet))
         if args.labml:
             use_labml(model, config)
         digest = hashlib.sha256(text.encode()).hexdigest()[:16]
         run = open_run(args, asdict(config) | {"text": digest, "labml": args.labml})
-    except (ImportError, OSError, ValueError) as error:
+    except (ImportError, NotImplementedError, OSError, ValueError) as error:
         sys.exit(f"train_lm: {error}")
 
     codes = {character: code for code, character in enumerate(alphabet)}
-    train(model.to(args.device), torch.tensor([codes[x] for x in text]), config, run, args)
+    ids, start = (torch.tensor([codes[x] for x in y], device=args.device) for y in (text, prompt))
+    train(model.to(args.device), ids, config, run, args)
     if not args.labml:
-        ids = sample(model, [codes[x] for x in prompt], args.sample, config)
-        print("".join(alphabet[code] for code in ids))
+        print("".join(alphabet[code] for code in sample(model, start, args.sample).tolist()))
 
 
 if __name__ == "__main__":

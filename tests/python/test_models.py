@@ -287,6 +287,14 @@ def test_a_refused_step_leaves_the_cache_and_beams_can_be_chosen(device):
     assert_same(net(ids[:, :4], cache=cache), net(ids[:, :4]))
 
 
+def test_indices_past_a_table_are_named():
+    net, ids = transformer(ag.Encoder), torch.tensor([[1, 7]])
+    with pytest.raises(IndexError, match="ids has values from 1 to 7; expected 0 to 4"):
+        net(ids)
+    with pytest.raises(IndexError, match="positions has values from 2 to 14; expected 0 to 11"):
+        net(ids % 5, positions=2 * ids)
+
+
 def test_compiles_to_one_graph_and_trains_under_autocast(device):
     mixed = [FACTORIES[name] for name in ("memory", "aft-local")]
     model = ag.AutoregressiveWrapper(transformer(ag.Decoder, mixed, 2)).to(device)

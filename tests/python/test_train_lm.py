@@ -12,6 +12,7 @@ SMALL = "--seq-len 16 --layers 1 --d-model 16 --d-ff 16 --window 3 --warmup 100 
 @pytest.fixture
 def train(tmp_path, monkeypatch, device):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(SCRIPT.parent)
     Path("text").write_text("the cat sat on the mat. " * 40)
 
     def run(options):
@@ -35,12 +36,43 @@ def test_a_resumed_run_learns_what_an_unbroken_one_does(train, capsys):
 
 def test_a_checkpoint_is_never_overwritten_by_another_run(train):
     train("--steps 1")
-    saved = Path("runs/aft/checkpoint.pt").read_bytes()
+    saved = Path("runs/aft-local/checkpoint.pt").read_bytes()
     for options, message in [
         ("--steps 2", "exists; continue it with --resume"),
         ("--steps 2 --resume --window 4", "has window=3, but this run has 4"),
         ("--steps 2 --resume --prompt dog", r"the text lacks: \['d', 'g'\]"),
+        ("--attention aft-full --positions rotary", "cannot use a rotary embedding"),
+        ("--attention local --labml", "expected aft-local with --labml"),
     ]:
         with pytest.raises(SystemExit, match=message):
             train(options)
-    assert Path("runs/aft/checkpoint.pt").read_bytes() == saved
+    assert Path("runs/aft-local/checkpoint.pt").read_bytes() == saved
+
+
+def test_every_mechanism_learns_and_samples(train, device):
+    from language_model import CHOICES, Config, build_model, train_step
+
+    ids = torch.arange(200, device=device) % 7
+    for name in CHOICES["attention"]:
+        config = Config(name, "learned", 16, 4, 1, 16, 16, window=3, dropout=0, warmup=30)
+        model = build_model(config, 7).to(device)
+        optimizer = torch.optim.Adam(model.parameters(), fused=True)
+        bits = [train_step(model, optimizer, ids.unfold(0, 17, 1), i, config) for i in range(1, 31)]
+        assert bits[-1] < 0.1, name
+        assert torch.equal(model.generate(ids[:5], 11, temperature=0), ids[5:16]), name
+    train("--steps 1 --attention global --positions rotary")
+    assert Path("runs/global/checkpoint.pt").exists()
+
+
+def test_the_comparison_prints_a_row_for_each_mechanism(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(SCRIPT.parent)
+    Path("text").write_text("abcd" * 700)
+    options = "text --attention aft-simple --steps 20 --long 512"
+    monkeypatch.setattr(sys, "argv", ["compare_attention.py", *options.split()])
+    runpy.run_module("compare_attention", run_name="__main__")
+    _, _, row = capsys.readouterr().out.splitlines()
+    name, bits, _, _, mebibytes = row.strip("| ").split(" | ")
+    assert name == "`aft-simple`"
+    assert float(bits) < 1
+    assert 2 <= int(mebibytes) <= 20

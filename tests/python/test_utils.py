@@ -92,6 +92,14 @@ def test_any_module_loads_into_one_like_it(path):
     assert other(IDS) == before
 
 
+def test_a_file_gets_the_usual_permissions_and_keeps_its_own(path):
+    path.with_name("other").touch()
+    assert path.stat().st_mode == path.with_name("other").stat().st_mode
+    path.chmod(0o640)
+    save_model(language_model(), path)
+    assert path.stat().st_mode & 0o777 == 0o640
+
+
 def test_a_failed_write_leaves_the_earlier_file(path, monkeypatch):
     def fill_the_disk(tensors, partial, metadata):
         partial.write_bytes(b"half")

@@ -70,7 +70,7 @@ class AutoregressiveWrapper(Recorded):
         if mask is not None:
             targets = targets.where(mask[:, 1:] & mask[:, :-1], self.ignore_index)
         inputs = ids.where(ids != self.ignore_index, self.pad_value)
-        if all(name in _ABOUT_THE_CONTEXT for name in options):
+        if all(x is None or name in _ABOUT_THE_CONTEXT for name, x in options.items()):
             shorter = None if mask is None else mask[:, :-1]
             hidden = self.net.hidden_states(inputs[:, :-1], shorter, **options)
         else:
@@ -147,8 +147,8 @@ class AutoregressiveWrapper(Recorded):
             raise ValueError("generate: a prompt has no token; expected at least one in each")
         if mask is None:
             return prompt.long(), None
-        mask, order = mask.sort(dim=1, stable=True)
-        return prompt.long().gather(1, order), mask
+        order = mask.byte().argsort(dim=1, stable=True)
+        return prompt.long().gather(1, order), mask.gather(1, order)
 
     def _logits(
         self,

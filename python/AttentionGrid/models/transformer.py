@@ -23,6 +23,16 @@ def check_ids(owner: object, name: str, ids: Tensor, mask: Tensor | None) -> Non
     check_flags(owner, "mask", mask, ids.shape[0], ids.shape[1])
 
 
+def _look_up(table: nn.Embedding, name: str, indices: Tensor) -> Tensor:
+    try:
+        return table(indices)
+    except IndexError:
+        raise IndexError(
+            f"TransformerWrapper: {name} has values from {indices.min()} to {indices.max()}; "
+            f"expected 0 to {table.num_embeddings - 1}"
+        ) from None
+
+
 def sinusoids(positions: Tensor, dim: int) -> Tensor:
     """Channels 2p and 2p + 1 are the sine and cosine of position / 10000^(2p / dim)."""
     channels = torch.arange(0, dim, 2, dtype=torch.float64, device=positions.device)
@@ -106,13 +116,15 @@ class TransformerWrapper(AbstractTransformer):
         if cache is not None:
             cache.check_room(*ids.shape)
             options["cache"] = cache.parts[0]
-        x = self.token_emb(ids if mask is None else ids.where(mask, 0))
+        x = _look_up(self.token_emb, "ids", ids if mask is None else ids.where(mask, 0))
         if self.emb_scale != 1:
             x = x * self.emb_scale
-        if self.pos_emb is not None or self.sinusoidal:
+        if self.pos_emb is not None or self.sinusoidal or positions is not None:
             positions = self._positions(ids, mask, positions, cache)
-            table = self.pos_emb
-            x = x + (sinusoids(positions, x.shape[2]).to(x) if table is None else table(positions))
+            if self.pos_emb is not None:
+                x = x + _look_up(self.pos_emb, "positions", positions)
+            elif self.sinusoidal:
+                x = x + sinusoids(positions, x.shape[2]).to(x)
         x = self.attn_layers(self.emb_dropout(x), mask=mask, **options)
         if cache is not None:
             cache.advance(ids.shape[0], ids.shape[1], mask)

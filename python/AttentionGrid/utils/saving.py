@@ -55,7 +55,11 @@ def save_model(model: nn.Module, path: str | os.PathLike[str]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
+        # safetensors would leave the file readable by its owner alone.
+        partial.touch()
+        mode = (path if path.exists() else partial).stat().st_mode
         save_file(tensors, partial, metadata)
+        partial.chmod(mode)
         with partial.open("rb") as file:
             os.fsync(file.fileno())
         partial.replace(path)
