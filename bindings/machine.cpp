@@ -5,14 +5,14 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <numeric>
 #include <stdexcept>
 
 #include "module.h"
+#include "torch.h"
 
 namespace attention_grid::python {
 namespace {
-
-namespace nb = nanobind;
 
 DType dtype_named(const std::string& name) {
   if (name == "float32") return DType::f32;
@@ -23,14 +23,38 @@ DType dtype_named(const std::string& name) {
       "probe_multiply_add: dtype must be float32, float64, bfloat16 or float16, got " + name);
 }
 
-double probe_multiply_add(const std::string& dtype, std::int64_t rounds) {
-  const nb::gil_scoped_release unlocked;
-  return probes::multiply_add(dtype_named(dtype), rounds);
+/// The sum of `probe(worker, workers)` over the threads that the ops run on.
+template <class Probe>
+double on_each_thread(const Probe& probe) {
+  struct State {
+    const Probe& probe;
+    std::vector<double> results;
+  } state{probe, {}};
+  launch({}, [&](const Context& context) {
+    const int workers = context.executor->concurrency();
+    state.results.resize(workers);
+    const auto task = [](void* shared, int worker) {
+      auto& [run, results] = *static_cast<State*>(shared);
+      results[worker] = run(worker, static_cast<std::int64_t>(results.size()));
+    };
+    context.executor->run(workers, task, &state);
+  });
+  return std::accumulate(state.results.begin(), state.results.end(), 0.0);
 }
 
-float probe_read(const nb::ndarray<const float, nb::c_contig, nb::device::cpu>& data) {
-  const nb::gil_scoped_release unlocked;
-  return probes::read(data.data(), static_cast<std::int64_t>(data.size()));
+double probe_multiply_add(const std::string& name, std::int64_t rounds) {
+  const DType dtype = dtype_named(name);
+  current_isa();  // Throws here, and not in a worker, if the environment names a wrong one.
+  return on_each_thread([=](int, std::int64_t) { return probes::multiply_add(dtype, rounds); });
+}
+
+double probe_read(const nb::ndarray<const float, nb::c_contig, nb::device::cpu>& data) {
+  const auto size = static_cast<std::int64_t>(data.size());
+  current_isa();
+  return on_each_thread([&](int worker, std::int64_t workers) {
+    const std::int64_t begin = size * worker / workers;
+    return probes::read(data.data() + begin, size * (worker + 1) / workers - begin);
+  });
 }
 
 }  // namespace

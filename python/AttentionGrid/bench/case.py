@@ -42,7 +42,6 @@ class Limit:
 
     call: Call
     work: float
-    own_threads: bool = False
 
 
 @dataclass(frozen=True)

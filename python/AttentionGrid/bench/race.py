@@ -41,7 +41,6 @@ def race(trial: Trial, pace: Pace, settings: Settings) -> Measurement:
     for call in limits.values():
         call()
     own_threads = [peer.name for peer in trial.peers if peer.own_threads]
-    own_threads += [name for name, limit in trial.limits.items() if limit.own_threads]
     samples = time_in_turn({**limits, "ours": trial.ours, **peers}, pace, own_threads)
 
     ours = samples["ours"]
