@@ -49,13 +49,16 @@ class Worker {
     }
   }
 
-  void run(int64_t task) {
+  /// Does the task's panels from `first` on, `most` at most.
+  void run(int64_t task, int first, int most) {
     [[maybe_unused]] const FlushToZero flush;
     const Schedule& s = schedule_;
     const int64_t piece = task % s.pieces;
     const Stack stack = s.stacks[task / s.pieces / s.runs];
     // Late queries see the most keys under a causal rule, so they go first.
-    const int count = assign(stack, s.runs - 1 - task / s.pieces % s.runs);
+    const int count =
+        assign(stack, (s.runs - 1 - task / s.pieces % s.runs) * s.panels + first, most);
+    if (count == 0) return;
     Reach reach = {};
     for (int i = 0; i < count; ++i) reach.include(panels_[i].reach);
     if (reach.empty() && s.pieces == 1) {
@@ -94,7 +97,7 @@ class Worker {
   void merge(int64_t stack) {
     [[maybe_unused]] const FlushToZero flush;
     const Schedule& s = schedule_;
-    const int count = assign(s.stacks[stack], 0);
+    const int count = assign(s.stacks[stack], 0, s.panels);
     const int64_t first = stack * s.pieces;
     for (int i = 0; i < count; ++i) {
       Softmax& total = s.partial_softmax[first * s.panels + i];
@@ -114,9 +117,8 @@ class Worker {
   }
 
  private:
-  int assign(const Stack& stack, int64_t run) {
-    const int count =
-        assign_panels(problem_, stack, run * schedule_.panels * kPanel, schedule_.panels, panels_);
+  int assign(const Stack& stack, int64_t first_panel, int most) {
+    const int count = assign_panels(problem_, stack, first_panel * kPanel, most, panels_);
     for (int i = 0; i < count; ++i) softmax_[i].reset();
     return count;
   }
@@ -143,7 +145,7 @@ void run(const Problem& problem, Call& call, const Stacks& stacks, double cost,
   // A query's result does not depend on the size of its task, which may thus suit the threads.
   s.runs = ceil_div<int64_t>(panels, kTaskPanels);
   if (s.pieces == 1 && workers > 1) {
-    s.runs = greater(s.runs, ceil_div(int64_t{4} * workers, stacks.count));
+    s.runs = greater(s.runs, ceil_div(int64_t{2} * workers, stacks.count));
   }
   s.panels = static_cast<int>(ceil_div(panels, s.runs));
   s.runs = ceil_div<int64_t>(panels, s.panels);
@@ -155,7 +157,15 @@ void run(const Problem& problem, Call& call, const Stacks& stacks, double cost,
     s.partial_values = {call.allocate<Real>(tasks * stacks.members * stride), stride};
   }
   auto* team = make_workers<Worker<Kernel>>(call, workers, problem, s);
-  call.for_each(workers, tasks, [team](int worker, int64_t task) { team[worker].run(task); });
+  // The last tasks are cut into slices, so that the workers finish together.
+  const int64_t whole = s.pieces == 1 && workers > 1 ? greater<int64_t>(tasks - workers, 0) : tasks;
+  const int slice = greater(ceil_div(s.panels, 6), lesser(64 / kPanel, s.panels));
+  const int slices = ceil_div(s.panels, slice);
+  call.for_each(workers, whole + (tasks - whole) * slices, [=](int worker, int64_t index) {
+    if (index < whole) return team[worker].run(index, 0, s.panels);
+    const int first = (slices - 1 - static_cast<int>((index - whole) % slices)) * slice;
+    team[worker].run(whole + (index - whole) / slices, first, lesser(slice, s.panels - first));
+  });
   if (s.pieces > 1) {
     const double sums = static_cast<double>(tasks * stacks.members) * problem.value_width;
     call.for_each(lesser(workers, call.workers_for(stacks.count, sums)), stacks.count,
