@@ -8,6 +8,8 @@
 // So the backward pass is a forward pass with the logits -top and the two values x and y.
 #pragma once
 
+#include <cmath>
+
 #include "aft/problem.h"
 
 namespace attention_grid {
@@ -76,7 +78,7 @@ AG_INLINE void aft_decode_lanes(const AftProblem& p, const AftStates& states, in
   using T = typename Lanes::Value;
   const T one = T{} + 1;
   const T lowest = one * Lanes::kLowest;
-  const T hidden = lowest + lowest;
+  const T hidden = T{} - static_cast<Number>(INFINITY);
   const int32_t kept = p.origin;
   const int32_t keys = AftStates::kSumRows;
   const int32_t values = keys + kept;
