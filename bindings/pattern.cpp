@@ -20,7 +20,7 @@ constexpr std::pair<const char*, Pattern::Kind> kKinds[] = {
     {"buckets", Pattern::Kind::buckets},     {"keep", Pattern::Kind::keep},
     {"dilated", Pattern::Kind::dilated},     {"branches", Pattern::Kind::branches},
     {"blocks", Pattern::Kind::blocks},       {"mask", Pattern::Kind::mask},
-    {"packed", Pattern::Kind::packed},
+    {"packed", Pattern::Kind::packed},       {"ragged", Pattern::Kind::ragged},
 };
 
 void dense(const nb::tuple& tensor_items, const nb::tuple& option_items, const nb::tuple& results) {

@@ -31,6 +31,7 @@ class Pattern {
     blocks,         ///< Numbers: block_size. Views: layout.
     mask,           ///< Views: mask.
     packed,         ///< Views: offsets.
+    ragged,         ///< Numbers: left, right. Views: q_offsets, k_offsets.
   };
 
   struct Node {
@@ -89,6 +90,12 @@ Pattern documents(const View& ids);
 
 /// offsets[b, s] <= i, j < offsets[b, s + 1] for some s; offsets [B, S + 1] never fall.
 Pattern packed(const View& offsets);
+
+/// For some s, q_offsets[b, s] <= r < q_offsets[b, s + 1], j lies likewise between k_offsets, and
+/// p - left <= j <= p + right. The last query of each sequence sits at its last key: p = r +
+/// k_offsets[b, s + 1] - q_offsets[b, s + 1]. Both offsets are [B, S + 1] and never fall.
+Pattern ragged(const View& q_offsets, const View& k_offsets, std::int64_t left = INT64_MAX,
+               std::int64_t right = INT64_MAX);
 
 /// is_global[b, i] or is_global[b, j], for is_global [B, Nk].
 Pattern global_tokens(const View& is_global);

@@ -18,7 +18,7 @@ void require_positive(const char* rule, const char* argument, int64_t value) {
 }
 
 void check_numbers(const Pattern::Node& node) {
-  if (node.kind > Kind::packed) {
+  if (node.kind > Kind::ragged) {
     throw std::invalid_argument("Pattern: a node's kind must be one of Pattern::Kind, got " +
                                 std::to_string(static_cast<int>(node.kind)));
   }
@@ -93,6 +93,10 @@ Pattern global_tokens(const View& is_global) { return rule(Kind::global_tokens, 
 Pattern buckets(const View& q_ids, const View& k_ids) { return rule(Kind::buckets, q_ids, k_ids); }
 Pattern keep(const View& q_keep, const View& k_keep) { return rule(Kind::keep, q_keep, k_keep); }
 Pattern from_mask(const View& mask) { return rule(Kind::mask, mask); }
+
+Pattern ragged(const View& q_offsets, const View& k_offsets, int64_t left, int64_t right) {
+  return rule(Kind::ragged, q_offsets, k_offsets, left, right);
+}
 
 Pattern blocks(const View& layout, int64_t block_size) {
   return rule(Kind::blocks, layout, {}, block_size);

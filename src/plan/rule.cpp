@@ -39,6 +39,8 @@ class RuleReader {
         return per_head(Rule::Kind::keep, "q_keep of keep", "k_keep of keep", kBoolean);
       case Kind::packed:
         return packed();
+      case Kind::ragged:
+        return ragged();
       case Kind::blocks:
         return blocks();
       default:
@@ -84,23 +86,43 @@ class RuleReader {
                 check_.broadcast(k_name, node_.views[1], dtypes, {batch_, heads_, keys}, 1));
   }
 
-  Rule packed() const {
-    constexpr const char* kName = "the offsets of packed";
-    const View& view = node_.views[0];
-    Rule rule = make(Rule::Kind::packed,
-                     check_.broadcast(kName, view, kIntegers, {batch_, Axis::column("S+1")}, 1));
-    rule.numbers[0] =
-        check_.within("the number of offsets of packed", view.shape[view.rank - 1], 1, kMaxLength);
-    for (int64_t b = 0; b < checkable(rule.first); ++b) {
-      for (int64_t index = 0, last = 0; index < rule.numbers[0]; ++index) {
-        const int64_t offset = rule.first.integer(b, 0, 0, index);
-        if (offset < last || offset > keys_) {
-          check_.fail(kName, "never fall and stay between 0 and Nk=" + std::to_string(keys_),
+  // Sets the rule's `offset_count`, or holds the view to it if it is set.
+  Strided offsets(const char* name, const View& view, const char* axis, int64_t tokens,
+                  Rule& rule) const {
+    const Axis entries =
+        Axis::column("S+1", rule.offset_count > 0 ? rule.offset_count : Axis::kAny);
+    const Strided result = check_.broadcast(name, view, kIntegers, {batch_, entries}, 1);
+    const int64_t count = view.shape[view.rank - 1];
+    if (count < 1 || count > kMaxLength) {
+      check_.fail(name, "have between 1 and " + std::to_string(kMaxLength) + " entries",
+                  std::to_string(count));
+    }
+    rule.offset_count = static_cast<int32_t>(count);
+    for (int64_t b = 0; b < checkable(result); ++b) {
+      for (int64_t index = 0, last = 0; index < count; ++index) {
+        const int64_t offset = result.integer(b, 0, 0, index);
+        if (offset < last || offset > tokens) {
+          check_.fail(name,
+                      std::string("never fall and stay between 0 and ") + axis + "=" +
+                          std::to_string(tokens),
                       std::to_string(offset) + " at index " + std::to_string(index));
         }
         last = offset;
       }
     }
+    return result;
+  }
+
+  Rule packed() const {
+    Rule rule = make(Rule::Kind::packed, {});
+    rule.first = offsets("the offsets of packed", node_.views[0], "Nk", keys_, rule);
+    return rule;
+  }
+
+  Rule ragged() const {
+    Rule rule = make(Rule::Kind::ragged, {});
+    rule.first = offsets("q_offsets of ragged", node_.views[0], "Nq", scores_.extents.rows, rule);
+    rule.second = offsets("k_offsets of ragged", node_.views[1], "Nk", keys_, rule);
     return rule;
   }
 

@@ -20,7 +20,8 @@ struct Rule {
   enum class Kind : uint8_t {
     band,       ///< Numbers: left, right.
     prefix,     ///< Numbers: length. Or first: lengths.
-    packed,     ///< Numbers: how many offsets. First: offsets.
+    ragged,     ///< Numbers: left, right. First: offsets of query rows. Second: of keys.
+    packed,     ///< First: offsets.
     dilated,    ///< Numbers: segment size, rate. First: origins, optional.
     keep,       ///< First: flags of query rows. Second: flags of keys. Either is optional.
     buckets,    ///< First: ids of query rows. Second: ids of keys.
@@ -35,6 +36,7 @@ struct Rule {
   int32_t numbers[2] = {};
   Strided first;
   Strided second;
+  int32_t offset_count = 0;
 
   /// Whether range() says everything.
   AG_INLINE bool is_interval() const { return kind <= Kind::packed; }
@@ -49,6 +51,8 @@ struct Rule {
         return {query.position - numbers[0], query.position + numbers[1] + 1};
       case Kind::prefix:
         return {0, prefix_length(query.b)};
+      case Kind::ragged:
+        return ragged_range(query);
       case Kind::packed:
         return packed_range(query);
       case Kind::dilated:
@@ -120,10 +124,25 @@ struct Rule {
 
   AG_INLINE Span packed_range(const Query& query) const {
     const int32_t passed = first_where(
-        {0, numbers[0]}, [&](int32_t index) { return key_row(query.b, index) > query.position; });
+        {0, offset_count}, [&](int32_t index) { return key_row(query.b, index) > query.position; });
     if (passed == 0) return {};
-    if (passed == numbers[0]) return {keys, keys};
+    if (passed == offset_count) return {keys, keys};
     return {key_row(query.b, passed - 1), key_row(query.b, passed)};
+  }
+
+  AG_INLINE Span ragged_range(const Query& query) const {
+    const auto offset = [&](const Strided& offsets, int32_t index, int32_t most) {
+      return static_cast<int32_t>(clamped<int64_t>(offsets.integer(query.b, 0, 0, index), 0, most));
+    };
+    const int32_t passed = first_where({0, offset_count}, [&](int32_t index) {
+      return offset(first, index, kMaxLength) > query.row;
+    });
+    if (passed == 0) return {};
+    if (passed == offset_count) return {keys, keys};
+    const Span own{offset(second, passed - 1, keys), offset(second, passed, keys)};
+    const int32_t at = own.end - (offset(first, passed, kMaxLength) - query.row);
+    return {clamped(at - numbers[0], own.begin, own.end),
+            clamped(at + numbers[1] + 1, own.begin, own.end)};
   }
 
   AG_INLINE int32_t origin(int64_t b) const { return first ? key_row(b, 0) : 0; }

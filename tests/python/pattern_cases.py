@@ -67,6 +67,17 @@ class Grid:
         inside = (starts <= self.i) & (self.i < ends) & (starts <= self.j) & (self.j < ends)
         return patterns.packed(offsets.to(self.device)), inside.any(0)
 
+    def ragged(self):
+        count, left, right = self.number(2, 6), self.number(0, self.nk), self.number(0, 9)
+        nq = self.i.numel()
+        q, k = (torch.randint(0, n + 1, (count, 1, 1)).sort(0).values for n in (nq, self.nk))
+        row = torch.arange(nq)[:, None]
+        distance = self.j - (row + k[1:] - q[1:])
+        inside = (q[:-1] <= row) & (row < q[1:]) & (k[:-1] <= self.j) & (self.j < k[1:])
+        inside &= (-left <= distance) & (distance <= right)
+        q, k = (x.flatten().to(self.device) for x in (q, k))
+        return patterns.ragged(q, k, left, right), inside.any(0)
+
     def global_tokens(self):
         chosen = self.flags(self.nk, rates=(0.02, 0.1, 0.5))
         either = (self.at_queries(chosen) & (self.i >= 0)) | chosen[:, None, None]
@@ -121,7 +132,7 @@ class Grid:
 
 RULES = (
     *("causal", "window", "prefix", "padding", "documents", "packed", "global_tokens"),
-    *("buckets", "keep", "dilated", "blocks", "from_mask"),
+    *("buckets", "keep", "dilated", "blocks", "from_mask", "ragged"),
 )
 _unbranched = st.recursive(
     st.sampled_from(RULES), lambda x: st.tuples(x, st.sampled_from("&|"), x), max_leaves=4

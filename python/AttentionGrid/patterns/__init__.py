@@ -18,6 +18,7 @@ from .rules import (
     packed,
     padding,
     prefix,
+    ragged,
     window,
 )
 
@@ -35,5 +36,6 @@ __all__ = [
     "packed",
     "padding",
     "prefix",
+    "ragged",
     "window",
 ]

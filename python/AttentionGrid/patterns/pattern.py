@@ -42,9 +42,9 @@ class Pattern:
             if kind in _SIGNS:
                 stack[-2:] = [f"({stack[-2]} {_SIGNS[kind]} {stack[-1]})"]
                 continue
-            used = {"window": 2, "dilated": 2, "blocks": 1, "prefix": 1 - count}.get(kind, 0)
+            used = {"window": 2, "ragged": 2, "dilated": 2, "blocks": 1, "prefix": 1 - count}
             shapes = [list(next(tensors).shape) for _ in range(count)]
-            stack.append(f"{kind}({', '.join(map(str, shapes + numbers[:used]))})")
+            stack.append(f"{kind}({', '.join(map(str, shapes + numbers[: used.get(kind, 0)]))})")
         return " ".join(stack)
 
     def to_dense(

@@ -56,6 +56,22 @@ def packed(offsets: Tensor) -> Pattern:
     return rule("packed", _integers("packed: offsets", offsets, 2))
 
 
+def ragged(
+    q_offsets: Tensor, k_offsets: Tensor, left: int | None = None, right: int | None = None
+) -> Pattern:
+    """Packed sequences whose queries and keys each have their own rising offsets [B, S + 1].
+
+    The last query of a sequence sits at its last key. Each query sees the keys of its sequence from
+    `left` before it to `right` after it; None is no bound, and `right=0` is causal.
+    """
+    return rule(
+        "ragged",
+        _integers("ragged: q_offsets", q_offsets, 2),
+        _integers("ragged: k_offsets", k_offsets, 2),
+        numbers=(2**31 if left is None else left, 2**31 if right is None else right),
+    )
+
+
 def global_tokens(is_global: Tensor) -> Pattern:
     """is_global[b, i] or is_global[b, j], for flags [B, Nk]."""
     return rule("global_tokens", _flags("global_tokens: is_global", is_global, 2))
