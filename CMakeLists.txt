@@ -33,6 +33,7 @@ add_library(attention_grid STATIC
   src/landmark/landmark.cpp
   src/landmark/retrieval.cpp
   src/merge/merge.cpp
+  src/paged/paged.cpp
   src/plan/inspect.cpp
   src/plan/pattern.cpp
   src/plan/planner.cpp

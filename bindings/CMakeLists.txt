@@ -13,6 +13,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   machine.cpp
   merge.cpp
   module.cpp
+  paged.cpp
   pattern.cpp
   reader.cpp
   rotary.cpp

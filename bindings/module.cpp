@@ -9,6 +9,7 @@ NB_MODULE(_native, module) {
   bind_landmark(module);
   bind_machine(module);
   bind_merge(module);
+  bind_paged(module);
   bind_pattern(module);
   bind_rotary(module);
   bind_routing(module);

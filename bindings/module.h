@@ -14,6 +14,7 @@ void bind_hierarchical(nanobind::module_& module);
 void bind_landmark(nanobind::module_& module);
 void bind_machine(nanobind::module_& module);
 void bind_merge(nanobind::module_& module);
+void bind_paged(nanobind::module_& module);
 void bind_pattern(nanobind::module_& module);
 void bind_rotary(nanobind::module_& module);
 void bind_routing(nanobind::module_& module);

@@ -8,6 +8,7 @@
 #include "attention_grid/landmark.h"
 #include "attention_grid/machine.h"
 #include "attention_grid/merge.h"
+#include "attention_grid/paged.h"
 #include "attention_grid/pattern.h"
 #include "attention_grid/rotary.h"
 #include "attention_grid/routing.h"

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from .layers.local import LocalAttention as LocalAttention
     from .layers.multihead import MultiheadAttention as MultiheadAttention
     from .layers.multihead import swap_attention as swap_attention
+    from .layers.paged import PagedKVCache as PagedKVCache
     from .layers.plain import MultiQueryAttention as MultiQueryAttention
     from .layers.plain import SelfAttention as SelfAttention
     from .layers.rotary import Rotary as Rotary
@@ -66,6 +67,7 @@ if TYPE_CHECKING:
     from .ops.landmark import FusedLandmarkAttention as FusedLandmarkAttention
     from .ops.landmark import fused_landmark_attention as fused_landmark_attention
     from .ops.merge import merge_attention as merge_attention
+    from .ops.paged import paged_attention as paged_attention
     from .ops.rotary import rotary_embedding as rotary_embedding
     from .ops.routing import soft_top_k as soft_top_k
     from .ops.sdpa import scaled_dot_product_attention as scaled_dot_product_attention
@@ -115,6 +117,7 @@ _HOMES = {
     "MultiheadAttention": "layers.multihead",
     "Pattern": "patterns",
     "ProjectedAttention": "layers.base",
+    "PagedKVCache": "layers.paged",
     "Rotary": "layers.rotary",
     "SelfAttention": "layers.plain",
     "aft": "ops.aft",
@@ -134,6 +137,7 @@ _HOMES = {
     "pad_index": "ops.tokens",
     "qk_sparse_attention": "ops.dynamic_sparse",
     "qk_sparse_attention_kernel": "ops.dynamic_sparse",
+    "paged_attention": "ops.paged",
     "rotary_embedding": "ops.rotary",
     "scaled_dot_product_attention": "ops.sdpa",
     "soft_top_k": "ops.routing",

@@ -27,6 +27,7 @@ def plain_requires_grad(tensors: _Items, required: int, /) -> bool | None:
     """Whether any tensor requires a gradient, or None unless a kernel can read them all as they
     are. Items after the first `required` may be None."""
 
+def paged_attention(tensors: _Items, options: _Items, results: _Items, /) -> None: ...
 def rotary_embedding(tensors: _Items, options: _Items, results: _Items, /) -> None: ...
 def rotary_embedding_backward(
     tensors: _Items, options: _Items, results: _Items, upstream: _Items, gradients: _Items, /

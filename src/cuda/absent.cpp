@@ -25,6 +25,7 @@ void* allocate(std::size_t /*bytes*/, Device /*device*/, void* /*stream*/) { ref
 void release(void* /*block*/, Device /*device*/, void* /*stream*/) noexcept {}
 const AftKernels& aft_kernels() { refuse(); }
 const PortableOps& portable_ops() { refuse(); }
+bool follows_key_map(const Problem& /*problem*/) { refuse(); }
 double stats_unit(const Problem& /*problem*/) { refuse(); }
 void landmark_attention(const LandmarkProblem& /*problem*/, Call& /*call*/) { refuse(); }
 void landmark_attention_backward(const LandmarkProblem& /*problem*/, const Gradients& /*gradients*/,

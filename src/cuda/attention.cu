@@ -3,10 +3,12 @@
 #include <string_view>
 
 #include "cuda/backend.h"
+#include "cuda/common/elements.h"
 #include "cuda/common/softmax.h"
 #include "cuda/hopper.h"
 #include "cuda/runtime.h"
 #include "cuda/sm80/attention.h"
+#include "cuda/sm80/operands.h"
 
 namespace attention_grid::cuda {
 namespace {
@@ -31,6 +33,13 @@ void attention_backward(const Problem& problem, const Gradients& gradients, Call
   const DeviceGuard guard(call.device());
   const bool hopper = may_use_hopper(call.device()) && sm90::supports(problem, gradients);
   (hopper ? sm90::attention_backward : sm80::attention_backward)(problem, gradients, call);
+}
+
+// Hopper's tensor maps, and the copies of unaligned rows, both end at `plan.keys`.
+bool follows_key_map(const Problem& problem) {
+  return sm80::is_decoding(problem) && sm80::kernel_dtype(problem) == problem.q.dtype &&
+         has_aligned_rows(problem.k, problem.width) &&
+         has_aligned_rows(problem.v, problem.value_width);
 }
 
 double stats_unit(const Problem& problem) { return scoring_of(problem).unit; }

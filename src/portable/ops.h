@@ -7,6 +7,7 @@
 #include "hierarchical/ops.h"
 #include "landmark/ops.h"
 #include "merge/problem.h"
+#include "paged/bodies.h"
 #include "plan/dense.h"
 #include "plan/recipe.h"
 #include "rotary/rotation.h"
@@ -22,6 +23,10 @@ class PortableOps {
   virtual void rotate(const Rotation& rotation, Call& call) const = 0;
 
   virtual void route(const Routing& routing, Call& call) const = 0;
+
+  /// Writes the rows of `copy.tokens` into the pages, or the other way.
+  virtual void copy_pages(const paged::Copy& copy, Call& call) const = 0;
+  virtual void map_pages(const paged::MapKeys& map, int64_t tables, Call& call) const = 0;
 
   virtual const hierarchical::Ops& hierarchical_ops() const = 0;
   virtual const landmark::Ops& landmark_ops() const = 0;

@@ -26,6 +26,14 @@ class PortableOpsOn final : public PortableOps {
     routing::route_on<Policy>(routing, call);
   }
 
+  void copy_pages(const paged::Copy& copy, Call& call) const override {
+    paged::copy_on<Policy>(copy, call);
+  }
+
+  void map_pages(const paged::MapKeys& map, int64_t tables, Call& call) const override {
+    paged::map_on<Policy>(map, tables, call);
+  }
+
   const hierarchical::Ops& hierarchical_ops() const override {
     static const hierarchical::OpsOn<Policy> ops;
     return ops;

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .cache import KVCache
 from .checks import check_count, check_divides, check_flags, check_probability, check_tokens
+from .paged import PagedKVCache
 from .rotary import Rotary
 
 
@@ -152,7 +153,7 @@ class ProjectedAttention(AbstractAttention):
         k: Tensor,
         v: Tensor,
         mask: Tensor | None,
-        cache: KVCache | None,
+        cache: KVCache | PagedKVCache | None,
         **marks: Tensor,
     ) -> Tensor:
         """The rest of `forward`: the cache, `attend` and `output`.
@@ -160,6 +161,8 @@ class ProjectedAttention(AbstractAttention):
         `marks` describe each token, [B, heads or 1, N, ...]. They are cached beside the keys, and
         `attend` gets them, for all keys, as keywords.
         """
+        if isinstance(cache, PagedKVCache):
+            return self.output(self.attend_paged(q, k, v, mask, cache), mask)
         key_mask = mask
         if cache is not None:
             if cache.window is not None and (self.reach is None or cache.window < self.reach):
@@ -170,6 +173,14 @@ class ProjectedAttention(AbstractAttention):
             k, v, key_mask = cache.append(k, v, mask, **marks)
             marks = {name: cache[name] for name in marks}
         return self.output(self.attend(q, k, v, key_mask, **marks), mask)
+
+    def attend_paged(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, cache: PagedKVCache
+    ) -> Tensor:
+        """`attend` for new tokens, whose earlier ones lie in `cache`."""
+        raise ValueError(
+            f"{type(self).__name__}: got a PagedKVCache; expected the cache that new_cache() gives"
+        )
 
     def split_heads(self, x: Tensor) -> Tensor:
         """[B, N, H * D] as [B, H, N, D]."""

@@ -9,6 +9,7 @@ from .. import patterns
 from ..ops.attention import attention
 from ..patterns import Pattern
 from .base import HeadOptions, ProjectedAttention
+from .paged import PagedKVCache
 
 
 def alibi_slopes(num_heads: int, device: torch.device | None = None) -> Tensor:
@@ -52,6 +53,18 @@ class SelfAttention(ProjectedAttention):
         slopes = alibi_slopes(self.num_heads, device) if self.alibi else None
         options = {"causal": self.causal, "alibi_slopes": slopes, "dropout": self.active_dropout}
         return pattern, options
+
+    def attend_paged(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, cache: PagedKVCache
+    ) -> Tensor:
+        if type(self).attend is not SelfAttention.attend:  # It is more than its pattern.
+            return super().attend_paged(q, k, v, mask, cache)
+        pattern, options = self.restrictions(self.pattern(None), None, q.device)
+        if options.pop("dropout"):
+            raise ValueError(
+                f"{type(self).__name__}: got a PagedKVCache in training; expected eval() first"
+            )
+        return cache.attend(q, k, v, mask, pattern, **options)
 
     def use_alibi(self) -> None:
         self.alibi = True

@@ -1,0 +1,108 @@
+"""Paged attention, and the cache that hands out its pages."""
+
+import pytest
+import torch
+
+import AttentionGrid as ag
+import reference
+
+
+@pytest.fixture(autouse=True)
+def inference():
+    with torch.no_grad():
+        yield
+
+
+@pytest.mark.parametrize("dtype", reference.DTYPES, ids=reference.dtype_name)
+@pytest.mark.parametrize(("nq", "page_size"), [(1, 256), (3, 7), (80, 16)])
+def test_pages_match_the_formula(backend, dtype, nq, page_size):
+    width = 4500 // page_size if nq == 1 else 200 // page_size
+    table = torch.randperm(2 * width, device=backend).view(2, width)
+    q = torch.randn(2, 4, nq, 32, dtype=dtype, device=backend)
+    pages = torch.randn(2, 2 * width, 2, page_size, 32, dtype=dtype, device=backend)
+    k, v = (x[table].transpose(1, 2).flatten(2, 3) for x in pages)
+    lengths = torch.tensor([width * page_size, 70], device=backend)
+    options = {"causal": True, "sinks": torch.randn(4, device=backend)}
+    ours, _ = ag.paged_attention(q, *pages, table, lengths, **options)
+    plain, exact = (
+        reference.attention(q.to(t), k.to(t), v.to(t), kv_lengths=lengths, **options)
+        for t in (dtype, torch.float64)
+    )
+    reference.assert_accurate("out", ours, plain, exact)
+
+
+@pytest.mark.parametrize("axis", ["B", "H", "Nq", "P", "M", "S"])
+def test_empty_sizes_give_zeros(device, axis, poisoned):
+    n = dict.fromkeys(["B", "H", "Nq", "P", "M", "S"], 2) | {axis: 0}
+    q = torch.ones(n["B"], n["H"], n["Nq"], 8, device=device)
+    pages = torch.ones(n["P"], 1, n["S"], 8, device=device)
+    table = torch.zeros(n["B"], n["M"], dtype=torch.int32, device=device)
+    out, _ = ag.paged_attention(q, pages, pages, table, None)
+    assert torch.equal(out, torch.zeros_like(q))
+
+
+def test_a_gradient_is_refused():
+    x = torch.ones(1, 1, 1, 4, requires_grad=True)
+    with torch.enable_grad(), pytest.raises(ValueError, match="no_grad"):
+        ag.paged_attention(x, x, x, None, None)
+
+
+def with_alibi(layer):
+    layer.use_alibi()
+    return layer
+
+
+LAYERS = {
+    "rotary": lambda: ag.MultiQueryAttention(32, 4, 2, causal=True, rotary=ag.Rotary()),
+    "alibi": lambda: with_alibi(ag.SelfAttention(32, 4, causal=True)),
+    "local": lambda: ag.LocalAttention(32, 4, 5, causal=True),
+    "dilated": lambda: ag.DilatedAttention(32, 4, [1, 2], [4, 6], causal=True),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_decoding_equals_one_pass(device, name):
+    layer, cache = LAYERS[name]().to(device).eval(), ag.PagedKVCache(page_size=4)
+    x, mask = torch.randn(3, 30, 32, device=device), torch.rand(3, 30, device=device) < 0.7
+    mask[2, :9], mask[:, 25:] = False, True
+    sizes = [9, 1, 15, 1, 4]
+    pieces = [
+        layer(y, mask=None if flags.all() else flags, cache=cache)
+        for y, flags in zip(x.split(sizes, 1), mask.split(sizes, 1), strict=True)
+    ]
+    for out, tokens, flags in zip(torch.cat(pieces, 1), x, mask, strict=True):
+        torch.testing.assert_close(out[flags], layer(tokens[flags][None])[0])
+    assert torch.equal(cache.lengths, mask.sum(1))
+    assert cache.pages_in_use == ((mask.sum(1) + 3) // 4).sum()
+
+
+def test_sequences_fork_leave_and_join(device):
+    layer, cache = LAYERS["rotary"]().to(device), ag.PagedKVCache(7, page_size=4)
+    x, more = torch.randn(2, 10, 32, device=device), torch.randn(4, 2, 32, device=device)
+    layer(x, cache=cache)
+    cache.select(torch.tensor([1, 1, 1]))
+    assert cache.pages_in_use == 2 + 3
+    cache.add()
+    out = layer(more, cache=cache)
+    whole = torch.cat([x[[1, 1, 1]], more[:3]], 1)
+    torch.testing.assert_close(out, torch.cat([layer(whole)[:, 10:], layer(more[3:])]))
+    assert cache.lengths.tolist() == [12, 12, 12, 2]
+
+
+def test_a_refused_step_changes_nothing(device):
+    layer, cache = LAYERS["rotary"]().to(device), ag.PagedKVCache(4, page_size=4)
+    x = torch.randn(2, 9, 32, device=device)
+    layer(x[:, :3], cache=cache)
+    with pytest.raises(ValueError, match="num_pages=4"):
+        layer(x[:, 3:], cache=cache)
+    with pytest.raises(ValueError, match="PagedKVCache: q has shape"):
+        cache.attend(*torch.ones(3, 1, 2, 3, 8, device=device))
+    with pytest.raises(ValueError, match="pages of k"):
+        cache.attend(*torch.ones(3, 2, 2, 3, 16, device=device))
+    assert (len(cache), cache.pages_in_use) == (3, 2)
+    torch.testing.assert_close(layer(x[:, 3:8], cache=cache), layer(x[:, :8])[:, 3:])
+
+
+def test_a_layer_that_is_more_than_a_pattern_refuses_pages():
+    with pytest.raises(ValueError, match="got a PagedKVCache"):
+        ag.HashAttention(32, 4, 4, causal=True)(torch.ones(1, 2, 32), cache=ag.PagedKVCache())
