@@ -1,0 +1,206 @@
+"""flash-attn's functions for sequences that lie one after another."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ... import patterns
+from ...ops.operator import _is_observed
+from ...ops.paged import paged_attention
+from .conventions import (
+    Result,
+    attend,
+    band,
+    check_axes,
+    check_deterministic,
+    check_integers,
+    logits,
+    reach,
+)
+
+_OP = "flash_attn_varlen_func"
+
+
+class _Batch:
+    """Packed sequences as the rows of a batch. Places outside a sequence repeat other tokens."""
+
+    def __init__(self, side: str, offsets: Tensor, longest: int, total: int | None) -> None:
+        self.offsets, self.longest, self.lengths = offsets, longest, offsets.diff()
+        if not offsets.is_cpu or _is_observed():
+            return
+        if offsets[0] < 0 or (self.lengths < 0).any() or offsets[-1] > (total or offsets[-1]):
+            raise ValueError(
+                f"{_OP}: cu_seqlens_{side} must never fall and stay within the tokens of {side}, "
+                f"got {offsets}"
+            )
+        if self.lengths.max() > longest:
+            raise ValueError(
+                f"{_OP}: max_seqlen_{side} must be at least {self.lengths.max()}, got {longest}"
+            )
+
+    def pad(self, x: Tensor, at_end: bool) -> Tensor:
+        """[total, ...] as [B, longest, ...], each sequence at the start or the end of its row."""
+        first = self.offsets[1:] - self.longest if at_end else self.offsets[:-1]
+        return x[
+            (first[:, None] + torch.arange(self.longest, device=x.device)).clamp(0, len(x) - 1)
+        ]
+
+    def ends(self) -> Tensor:
+        """[B, longest]: where `pad(at_end=True)` puts tokens."""
+        return torch.arange(-self.longest, 0, device=self.lengths.device) >= -self.lengths[:, None]
+
+    def unpad(self, x: Tensor, total: int, fill: float) -> Tensor:
+        """The inverse of `pad(at_end=True)`. Tokens of no sequence get `fill`."""
+        tokens, ends = torch.arange(total, device=x.device), self.offsets[1:].contiguous()
+        row = torch.searchsorted(ends, tokens, right=True).clamp(max=len(ends) - 1)
+        packed = x[row, (tokens - ends[row] + self.longest).clamp(0, self.longest - 1)]
+        inside = (self.offsets[0] <= tokens) & (tokens < ends[-1])
+        return packed.where(inside.view(-1, *[1] * (packed.ndim - 1)), fill)
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+) -> Result:
+    """`flash_attn_func` within each of B sequences, for q [total_q, H, D] and k and v
+    [total_k, Hkv, D].
+
+    Args:
+        cu_seqlens_q: [B + 1], where each sequence's queries start and the last ends.
+        cu_seqlens_k: the same for keys.
+        return_attn_probs: returns (output, log-sum-exp [H, total_q], None).
+        block_table: [B, M]; k and v are then pages [P, S, Hkv, D], and there is no gradient.
+    """
+    check_axes(_OP, "total, H, D", q=q)
+    check_axes(_OP, "total, H, D" if block_table is None else "P, S, H, D", k=k, v=v)
+    check_integers(_OP, "B + 1", cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+    if len(cu_seqlens_k) != len(cu_seqlens_q):
+        raise ValueError(
+            f"{_OP}: cu_seqlens_k must have the {len(cu_seqlens_q)} entries of cu_seqlens_q, "
+            f"got {len(cu_seqlens_k)}"
+        )
+    check_deterministic(_OP, deterministic, q)
+    if len(q) == 0 or len(k) == 0 or len(cu_seqlens_q) < 2:  # No pair is visible.
+        if block_table is not None:
+            k, v, cu_seqlens_k = k.flatten(0, 1), v.flatten(0, 1), torch.zeros_like(cu_seqlens_k)
+        alibi_slopes = block_table = None
+    options = logits(softmax_scale, softcap, alibi_slopes)
+
+    # In one packed row, ALiBi finds the right distances only where queries and keys line up.
+    if block_table is None and (
+        alibi_slopes is None
+        or (alibi_slopes.ndim == 1 and cu_seqlens_q is cu_seqlens_k and len(q) == len(k))
+    ):
+        pattern = patterns.ragged(cu_seqlens_q, cu_seqlens_k, *reach(_OP, causal, window_size))
+        out, lse = attend(
+            q[None], k[None], v[None], pattern, return_attn_probs, dropout=dropout_p, **options
+        )
+        out = out.squeeze(0).contiguous()
+        return out if lse is None else (out, lse.squeeze(0), None)
+
+    queries = _Batch("q", cu_seqlens_q, max(int(max_seqlen_q), 1), len(q))
+    keys = _Batch("k", cu_seqlens_k, int(max_seqlen_k), len(k) if block_table is None else None)
+    pattern = band(_OP, causal, window_size) & patterns.from_mask(queries.ends()[:, None, :, None])
+    padded = queries.pad(q, at_end=True)
+    if block_table is None:
+        k, v = (keys.pad(x, at_end=False) for x in (k, v))
+        options |= {"kv_lengths": keys.lengths, "dropout": dropout_p}
+        out, lse = attend(padded, k, v, pattern, return_attn_probs, **options)
+    elif dropout_p:
+        raise ValueError(f"{_OP}: dropout_p must be 0 with a block_table, got {dropout_p}")
+    else:
+        padded, k, v = (x.transpose(1, 2) for x in (padded, k, v))
+        out, lse = paged_attention(padded, k, v, block_table, keys.lengths, pattern, **options)
+        out = out.transpose(1, 2)
+    out = queries.unpad(out, len(q), 0)
+    if lse is None or not return_attn_probs:
+        return out
+    return out, queries.unpad(lse.mT, len(q), -torch.inf).T.contiguous(), None
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Result:
+    """`flash_attn_varlen_func` for kv [total_k, 2, Hkv, D]."""
+    check_axes("flash_attn_varlen_kvpacked_func", "total, 2, H, D", kv=kv)
+    k, v = kv.unbind(1)
+    return flash_attn_varlen_func(
+        q,
+        k,
+        v,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        max_seqlen_q,
+        max_seqlen_k,
+        dropout_p,
+        softmax_scale,
+        causal,
+        window_size,
+        softcap,
+        alibi_slopes,
+        deterministic,
+        return_attn_probs,
+    )
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Result:
+    """`flash_attn_varlen_func` for qkv [total, 3, H, D]."""
+    check_axes("flash_attn_varlen_qkvpacked_func", "total, 3, H, D", qkv=qkv)
+    q, k, v = qkv.unbind(1)
+    return flash_attn_varlen_func(
+        q,
+        k,
+        v,
+        cu_seqlens,
+        cu_seqlens,
+        max_seqlen,
+        max_seqlen,
+        dropout_p,
+        softmax_scale,
+        causal,
+        window_size,
+        softcap,
+        alibi_slopes,
+        deterministic,
+        return_attn_probs,
+    )
