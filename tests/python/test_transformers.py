@@ -154,13 +154,74 @@ def test_common_masks_take_linear_memory(function):
     assert [x.shape for x in mask.pattern.tensors] == [padding.shape]
 
 
-def test_any_other_mask_function_is_honoured():
-    function = masking_utils.chunked_causal_mask_function(4, torch.tensor([0, 1]))
-    mask = create_mask(2, 5, 9, q_offset=4, mask_function=function)
-    q, k = torch.randn(2, 2, 5, 8), torch.randn(2, 2, 9, 8)
-    dense = masking_utils.sdpa_mask(2, 5, 9, 4, 0, function, allow_is_causal_skip=False)
+IMAGES = torch.tensor(
+    [[-1, 0, 0, -1, -1, 1, 1, 1, -1, -1, 2], [0, 0, 0, 0, -1, -1, 1, 1, 1, 1, -1]]
+)
+MASK_FUNCTIONS = {
+    "chunks": masking_utils.chunked_causal_mask_function(4, torch.tensor([0, 1])),
+    "images": masking_utils.or_masks(
+        masking_utils.sliding_window_causal_mask_function(3),
+        masking_utils.blockwise_overlay(IMAGES),
+    ),
+    "unknown": masking_utils.or_masks(
+        masking_utils.causal_mask_function, lambda b, h, i, j: (i + j) % 3 == 0
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MASK_FUNCTIONS)
+@pytest.mark.parametrize(("q_offset", "kv_offset"), [(4, 0), (6, 2), (1, 0)])
+def test_other_mask_functions_are_honoured(name, q_offset, kv_offset):
+    arguments = (2, 5, 9, q_offset, kv_offset, MASK_FUNCTIONS[name])
+    mask, q, k = create_mask(*arguments), torch.randn(2, 2, 5, 8), torch.randn(2, 2, 9, 8)
+    dense = masking_utils.sdpa_mask(*arguments, allow_is_causal_skip=False)
     expected = torch.nn.functional.scaled_dot_product_attention(q, k, k, dense)
     assert_close(attention_forward(None, q, k, k, mask)[0], expected.transpose(1, 2))
+    is_compact = all(x.ndim == 2 for x in mask.pattern.tensors)
+    assert is_compact == (name == "chunks" or (name == "images" and q_offset > 1))
+
+
+@pytest.mark.parametrize("name", ["mistral: window", "gpt_oss: sinks"])
+@pytest.mark.parametrize("checkpointing", [False, True], ids=["plain", "checkpointing"])
+def test_training_on_packed_rows(device, name, checkpointing):
+    ids = batch(device)["input_ids"][:2]
+    lengths = [[7, 1, 4], [3, 9]]
+    positions = torch.stack([torch.cat([torch.arange(n) for n in row]) for row in lengths])
+    ours, eager = (model.train() for model in pair(DECODERS[name](), device))
+    if checkpointing:
+        ours.activation_checkpointing_enable()
+    offsets = {"cu_seq_lens_q": torch.tensor([0, 7, 8, 12, 15, 24])} if "oss" in name else {}
+    shape = (1, 24) if offsets else (2, 12)
+    inputs = {"input_ids": ids.reshape(shape), "position_ids": positions.view(shape).to(device)}
+    packed = ours(**inputs, **offsets, use_cache=False).logits.flatten(0, 1)
+    alone = torch.cat([eager(x[None]).logits[0] for x in ids.flatten().split([7, 1, 4, 3, 9])])
+    assert_close(packed, alone)
+    assert_close(
+        torch.autograd.grad(packed.square().mean(), list(ours.parameters())),
+        torch.autograd.grad(alone.square().mean(), list(eager.parameters())),
+    )
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_cross_attention_trains_and_generates(device, cache):
+    layers = {
+        "encoder_layers": 1,
+        "decoder_layers": 2,
+        "encoder_ffn_dim": 32,
+        "decoder_ffn_dim": 32,
+    }
+    heads = {"encoder_attention_heads": 4, "decoder_attention_heads": 4}
+    config = hf.BartConfig(vocab_size=50, d_model=32, init_std=0.3, **layers, **heads)
+    inputs = batch(device, "right")
+    options = {"max_new_tokens": 5, "output_logits": True, "return_dict_in_generate": True}
+    options |= {"cache_implementation": cache, "disable_compile": True}
+
+    def run(model):
+        loss = model(**inputs, labels=inputs["input_ids"][:, :7].contiguous()).loss
+        gradients = torch.autograd.grad(loss, list(model.parameters()))
+        return loss, gradients, model.generate(**inputs, **options).logits
+
+    assert_close(*map(run, pair(config, device, hf.AutoModelForSeq2SeqLM)))
 
 
 @pytest.mark.parametrize("nq", [1, 5, 9])

@@ -70,6 +70,7 @@ class Measurement:
     ratios: dict[str, float] = field(default_factory=dict)  # The peer's time over ours.
     shares: dict[str, float] = field(default_factory=dict)  # Our rate over the limit's.
     memory: float | None = None  # Added memory over the size of q, k and v.
+    attention_seconds: dict[str, float] = field(default_factory=dict)  # Within a whole model.
     missing: dict[str, str] = field(default_factory=dict)  # Why a peer has no time.
 
     @property

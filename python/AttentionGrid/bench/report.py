@@ -46,6 +46,8 @@ def line(row: Row) -> str:
         rate = result.work / seconds
         parts.append(f"{result.ratios[name]:.2f}x {name} ({_rate(rate, result.unit)})")
     parts += [f"no {name}" for name in result.missing]
+    for name, seconds in result.attention_seconds.items():
+        parts.append(f"{name} spends {_duration(seconds)} in attention")
     if result.memory is not None:
         parts.append(f"adds {result.memory:.2f}x qkv")
     return f"{row.case.name}: {'; '.join(parts)}; error {result.error:.0e}; {_verdict(row)}"

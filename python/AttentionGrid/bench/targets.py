@@ -65,6 +65,26 @@ class MemoryUnder:
         return None if measurement.memory is None else measurement.memory < self.factor
 
 
+@dataclass(frozen=True)
+class AttentionSpeedup:
+    """A whole model spends `factor` times as long in the attention of `peer` as in ours."""
+
+    factor: float
+    peer: str
+
+    def _ratio(self, measurement: Measurement) -> float | None:
+        seconds = measurement.attention_seconds
+        return seconds[self.peer] / seconds["ours"] if self.peer in seconds else None
+
+    def describe(self, measurement: Measurement) -> str:
+        goal = f"{self.factor:g}x {self.peer} in attention"
+        return _with_value(goal, self._ratio(measurement), ".2f")
+
+    def met(self, measurement: Measurement) -> bool | None:
+        ratio = self._ratio(measurement)
+        return None if ratio is None else ratio >= self.factor
+
+
 def cpu_ceiling(train: bool) -> float:
     """The share of the measured peak past which a CPU kernel has little left to gain."""
     return 0.75 if train else 0.85

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
+from operator import and_, or_
 from typing import Any, NoReturn
 
 import torch
@@ -16,6 +18,9 @@ _UNBOUNDED = 2**31
 
 # All the functions that one factory makes share a code object.
 _AND = masking_utils.and_masks().__code__
+_OR = masking_utils.or_masks().__code__
+_CHUNKED = masking_utils.chunked_overlay(1, None).__code__
+_BLOCKS = masking_utils.blockwise_overlay(None).__code__
 _SLIDING = masking_utils.sliding_window_overlay(1).__code__
 _TWO_SIDED = masking_utils.sliding_window_bidirectional_overlay(1).__code__
 _PACKED = masking_utils.packed_sequence_mask_function(None).__code__
@@ -55,8 +60,21 @@ def _conjuncts(function: Callable[..., Any]) -> list[Any]:
     return [] if function is masking_utils.bidirectional_mask_function else [function]
 
 
-def _translate(function: Callable[..., Any]) -> Pattern | None:
+def _translate(function: Callable[..., Any], kv_offset: int, kv_length: int) -> Pattern | None:
+    """None for a function that is not one of those below, or made of them."""
     code = getattr(function, "__code__", None)
+    if code is _AND or code is _OR:
+        parts = _conjuncts(function) if code is _AND else _captured(function, "mask_functions")
+        rules = [rule for part in parts if (rule := _translate(part, kv_offset, kv_length))]
+        known = rules and len(rules) == len(parts)
+        return reduce(and_ if code is _AND else or_, rules) if known else None
+    if code is _CHUNKED:
+        padding = _captured(function, "left_padding")
+        tokens = torch.arange(kv_offset, kv_offset + kv_length, device=padding.device)
+        return patterns.documents((tokens - padding[:, None]) // _captured(function, "chunk_size"))
+    if code is _BLOCKS:  # The tokens of one image see each other; text has negative ids.
+        ids = _captured(function, "block_sequence_ids")[:, kv_offset : kv_offset + kv_length]
+        return patterns.documents(ids) & patterns.padding(ids >= 0)
     if function is masking_utils.causal_mask_function:
         return patterns.causal()
     if code is _SLIDING:
@@ -93,7 +111,7 @@ def create_mask(
         return attention_mask  # `generate` builds the mask for a static cache in advance.
     shape = (batch_size, 1, q_length, kv_length)
     functions = _conjuncts(mask_function)
-    rules = [_translate(function) for function in functions]
+    rules = [_translate(function, kv_offset, kv_length) for function in functions]
 
     # Our queries end where the keys do. A static cache has spare slots after that point, which
     # `kv_lengths` cuts off; that is the same mask only if it is causal.
