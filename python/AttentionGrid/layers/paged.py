@@ -19,10 +19,10 @@ class PagedKVCache:
     Args:
         num_pages: the size of the pool. Appending past it raises and changes nothing. By default
             the pool doubles whenever it is full.
-        page_size: the tokens in a page.
+        page_size: the tokens in a page. The default is a whole number of every kernel's key blocks.
     """
 
-    def __init__(self, num_pages: int | None = None, page_size: int = 256) -> None:
+    def __init__(self, num_pages: int | None = None, page_size: int = 384) -> None:
         self.num_pages = None if num_pages is None else check_count(self, "num_pages", num_pages)
         self.page_size = check_count(self, "page_size", page_size)
         self.clear()

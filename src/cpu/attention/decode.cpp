@@ -33,8 +33,13 @@ AG_INLINE void for_each_run(DType dtype, int queries, const auto& body) {
 }
 
 /// The rows of a block where they lie or, if the products cannot read them there, in `copy`.
-Stream stream_of(const Strided& tensor, int width, const Meeting& m, Tile copy) {
+Stream stream_of(const Plan& plan, const Strided& tensor, int width, const Meeting& m, Tile copy) {
   const Stack& stack = m.panel.stack;
+  // A key map, such as a page table, may continue anywhere.
+  const int32_t later = m.keys.slots.begin + kBlock;
+  const int32_t next_row = plan.key_rows && later < plan.key_count(stack.b, stack.head)
+                               ? plan.key_row(stack.b, stack.head, later)
+                               : m.keys.row[0] + kBlock;
   const int padded = round_up(width, kStep);
   Stream stream = {reinterpret_cast<const char*>(copy.data), 0, m.count(), padded};
   if (width == 0) return stream;
@@ -43,6 +48,9 @@ Stream stream_of(const Strided& tensor, int width, const Meeting& m, Tile copy) 
     const auto row = [&](int key) {
       return tensor.at<Element>(stack.b, stack.kv_head, m.keys.row[key]);
     };
+    stream.next = reinterpret_cast<intptr_t>(tensor.data) +
+                  tensor.offset(stack.b, stack.kv_head, next_row) * kSize;
+    stream.next_stride = tensor.row * kSize;
     if (m.keys.consecutive && tensor.column == 1 && padded == width) {
       stream.data = reinterpret_cast<const char*>(row(0));
       stream.stride = tensor.row * kSize;
@@ -95,7 +103,7 @@ void Decode::meet(int /*panel*/, const Meeting& m, Logits& logits, Softmax& soft
                       problem_.dropout == 0 && logits.changes_nothing(m);
   const Tile scores = {scores_.data, packed ? period : kPanel};
 
-  const Stream k = stream_of(problem_.k, problem_.width, m, copy_);
+  const Stream k = stream_of(problem_.plan, problem_.k, problem_.width, m, copy_);
   for_each_run(dtype, queries, [&]<class Element, int Queries>(int first) {
     score<Element, Queries>(k, queries_.from(first), scores.from(0, first));
   });
@@ -106,7 +114,7 @@ void Decode::meet(int /*panel*/, const Meeting& m, Logits& logits, Softmax& soft
     hidden = logits.apply(m, scores);
     softmax.update(problem_, m, logits.unit(), scores);
   }
-  const Stream v = stream_of(problem_.v, problem_.value_width, m, copy_);
+  const Stream v = stream_of(problem_.plan, problem_.v, problem_.value_width, m, copy_);
   fill(block_sums_.data, round_up(queries, 4) * block_sums_.stride, 0);
   for_each_run(dtype, queries, [&]<class Element, int Queries>(int first) {
     weigh<Element, Queries>(v, scores.from(0, first), block_sums_.from(first));

@@ -18,6 +18,8 @@ struct Stream {
   int64_t stride;  ///< In bytes.
   int count;
   int width;
+  intptr_t next = 0;        ///< Where the rows of the next block are expected,
+  int64_t next_stride = 0;  ///< and how far apart.
 };
 
 struct Step {
@@ -46,10 +48,10 @@ template <int Bytes, int Rows, int Streams>
 class Prefetcher {
  public:
   AG_INLINE Prefetcher(const Stream& stream, int64_t row_bytes)
-      : next_(reinterpret_cast<intptr_t>(stream.data) + kBlock * stream.stride),
-        stride_(stream.stride),
-        row_(stream.stride == row_bytes ? Bytes : stream.stride),
-        column_(stream.stride == row_bytes ? Rows / Streams : 1) {}
+      : next_(stream.next),
+        stride_(stream.next_stride),
+        row_(stride_ == row_bytes ? Bytes : stride_),
+        column_(stride_ == row_bytes ? Rows / Streams : 1) {}
 
   /// For the read at byte `column` of row `first + row`.
   AG_INLINE intptr_t address(int first, int row, int64_t column) const {
