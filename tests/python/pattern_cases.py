@@ -132,7 +132,7 @@ class Grid:
 
 RULES = (
     *("causal", "window", "prefix", "padding", "documents", "packed", "global_tokens"),
-    *("buckets", "keep", "dilated", "blocks", "from_mask", "ragged"),
+    *("buckets", "keep", "dilated", "blocks", "from_mask"),
 )
 _unbranched = st.recursive(
     st.sampled_from(RULES), lambda x: st.tuples(x, st.sampled_from("&|"), x), max_leaves=4

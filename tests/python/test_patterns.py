@@ -19,6 +19,10 @@ seeds = st.integers(0, 2**16)
 COMMON = [
     *RULES,
     "branches",
+    "ragged",
+    ("ragged", "&", "padding"),
+    ("ragged", "|", "buckets"),
+    (("ragged", "|", "global_tokens"), "&", "keep"),
     ("window", "|", "global_tokens"),
     ("causal", "|", "prefix"),
     ("causal", "&", "documents"),
