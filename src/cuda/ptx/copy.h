@@ -13,6 +13,9 @@ AG_DEVICE uint32_t shared_address(const void* pointer) {
 /// Reads global memory that no thread of the kernel writes.
 AG_DEVICE int32_t load_constant(const int32_t* from) { return __ldg(from); }
 
+/// Starts to bring a line of 128 bytes into the L2 cache.
+AG_DEVICE void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+
 /// Starts a copy of 16 aligned bytes.
 AG_DEVICE void copy_async(uint32_t to, const void* from) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(from));

@@ -110,6 +110,7 @@ void attention(const Problem& problem, Call& call) {
   job.scoring = scoring_of(problem);
   job.fold = variant.general ? foldable_heads(problem) : 1;
   job.slices = greater(ceil_div(problem.value_width, variant.width), 1);
+  job.prefetches = is_decoding(problem) && !problem.plan.cells;
   const int32_t tiles = ceil_div(problem.plan.queries * job.fold, forward_rows(variant));
   const int64_t units = problem.batch * (problem.heads / job.fold) * job.slices;
   if (variant.general) {

@@ -86,6 +86,7 @@ class ForwardBlock {
       // The value of a key that no query sees may be NaN, which a weight of 0 would not stop.
       shared_.v.template load_slots<kThreads>(at_.v, first_key,
                                               tile.full ? 0 : ~union_of(shared_.seen));
+      if (K::kGeneral && job_.prefetches) prefetch_tile(tile.index + 1);
       Sums<kM, kCell / 8> scores = {};
       multiply_queries_and_keys(tile, scores);
       const uint32_t kept_bits = has_rows() ? to_scores(tile, scores) : 0;
@@ -190,6 +191,17 @@ class ForwardBlock {
 
   AG_DEVICE void load_keys(Tile tile, int32_t column) {
     shared_.k.template load_slots<kThreads>(at_.k.from_column(column), tile.index * kCell);
+  }
+
+  /// The block copies one matrix at a time, which alone keeps too few bytes in flight for decoding.
+  AG_DEVICE void prefetch_tile(int32_t index) const {
+    if (index >= at_.tiles.end) return;
+    const SlotRows<const T>& from = threadIdx.x < kCell ? at_.k : at_.v;
+    const T* row = from.at(index * kCell + static_cast<int32_t>(threadIdx.x % kCell)).data;
+    AG_UNROLL
+    for (int column = 0; column < K::kWidth; column += 128 / sizeof(T)) {
+      if (column < from.columns) ptx::prefetch(row + column);
+    }
   }
 
   AG_DEVICE void multiply_queries_and_keys(Tile tile, Sums<kM, kCell / 8>& products) {

@@ -59,8 +59,9 @@ struct Partials {
 struct ForwardJob {
   Problem p;
   Scoring scoring;
-  int32_t fold = 1;    ///< Heads whose queries share tiles, and so each read of k and v.
-  int32_t slices = 1;  ///< Of the value width, one for each block.
+  int32_t fold = 1;         ///< Heads whose queries share tiles, and so each read of k and v.
+  int32_t slices = 1;       ///< Of the value width, one for each block.
+  bool prefetches = false;  ///< Whether to fetch each next tile of k and v into the L2 cache.
   Partials partials;
   Schedule schedule;  ///< Units are [B, H / fold, splits, slices].
 };

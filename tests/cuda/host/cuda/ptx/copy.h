@@ -23,6 +23,11 @@ inline uint32_t shared_address(const void* pointer) {
 
 inline int32_t load_constant(const int32_t* from) { return *from; }
 
+/// Reads the address, so that AddressSanitizer checks it.
+inline void prefetch(const void* line) {
+  static_cast<void>(*static_cast<const volatile char*>(line));
+}
+
 inline void copy_async(uint32_t to, const void* from, bool exists = true) {
   PendingCopy copy{to, {}};
   if (to % 16 != 0 || (exists && reinterpret_cast<uintptr_t>(from) % 16 != 0)) {
