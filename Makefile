@@ -60,10 +60,10 @@ test-neon: ## Cross-build the C++ tests for aarch64 and run them under qemu-user
 	@$(need) cmake ninja-build g++-aarch64-linux-gnu qemu-user googletest
 	scripts/test_neon.sh $(BUILD)/aarch64 --parallel $(JOBS)
 
-cuda-check: ## Compile the CUDA kernels for sm_80 and sm_90a; needs nvcc but no GPU
+cuda-check: ## Compile the CUDA kernels for sm_80 and sm_90a and check for spills; needs nvcc but no GPU
 	@$(need) $(compiler_packages)
 	cmake -S . -B $(BUILD)/cuda --log-level=WARNING -DATTENTION_GRID_TESTS=OFF \
-	    -DATTENTION_GRID_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES='80;90a'
+	    -DATTENTION_GRID_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES='80;90a' -DATTENTION_GRID_FORBID_SPILLS=ON
 	cmake --build $(BUILD)/cuda
 
 lint: lint-python lint-cpp ## Run ruff, mypy, clang-format and clang-tidy

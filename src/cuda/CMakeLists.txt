@@ -59,6 +59,13 @@ endfunction()
 include(sources.cmake)
 attention_grid_add_kernels(attention_grid_cuda "${architectures}" ${portable_sources} runtime.cu)
 
+option(ATTENTION_GRID_FORBID_SPILLS "Fail when a kernel of sm80/ spills registers" OFF)
+if(ATTENTION_GRID_FORBID_SPILLS)
+  list(FILTER portable_sources INCLUDE REGEX "^sm80/")
+  set_source_files_properties(${portable_sources} PROPERTIES
+    COMPILE_OPTIONS -Xptxas=--warning-as-error)
+endif()
+
 if(architectures MATCHES "90a")
   attention_grid_add_kernels(attention_grid_sm90 90a ${hopper_sources} sm90/tensor_map.cu)
 else()

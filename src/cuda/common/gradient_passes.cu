@@ -29,6 +29,7 @@ struct FillTerms : Pass {
         terms.top = *p.stats.at<const float>(b, h, terms.row, 0);
         terms.log_sum = log2f(sum);
       }
+      AG_NO_UNROLL
       for (int32_t c = part * kChunk; c < p.value_width; c += kLanesPerSlot * kChunk) {
         float out[kChunk];
         float dout[kChunk];
@@ -78,6 +79,7 @@ struct WriteQueryGradient : Pass {
     const int32_t h = take_axis(b, p.heads);
     const int32_t first = pair / 8 * 16 + pair % 8;
     float sums[2][kChunk] = {};
+    AG_NO_UNROLL
     for (int32_t copy = 0; copy < scratch.copies; ++copy) {
       float rows[2][kChunk];
       ptx::read_fragment_rows(scratch.fragment(copy, b, h, first, column), pair % 8, rows);

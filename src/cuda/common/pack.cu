@@ -18,6 +18,7 @@ struct SumChunk {
     const int32_t row = take_axis(b, extents.rows);
     const int32_t h = take_axis(b, extents.heads);
     float sums[kChunk] = {};
+    AG_NO_UNROLL
     for (int32_t term = 0; term < terms; ++term) {
       float values[kChunk];
       load_chunk(from, from.offset(b, h * terms + term, row, column), extents.columns - column,
