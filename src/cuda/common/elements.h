@@ -55,9 +55,14 @@ AG_DEVICE Words* whole_chunk(const Strided& x, int64_t offset, int count) {
 AG_DEVICE void load_chunk(const Strided& x, int64_t offset, int count, float (&values)[kChunk]) {
   const Words* chunk = whole_chunk(x, offset, count);
   if (chunk == nullptr) {
+    // Unrolled, this rare path would hold an address in registers for each element.
     AG_UNROLL
-    for (int i = 0; i < kChunk; ++i) {
-      values[i] = i < count ? load_element(x, offset + i * x.column) : 0;
+    for (float& value : values) value = 0;
+    AG_NO_UNROLL
+    for (int i = lesser(count, kChunk) - 1; i >= 0; --i) {
+      AG_UNROLL
+      for (int j = kChunk - 1; j > 0; --j) values[j] = values[j - 1];
+      values[0] = load_element(x, offset + i * x.column);
     }
   } else if (x.dtype == DType::f32) {
     const Words words[2] = {chunk[0], chunk[1]};
