@@ -6,6 +6,7 @@ In a ramp q = k = 0 and v[j] = j, so an output is the mean index of the keys tha
 import pytest
 import torch
 
+import AttentionGrid
 from AttentionGrid import attention, patterns, scaled_dot_product_attention
 from cases import RATE, Shape, check, dropout_gains, seeded_attention
 from reference import DTYPES, dtype_name
@@ -209,3 +210,15 @@ def test_dropout_follows_the_generator(device):
     assert not torch.equal(first, attention(*inputs, dropout=0.5))
     assert torch.equal(first, seeded_attention(*inputs, dropout=0.5))
     assert attention(*inputs, dropout=1.0).count_nonzero() == 0
+
+
+@pytest.mark.parametrize("isa", AttentionGrid.available_isas())
+def test_a_single_key_gives_its_logit_no_gradient(isa):
+    previous = AttentionGrid.current_isa()
+    AttentionGrid.use_isa(isa)
+    try:
+        q, k, v = (torch.randn(1, 2, n, 59, requires_grad=True) for n in (300, 1, 1))
+        dq, dk = torch.autograd.grad(attention(q, k, v), (q, k), torch.randn_like(q))
+    finally:
+        AttentionGrid.use_isa(previous)
+    assert dq.count_nonzero() == dk.count_nonzero() == 0

@@ -42,6 +42,7 @@ Gradient::Gradient(Arena& arena, const Problem& problem, const Gradients& gradie
   weights_ = arena.tile(keys + kLanes, kBand);
   slopes_ = arena.tile(keys + kLanes, kBand);
   paired_slopes_ = arena.panel(kPair == 2 ? keys : 0);
+  out_ = arena.panel(value_width);
   rows_ = arena.tile(kPanel, greater(width, value_width));
   bins_ = gradients.relative_bias ? arena.take<Real>(bin_count_) : nullptr;
 }
@@ -115,36 +116,37 @@ void Gradient::start(int index) {
   };
   const bool finite = load_panel(problem_.q, q_.width, q_.rows.from(first));
   load_panel(gradients_.out, dout_.width, dout_.rows.from(first));
-  load_panel(problem_.out, dout_.width, rows_);
-  for (int lane = 0; lane < panel.lanes; lane += kLanes) {
-    Vec dots[kLanes] = {};
-    for (int c = 0; c < dout_.width; c += kLanes) {
-#pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i) {
-        dots[i] = fma(load(rows_[lane + i] + c), load(dout_.rows[first + lane + i] + c), dots[i]);
-      }
-    }
-    store(terms.delta + lane, sum_each(dots));
-  }
   for (int lane = 0; lane < panel.lanes; ++lane) {
-    const int32_t head = panel.head[lane];
-    const int32_t row = panel.row[lane];
-    const Real sum = *problem_.stats.at<Real>(b, head, row, 1);
-    if (gradients_.lse) terms.delta[lane] -= *gradients_.lse.at<Real>(b, head, row);
-    terms.top[lane] = *problem_.stats.at<Real>(b, head, row, 0);
-    if (sum == 0) {
-      terms.top[lane] = terms.delta[lane] = 0;
-      fill(dout_.rows[first + lane], dout_.width, 0);
-    }
+    const Real sum = *problem_.stats.at<Real>(b, panel.head[lane], panel.row[lane], 1);
+    terms.top[lane] =
+        sum == 0 ? 0 : *problem_.stats.at<Real>(b, panel.head[lane], panel.row[lane], 0);
     terms.inverse[lane] = lane < panel.count && sum != 0 ? 1 / sum : 0;
+    if (sum == 0) fill(dout_.rows[first + lane], dout_.width, 0);
+  }
+  make_operand(index, q_, !finite);
+  make_operand(index, dout_, false);
+
+  // dout.out is summed as dout.v will be, so the two cancel exactly where one key has all the
+  // weight.
+  const int depth = ceil_div(dout_.width, kPair);
+  const Tile dout = dout_.columns_of(index);
+  load_panel(problem_.out, dout_.width, rows_);
+  transpose(pair_columns(rows_, rows_, panel.lanes, dout_.width), out_, panel.lanes, depth);
+  for (int lane = 0; lane < panel.lanes; lane += kLanes) {
+    Vec sum = {};
+    for (int d = 0; d < depth; ++d) sum = dot_step(load(out_[d] + lane), load(dout[d] + lane), sum);
+    store(terms.delta + lane, sum);
+  }
+  for (int lane = 0; lane < panel.count && (gradients_.lse || gradients_.sinks); ++lane) {
+    const int32_t head = panel.head[lane];
+    if (gradients_.lse && terms.inverse[lane] != 0) {
+      terms.delta[lane] -= *gradients_.lse.at<Real>(b, head, panel.row[lane]);
+    }
     if (gradients_.sinks) {
       const Real weight = scalar_exp(*problem_.sinks.at<Real>(0, head) - terms.top[lane]);
       terms.sink[lane] = -weight * terms.inverse[lane] * terms.delta[lane];
     }
   }
-
-  make_operand(index, q_, !finite);
-  make_operand(index, dout_, false);
   fill(dq_.columns_of(index).data, int64_t{round_up(dq_.width, kLanes)} * kPanel, 0);
 }
 

@@ -103,6 +103,7 @@ class Gradient {
   Tile weights_;
   Tile slopes_;
   Tile paired_slopes_;
+  Tile out_;
   Tile rows_;
   Real* bins_;
   Tile k_operand_ = {};

@@ -5,14 +5,6 @@ namespace {
 
 constexpr int kStripRows = 6;
 
-AG_INLINE Vec step(Vec a, Vec b, Vec sum) {
-#ifdef AG_PAIRS
-  return dot_pairs(a, b, sum);
-#else
-  return fma(a, b, sum);
-#endif
-}
-
 /// Copies bits, where `splat` would do arithmetic on a pair.
 AG_INLINE Vec broadcast(const Real* from) { return bit_cast<Vec>(Ints{} + load<Int>(from)); }
 
@@ -56,7 +48,7 @@ __attribute__((noinline)) void strips(const Operands& operands, int first, int c
       for (int r = 0; r < Rows; ++r) {
         const Vec left = broadcast(a + r * x.a.row);
 #pragma GCC unroll 8
-        for (int v = 0; v < Vectors; ++v) sums[r][v] = step(left, right[v], sums[r][v]);
+        for (int v = 0; v < Vectors; ++v) sums[r][v] = dot_step(left, right[v], sums[r][v]);
       }
     }
     const Tile c = x.c.from(row);
@@ -123,7 +115,8 @@ double multiply_add_probe(int64_t rounds) {
   for (Vec& sum : sums) sum = splat(opaque);
   for (int64_t round = 0; round < rounds; ++round) {
 #pragma GCC unroll 24
-    for (Vec& sum : sums) sum = kPair == 2 ? step(factor, factor, sum) : step(sum, factor, factor);
+    for (Vec& sum : sums)
+      sum = kPair == 2 ? dot_step(factor, factor, sum) : dot_step(sum, factor, factor);
   }
   Vec total = {};
   for (const Vec sum : sums) total += sum;

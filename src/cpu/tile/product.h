@@ -42,6 +42,15 @@ struct Extent {
   int depth;
 };
 
+/// One step along the depth of a product.
+AG_INLINE Vec dot_step(Vec a, Vec b, Vec sum) {
+#ifdef AG_PAIRS
+  return dot_pairs(a, b, sum);
+#else
+  return fma(a, b, sum);
+#endif
+}
+
 /// The operands of these products are paired along the depth (see pair_rows and pair_columns).
 /// Columns are rounded up to whole vectors. Each element is summed in the order of the depth,
 /// whatever the extent.
