@@ -1,4 +1,5 @@
-// Causal, windowed attention over two documents that are packed into one sequence, and its gradient.
+// Causal, windowed attention over two documents that are packed into one sequence, and its
+// gradient.
 #include <attention_grid/attention_grid.h>
 
 #include <cstdint>
@@ -23,8 +24,8 @@ int main() {
   inputs.q = tokens(q, 4);
   inputs.k = tokens(k, 4);
   inputs.v = tokens(v, 1);
-  inputs.pattern = ag::patterns::window(2) &
-                   ag::patterns::documents(ag::contiguous_view(ids.data(), ag::DType::i32, {kLength}));
+  inputs.pattern = ag::patterns::window(2) & ag::patterns::documents(ag::contiguous_view(
+                                                 ids.data(), ag::DType::i32, {kLength}));
 
   std::vector<float> out(kLength);
   std::vector<float> stats(kLength * 2);

@@ -75,8 +75,9 @@ TEST(ExtremeButFinite, ABiasIsNotAMask) {
     // Keys 2 and 3 count twice, which merging by a single log-sum-exp would lose.
     instance.visibility.pattern = patterns::dilated(segments, rates);
     expect_output(instance, {11.0 / 6});
-    for_each_kernel_set(
-        [&] { EXPECT_TRUE(holds(instance.train().v, {1.0 / 6, 1.0 / 6, 2.0 / 6, 2.0 / 6})); });
+    for_each_kernel_set([&] {
+      EXPECT_TRUE(holds(instance.train().v, {1.0 / 6, 1.0 / 6, 2.0 / 6, 2.0 / 6}));
+    });
   }
 }
 

@@ -35,9 +35,9 @@ TEST(Inspect, DenseFormAndDensityFollowTheDefinition) {
     EXPECT_TRUE(holds(visible, expected, 0));
 
     if (test_device().kind != DeviceKind::cpu) continue;
-    EXPECT_DOUBLE_EQ(
-        density(instance.visibility.pattern, c.queries, c.keys, c.batch, c.heads),
-        static_cast<double>(std::ranges::count(expected, 1)) / static_cast<double>(expected.size()));
+    EXPECT_DOUBLE_EQ(density(instance.visibility.pattern, c.queries, c.keys, c.batch, c.heads),
+                     static_cast<double>(std::ranges::count(expected, 1)) /
+                         static_cast<double>(expected.size()));
   }
 }
 

@@ -86,7 +86,8 @@ void expect_the_formula(DType dtype, int count, int64_t width, Random& random) {
   const auto draw = [&](double empty_share) {
     Part part = unwritten(dtype, shape, static_cast<Layout>(random.between(0, 5)));
     part.out.fill([&](const Index&) { return random.normal(); });
-    part.lse.fill([&](const Index&) { return random.chance(empty_share) ? -INFINITY : random.normal(); });
+    part.lse.fill(
+        [&](const Index&) { return random.chance(empty_share) ? -INFINITY : random.normal(); });
     return part;
   };
   std::vector<Part> parts(count);
@@ -134,7 +135,8 @@ TEST(Merge, MatchesItsFormulaWithGradients) {
   for (const DType dtype : {DType::f32, DType::f64, DType::bf16, DType::f16}) {
     if (!supports(dtype)) continue;
     for (const int width : {0, 1, 59, 64, 300}) {
-      SCOPED_TRACE(testing::Message() << "dtype " << static_cast<int>(dtype) << ", width " << width);
+      SCOPED_TRACE(testing::Message()
+                   << "dtype " << static_cast<int>(dtype) << ", width " << width);
       expect_the_formula(dtype, width == 1 ? 40 : random.between(1, 4), width, random);
     }
   }

@@ -64,7 +64,8 @@ class CountingAllocator final : public Allocator {
   std::map<void*, std::size_t> sizes_;
 };
 
-std::vector<std::vector<double>> all_results(const Instance& instance, const Context& context = {}) {
+std::vector<std::vector<double>> all_results(const Instance& instance,
+                                             const Context& context = {}) {
   const Results r = instance.train(context);
   std::vector<std::vector<double>> values = {instance.infer(context).out.values()};
   for (const Tensor& tensor : {r.out, r.lse, r.q, r.k, r.v, r.bias, r.relative_bias, r.sinks}) {
@@ -159,8 +160,13 @@ TEST(Memory, IsAllReturnedWhenAnAllocationFails) {
 
 TEST(Memory, GrowsLinearlyForStructuredPatterns) {
   const auto peak = [](int length) {
-    Instance instance(
-        {.batch = 1, .heads = 1, .kv_heads = 1, .queries = length, .keys = length, .width = 4, .value_width = 4});
+    Instance instance({.batch = 1,
+                       .heads = 1,
+                       .kv_heads = 1,
+                       .queries = length,
+                       .keys = length,
+                       .width = 4,
+                       .value_width = 4});
     const auto tokens = [&](DType dtype, const std::function<double(int64_t)>& value) {
       return Tensor(dtype, {length}).fill([&](const Index& i) { return value(i[3]); });
     };
@@ -183,13 +189,20 @@ TEST(Memory, MayLieFurtherApartThanThirtyTwoBitsReach) {
   void* memory = mmap(nullptr, kBytes, PROT_READ | PROT_WRITE,
                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   ASSERT_NE(memory, MAP_FAILED);
-  const Instance instance({.batch = 4, .heads = 1, .kv_heads = 1, .queries = 4, .keys = 4, .width = 8, .value_width = 8});
+  const Instance instance({.batch = 4,
+                           .heads = 1,
+                           .kv_heads = 1,
+                           .queries = 4,
+                           .keys = 4,
+                           .width = 8,
+                           .value_width = 8});
   const Results expected = instance.train();
 
   for (const int axis : {0, 2}) {
     auto* next = static_cast<float*>(memory);
     const auto element = [](const View& view, int64_t i) -> float& {
-      return static_cast<float*>(view.data)[i / 32 * view.strides[0] + i / 8 % 4 * view.strides[2] + i % 8];
+      return static_cast<float*>(
+          view.data)[i / 32 * view.strides[0] + i / 8 % 4 * view.strides[2] + i % 8];
     };
     const auto spread = [&](const Tensor& tensor) {
       View view = tensor;

@@ -108,8 +108,9 @@ TEST_F(Validation, OfPatterns) {
                  "the key_mask of padding must be bool, got int32");
   expect_refusal(patterns::prefix(tensor(DType::i32, {2}, -1)),
                  "the lengths of prefix must not be negative, got -1");
-  expect_refusal(patterns::packed(tensor(DType::i32, {3}, 6)),
-                 "the offsets of packed must never fall and stay between 0 and Nk=5, got 6 at index 0");
+  expect_refusal(
+      patterns::packed(tensor(DType::i32, {3}, 6)),
+      "the offsets of packed must never fall and stay between 0 and Nk=5, got 6 at index 0");
   expect_refusal(patterns::blocks(tensor(DType::boolean, {2, 3}), 2),
                  "the layout of blocks must have at least 3 rows and 3 columns, to cover every "
                  "position and key, got [2, 3]");
@@ -143,17 +144,21 @@ TEST_F(Validation, OfGradients) {
             "attention_backward: the gradient of bias must be left out along with its input, got a "
             "tensor");
   inputs_.bias = tensor(DType::f32, {1, 5});
-  EXPECT_EQ(error_of(backward),
-            "attention_backward: the gradient of bias must have the shape of its input, [1, 5], got "
-            "[3, 5]");
+  EXPECT_EQ(
+      error_of(backward),
+      "attention_backward: the gradient of bias must have the shape of its input, [1, 5], got "
+      "[3, 5]");
   EXPECT_TRUE(holds(dq, std::vector<double>(dq.size(), NAN)));
 }
 
 TEST_F(Validation, OfMerges) {
   const View lse = tensor(DType::f32, {2, 4, 3});
   const AttentionPart parts[] = {{instance_.out_gradient, lse}, {instance_.q, lse}};
-  EXPECT_EQ(error_of([&] { merge_attention(parts, {out_, {}}); }),
-            "merge_attention: each of outputs must have shape [B=2, H=4, N=3, Dv=6], got [2, 4, 3, 8]");
+  EXPECT_EQ(
+      error_of([&] {
+        merge_attention(parts, {out_, {}});
+      }),
+      "merge_attention: each of outputs must have shape [B=2, H=4, N=3, Dv=6], got [2, 4, 3, 8]");
   EXPECT_THROW(merge_attention({}, {out_, {}}), std::invalid_argument);
   EXPECT_THROW(merge_attention_backward({parts, 1}, parts[0], {}), std::invalid_argument);
 }

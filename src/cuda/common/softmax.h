@@ -2,8 +2,9 @@
 // kernel of another.
 //
 // Kernels hold a pair's logit as a *score* x, with logit = x * unit. Without softcap and biases,
-// and with an ordinary positive scale, x is the bare product q.k and the unit is the scale. Otherwise x is
-// the logit itself. A row's stats are (top, sum), with the sink in the sum, and the probability of a visible pair is
+// and with an ordinary positive scale, x is the bare product q.k and the unit is the scale.
+// Otherwise x is the logit itself. A row's stats are (top, sum), with the sink in the sum, and the
+// probability of a visible pair is
 //
 //     2^((x - top) * to_log2) / sum,    to_log2 = unit * log2(e),
 //
@@ -37,8 +38,8 @@ struct Scoring {
 
 inline Scoring scoring_of(const Problem& p) {
   Scoring scoring;
-  scoring.bare = p.softcap == 0 && !p.bias && !p.relative_bias && !p.slopes && p.scale > 1e-6 &&
-                 p.scale < 1e6;
+  scoring.bare =
+      p.softcap == 0 && !p.bias && !p.relative_bias && !p.slopes && p.scale > 1e-6 && p.scale < 1e6;
   scoring.scale = static_cast<float>(p.scale);
   scoring.unit = scoring.bare ? scoring.scale : 1;
   scoring.inverse_unit = 1 / scoring.unit;

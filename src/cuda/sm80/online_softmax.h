@@ -50,7 +50,7 @@ class OnlineSoftmax {
 
     for_each_entry(scores, [&](int m, int n, int i) {
       const int r = 2 * m + i / 2;
-      
+
       scores[m][n][i] = ptx::exp2(fmaf(scores[m][n][i], to_log2_, -offsets[r]));
       rows_[r].sum += scores[m][n][i];
     });
