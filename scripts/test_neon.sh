@@ -16,4 +16,6 @@ cmake --build "$build/googletest" --target install
 cmake -S "$root" -B "$build/tests" "${cross[@]}" -DCMAKE_PREFIX_PATH="$build/prefix" \
   -DATTENTION_GRID_TESTS=ON -DATTENTION_GRID_CUDA=OFF
 cmake --build "$build/tests"
-ctest --test-dir "$build/tests" --output-on-failure --no-tests=error --label-exclude slow "$@"
+# qemu-user itself aborts when a child that was forked from several threads starts one.
+ctest --test-dir "$build/tests" --output-on-failure --no-tests=error --label-exclude slow \
+  --exclude-regex WorksInAForkedChild "$@"
