@@ -24,6 +24,8 @@ def main() -> int:
         for command in json.loads((arguments.build / "compile_commands.json").read_text())
         if any(Path(command["file"]).resolve().is_relative_to(folder) for folder in FOLDERS)
     }
+    for command in commands.values():  # clang refuses this flag of g++.
+        command["command"] = command["command"].replace(" -fsched-pressure", "")
     database = arguments.build / "once" / "compile_commands.json"
     database.parent.mkdir(exist_ok=True)
     database.write_text(json.dumps(list(commands.values())))
