@@ -71,7 +71,7 @@ def test_filters_narrow_the_rows_and_keep_their_shapes(command):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--mechanism", "dens"], "no mechanism 'dens' here; choose from bias, "),
+        (["--mechanism", "dens"], "no mechanism 'dens' here; choose from aft-conv, "),
         (["--match", "no such row"], "no row passes"),
         (["--device", "cuda"], "--device cuda needs"),
     ],
