@@ -120,7 +120,8 @@ TEST_F(Validation, OfPatterns) {
   expect_refusal(many, "the number of rules in pattern must be between 1 and 24, got 25");
   const std::vector<int64_t> ones(9, 1);
   const Pattern nine = patterns::dilated(ones, ones);
-  expect_refusal(nine & nine, "the number of branches in pattern must be between 1 and 64, got 81");
+  expect_refusal(nine & patterns::dilated(ones, ones),
+                 "the number of branches in pattern must be between 1 and 64, got 81");
 
   EXPECT_THROW(nine | patterns::causal(), std::invalid_argument);
   EXPECT_THROW(Pattern({{Pattern::Kind::both, {}, {}}}), std::invalid_argument);
