@@ -32,6 +32,7 @@ add_library(attention_grid STATIC
   src/hierarchical/hierarchical.cpp
   src/landmark/landmark.cpp
   src/landmark/retrieval.cpp
+  src/loss/loss.cpp
   src/merge/merge.cpp
   src/paged/paged.cpp
   src/plan/inspect.cpp

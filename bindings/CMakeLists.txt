@@ -10,6 +10,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   attention.cpp
   hierarchical.cpp
   landmark.cpp
+  loss.cpp
   machine.cpp
   merge.cpp
   module.cpp

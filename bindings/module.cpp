@@ -7,6 +7,7 @@ NB_MODULE(_native, module) {
   bind_attention(module);
   bind_hierarchical(module);
   bind_landmark(module);
+  bind_loss(module);
   bind_machine(module);
   bind_merge(module);
   bind_paged(module);

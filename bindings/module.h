@@ -12,6 +12,7 @@ void bind_aft(nanobind::module_& module);
 void bind_attention(nanobind::module_& module);
 void bind_hierarchical(nanobind::module_& module);
 void bind_landmark(nanobind::module_& module);
+void bind_loss(nanobind::module_& module);
 void bind_machine(nanobind::module_& module);
 void bind_merge(nanobind::module_& module);
 void bind_paged(nanobind::module_& module);

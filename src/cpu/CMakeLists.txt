@@ -6,6 +6,7 @@ set(kernel_sources
   landmark/entry.cpp
   landmark/gates.cpp
   landmark/survey.cpp
+  loss/loss.cpp
   rotary/rotate.cpp
   tile/product.cpp
   tile/rows.cpp

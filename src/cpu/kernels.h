@@ -5,12 +5,14 @@
 #include "attention/problem.h"
 #include "core/call.h"
 #include "landmark/problem.h"
+#include "loss/problem.h"
 #include "rotary/rotation.h"
 
 namespace attention_grid::cpu {
 
 struct Kernels {
   const AftKernels* aft;  ///< Null where products take pairs of bf16.
+  const LossKernels* loss;
   void (*attention)(const Problem&, Call&);
   void (*attention_backward)(const Problem&, const Gradients&, Call&);
   void (*landmark_attention)(const LandmarkProblem&, Call&);

@@ -4,6 +4,7 @@
 #include "aft/backends.h"
 #include "attention_grid/machine.h"
 #include "cuda/backend.h"
+#include "loss/problem.h"
 #include "portable/ops.h"
 
 namespace attention_grid {
@@ -24,6 +25,7 @@ namespace {
 void* allocate(std::size_t /*bytes*/, Device /*device*/, void* /*stream*/) { refuse(); }
 void release(void* /*block*/, Device /*device*/, void* /*stream*/) noexcept {}
 const AftKernels& aft_kernels() { refuse(); }
+const LossKernels& loss_kernels() { refuse(); }
 const PortableOps& portable_ops() { refuse(); }
 bool follows_key_map(const Problem& /*problem*/) { refuse(); }
 double stats_unit(const Problem& /*problem*/) { refuse(); }

@@ -12,6 +12,7 @@ set(portable_sources
   landmark/choose.cu
   landmark/forward.cu
   landmark/survey.cu
+  loss.cu
   portable_ops.cu
   sm80/backward.cu
   sm80/backward_bf16.cu

@@ -8,6 +8,7 @@ add_library(attention_grid_suite OBJECT
   faults_test.cpp
   inspect_test.cpp
   landmark_test.cpp
+  loss_test.cpp
   merge_test.cpp
   paged_test.cpp
   plan_test.cpp
@@ -27,8 +28,8 @@ add_executable(attention_grid_tests resources_test.cpp validation_test.cpp suppo
 target_link_libraries(attention_grid_tests PRIVATE attention_grid_suite attention_grid)
 
 # Optimising these would take far longer than running them.
-set_source_files_properties(faults_test.cpp inspect_test.cpp merge_test.cpp paged_test.cpp
-  resources_test.cpp validation_test.cpp PROPERTIES COMPILE_OPTIONS -O0)
+set_source_files_properties(faults_test.cpp inspect_test.cpp loss_test.cpp merge_test.cpp
+  paged_test.cpp resources_test.cpp validation_test.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
 include(GoogleTest)
 gtest_discover_tests(attention_grid_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)

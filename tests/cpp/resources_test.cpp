@@ -9,6 +9,7 @@
 #include <map>
 #include <thread>
 
+#include "attention_grid/loss.h"
 #include "core/thread_pool.h"
 #include "support/compare.h"
 
@@ -93,6 +94,22 @@ TEST(Threads, NeverChangeABit) {
       }
     });
   }
+}
+
+TEST(Threads, NeverChangeABitOfTheLoss) {
+  Random random(1);
+  const Tensor logits =
+      Tensor(DType::f32, {40, 3001}).fill([&](const Index&) { return random.normal(); });
+  const Tensor targets =
+      Tensor(DType::i64, {40}).fill([&](const Index&) { return random.between(0, 3000); });
+  const auto results = [&](TestExecutor executor) {
+    const Tensor losses(DType::f32, targets.shape());
+    const Tensor gradient(DType::f32, logits.shape());
+    cross_entropy({logits, targets, {}}, {losses, gradient, {}}, {.executor = &executor});
+    EXPECT_EQ(executor.most_workers > 1, executor.concurrency() > 1);
+    return std::pair(losses.values(), gradient.values());
+  };
+  EXPECT_TRUE(results({1, false}) == results({3, true}));
 }
 
 TEST(Threads, AreLeftAloneByATinyCall) {
