@@ -27,6 +27,7 @@ add_library(attention_grid STATIC
   src/attention/validate.cpp
   src/core/call.cpp
   src/core/check.cpp
+  src/core/footprint.cpp
   src/core/thread_pool.cpp
   src/core/view.cpp
   src/hierarchical/hierarchical.cpp

@@ -122,12 +122,10 @@ struct TokenAxes {
 AftProblem validate(const AftInputs& inputs, const AftOutputs& outputs, const Checker& check) {
   AftProblem p;
   p.q = check.input("q", inputs.q, kFloats, {Axis::batch(), Axis::row("T"), Axis::column("C")});
-  if (p.q.dtype == DType::f64 && !check.on_host()) {
-    check.fail("q", "be float32, bfloat16 or float16 on CUDA", "float64");
-  }
-  p.batch = inputs.q.shape[0];
-  p.line = p.length = check.within("T", inputs.q.shape[1], 0, kMaxSize);
-  p.channels = check.within("C", inputs.q.shape[2], 0, kMaxSize);
+  check.refuse_f64_on_cuda("q", inputs.q);
+  p.batch = check.within("the batch size of q", inputs.q.shape[0], 0, kMaxLength);
+  p.line = p.length = check.within("the length of q", inputs.q.shape[1], 0, kMaxSize);
+  p.channels = check.within("the width of q", inputs.q.shape[2], 0, kMaxSize);
   p.causal = inputs.causal;
   read_weights(inputs, p, check);
 
@@ -138,9 +136,9 @@ AftProblem validate(const AftInputs& inputs, const AftOutputs& outputs, const Ch
   if (inputs.key_mask) {
     p.key_mask = check.broadcast("key_mask", inputs.key_mask, kBoolean, {batch, tokens});
   }
-  p.out = check.output("out", outputs.out, same, {batch, tokens, channels});
+  p.out = check.result("out", outputs.out, same, {batch, tokens, channels});
   if (outputs.stats) {
-    p.top = check.output(
+    p.top = check.result(
         "stats", outputs.stats, {accumulator_dtype(p.q.dtype)},
         {batch, Axis::head("parts", 2), p.uniform() ? Axis::row("T", 1) : tokens, channels});
     if (p.uniform()) p.top.row = 0;
@@ -170,21 +168,22 @@ void aft(const AftInputs& inputs, const AftOutputs& outputs, const Context& cont
 
 void aft_backward(const AftInputs& inputs, const AftOutputs& outputs, const AftGradients& gradients,
                   const Context& context) {
-  const Checker check("aft_backward", inputs.q.device);
+  const Checker check("aft_backward", inputs.q.device, Checker::Pass::backward);
   const AftProblem p = validate(inputs, outputs, check);
   if (!outputs.stats) check.fail("stats", "be the tensor that aft wrote", "none");
 
   const DTypes same = {p.q.dtype};
   const auto [batch, tokens, channels, keys] = TokenAxes(p);
   AftResults results;
-  results.out = check.input("grad_out", gradients.out, same, {batch, tokens, channels});
-  results.q = check.output("grad_q", gradients.q, same, {batch, tokens, channels});
-  results.k = check.output("grad_k", gradients.k, same, {batch, tokens, keys});
-  results.v = check.output("grad_v", gradients.v, same, {batch, tokens, channels});
+  results.out = check.input("the gradient of out", gradients.out, same, {batch, tokens, channels});
+  results.q = check.output("the gradient of q", gradients.q, same, {batch, tokens, channels});
+  results.k = check.output("the gradient of k", gradients.k, same, {batch, tokens, keys});
+  results.v = check.output("the gradient of v", gradients.v, same, {batch, tokens, channels});
   if (gradients.weights) {
-    if (!weights_of(inputs)) check.fail("grad_weights", "be left out with no weights", "a tensor");
-    results.weights =
-        check_weights("grad_weights", gradients.weights, true, p, weights_of(inputs), check);
+    if (!weights_of(inputs))
+      check.fail("the gradient of the weights", "be left out with no weights", "a tensor");
+    results.weights = check_weights("the gradient of the weights", gradients.weights, true, p,
+                                    weights_of(inputs), check);
   }
 
   Call call(context, check.device());
@@ -208,9 +207,6 @@ void aft_decode(const AftInputs& inputs, const View& state, const View& out, con
   if (state) states.state = check.input("state", state, wide, axes);
   states.next = check.output("next_state", next_state, wide, axes);
   if (p.batch == 0 || p.channels == 0) return;
-  if (states.state.data == states.next.data) {
-    check.fail("next_state", "have memory of its own", "that of state");
-  }
   Call call(context, check.device());
   kernels_for(p, check).decode(p, states, call);
 }

@@ -5,17 +5,6 @@
 #include "portable/ops.h"
 
 namespace attention_grid {
-namespace {
-
-Extents score_extents(const Problem& problem) {
-  return {problem.batch, problem.heads, problem.plan.queries, problem.plan.keys};
-}
-
-bool has_no_queries(const Problem& problem) {
-  return problem.batch == 0 || problem.heads == 0 || problem.plan.queries == 0;
-}
-
-}  // namespace
 
 void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs,
                const Context& context) {
@@ -29,7 +18,7 @@ void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs,
 
 void attention_backward(const AttentionInputs& inputs, const AttentionOutputs& outputs,
                         const AttentionGradients& gradients, const Context& context) {
-  const Checker check("attention_backward", inputs.q.device);
+  const Checker check("attention_backward", inputs.q.device, Checker::Pass::backward);
   Problem problem = validate(inputs, outputs, check);
   if (!outputs.stats) check.fail("stats", "be the tensor that attention wrote", "none");
   const Gradients results = validate_gradients(inputs, gradients, problem, check);

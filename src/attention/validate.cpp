@@ -30,16 +30,18 @@ bool is_finite_in(DType dtype, double value) {
 void read_queries_and_keys(const AttentionInputs& inputs, const Checker& check, Problem& problem) {
   problem.q = check.input("q", inputs.q, kFloats,
                           {Axis::batch(), Axis::head("H"), Axis::row("Nq"), Axis::column("D")});
-  problem.batch = check.within("the batch size", inputs.q.shape[0], 0, kMaxLength);
-  problem.heads = check.within("the number of heads", inputs.q.shape[1], 0, kMaxLength);
-  problem.plan.queries = check.within("the number of queries", inputs.q.shape[2], 0, kMaxLength);
+  problem.batch = check.within("the batch size of q", inputs.q.shape[0], 0, kMaxLength);
+  problem.heads = check.within("the number of heads in q", inputs.q.shape[1], 0, kMaxLength);
+  problem.plan.queries = check.within("the length of q", inputs.q.shape[2], 0, kMaxLength);
   problem.width = check.within("the head width of q", inputs.q.shape[3], 0, kMaxWidth);
 
   problem.k = check.input("k", inputs.k, {inputs.q.dtype},
                           {Axis::batch(problem.batch), Axis::head("Hkv"), Axis::row("Nk"),
                            Axis::column("D", problem.width)});
-  problem.kv_heads = check.within("the number of KV heads", inputs.k.shape[1], 0, kMaxLength);
-  problem.plan.keys = check.within("the number of keys", inputs.k.shape[2], 0, kMaxLength);
+  problem.kv_heads = check.within("the number of heads in k", inputs.k.shape[1], 0, kMaxLength);
+  problem.plan.keys = check.within("the length of k", inputs.k.shape[2], 0, kMaxLength);
+  check.rows("B * H * max(Nq, Nk) of q and k",
+             {problem.batch, problem.heads, greater(problem.plan.queries, problem.plan.keys)});
   problem.plan.top_left = inputs.top_left;
   if (problem.heads > 0 && (problem.kv_heads == 0 || problem.heads % problem.kv_heads != 0)) {
     check.fail("k", "have a number of heads that divides q's " + std::to_string(problem.heads),
@@ -106,6 +108,7 @@ Problem validate(const AttentionInputs& inputs, const AttentionOutputs& outputs,
                  const Checker& check) {
   Problem problem = validate_logits(inputs, check);
   const DType dtype = problem.q.dtype;
+  check.refuse_f64_on_cuda("q", inputs.q);
   const ProblemAxes axes(problem);
   problem.v = check.input("v", inputs.v, {dtype},
                           {axes.batch, axes.kv_heads, axes.keys, Axis::column("Dv")});
@@ -113,14 +116,14 @@ Problem validate(const AttentionInputs& inputs, const AttentionOutputs& outputs,
   read_dropout(inputs, check, problem);
 
   problem.out =
-      check.output("out", outputs.out, {dtype},
+      check.result("out", outputs.out, {dtype},
                    {axes.batch, axes.heads, axes.queries, Axis::column("Dv", problem.value_width)});
   if (outputs.lse) {
-    problem.lse = check.output("lse", outputs.lse, {accumulator_dtype(dtype)},
+    problem.lse = check.result("lse", outputs.lse, {accumulator_dtype(dtype)},
                                {axes.batch, axes.heads, axes.queries});
   }
   if (outputs.stats) {
-    problem.stats = check.output("stats", outputs.stats, {accumulator_dtype(dtype)},
+    problem.stats = check.result("stats", outputs.stats, {accumulator_dtype(dtype)},
                                  {axes.batch, axes.heads, axes.queries, Axis::column("S", 2)});
   }
   return problem;

@@ -7,6 +7,15 @@
 
 namespace attention_grid {
 
+inline Extents score_extents(const Problem& problem) {
+  return {problem.batch, problem.heads, problem.plan.queries, problem.plan.keys};
+}
+
+/// A valid problem that no back end takes.
+inline bool has_no_queries(const Problem& problem) {
+  return problem.batch == 0 || problem.heads == 0 || problem.plan.queries == 0;
+}
+
 /// All that the logits depend on: everything but v, the outputs, dropout and visibility. Of the
 /// plan, only `queries`, `keys` and `top_left` are set.
 Problem validate_logits(const AttentionInputs& inputs, const Checker& check);

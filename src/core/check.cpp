@@ -17,7 +17,9 @@ std::string describe(DType dtype) {
 }
 
 std::string describe(Device device) {
-  return device.kind == DeviceKind::cpu ? "cpu" : "cuda:" + std::to_string(device.index);
+  if (device == Device{}) return "cpu";
+  if (device.kind > DeviceKind::cuda) return "an unknown device";
+  return (device.kind == DeviceKind::cpu ? "cpu:" : "cuda:") + std::to_string(device.index);
 }
 
 std::string describe(const Axis& axis) {
@@ -40,8 +42,9 @@ std::span<const int64_t> shape_of(const View& view) {
   return {view.shape, static_cast<std::size_t>(view.rank)};
 }
 
-bool has_elements(const View& view) {
-  return std::ranges::all_of(shape_of(view), [](int64_t size) { return size > 0; });
+std::string describe_strides(const View& view) {
+  return "strides " + bracket(std::span(view.strides, view.rank)) + " for shape " +
+         describe_shape(view);
 }
 
 bool fits(int64_t size, const Axis& axis) {
@@ -71,6 +74,12 @@ int32_t Checker::within(const char* name, int64_t value, int32_t low, int32_t hi
   return static_cast<int32_t>(value);
 }
 
+void Checker::rows(const char* name, const Extents& extents) const {
+  const double count = static_cast<double>(extents.batch) * static_cast<double>(extents.heads) *
+                       static_cast<double>(extents.rows);
+  if (count > 0x1p40) fail(name, "be at most 2^40", count);
+}
+
 void Checker::check_memory(const char* name, const View& view, DTypes dtypes) const {
   if (!view) fail(name, "be a tensor", "none");
   if (view.rank > View::kMaxRank) fail(name, "have at most 5 axes", describe(view.rank));
@@ -79,6 +88,7 @@ void Checker::check_memory(const char* name, const View& view, DTypes dtypes) co
     fail(name, "be " + join(std::span(dtypes.begin(), repeated ? 1 : dtypes.size()), " or "),
          describe(view.dtype));
   }
+  if (view.device.kind > DeviceKind::cuda) fail(name, "be on cpu or cuda", describe(view.device));
   if (view.device != device_) fail(name, "be on " + describe(device_), describe(view.device));
   if (view.data == nullptr && has_elements(view)) fail(name, "have data", "a null pointer");
   if ((reinterpret_cast<std::uintptr_t>(view.data) & (size_of(view.dtype) - 1)) != 0) {
@@ -86,19 +96,41 @@ void Checker::check_memory(const char* name, const View& view, DTypes dtypes) co
   }
 }
 
-void Checker::check_distinct(const char* name, const View& view) const {
-  for (int axis = 0; axis < view.rank; ++axis) {
-    if (view.strides[axis] == 0 && view.shape[axis] > 1 && has_elements(view)) {
-      fail(name, "have an address for each element", "stride 0 on axis " + describe(axis));
-    }
+void Checker::refuse_f64_on_cuda(const char* name, const View& view) const {
+  if (!on_host() && view.dtype == DType::f64) {
+    fail(name, "be float32, bfloat16 or float16 on CUDA", "float64");
   }
 }
 
-Strided Checker::input(const char* name, const View& view, DTypes dtypes, Axes axes) const {
+void Checker::check_layout(const char* name, const View& view, Use use) const {
+  const auto limit = [] { return "2^" + describe(kMaxElementBits) + " elements"; };
+  if (has_too_many_elements(view)) fail(name, "have at most " + limit(), describe_shape(view));
+  if (reaches_too_far(view)) fail(name, "span at most " + limit(), describe_strides(view));
+  if (!has_elements(view)) return;
+
+  const bool written = use != Use::read;
+  if (const std::optional<Collision> collision = written ? find_collision(view) : std::nullopt) {
+    fail(name, "have an address for each element",
+         collision->axis == collision->other ? "stride 0 on axis " + describe(collision->axis)
+                                             : describe_strides(view));
+  }
+  const Footprint own = Footprint::of(view);
+  for (const Passed& other : std::span(passed_, passed_count_)) {
+    if (!(written || other.written) || !own.overlaps(other.footprint)) continue;
+    if (use == Use::write_in_place && !other.written && own == other.footprint) continue;
+    fail(written ? name : other.name, "have memory of its own",
+         std::string("that of ") + (written ? other.name : name));
+  }
+  if (passed_count_ < kRemembered) passed_[passed_count_++] = {name, own, written};
+}
+
+Strided Checker::exactly(const char* name, const View& view, DTypes dtypes, Axes axes,
+                         Use use) const {
   check_memory(name, view, dtypes);
   if (!std::ranges::equal(shape_of(view), axes, fits)) {
     fail(name, "have shape " + bracket(axes), describe_shape(view));
   }
+  check_layout(name, view, use);
   Strided tensor{view.data, view.dtype};
   for (int axis = 0; axis < view.rank; ++axis) {
     tensor.*axes.begin()[axis].stride = view.strides[axis];
@@ -106,13 +138,24 @@ Strided Checker::input(const char* name, const View& view, DTypes dtypes, Axes a
   return tensor;
 }
 
-Strided Checker::output(const char* name, const View& view, DTypes dtypes, Axes axes) const {
-  const Strided tensor = input(name, view, dtypes, axes);
-  check_distinct(name, view);
-  return tensor;
+Strided Checker::input(const char* name, const View& view, DTypes dtypes, Axes axes) const {
+  return exactly(name, view, dtypes, axes, Use::read);
 }
 
-Strided Checker::broadcast(const char* name, const View& view, DTypes dtypes, Axes axes,
+Strided Checker::output(const char* name, const View& view, DTypes dtypes, Axes axes) const {
+  return exactly(name, view, dtypes, axes, Use::write);
+}
+
+Strided Checker::output_in_place(const char* name, const View& view, DTypes dtypes,
+                                 Axes axes) const {
+  return exactly(name, view, dtypes, axes, Use::write_in_place);
+}
+
+Strided Checker::result(const char* name, const View& view, DTypes dtypes, Axes axes) const {
+  return exactly(name, view, dtypes, axes, pass_ == Pass::forward ? Use::write : Use::read);
+}
+
+Strided Checker::stretched(const char* name, const View& view, DTypes dtypes, Axes axes,
                            int exact) const {
   check_memory(name, view, dtypes);
   Strided tensor{view.data, view.dtype};
@@ -132,14 +175,21 @@ Strided Checker::broadcast(const char* name, const View& view, DTypes dtypes, Ax
   return tensor;
 }
 
+Strided Checker::broadcast(const char* name, const View& view, DTypes dtypes, Axes axes,
+                           int exact) const {
+  const Strided tensor = stretched(name, view, dtypes, axes, exact);
+  check_layout(name, view, Use::read);
+  return tensor;
+}
+
 Strided Checker::gradient(const char* name, const View& view, DTypes dtypes, const View& of,
                           Axes axes) const {
   if (!of) fail(name, "be left out along with its input", "a tensor");
-  const Strided tensor = broadcast(name, view, dtypes, axes);
+  const Strided tensor = stretched(name, view, dtypes, axes, 0);
   if (!std::ranges::equal(shape_of(view), shape_of(of))) {
     fail(name, "have the shape of its input, " + describe_shape(of), describe_shape(view));
   }
-  check_distinct(name, view);
+  check_layout(name, view, Use::write);
   return tensor;
 }
 

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "attention_grid/view.h"
+#include "core/footprint.h"
 #include "core/portable.h"
 
 namespace attention_grid {
@@ -33,10 +34,14 @@ struct Axis {
 
 using Axes = std::initializer_list<Axis>;
 
+/// It remembers the tensors that it has passed, and refuses an output that overlaps another.
 class Checker {
  public:
+  enum class Pass : uint8_t { forward, backward };
+
   /// Every tensor must be on `device`.
-  Checker(const char* op, Device device) : op_(op), device_(device) {}
+  Checker(const char* op, Device device, Pass pass = Pass::forward)
+      : op_(op), device_(device), pass_(pass) {}
 
   Device device() const { return device_; }
   bool on_host() const { return device_.kind == DeviceKind::cpu; }
@@ -44,8 +49,14 @@ class Checker {
   /// A tensor with exactly these axes.
   Strided input(const char* name, const View& view, DTypes dtypes, Axes axes) const;
 
-  /// The same, and no axis may repeat one element.
+  /// The same, with memory of its own and an address for each element.
   Strided output(const char* name, const View& view, DTypes dtypes, Axes axes) const;
+
+  /// An output that may also be the very same view as an input which has been checked.
+  Strided output_in_place(const char* name, const View& view, DTypes dtypes, Axes axes) const;
+
+  /// An output of the forward pass, and so an input of the backward pass.
+  Strided result(const char* name, const View& view, DTypes dtypes, Axes axes) const;
 
   /// A tensor that may lack leading axes, and may have size 1 on all but its last `exact` axes.
   Strided broadcast(const char* name, const View& view, DTypes dtypes, Axes axes,
@@ -58,17 +69,39 @@ class Checker {
   /// `value`, which must lie within [low, high].
   int32_t within(const char* name, int64_t value, int32_t low, int32_t high) const;
 
+  /// Refuses more than 2^40 rows, so that no size of scratch memory overflows.
+  void rows(const char* name, const Extents& extents) const;
+
+  /// For an op whose CUDA kernels have no float64.
+  void refuse_f64_on_cuda(const char* name, const View& view) const;
+
   /// Throws "op: name must expectation, got actual".
   [[noreturn]] void fail(const char* name, const std::string& expectation,
                          const std::string& actual) const;
   [[noreturn]] void fail(const char* name, const std::string& expectation, double actual) const;
 
  private:
+  enum class Use : uint8_t { read, write, write_in_place };
+
+  struct Passed {
+    const char* name;
+    Footprint footprint;
+    bool written;
+  };
+
+  /// Later tensors are held against these, but not against each other.
+  static constexpr int kRemembered = 48;
+
+  Strided exactly(const char* name, const View& view, DTypes dtypes, Axes axes, Use use) const;
+  Strided stretched(const char* name, const View& view, DTypes dtypes, Axes axes, int exact) const;
   void check_memory(const char* name, const View& view, DTypes dtypes) const;
-  void check_distinct(const char* name, const View& view) const;
+  void check_layout(const char* name, const View& view, Use use) const;
 
   const char* op_;
   Device device_;
+  Pass pass_;
+  mutable int passed_count_ = 0;
+  mutable Passed passed_[kRemembered];
 };
 
 /// Such as "[2, 8, 128]".

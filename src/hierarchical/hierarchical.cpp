@@ -13,8 +13,9 @@ using hierarchical::Pyramid;
 
 /// A validated call, in terms of the caller's tensors.
 struct Arguments {
-  Arguments(const char* op, const HierarchicalInputs& inputs, const HierarchicalOutputs& outputs)
-      : check(op, inputs.q.device), block_size(inputs.block_size), causal(inputs.causal) {
+  Arguments(const char* op, Checker::Pass pass, const HierarchicalInputs& inputs,
+            const HierarchicalOutputs& outputs)
+      : check(op, inputs.q.device, pass), block_size(inputs.block_size), causal(inputs.causal) {
     plain.q = inputs.q;
     plain.k = inputs.k;
     plain.v = inputs.v;
@@ -22,8 +23,8 @@ struct Arguments {
     problem = validate(plain, {outputs.out, {}, {}}, check);
     const int32_t queries = problem.plan.queries;
     const int32_t keys =
-        check.within("the number of keys", problem.plan.keys, 0, hierarchical::kMaxTokens);
-    check.within(causal ? "the number of queries" : "the number of queries without causal", queries,
+        check.within("the length of k", problem.plan.keys, 0, hierarchical::kMaxTokens);
+    check.within(causal ? "the length of q" : "the length of q without causal", queries,
                  causal ? 0 : keys, keys);
     if (block_size < 1) check.fail("block_size", "be at least 1", static_cast<double>(block_size));
     if (inputs.key_mask) {
@@ -31,7 +32,7 @@ struct Arguments {
                          {Axis::batch(problem.batch), Axis::column("Nk", keys)});
     }
     if (outputs.stats) {
-      problem.stats = check.output("stats", outputs.stats, {accumulator_dtype(inputs.q.dtype)},
+      problem.stats = check.result("stats", outputs.stats, {accumulator_dtype(inputs.q.dtype)},
                                    {Axis::batch(problem.batch), Axis::head("H", problem.heads),
                                     Axis::row("rows", stats_extents().rows),
                                     Axis::column("columns", stats_extents().columns)});
@@ -42,10 +43,6 @@ struct Arguments {
     const int64_t queries = problem.plan.queries;
     return {problem.batch, problem.heads, causal ? queries : 2 * queries + hierarchical::kSpareRows,
             causal ? 2 : 4};
-  }
-
-  bool has_no_queries() const {
-    return problem.batch == 0 || problem.heads == 0 || problem.plan.queries == 0;
   }
 
   Checker check;
@@ -192,8 +189,8 @@ class Pooled {
 
 void hierarchical_attention(const HierarchicalInputs& inputs, const HierarchicalOutputs& outputs,
                             const Context& context) {
-  const Arguments arguments("hierarchical_attention", inputs, outputs);
-  if (arguments.has_no_queries()) return;
+  const Arguments arguments("hierarchical_attention", Checker::Pass::forward, inputs, outputs);
+  if (has_no_queries(arguments.problem)) return;
   Call call(context, inputs.q.device);
   Pooled(arguments, call).forward(arguments.stats_extents());
 }
@@ -202,14 +199,15 @@ void hierarchical_attention_backward(const HierarchicalInputs& inputs,
                                      const HierarchicalOutputs& outputs,
                                      const HierarchicalGradients& gradients,
                                      const Context& context) {
-  const Arguments arguments("hierarchical_attention_backward", inputs, outputs);
+  const Arguments arguments("hierarchical_attention_backward", Checker::Pass::backward, inputs,
+                            outputs);
   if (!outputs.stats)
     arguments.check.fail("stats", "be the tensor that hierarchical_attention wrote", "none");
   const Gradients results = validate_gradients(
       arguments.plain, {gradients.out, {}, gradients.q, gradients.k, gradients.v, {}, {}, {}},
       arguments.problem, arguments.check);
   Call call(context, inputs.q.device);
-  if (arguments.has_no_queries()) return zero_gradients(arguments.problem, results, call);
+  if (has_no_queries(arguments.problem)) return zero_gradients(arguments.problem, results, call);
   Pooled(arguments, call).backward(results);
 }
 

@@ -1,6 +1,7 @@
 // Checks a call of landmark attention, lays out its blocks and hands it to a back end.
 #include "attention_grid/landmark.h"
 
+#include "attention/passes.h"
 #include "attention/validate.h"
 #include "cpu/kernels.h"
 #include "landmark/ops.h"
@@ -52,10 +53,6 @@ int32_t blocks_to_retrieve(const LandmarkInputs& inputs, const LandmarkProblem& 
   return static_cast<int32_t>(*inputs.top_k);
 }
 
-bool has_no_queries(const Problem& p) {
-  return p.batch == 0 || p.heads == 0 || p.plan.queries == 0;
-}
-
 }  // namespace
 
 void landmark_attention(const LandmarkInputs& inputs, const LandmarkOutputs& outputs,
@@ -78,7 +75,7 @@ void landmark_attention(const LandmarkInputs& inputs, const LandmarkOutputs& out
 
 void landmark_attention_backward(const LandmarkInputs& inputs, const LandmarkOutputs& outputs,
                                  const LandmarkGradients& gradients, const Context& context) {
-  const Checker check("landmark_attention_backward", inputs.q.device);
+  const Checker check("landmark_attention_backward", inputs.q.device, Checker::Pass::backward);
   LandmarkProblem p = validate(inputs, outputs, check);
   if (!outputs.stats) check.fail("stats", "be the tensor that landmark_attention wrote", "none");
   const LandmarkMarks marks = validate_marks(inputs, p, check);
@@ -88,11 +85,7 @@ void landmark_attention_backward(const LandmarkInputs& inputs, const LandmarkOut
 
   Call call(context, check.device());
   const PortableOps& ops = portable_ops(check.device());
-  if (has_no_queries(p)) {
-    ops.fill(results.k, {p.batch, p.kv_heads, p.plan.keys, p.width}, 0, call);
-    ops.fill(results.v, {p.batch, p.kv_heads, p.plan.keys, p.value_width}, 0, call);
-    return;
-  }
+  if (has_no_queries(p)) return zero_gradients(p, results, call);
   ops.landmark_ops().lay_out(marks, p, call);
   if (const int32_t top_k = blocks_to_retrieve(inputs, p, check); top_k > 0) {
     return landmark::retrieve_backward(p, top_k, results, call);

@@ -4,7 +4,8 @@
 // the logit of a block's landmark in place of its log-sum-exp, is then the landmark formula.
 #include <vector>
 
-#include "cpu/backend.h"
+#include "attention/passes.h"
+#include "core/scratch.h"
 #include "cpu/kernels.h"
 #include "cuda/backend.h"
 #include "landmark/ops.h"
@@ -27,13 +28,13 @@ class Retrieval {
       : p_(problem),
         call_(call),
         ops_(portable_ops(call.device())),
-        on_host_(call.device().kind == DeviceKind::cpu),
         accumulator_(accumulator_dtype(problem.q.dtype)),
         entries_{problem, {top_k}, {}, {}, nullptr},
-        logits_(allocate(int64_t{p_.plan.queries} * top_k, 1, accumulator_)) {
+        logits_(allocate(choices_per_head(), 1, accumulator_)) {
     entries_.choices = {top_k, call.allocate<int32_t>(heads() * p_.plan.queries * top_k),
                         logits_.data};
-    (on_host_ ? cpu::kernels_for(p_.q.dtype).choose_blocks : cuda::choose_blocks)(
+    const bool on_host = call.device().kind == DeviceKind::cpu;
+    (on_host ? cpu::kernels_for(p_.q.dtype).choose_blocks : cuda::choose_blocks)(
         p_, entries_.choices, call);
   }
 
@@ -42,7 +43,7 @@ class Retrieval {
     const bool few = int64_t{entries_.per_head()} * p_.period < 4 * int64_t{p_.plan.keys} &&
                      int64_t{entries_.per_head()} * p_.heads <= kMaxLength;
     Problem blocks = over_blocks(!few);
-    attend(few ? as_heads(blocks) : blocks);
+    back_end(call_).forward(few ? as_heads(blocks) : blocks, call_);
     const std::vector<MergePart> outputs = parts(blocks.out, logits_, blocks.lse);
     ops_.merge(merge_of(outputs), {p_.out, {}, {}}, {}, call_);
   }
@@ -51,36 +52,27 @@ class Retrieval {
   void backward(const Gradients& gradients) {
     Problem blocks = over_blocks(true);
     blocks.stats = allocate(entries_.per_head(), 2, accumulator_);
-    attend(blocks);
+    back_end(call_).forward(blocks, call_);
 
     Gradients of_blocks = gradients;
     of_blocks.q = allocate(entries_.per_head(), p_.width, p_.q.dtype);
     of_blocks.out = allocate(entries_.per_head(), p_.value_width, p_.q.dtype);
     of_blocks.lse = allocate(entries_.per_head(), 1, accumulator_);
     ops_.fill(of_blocks.lse, {p_.batch, p_.heads, entries_.per_head(), 1}, 0, call_);
-    const Strided of_logits = allocate(logits_.head, 1, accumulator_);
+    const Strided of_logits = allocate(choices_per_head(), 1, accumulator_);
     const std::vector<MergePart> outputs = parts(blocks.out, logits_, blocks.lse);
     ops_.merge_backward(merge_of(outputs), {gradients.out, {}, {}},
                         parts(of_blocks.out, of_logits, of_blocks.lse).data(), call_);
-    (on_host_ ? cpu::attention_backward : cuda::attention_backward)(blocks, of_blocks, call_);
+    back_end(call_).backward(blocks, of_blocks, call_);
     ops_.landmark_ops().gather_gradients(entries_, of_blocks.q, of_logits.data, gradients, call_);
   }
 
  private:
   int64_t heads() const { return p_.batch * p_.heads; }
+  int64_t choices_per_head() const { return int64_t{p_.plan.queries} * entries_.choices.top_k; }
 
   Strided allocate(int64_t rows, int64_t columns, DType dtype) const {
-    const int64_t head = rows * columns;
-    return {call_.allocate<char>(heads() * head * size_of(dtype)),
-            dtype,
-            p_.heads * head,
-            head,
-            columns,
-            1};
-  }
-
-  void attend(const Problem& problem) const {
-    (on_host_ ? cpu::attention : cuda::attention)(problem, call_);
+    return allocate_tensor(dtype, {p_.batch, p_.heads, rows, columns}, call_);
   }
 
   /// The attention of each entry over its block.
@@ -132,7 +124,6 @@ class Retrieval {
   const LandmarkProblem& p_;
   Call& call_;
   const PortableOps& ops_;
-  bool on_host_;
   DType accumulator_;
   Entries entries_;
   Strided logits_;

@@ -16,15 +16,13 @@ LogitRows read_rows(const char* name, const View& view, const Checker& check) {
   p.input = check.input(name, view, kFloats, {Axis::row("N"), Axis::column("V")});
   p.rows = view.shape[0];
   p.classes = check.within("the number of classes", view.shape[1], 1, kMaxClasses);
-  if (!check.on_host() && view.dtype == DType::f64) {
-    check.fail(name, "be float32, bfloat16 or float16 on CUDA", "float64");
-  }
+  check.refuse_f64_on_cuda(name, view);
   return p;
 }
 
 Strided read_output(const char* name, const View& view, const LogitRows& p, const Checker& check) {
-  return check.output(name, view, {p.input.dtype},
-                      {Axis::row("N", p.rows), Axis::column("V", p.classes)});
+  return check.output_in_place(name, view, {p.input.dtype},
+                               {Axis::row("N", p.rows), Axis::column("V", p.classes)});
 }
 
 void check_targets(const LossProblem& p, const Checker& check) {

@@ -14,6 +14,8 @@ namespace {
 using paged::Copy;
 using paged::PageTable;
 
+constexpr const char* kOp = "paged_attention";
+
 struct Pool {
   PageTable table;
   Strided k;
@@ -23,10 +25,12 @@ struct Pool {
 Pool read_pool(const AttentionInputs& inputs, const Paging& paging, const Checker& check) {
   check.input("q", inputs.q, kFloats,
               {Axis::batch(), Axis::head("H"), Axis::row("Nq"), Axis::column("D")});
-  const int64_t batch = inputs.q.shape[0];
+  const int64_t batch = check.within("the batch size of q", inputs.q.shape[0], 0, kMaxLength);
+  check.within("the head width of q", inputs.q.shape[3], 0, kMaxWidth);
   const auto pages = [&](const char* name, const View& view, Axes axes) {
-    return paging.new_k ? check.output(name, view, {inputs.q.dtype}, axes)
-                        : check.input(name, view, {inputs.q.dtype}, axes);
+    // The pages of v may be a part of those of k, as in latent attention, so each is checked alone.
+    if (paging.new_k) Checker(kOp, check.device()).output(name, view, {inputs.q.dtype}, axes);
+    return check.input(name, view, {inputs.q.dtype}, axes);
   };
   Pool pool;
   pool.k = pages("the pages of k", inputs.k,
@@ -42,8 +46,9 @@ Pool read_pool(const AttentionInputs& inputs, const Paging& paging, const Checke
                   Axis::column("Dv")});
 
   PageTable& table = pool.table;
-  table.pages = check.within("the number of pages", shape[0], 0, kMaxLength);
-  table.capacity = table.page_size = check.within("the page size", shape[2], 0, kMaxLength);
+  table.pages = check.within("the number of pages of k", shape[0], 0, kMaxLength);
+  table.capacity = table.page_size =
+      check.within("the size of the pages of k", shape[2], 0, kMaxLength);
   if (paging.table) {
     table.entries =
         check.input("page_table", paging.table, kIntegers, {Axis::batch(batch), Axis::column("M")});
@@ -61,10 +66,11 @@ Pool read_pool(const AttentionInputs& inputs, const Paging& paging, const Checke
   return pool;
 }
 
-// The pages with the shape of whole sequences. The result is checked and never read.
-View as_sequences(View pages, int64_t batch, int32_t capacity) {
+// The pages with the shape of whole sequences. With a table, the result is checked and never read.
+View as_sequences(View pages, int64_t batch, const PageTable& table) {
   pages.shape[0] = batch;
-  pages.shape[2] = capacity;
+  pages.shape[2] = table.capacity;
+  if (table.entries) pages.strides[0] = pages.strides[2] = 0;
   return pages;
 }
 
@@ -167,25 +173,22 @@ bool run_in_place(Problem p, const Pool& pool, const Planner& planner, Call& cal
 
 void paged_attention(const AttentionInputs& inputs, const Paging& paging,
                      const AttentionOutputs& outputs, const Context& context) {
-  const Checker check("paged_attention", inputs.q.device);
+  const Checker check(kOp, inputs.q.device);
   const Pool pool = read_pool(inputs, paging, check);
   AttentionInputs whole = inputs;
-  whole.k = as_sequences(inputs.k, inputs.q.shape[0], pool.table.capacity);
-  whole.v = as_sequences(inputs.v, inputs.q.shape[0], pool.table.capacity);
+  whole.k = as_sequences(inputs.k, inputs.q.shape[0], pool.table);
+  whole.v = as_sequences(inputs.v, inputs.q.shape[0], pool.table);
   Problem p = validate(whole, outputs, check);
-  const Planner planner(whole, {p.batch, p.heads, p.plan.queries, p.plan.keys}, check);
+  const Planner planner(whole, score_extents(p), check);
   check_entries(pool.table, p.batch, check);
   const std::optional<Appends> appends = read_appends(paging, pool, p, check);
-  if (!check.on_host() && p.q.dtype == DType::f64) {
-    check.fail("q", "be float32, bfloat16 or float16 on CUDA", "float64");
-  }
 
   Call call(context, check.device());
   if (appends) {
     copy(appends->k, call);
     copy(appends->v, call);
   }
-  if (p.batch == 0 || p.heads == 0 || p.plan.queries == 0) return;
+  if (has_no_queries(p)) return;
   if (paging.table) {
     if (run_in_place(p, pool, planner, call)) return;
     p.k = gathered(p, pool.table, pool.k, p.width, call);

@@ -12,6 +12,8 @@ Planner planner_for(const Pattern& pattern, Extents scores, const Checker& check
   check.within("the number of heads", scores.heads, 0, kMaxLength);
   check.within("the number of queries", scores.rows, 0, kMaxLength);
   check.within("the number of keys", scores.columns, 0, kMaxLength);
+  check.rows("B * H * max(Nq, Nk)",
+             {scores.batch, scores.heads, greater(scores.rows, scores.columns)});
   AttentionInputs inputs;
   inputs.pattern = pattern;
   return {inputs, scores, check};

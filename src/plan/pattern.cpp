@@ -4,12 +4,15 @@
 #include <string>
 #include <utility>
 
-#include "core/portable.h"
+#include "plan/term.h"
 
 namespace attention_grid {
 namespace {
 
 using Kind = Pattern::Kind;
+
+// More than the most branches of the most rules need. It keeps the time to build a pattern short.
+constexpr std::size_t kMaxNodes = 4096;
 
 void require_positive(const char* rule, const char* argument, int64_t value) {
   if (value > 0) return;
@@ -50,6 +53,11 @@ Pattern spelled_out(const Pattern& pattern) {
 
 Pattern::Pattern(std::vector<Node> nodes) : nodes_(std::move(nodes)) {
   constexpr const char* kMalformed = "Pattern: nodes must be one whole expression in postfix order";
+  if (nodes_.size() > kMaxNodes) {
+    throw std::invalid_argument("Pattern: a pattern must have at most " +
+                                std::to_string(kMaxNodes) + " nodes (rules and operators), got " +
+                                std::to_string(nodes_.size()));
+  }
   std::vector<bool> branched;  // For each operand on the stack.
   for (const Node& node : nodes_) {
     check_numbers(node);
@@ -112,6 +120,10 @@ Pattern dilated(std::span<const int64_t> segment_sizes, std::span<const int64_t>
     throw std::invalid_argument(
         "dilated: segment_sizes and rates must have the same positive length, got " +
         std::to_string(segment_sizes.size()) + " and " + std::to_string(rates.size()));
+  }
+  if (rates.size() > kMaxBranches) {
+    throw std::invalid_argument("dilated: rates must have at most " + std::to_string(kMaxBranches) +
+                                " entries, got " + std::to_string(rates.size()));
   }
   Pattern all = dilated(segment_sizes[0], rates[0], origins);
   for (std::size_t i = 1; i < rates.size(); ++i) {

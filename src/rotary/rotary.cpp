@@ -16,11 +16,14 @@ Rotation read_rotation(const Rotary& rotary, const View& x, const View& out, con
   r.x = check.input("x", x, kFloats,
                     {Axis::batch(), Axis::head("H"), Axis::row("N"), Axis::column("D")});
   r.extents = {x.shape[0], x.shape[1], x.shape[2], x.shape[3]};
+  check.within("the batch size of x", x.shape[0], 0, kMaxLength);
+  check.within("the number of heads in x", x.shape[1], 0, kMaxLength);
+  check.within("the length of x", x.shape[2], 0, kMaxLength);
   const int32_t width = check.within("the head width of x", x.shape[3], 0, kMaxWidth);
   const Axis batch = Axis::batch(x.shape[0]);
   const Axis rows = Axis::row("N", x.shape[2]);
-  r.out = check.output("out", out, {x.dtype},
-                       {batch, Axis::head("H", x.shape[1]), rows, Axis::column("D", width)});
+  r.out = check.output_in_place(
+      "out", out, {x.dtype}, {batch, Axis::head("H", x.shape[1]), rows, Axis::column("D", width)});
   if (rotary.positions) {
     r.positions = check.broadcast("positions", rotary.positions, kIntegers, {batch, rows}, 1);
   }
@@ -29,9 +32,7 @@ Rotation read_rotation(const Rotary& rotary, const View& x, const View& out, con
   if (!(rotary.base >= 1 && std::isfinite(rotary.base))) {
     check.fail("base", "be finite and at least 1", rotary.base);
   }
-  if (!check.on_host() && x.dtype == DType::f64) {
-    check.fail("x", "be float32, bfloat16 or float16 on CUDA", "float64");
-  }
+  check.refuse_f64_on_cuda("x", x);
   r.offset = rotary.offset;
   r.pairs = rotated / 2;
   r.interleaved = rotary.interleaved;

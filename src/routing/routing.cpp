@@ -12,9 +12,10 @@ namespace {
 Routing validate(const SoftTopK& inputs, const Checker& check) {
   Routing r;
   r.scores = check.input("scores", inputs.scores, kFloats, {Axis::batch(), Axis::column("N")});
-  r.batch = inputs.scores.shape[0];
+  r.batch = check.within("the batch size of scores", inputs.scores.shape[0], 0, kMaxLength);
   r.length = r.take =
       check.within("the number of scores", inputs.scores.shape[1], 0, kMaxLength / 2);
+  check.rows("the size of scores", {r.batch, 1, r.length});
   if (inputs.mask) {
     r.mask = check.input("mask", inputs.mask, kBoolean,
                          {Axis::batch(r.batch), Axis::column("N", r.length)});
@@ -70,7 +71,7 @@ void soft_top_k(const SoftTopK& inputs, const View& weights, const Context& cont
   const Checker check("soft_top_k", inputs.scores.device);
   Routing r = validate(inputs, check);
   r.weights = per_token("weights", weights, r, check, true);
-  run(r, check, context);
+  if (r.length > 0) run(r, check, context);
 }
 
 void soft_top_k_backward(const SoftTopK& inputs, const View& weights_gradient,

@@ -1,5 +1,7 @@
 #include "attention_grid/sparse.h"
 
+#include <algorithm>
+
 #include "core/check.h"
 #include "portable/ops.h"
 #include "sparse/ops.h"
@@ -17,15 +19,15 @@ class TokenChecker : public Checker {
 
   Strided labels(const char* name, const View& view, DTypes dtypes, int64_t rows = Axis::kAny) {
     const Strided tensor = input(name, view, dtypes, {batch_, Axis::row("N", rows), heads_});
-    adopt(view);
+    adopt(name, view);
     return tensor;
   }
 
   Strided tokens(const char* name, const View& view, DTypes dtypes, int64_t width = Axis::kAny) {
     const Strided tensor =
         input(name, view, dtypes, {batch_, Axis::row("N"), heads_, Axis::column("D", width)});
-    adopt(view);
-    if (!on_host() && view.dtype == DType::f64) fail(name, "not be float64 on CUDA", "float64");
+    adopt(name, view);
+    refuse_f64_on_cuda(name, view);
     return tensor;
   }
 
@@ -51,8 +53,10 @@ class TokenChecker : public Checker {
   }
 
  private:
-  void adopt(const View& view) {
-    within("the number of tokens", view.shape[1], 0, kMaxLength);
+  void adopt(const char* name, const View& view) {
+    if (*std::max_element(view.shape, view.shape + view.rank) > kMaxLength) {
+      fail(name, "have no axis longer than " + std::to_string(kMaxLength), describe_shape(view));
+    }
     batch_.size = view.shape[0];
     heads_.size = view.shape[2];
   }
@@ -88,7 +92,7 @@ void lsh_buckets(const View& projections, int64_t buckets, const View& ids,
                  const Context& context) {
   TokenChecker check("lsh_buckets", projections);
   sparse::Hashing task;
-  task.buckets = check.within("the number of buckets", buckets, 1, kMaxLength);
+  task.buckets = check.within("buckets", buckets, 1, kMaxLength);
   task.projections = check.tokens("projections", projections, kFloats, (buckets + 1) / 2);
   task.ids = check.label_result("ids", ids, projections.shape[1]);
   task.extents = check.extents(projections.shape[1], projections.shape[3]);
@@ -148,7 +152,8 @@ void gather_tokens_backward(const View& index, const View& grad_out, const View&
   task.selected = check.tokens("grad_out", grad_out, kFloats);
   task.index = check.labels("index", index, kIntegers, grad_out.shape[1]);
   task.all = check.token_result("grad_x", grad_x, grad_out, Axis::kAny);
-  task.extents = check.extents(grad_x.shape[1], grad_x.shape[3]);
+  task.extents = check.extents(check.within("the length of grad_x", grad_x.shape[1], 0, kMaxLength),
+                               grad_x.shape[3]);
   task.count = static_cast<int32_t>(index.shape[1]);
   check_index(task, check);
   run(&sparse::Ops::scatter_sums, task, check, context);
@@ -160,8 +165,8 @@ void merge_positions(const View& q_positions, const View& k_positions, bool keys
   sparse::Merging task;
   task.q_positions = check.labels("q_positions", q_positions, kIntegers);
   task.k_positions = check.labels("k_positions", k_positions, kIntegers);
-  const int32_t slots =
-      check.within("Nq + Nk", q_positions.shape[1] + k_positions.shape[1], 0, kMaxLength);
+  const int32_t slots = check.within("Nq + Nk of q_positions and k_positions",
+                                     q_positions.shape[1] + k_positions.shape[1], 0, kMaxLength);
   task.queries = check.label_result("queries", timeline.queries, slots);
   task.keys = check.label_result("keys", timeline.keys, slots);
   task.slots = check.label_result("slots", timeline.slots, q_positions.shape[1]);

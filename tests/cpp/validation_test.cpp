@@ -59,7 +59,7 @@ TEST_F(Validation, OfShapes) {
   inputs_.q = tensor(DType::f32, {2, 4, 3, 513});
   expect_refusal("the head width of q must be between 0 and 512, got 513");
   inputs_.q.shape[2] = int64_t{1} << 40;
-  expect_refusal("the number of queries must be between 0 and 1073740800, got 1099511627776");
+  expect_refusal("the length of q must be between 0 and 1073740800, got 1099511627776");
   inputs_.mask = tensor(DType::boolean, {2, 5});
   expect_refusal("mask must broadcast to [B=2, H=4, Nq=3, Nk=5], got [2, 5]");
   inputs_.relative_bias = tensor(DType::f32, {4, 6});

@@ -136,7 +136,7 @@ def test_bad_arguments_are_named():
     x = torch.randn(1, 2, 9, 4)
     with pytest.raises(ValueError, match="block_size"):
         ag.hierarchical_attention(x, x, x, 0)
-    with pytest.raises(ValueError, match="queries without causal"):
+    with pytest.raises(ValueError, match="q without causal"):
         ag.hierarchical_attention(x[:, :, :3], x, x)
     with pytest.raises(ValueError, match="key_mask"):
         ag.hierarchical_attention(x, x, x, key_mask=torch.ones(1, 8, dtype=torch.bool))
