@@ -53,11 +53,25 @@ inline Sorted allocate_sorted(int64_t rows, int32_t columns, bool with_ids, Call
           call.allocate<SortSummary>(rows)};
 }
 
+/// Whether every query sorts as the key of its own row does, as is usual in self-attention.
+inline bool sorts_alike(const Structure& structure, const Plan& plan) {
+  bool alike = plan.queries == plan.keys && !plan.lengths && !structure.has_shared;
+  for (int i = 0; i < structure.count; ++i) {
+    const Rule& rule = structure.rules[i];
+    if (rule.kind != Rule::Kind::keep && !rule.is_group()) continue;
+    const Strided &q = rule.first, &k = rule.second;
+    alike &= q.data == k.data && q.dtype == k.dtype && q.batch == k.batch && q.head == k.head &&
+             q.column == k.column;
+  }
+  return alike && structure.sorts_keys;
+}
+
 /// Gives `plan` its index maps.
 template <class Policy>
 KeyOrder sort_tokens(const Structure& structure, TableGrid grid, Plan& plan, Call& call) {
   const int64_t key_tables = structure.sorts_keys ? grid.count() : 0;
-  const int64_t rows = key_tables + (structure.sorts_queries ? grid.count() : 0);
+  const int64_t first_query_table = sorts_alike(structure, plan) ? 0 : key_tables;
+  const int64_t rows = structure.sorts_queries ? first_query_table + grid.count() : key_tables;
   if (rows == 0) return {};
   const int32_t columns =
       greater(structure.sorts_keys ? plan.keys : 0, structure.sorts_queries ? plan.queries : 0);
@@ -74,7 +88,7 @@ KeyOrder sort_tokens(const Structure& structure, TableGrid grid, Plan& plan, Cal
     map = grid.table<const int32_t>(sorted.columns + first * columns, columns);
     flags = grid.table<const int32_t>(&sorted.summaries[first].in_order, kSummaryStride);
   };
-  if (structure.sorts_queries) publish(key_tables, plan.query_rows, plan.queries_in_order);
+  if (structure.sorts_queries) publish(first_query_table, plan.query_rows, plan.queries_in_order);
   if (!structure.sorts_keys) return {};
   publish(0, plan.key_rows, plan.keys_in_order);
   plan.key_counts = grid.table<const int32_t>(&sorted.summaries->second_tier_end, kSummaryStride);

@@ -11,14 +11,30 @@ namespace {
 constexpr int kDigitBits = 10;
 constexpr int kDigits = 1 << kDigitBits;
 
-// One stable pass of a radix sort, over digits below `digits`.
+// One stable pass of a radix sort.
 template <class Digit>
-void distribute(const int32_t* from, int32_t* to, int32_t count, int digits, const Digit& digit) {
-  std::array<int32_t, kDigits> places;
-  std::fill_n(places.begin(), digits, 0);
+void distribute(const int32_t* from, int32_t* to, int32_t count, const Digit& digit) {
+  std::array<int32_t, kDigits> places = {};
   for (int32_t column = 0; column < count; ++column) ++places[digit(column)];
-  std::exclusive_scan(places.begin(), places.begin() + digits, places.begin(), 0);
+  std::exclusive_scan(places.begin(), places.end(), places.begin(), 0);
   for (int32_t i = 0; i < count; ++i) to[places[digit(from[i])]++] = from[i];
+}
+
+// The same by tier. Counters in memory would make each step wait for the last one's store.
+void separate_tiers(const int32_t* from, int32_t* to, int32_t count, const uint8_t* tiers,
+                    const SortSummary& summary) {
+  static_assert(kTiers == 3);
+  int32_t first = 0;
+  int32_t second = summary.first_tier_end;
+  int32_t third = summary.second_tier_end;
+  for (int32_t i = 0; i < count; ++i) {
+    const int32_t in_second = tiers[from[i]] & 1;
+    const int32_t in_third = tiers[from[i]] >> 1;
+    to[first + ((second - first) & -in_second) + ((third - first) & -in_third)] = from[i];
+    first += 1 - in_second - in_third;
+    second += in_second;
+    third += in_third;
+  }
 }
 
 }  // namespace
@@ -49,12 +65,12 @@ void CpuPolicy::sort_row(const RowKeys& keys, int32_t count, const Sorted& sorte
     };
     for (int shift = 0; shift < static_cast<int>(std::bit_width(offset(high)));
          shift += kDigitBits) {
-      distribute(order, spare, count, kDigits,
+      distribute(order, spare, count,
                  [&](int32_t column) { return offset(keys.ids[column]) >> shift & (kDigits - 1); });
       std::swap(order, spare);
     }
     if (shown != count || (first != 0 && first != count)) {
-      distribute(order, spare, count, kTiers, [&](int32_t column) { return keys.tiers[column]; });
+      separate_tiers(order, spare, count, keys.tiers, *sorted.summaries);
       std::swap(order, spare);
     }
     if (order != sorted.columns) std::copy_n(order, count, sorted.columns);
