@@ -6,7 +6,7 @@
 namespace attention_grid {
 
 /// A new row-major tensor. Axes of size 1 get stride 0, which marks a broadcast bias gradient.
-inline Strided allocate_tensor(DType dtype, Extents extents, Call& call) {
+[[gnu::always_inline]] inline Strided allocate_tensor(DType dtype, Extents extents, Call& call) {
   const int64_t head = extents.rows * extents.columns;
   const int64_t batch = extents.heads * head;
   return {call.allocate<uint8_t>(extents.batch * batch * size_of(dtype)),

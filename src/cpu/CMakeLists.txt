@@ -2,6 +2,9 @@ target_sources(attention_grid PRIVATE backend.cpp isa.cpp)
 
 set(kernel_sources
   kernels.cpp
+  hierarchical/bidirectional.cpp
+  hierarchical/causal.cpp
+  hierarchical/chunk.cpp
   landmark/choose.cpp
   landmark/entry.cpp
   landmark/gates.cpp

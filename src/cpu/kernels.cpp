@@ -3,6 +3,7 @@
 
 #include "cpu/aft/entry.h"
 #include "cpu/attention/entry.h"
+#include "cpu/hierarchical/entry.h"
 #include "cpu/landmark/entry.h"
 #include "cpu/loss/entry.h"
 #include "cpu/rotary/rotate.h"
@@ -31,10 +32,17 @@ double read_probe(const void* data, int64_t count) {
 
 }  // namespace
 
-extern const Kernels kernels = {aft::kKernels,      &loss::kKernels,
-                                attention,          attention_backward,
-                                landmark_attention, landmark_attention_backward,
-                                choose_blocks,      rotate,
-                                multiply_add_probe, read_probe};
+extern const Kernels kernels = {aft::kKernels,
+                                &loss::kKernels,
+                                attention,
+                                attention_backward,
+                                hierarchical_attention,
+                                hierarchical_attention_backward,
+                                landmark_attention,
+                                landmark_attention_backward,
+                                choose_blocks,
+                                rotate,
+                                multiply_add_probe,
+                                read_probe};
 
 }  // namespace attention_grid::cpu::AG_TARGET

@@ -4,6 +4,7 @@
 #include "aft/backends.h"
 #include "attention/problem.h"
 #include "core/call.h"
+#include "hierarchical/problem.h"
 #include "landmark/problem.h"
 #include "loss/problem.h"
 #include "rotary/rotation.h"
@@ -15,6 +16,8 @@ struct Kernels {
   const LossKernels* loss;
   void (*attention)(const Problem&, Call&);
   void (*attention_backward)(const Problem&, const Gradients&, Call&);
+  void (*hierarchical_attention)(const HierarchicalProblem&, Call&);
+  void (*hierarchical_attention_backward)(const HierarchicalProblem&, const Gradients&, Call&);
   void (*landmark_attention)(const LandmarkProblem&, Call&);
   void (*landmark_attention_backward)(const LandmarkProblem&, const Gradients&, Call&);
   void (*choose_blocks)(const LandmarkProblem&, const Choices&, Call&);

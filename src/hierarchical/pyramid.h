@@ -18,6 +18,9 @@ inline constexpr int32_t kMaxTokens = 1 << 24;
 inline constexpr int32_t kMaxLevels = 25;
 inline constexpr int32_t kNoNode = -1;
 
+/// The levels in the nearer tier of lists, with that of the tokens.
+inline constexpr int32_t kNearLevels = 4;
+
 /// Levels start at multiples of this, so that panels of queries line up with blocks.
 inline constexpr int32_t kAlignment = 16;
 
@@ -47,7 +50,7 @@ struct Tier {
 };
 
 struct Pyramid {
-  Pyramid(int32_t tokens, int64_t block_size, bool listed)
+  AG_INLINE Pyramid(int32_t tokens, int64_t block_size, bool listed)
       : length(tokens),
         block(static_cast<int32_t>(lesser<int64_t>(block_size, tokens))),
         causal(listed) {
@@ -56,9 +59,8 @@ struct Pyramid {
     for (int32_t level = 0; level < levels; ++level) {
       starts[level + 1] = starts[level] + round_up(size(level), kAlignment);
     }
-    constexpr int32_t kFirstFarLevel = 4;
-    far = {kFirstFarLevel, greater(levels - kFirstFarLevel, 0), 0, block, 0};
-    near = {1, lesser(levels, kFirstFarLevel) - 1, 2 * block, block,
+    far = {kNearLevels, greater(levels - kNearLevels, 0), 0, block, 0};
+    near = {1, lesser(levels, kNearLevels) - 1, 2 * block, block,
             far.list_end(far.group_of(length - 1))};
     slots = causal ? near.list_end(near.group_of(length - 1)) + near.own : nodes() - starts[1];
   }

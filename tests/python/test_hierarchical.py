@@ -52,7 +52,9 @@ def check(device, dtype, length, queries=None, heads=(2, 2), widths=(16, 16), **
 
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize(("length", "block_size"), [(1, 16), (33, 16), (203, 3), (530, 16)])
+@pytest.mark.parametrize(
+    ("length", "block_size"), [(1, 16), (33, 16), (203, 3), (530, 16), (300, 1), (610, 140)]
+)
 def test_matches_the_formula(device, dtype, causal, length, block_size):
     check(device, dtype, length, block_size=block_size, causal=causal)
 
@@ -102,6 +104,20 @@ def test_nan_in_padding_has_no_effect(device, causal):
     results = differentiate(function, dirty)
     assert_close(results, differentiate(function, clean))
     assert all((x[1] == 0).all() for x in results.values())
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_threads_do_not_change_a_bit(causal):
+    inputs = dict(zip("qkv", torch.randn(3, 1, 1, 5000, 24), strict=True))
+    function = partial(ag.hierarchical_attention, block_size=4, causal=causal)
+    threads, results = torch.get_num_threads(), []
+    try:
+        for count in (1, 5):
+            torch.set_num_threads(count)
+            results.append(differentiate(function, inputs))
+    finally:
+        torch.set_num_threads(threads)
+    assert_close(*results, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("causal", [False, True])

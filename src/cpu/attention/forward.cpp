@@ -1,14 +1,10 @@
 // Divides the forward pass into tasks.
 #include "cpu/attention/decode.h"
 #include "cpu/attention/entry.h"
-#include "cpu/attention/tiled.h"
+#include "cpu/attention/walker.h"
 
 namespace attention_grid::cpu::AG_TARGET {
 namespace {
-
-/// The most queries that share the packing of a block. They stay in the second-level cache.
-constexpr int kTaskMembers = 512;
-constexpr int kTaskPanels = kTaskMembers / kPanel;
 
 /// With few queries, the keys are split into pieces whose results are merged. The number of pieces
 /// depends on the shape alone, so the result does not depend on the number of threads.
@@ -39,57 +35,23 @@ class Worker {
   Worker(Arena& arena, const Problem& problem, const Schedule& schedule)
       : problem_(problem),
         schedule_(schedule),
-        panels_(arena.take<Panel>(schedule.panels)),
-        softmax_(arena.take<Softmax>(schedule.panels)),
-        logits_(arena, problem),
-        kernel_(arena, problem, schedule.panels) {
-    if constexpr (std::is_same_v<Kernel, Tiled>) {
-      if (schedule.rule != nullptr)
-        kernel_.follow(schedule.rule->for_worker(arena, schedule.panels));
-    }
-  }
+        walker_(arena, problem, schedule.rule, schedule.panels) {}
 
   /// Does the task's panels from `first` on, `most` at most.
   void run(int64_t task, int first, int most) {
-    [[maybe_unused]] const FlushToZero flush;
     const Schedule& s = schedule_;
-    const int64_t piece = task % s.pieces;
     const Stack stack = s.stacks[task / s.pieces / s.runs];
     // Late queries see the most keys under a causal rule, so they go first.
-    const int count =
-        assign(stack, (s.runs - 1 - task / s.pieces % s.runs) * s.panels + first, most);
-    if (count == 0) return;
-    Reach reach = {};
-    for (int i = 0; i < count; ++i) reach.include(panels_[i].reach);
-    if (reach.empty() && s.pieces == 1) {
-      for (int i = 0; i < count; ++i)
-        finish_rows(problem_, panels_[i], logits_.unit(), softmax_[i], kZeros);
-      return;
-    }
-    kernel_.start(panels_, count);
+    const int64_t member = ((s.runs - 1 - task / s.pieces % s.runs) * s.panels + first) * kPanel;
+    if (s.pieces == 1) return walker_.run(stack, member, most);
 
-    const Blocks blocks = s.rule == nullptr ? Blocks(reach) : s.rule->blocks(stack, reach);
-    Span parts[kTaskPanels];
-    const auto end = static_cast<int>(blocks.count() * (piece + 1) / s.pieces);
-    for (auto block = static_cast<int>(blocks.count() * piece / s.pieces); block < end; ++block) {
-      if (!keys_.assign(problem_, blocks[block], panels_, count, parts)) continue;
-      kernel_.load_block(keys_, stack);
-      for (int i = 0; i < count; ++i) {
-        if (!parts[i].empty()) kernel_.meet(i, {panels_[i], keys_, parts[i]}, logits_, softmax_[i]);
-      }
-    }
-
+    [[maybe_unused]] const FlushToZero flush;
+    const int count = walker_.assign(stack, member, most);
+    walker_.walk(task % s.pieces, s.pieces);
     for (int i = 0; i < count; ++i) {
-      const Tile values = kernel_.values(i, panels_[i].count);
-      if (s.pieces == 1) {
-        finish_rows(problem_, panels_[i], logits_.unit(), softmax_[i], values);
-        continue;
-      }
-      s.partial_softmax[task * s.panels + i] = softmax_[i];
-      for (int lane = 0; lane < panels_[i].count; ++lane) {
-        __builtin_memcpy(partial_values(task, i)[lane], values[lane],
-                         round_up(problem_.value_width, kLanes) * sizeof(Real));
-      }
+      s.partial_softmax[task * s.panels + i] = walker_.softmax(i);
+      copy_rows(walker_.values(i), partial_values(task, i), walker_.queries(i),
+                problem_.value_width);
     }
   }
 
@@ -97,43 +59,31 @@ class Worker {
   void merge(int64_t stack) {
     [[maybe_unused]] const FlushToZero flush;
     const Schedule& s = schedule_;
-    const int count = assign(s.stacks[stack], 0, s.panels);
+    const int count = walker_.assign(s.stacks[stack], 0, s.panels);
     const int64_t first = stack * s.pieces;
     for (int i = 0; i < count; ++i) {
       Softmax& total = s.partial_softmax[first * s.panels + i];
       const Tile sums = partial_values(first, i);
       for (int64_t task = first + 1; task < first + s.pieces; ++task) {
         Softmax& part = s.partial_softmax[task * s.panels + i];
-        total.join(part, logits_.unit());
-        for (int lane = 0; lane < panels_[i].count; ++lane) {
-          for (int c = 0; c < problem_.value_width; c += kLanes) {
-            store(sums[lane] + c, fma(load(sums[lane] + c), splat(total.keep[lane]),
-                                      load(partial_values(task, i)[lane] + c) * part.keep[lane]));
-          }
+        total.join(part, walker_.unit());
+        for (int lane = 0; lane < walker_.queries(i); ++lane) {
+          mix_rows(sums[lane], total.keep[lane], sums[lane], part.keep[lane],
+                   partial_values(task, i)[lane], problem_.value_width);
         }
       }
-      finish_rows(problem_, panels_[i], logits_.unit(), total, sums);
+      walker_.finish(i, total, sums);
     }
   }
 
  private:
-  int assign(const Stack& stack, int64_t first_panel, int most) {
-    const int count = assign_panels(problem_, stack, first_panel * kPanel, most, panels_);
-    for (int i = 0; i < count; ++i) softmax_[i].reset();
-    return count;
-  }
-
   Tile partial_values(int64_t task, int panel) const {
     return schedule_.partial_values.from(task * schedule_.stacks.members + int64_t{panel} * kPanel);
   }
 
   const Problem& problem_;
   const Schedule& schedule_;
-  Panel* panels_;
-  Softmax* softmax_;
-  Logits logits_;
-  Kernel kernel_;
-  Keys keys_;
+  Walker<Kernel> walker_;
 };
 
 template <class Kernel>
@@ -143,7 +93,7 @@ void run(const Problem& problem, Call& call, const Stacks& stacks, double cost,
   const auto panels = ceil_div<int64_t>(stacks.members, kPanel);
   const int workers = call.workers_for(stacks.count * (s.pieces > 1 ? s.pieces : panels), cost);
   // A query's result does not depend on the size of its task, which may thus suit the threads.
-  s.runs = ceil_div<int64_t>(panels, kTaskPanels);
+  s.runs = ceil_div<int64_t>(panels, kRunPanels);
   if (s.pieces == 1 && workers > 1) {
     s.runs = greater(s.runs, ceil_div(int64_t{2} * workers, stacks.count));
   }

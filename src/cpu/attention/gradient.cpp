@@ -193,9 +193,18 @@ void Gradient::deliver_zeros(const Stack& stack, const KeySums& sums, Span slots
 
 void Gradient::meet_band(int first_panel, int panel_count, const Span* parts) {
   Span slots;
-  for (int i = 0; i < panel_count; ++i) slots = hull(slots, parts[i]);
+  int met = 0;
+  for (int i = 0; i < panel_count; ++i) {
+    slots = hull(slots, parts[i]);
+    met += parts[i].empty() ? 0 : parts[i].end - parts[i].begin;
+  }
   if (slots.empty()) return;
   const int keys = slots.end - slots.begin;
+  // Shallow products are a fifth slower, but spare the zeros around panels that see different keys.
+  if (5 * met < 4 * keys * panel_count) {
+    for (int i = 0; i < panel_count; ++i) meet_band(first_panel + i, 1, parts + i);
+    return;
+  }
   for (int i = 0; i < panel_count; ++i) {
     const Tile weights = weights_.from(0, int64_t{i} * kPanel);
     const Tile slopes = slopes_.from(0, int64_t{i} * kPanel);

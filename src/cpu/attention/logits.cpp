@@ -19,6 +19,11 @@ AG_INLINE Rows entries(const Meeting& m, const Strided& tensor, int64_t* offsets
   return {tensor, offsets, rows, m.count(), 0, columns};
 }
 
+/// Whether all queries of the panel share a row of such a tensor, as they do of a padding mask.
+AG_INLINE bool is_one_row(const Panel& panel, const Strided& tensor) {
+  return tensor.row == 0 && (tensor.head == 0 || panel.stack.fold == 1);
+}
+
 /// The entry of the relative bias that the whole meeting reads, or -1 if it reads several.
 int common_bin(const Meeting& m, int32_t radius) {
   Span rows = {kMaxLength, -kMaxLength};
@@ -44,11 +49,10 @@ AG_INLINE Ints bins_of(const Meeting& m, int key, int lane, Int radius) {
 }  // namespace
 
 Logits::Logits(Arena& arena, const Problem& problem)
-    : problem_(problem), unit_(static_cast<Real>(logit_unit(problem))) {
-  if (problem.bias) {
-    bias_rows_ = arena.tile(kPanel, kBlock);
-    bias_ = arena.panel(kBlock);
-  }
+    : problem_(problem),
+      unit_(static_cast<Real>(logit_unit(problem))),
+      bias_rows_(arena.tile(kPanel, kBlock)),
+      bias_(arena.panel(kBlock)) {
   if (problem.softcap != 0) tanh_ = arena.panel(kBlock);
 }
 
@@ -98,6 +102,12 @@ AG_INLINE void add_or_hide(Real* score, Vec bias) {
 
 void Logits::add_bias(const Meeting& m, Tile scores) {
   int64_t offsets[kPanel];
+  if (is_one_row(m.panel, problem_.bias)) {
+    load_rows(entries(m, problem_.bias, offsets, 1), bias_rows_);
+    return m.for_each([scores, bias = bias_rows_[0]](int key, int lane) {
+      add_or_hide(scores[key] + lane, splat(bias[key]));
+    });
+  }
   load_rows(entries(m, problem_.bias, offsets, m.panel.lanes), bias_rows_);
   transpose(bias_rows_, bias_, m.panel.lanes, m.count());
   m.for_each([scores, bias = bias_](int key, int lane) {

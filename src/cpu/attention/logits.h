@@ -58,8 +58,8 @@ class Logits {
 
   const Problem& problem_;
   Real unit_;
-  Tile bias_rows_ = {};
-  Tile bias_ = {};
+  Tile bias_rows_;
+  Tile bias_;
   Tile tanh_ = {};
 };
 

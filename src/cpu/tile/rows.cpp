@@ -83,6 +83,12 @@ void add_rows(Tile from, const Rows& rows) {
       });
 }
 
+void copy_rows(Tile from, Tile to, int rows, int columns) {
+  for (int row = 0; row < rows; ++row) {
+    for (int c = 0; c < columns; c += kLanes) store(to[row] + c, load(from[row] + c));
+  }
+}
+
 void transpose(Tile from, Tile to, int rows, int columns) {
   for (int row = 0; row < rows; row += kLanes) {
     for (int c = 0; c < columns; c += kLanes) {

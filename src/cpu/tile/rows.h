@@ -27,6 +27,17 @@ void store_rows(Tile from, const Rows& rows, const Real* factors = nullptr);
 /// Adds to a tensor of Real.
 void add_rows(Tile from, const Rows& rows);
 
+/// Copies whole vectors.
+void copy_rows(Tile from, Tile to, int rows, int columns);
+
+/// to = x a + y b, for rows of whole vectors.
+AG_INLINE void mix_rows(Real* to, Real x, const Real* a, Real y, const Real* b, int columns) {
+#pragma GCC unroll 2
+  for (int c = 0; c < columns; c += kLanes) {
+    store(to + c, fma(load(a + c), splat(x), load(b + c) * y));
+  }
+}
+
 /// Both sizes are rounded up to whole vectors.
 void transpose(Tile from, Tile to, int rows, int columns);
 

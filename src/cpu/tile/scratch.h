@@ -26,6 +26,12 @@ class Arena {
     return {take<Real>(round_up<int64_t>(rows, kLanes) * stride), stride};
   }
 
+  /// A tile with no gaps between its rows, for work that goes row by row.
+  AG_INLINE Tile rows(int64_t count, int columns) {
+    const int64_t stride = round_up(columns, kLanes);
+    return {take<Real>(count * stride), stride};
+  }
+
   /// A tile that is one panel wide and has no gaps between its rows.
   AG_INLINE Tile panel(int64_t rows) {
     return {take<Real>(round_up<int64_t>(rows, kLanes) * kPanel), kPanel};
@@ -40,12 +46,12 @@ class Arena {
 
 /// Builds `count` objects as T(arena, arguments...). They need no destruction.
 template <class T, class... Arguments>
-AG_INLINE T* make_workers(Call& call, int count, const Arguments&... arguments) {
+AG_INLINE T* make_workers(Call& call, int64_t count, const Arguments&... arguments) {
   Arena sizes;
   [[maybe_unused]] const T measured(sizes, arguments...);
   Arena arena(call.allocate<char>(count * (sizes.used() + round_up<int64_t>(sizeof(T), 64))));
   T* workers = arena.take<T>(count);
-  for (int i = 0; i < count; ++i) ::new (workers + i) T(arena, arguments...);
+  for (int64_t i = 0; i < count; ++i) ::new (workers + i) T(arena, arguments...);
   return workers;
 }
 
