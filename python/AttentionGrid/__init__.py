@@ -66,6 +66,7 @@ if TYPE_CHECKING:
     from .ops.hierarchical import hierarchical_attention as hierarchical_attention
     from .ops.landmark import FusedLandmarkAttention as FusedLandmarkAttention
     from .ops.landmark import fused_landmark_attention as fused_landmark_attention
+    from .ops.loss import linear_cross_entropy as linear_cross_entropy
     from .ops.merge import merge_attention as merge_attention
     from .ops.paged import paged_attention as paged_attention
     from .ops.rotary import rotary_embedding as rotary_embedding
@@ -132,6 +133,7 @@ _HOMES = {
     "hash_sparse_attention_kernel": "ops.dynamic_sparse",
     "hierarchical_attention": "ops.hierarchical",
     "insert_landmarks": "layers.landmark",
+    "linear_cross_entropy": "ops.loss",
     "lsh_buckets": "ops.buckets",
     "merge_attention": "ops.merge",
     "pad_index": "ops.tokens",

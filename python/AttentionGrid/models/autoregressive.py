@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, linear, pad
+from torch.nn.functional import linear, pad
 
 from ..layers.checks import check_count
-from ..ops.tensors import accumulator_dtype
+from ..ops.loss import linear_cross_entropy
 from .base import AbstractTransformer, Recorded
 from .sampling import Sampler
 from .transformer import check_ids
@@ -78,13 +78,8 @@ class AutoregressiveWrapper(Recorded):
             hidden = self.net.hidden_states(inputs, mask, **options)[:, :-1]
         if (positions := options.get("positions")) is not None:
             targets = targets.where(positions[:, 1:] != 0, self.ignore_index)
-        total = self._summed_loss(hidden.flatten(0, 1), targets.flatten())
-        return total / (targets != self.ignore_index).sum().clamp(min=1)
-
-    def _summed_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        logits = linear(hidden, *self.net.projection())
-        logits = logits.to(accumulator_dtype(logits.dtype))
-        return cross_entropy(logits, targets, ignore_index=self.ignore_index, reduction="sum")
+        weight, bias = self.net.projection()
+        return linear_cross_entropy(hidden, weight, targets, bias, ignore_index=self.ignore_index)
 
     @torch.no_grad()
     def generate(

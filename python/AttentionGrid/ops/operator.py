@@ -44,7 +44,7 @@ class Operator:
     """
 
     name: ClassVar[str]
-    """Also the name of the C++ function in `_native`."""
+    """Also the name of the C++ function in `_native`, unless the `run_` methods are replaced."""
     required: ClassVar[tuple[str, ...]]
     """The first tensors. The backward function always computes their gradients."""
     optional: ClassVar[tuple[str, ...]] = ()
@@ -79,7 +79,7 @@ class Operator:
         self.tensor_names = self.required + self.optional
         self.result_count = len(self.results + self.residuals)
         self._required_count = len(self.required)
-        self._forward = getattr(_native, self.name)
+        self._forward: Any = getattr(_native, self.name, None)
         self._function = autograd.differentiable(self)
 
         arguments = [f"Tensor {name}" for name in self.required]
@@ -97,7 +97,7 @@ class Operator:
             return
         results = [f"Tensor {name}" for name in self.results + self.residuals]
         upstream = [f"Tensor? grad_{name}" for name in self.results]
-        self._backward = getattr(_native, f"{self.name}_backward")
+        self._backward: Any = getattr(_native, f"{self.name}_backward", None)
         self.backward_op = self._define(
             f"{self.name}_backward",
             [*results, *upstream, "int[] selected", *arguments],
@@ -134,7 +134,7 @@ class Operator:
         ):
             found = self.backward_op(*results, *upstream, selected, *self.pack(tensors, options))
             return tuple(map(dict(zip(selected, found, strict=True)).get, range(len(tensors))))
-        return self.run_backward(tensors, options, results, upstream, selected)
+        return self.run_plain_backward(tensors, options, results, upstream, selected)
 
     def run_forward(self, tensors: Items, options: Items, count: int) -> Items:
         results = self.allocate(tensors, options, count)
@@ -147,6 +147,12 @@ class Operator:
         gradients = self._allocate_gradients(tensors, options, results, upstream, selected)
         self._backward(tensors, options, results, upstream, gradients)
         return gradients
+
+    def run_plain_backward(
+        self, tensors: Items, options: Items, results: Items, upstream: Items, selected: list[int]
+    ) -> Items:
+        """`run_backward` past the dispatcher, where a gradient may reuse a residual's memory."""
+        return self.run_backward(tensors, options, results, upstream, selected)
 
     def pack(self, tensors: Items, options: Items) -> Items:
         """The arguments that `forward_op` and `backward_op` have in common."""

@@ -1,0 +1,187 @@
+"""The cross entropy of a linear head, without all of its logits."""
+
+from collections.abc import Sequence
+from typing import ClassVar, Literal
+
+import torch
+from torch import Tensor
+from torch._C._autograd import _get_current_graph_task_keep_graph as keeps_graph
+
+from .chunked_head import Head, product_dtype
+from .operator import Operator
+from .tensors import Items, accumulator_dtype
+
+_REDUCTIONS = ("mean", "sum", "none")
+_TARGETS = 3
+
+
+class LinearCrossEntropy(Operator):
+    """A mean or a sum has its gradients computed `early`, while the logits are at hand, and the
+    backward pass only scales them. Otherwise that pass computes the logits again."""
+
+    name = "linear_cross_entropy"
+    required = ("hidden", "weight")
+    optional = ("bias", "targets")
+    options = ("int ignore_index", "str reduction", "ScalarType dtype", "int[] early")
+    results = ("loss",)
+    residuals = ("early_hidden", "early_weight", "early_bias")
+    batch_ranks: ClassVar = {}
+
+    def allocate(self, tensors: Items, options: Items, count: int) -> Items:
+        _, reduction, dtype, early = options
+        hidden, real = tensors[0], accumulator_dtype(dtype)
+        shapes = [hidden.shape[:1] if reduction == "none" else ()]
+        shapes += [tensors[i].shape if i in early else (0,) for i in range(count - 1)]
+        return tuple(hidden.new_empty(shape, dtype=real) for shape in shapes)
+
+    def allocate_gradient(self, tensors: Items, index: int) -> Tensor:
+        return tensors[index].new_empty(tensors[index].shape)
+
+    def select_gradients(self, needed: Sequence[bool]) -> list[int]:
+        return [index for index, need in enumerate(needed) if need]
+
+    def run_forward(self, tensors: Items, options: Items, count: int) -> Items:
+        _, reduction, _, early = options
+        loss, *residuals = self.allocate(tensors, options, count)
+        gradients = tuple(residuals[i] if i in early and i < count - 1 else None for i in range(3))
+        share = self._share(tensors, options) if reduction == "mean" else None
+        losses = self._head(tensors, options).run(share, gradients)
+        if reduction == "none":
+            return losses, *residuals
+        torch.sum(losses, 0, out=loss)
+        return loss if share is None else loss.mul_(share), *residuals
+
+    def run_backward(
+        self, tensors: Items, options: Items, results: Items, upstream: Items, selected: list[int]
+    ) -> Items:
+        _, reduction, dtype, early = options
+        (scale,) = upstream
+        if set(selected) <= set(early):
+            return self._rounded(tensors, {i: results[1 + i] * scale for i in selected})
+        if reduction == "mean":
+            scale = scale * self._share(tensors, options)
+        real = accumulator_dtype(dtype)
+        sums = {i: tensors[i].new_empty(tensors[i].shape, dtype=real) for i in selected}
+        self._head(tensors, options).run(scale, tuple(map(sums.get, range(3))))
+        return self._rounded(tensors, sums)
+
+    def run_plain_backward(
+        self, tensors: Items, options: Items, results: Items, upstream: Items, selected: list[int]
+    ) -> Items:
+        """Hands the early gradients over, since a copy of the weight's would double the memory."""
+        if keeps_graph() or not set(selected) <= set(options[-1]):
+            return self.run_backward(tensors, options, results, upstream, selected)
+        (scale,) = upstream
+        sums = {i: results[1 + i].detach() for i in selected}
+        if not (scale.is_cpu and scale.item() == 1):
+            for x in sums.values():
+                x.mul_(scale)
+        return self._rounded(tensors, sums)
+
+    @staticmethod
+    def _head(tensors: Items, options: Items) -> Head:
+        hidden, weight, bias, targets = tensors
+        ignore_index, _, dtype, _ = options
+        return Head(
+            hidden, weight, bias, targets, ignore_index, product_dtype(dtype, hidden.device)
+        )
+
+    @staticmethod
+    def _share(tensors: Items, options: Items) -> Tensor:
+        """What each loss counts for in the mean."""
+        ignore_index, _, dtype, _ = options
+        count = (tensors[_TARGETS] != ignore_index).sum().clamp_(min=1)
+        return count.to(accumulator_dtype(dtype)).reciprocal_()
+
+    @staticmethod
+    def _rounded(tensors: Items, sums: dict[int, Tensor]) -> Items:
+        return tuple(sums[i].to(x.dtype) if i in sums else None for i, x in enumerate(tensors))
+
+
+_linear_cross_entropy = LinearCrossEntropy()
+
+
+def _refusal(name: str, expectation: str, got: object) -> str:
+    return f"linear_cross_entropy: {name} must {expectation}, got {got}"
+
+
+def _check_layout(hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None) -> None:
+    tensors = {"hidden": hidden, "weight": weight, "targets": targets}
+    for name, x in (tensors if bias is None else tensors | {"bias": bias}).items():
+        if not isinstance(x, Tensor):
+            raise TypeError(_refusal(name, "be a tensor", type(x).__name__))
+        if x.device != hidden.device:
+            raise ValueError(_refusal(name, f"be on {hidden.device}", x.device))
+    if hidden.ndim == 0:
+        raise ValueError(_refusal("hidden", "have shape [..., C]", "a scalar"))
+    *rows, width = hidden.shape
+    if weight.ndim != 2 or weight.shape[1] != width or weight.shape[0] == 0:
+        raise ValueError(_refusal("weight", f"have shape [V > 0, C={width}]", list(weight.shape)))
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(_refusal("bias", f"have shape [V={weight.shape[0]}]", list(bias.shape)))
+    if targets.shape != hidden.shape[:-1]:
+        raise ValueError(_refusal("targets", f"have shape {rows}", list(targets.shape)))
+    if targets.dtype not in (torch.int64, torch.int32):
+        raise ValueError(_refusal("targets", "be int32 or int64", targets.dtype))
+
+
+def _common_dtype(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
+    """The dtype in which `linear` would multiply them."""
+    device = "cuda" if hidden.is_cuda else "cpu"
+    lowered = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+    dtype = hidden.dtype if lowered is None or hidden.dtype is torch.float64 else lowered
+    for name, x in (("hidden", hidden), ("weight", weight), ("bias", bias)):
+        if x is None:
+            continue
+        if x.dtype not in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
+            raise ValueError(_refusal(name, "be a float of 16, 32 or 64 bits", x.dtype))
+        if x.dtype is not dtype and (lowered is not dtype or x.dtype is torch.float64):
+            raise ValueError(_refusal(name, f"be {dtype}, as hidden is", x.dtype))
+    return dtype
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    bias: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: Literal["mean", "sum", "none"] = "mean",
+) -> Tensor:
+    """`cross_entropy(linear(hidden, weight, bias), targets)`, a few rows of logits at a time.
+
+    Args:
+        hidden: [..., C].
+        weight: [V, C].
+        targets: integers [...], each a class or `ignore_index`.
+        bias: [V]; -inf rules a class out.
+        ignore_index: marks the rows that have no loss. They may hold anything, and get no gradient.
+        reduction: "mean" is over the rows that count, and 0 if there are none.
+
+    Returns:
+        A scalar, or [...] for "none", in float32, or in float64 for float64 inputs.
+    """
+    _check_layout(hidden, weight, targets, bias)
+    if reduction not in _REDUCTIONS:
+        raise ValueError(_refusal("reduction", f"be one of {_REDUCTIONS}", repr(reduction)))
+    if not isinstance(ignore_index, int):
+        raise TypeError(_refusal("ignore_index", "be an integer", repr(ignore_index)))
+    dtype = _common_dtype(hidden, weight, bias)
+    early = []
+    if reduction != "none" and torch.is_grad_enabled():
+        early = [
+            i for i, x in enumerate((hidden, weight, bias)) if x is not None and x.requires_grad
+        ]
+    if hidden.ndim == 2:
+        tensors = (hidden, weight, bias, targets)
+    else:
+        tensors = (
+            hidden.reshape(targets.numel(), weight.shape[1]),
+            weight,
+            bias,
+            targets.flatten(),
+        )
+    loss = _linear_cross_entropy(tensors, (ignore_index, reduction, dtype, early))[0]
+    # The graph holds the op's result, and callers change their loss in place.
+    return (loss.view(targets.shape) if reduction == "none" else loss).clone()
