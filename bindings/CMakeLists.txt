@@ -4,6 +4,9 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
+# Only the headers of XLA's foreign function interface: nothing is linked against jaxlib.
+execute_process(COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0])"
+  OUTPUT_VARIABLE jaxlib_root OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   aft.cpp
@@ -14,13 +17,20 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   machine.cpp
   merge.cpp
   module.cpp
+  op.cpp
   paged.cpp
   pattern.cpp
   reader.cpp
   rotary.cpp
   routing.cpp
   sparse.cpp
-  torch.cpp)
+  torch.cpp
+  xla/handlers.cpp
+  xla/invocation.cpp
+  xla/resources.cpp
+  xla/samples.cpp)
+target_include_directories(_native PRIVATE .)
+target_include_directories(_native SYSTEM PRIVATE "${jaxlib_root}/include")
 target_compile_definitions(_native PRIVATE ATTENTION_GRID_VERSION="${PROJECT_VERSION}")
 target_link_libraries(_native PRIVATE attention_grid ${CMAKE_DL_LIBS})
 

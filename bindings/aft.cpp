@@ -1,8 +1,7 @@
 #include "attention_grid/aft.h"
 
 #include "module.h"
-#include "reader.h"
-#include "torch.h"
+#include "op.h"
 
 namespace attention_grid::python {
 namespace {
@@ -35,22 +34,22 @@ AftGradients read_gradients(Reader upstream, Reader gradients) {
   return views;
 }
 
-void forward(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& results) {
+void forward(const Items& tensors, const Items& options, const Items& results) {
   const AftInputs inputs = read_inputs({kOp, tensors}, {kOp, options});
   const AftOutputs outputs = read_outputs({kOp, results});
-  launch(inputs.q.device, [&](const Context& context) { aft(inputs, outputs, context); });
+  launch(tensors, inputs.q.device, [&](const Context& context) { aft(inputs, outputs, context); });
 }
 
-void backward(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& results,
-              const nb::tuple& upstream, const nb::tuple& gradients) {
+void backward(const Items& tensors, const Items& options, const Items& results,
+              const Items& upstream, const Items& gradients) {
   const AftInputs inputs = read_inputs({kOp, tensors}, {kOp, options});
   const AftOutputs outputs = read_outputs({kOp, results});
   const AftGradients views = read_gradients({kOp, upstream}, {kOp, gradients});
-  launch(inputs.q.device,
+  launch(tensors, inputs.q.device,
          [&](const Context& context) { aft_backward(inputs, outputs, views, context); });
 }
 
-void decode(const nb::tuple& arguments, const nb::tuple& /*options*/, const nb::tuple& outputs) {
+void decode(const Items& arguments, const Items& /*options*/, const Items& outputs) {
   Reader tensors("aft_decode", arguments);
   Reader results("aft_decode", outputs);
   AftInputs inputs;
@@ -63,7 +62,7 @@ void decode(const nb::tuple& arguments, const nb::tuple& /*options*/, const nb::
   inputs.causal = true;
   const View out = results.tensor("out");
   const View next = results.tensor("next_state");
-  launch(inputs.q.device,
+  launch(arguments, inputs.q.device,
          [&](const Context& context) { aft_decode(inputs, state, out, next, context); });
 }
 
@@ -75,9 +74,9 @@ void refuse_gradient(const nb::args& /*arguments*/) {
 }  // namespace
 
 void bind_aft(nb::module_& module) {
-  module.def("aft", &forward);
-  module.def("aft_backward", &backward);
-  module.def("aft_decode", &decode);
+  define(module, "aft", &forward);
+  define(module, "aft_backward", &backward);
+  define(module, "aft_decode", &decode);
   module.def("aft_decode_backward", &refuse_gradient);
 }
 

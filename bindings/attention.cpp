@@ -1,8 +1,8 @@
 #include "attention_grid/attention.h"
 
 #include "module.h"
+#include "op.h"
 #include "pattern.h"
-#include "torch.h"
 
 namespace attention_grid::python {
 namespace {
@@ -45,34 +45,36 @@ AttentionGradients read_gradients(Reader upstream, Reader gradients) {
           .sinks = gradients.tensor("the gradient of sinks")};
 }
 
-void forward(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& results) {
+void forward(const Items& tensors, const Items& options, const Items& results) {
   const AttentionInputs inputs = read_inputs({kOp, tensors}, {kOp, options});
   const AttentionOutputs outputs = read_outputs({kOp, results});
-  launch(inputs.q.device, [&](const Context& context) { attention(inputs, outputs, context); });
+  launch(tensors, inputs.q.device,
+         [&](const Context& context) { attention(inputs, outputs, context); });
 }
 
-void backward(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& results,
-              const nb::tuple& upstream, const nb::tuple& gradients) {
+void backward(const Items& tensors, const Items& options, const Items& results,
+              const Items& upstream, const Items& gradients) {
   const AttentionInputs inputs = read_inputs({kOp, tensors}, {kOp, options});
   const AttentionOutputs outputs = read_outputs({kOp, results});
   const AttentionGradients views = read_gradients({kOp, upstream}, {kOp, gradients});
-  launch(inputs.q.device,
+  launch(tensors, inputs.q.device,
          [&](const Context& context) { attention_backward(inputs, outputs, views, context); });
 }
 
-void weights(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& results) {
+void weights(const Items& tensors, const Items& options, const Items& results) {
   constexpr const char* kName = "attention_weights";
   const AttentionInputs inputs = read_inputs({kName, tensors}, {kName, options});
   const View out = Reader(kName, results).tensor("weights");
-  launch(inputs.q.device, [&](const Context& context) { attention_weights(inputs, out, context); });
+  launch(tensors, inputs.q.device,
+         [&](const Context& context) { attention_weights(inputs, out, context); });
 }
 
 }  // namespace
 
 void bind_attention(nb::module_& module) {
-  module.def("attention", &forward);
-  module.def("attention_backward", &backward);
-  module.def("attention_weights", &weights);
+  define(module, "attention", &forward);
+  define(module, "attention_backward", &backward);
+  define(module, "attention_weights", &weights);
 }
 
 }  // namespace attention_grid::python

@@ -1,15 +1,14 @@
 #include "attention_grid/hierarchical.h"
 
 #include "module.h"
-#include "reader.h"
-#include "torch.h"
+#include "op.h"
 
 namespace attention_grid::python {
 namespace {
 
 constexpr const char* kOp = "hierarchical_attention";
 
-HierarchicalInputs read_inputs(const nb::tuple& tensor_items, const nb::tuple& option_items) {
+HierarchicalInputs read_inputs(const Items& tensor_items, const Items& option_items) {
   Reader tensors(kOp, tensor_items);
   Reader options(kOp, option_items);
   return {tensors.tensor("q"),
@@ -21,27 +20,27 @@ HierarchicalInputs read_inputs(const nb::tuple& tensor_items, const nb::tuple& o
           options.optional_number("scale")};
 }
 
-HierarchicalOutputs read_outputs(const nb::tuple& items) {
+HierarchicalOutputs read_outputs(const Items& items) {
   Reader results(kOp, items);
   return {results.tensor("out"), results.tensor("stats")};
 }
 
-void forward(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& results) {
+void forward(const Items& tensors, const Items& options, const Items& results) {
   const HierarchicalInputs inputs = read_inputs(tensors, options);
   const HierarchicalOutputs outputs = read_outputs(results);
-  launch(inputs.q.device,
+  launch(tensors, inputs.q.device,
          [&](const Context& context) { hierarchical_attention(inputs, outputs, context); });
 }
 
-void backward(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& results,
-              const nb::tuple& upstream, const nb::tuple& gradient_items) {
+void backward(const Items& tensors, const Items& options, const Items& results,
+              const Items& upstream, const Items& gradient_items) {
   const HierarchicalInputs inputs = read_inputs(tensors, options);
   const HierarchicalOutputs outputs = read_outputs(results);
   Reader items(kOp, gradient_items);
   const HierarchicalGradients gradients = {Reader(kOp, upstream).tensor("grad_out"),
                                            items.tensor("grad_q"), items.tensor("grad_k"),
                                            items.tensor("grad_v")};
-  launch(inputs.q.device, [&](const Context& context) {
+  launch(tensors, inputs.q.device, [&](const Context& context) {
     hierarchical_attention_backward(inputs, outputs, gradients, context);
   });
 }
@@ -49,8 +48,8 @@ void backward(const nb::tuple& tensors, const nb::tuple& options, const nb::tupl
 }  // namespace
 
 void bind_hierarchical(nb::module_& module) {
-  module.def("hierarchical_attention", &forward);
-  module.def("hierarchical_attention_backward", &backward);
+  define(module, "hierarchical_attention", &forward);
+  define(module, "hierarchical_attention_backward", &backward);
 }
 
 }  // namespace attention_grid::python

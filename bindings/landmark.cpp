@@ -1,8 +1,7 @@
 #include "attention_grid/landmark.h"
 
 #include "module.h"
-#include "reader.h"
-#include "torch.h"
+#include "op.h"
 
 namespace attention_grid::python {
 namespace {
@@ -26,22 +25,22 @@ LandmarkOutputs read_outputs(Reader results) {
   return {results.tensor("out"), results.tensor("stats")};
 }
 
-void forward(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& results) {
+void forward(const Items& tensors, const Items& options, const Items& results) {
   const LandmarkInputs inputs = read_inputs({kOp, tensors}, {kOp, options});
   const LandmarkOutputs outputs = read_outputs({kOp, results});
-  launch(inputs.q.device,
+  launch(tensors, inputs.q.device,
          [&](const Context& context) { landmark_attention(inputs, outputs, context); });
 }
 
-void backward(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& results,
-              const nb::tuple& upstream, const nb::tuple& gradients) {
+void backward(const Items& tensors, const Items& options, const Items& results,
+              const Items& upstream, const Items& gradients) {
   const LandmarkInputs inputs = read_inputs({kOp, tensors}, {kOp, options});
   const LandmarkOutputs outputs = read_outputs({kOp, results});
   Reader reader(kOp, gradients);
   const LandmarkGradients views = {
       Reader(kOp, upstream).tensor("the gradient of out"), reader.tensor("the gradient of q"),
       reader.tensor("the gradient of k"), reader.tensor("the gradient of v")};
-  launch(inputs.q.device, [&](const Context& context) {
+  launch(tensors, inputs.q.device, [&](const Context& context) {
     landmark_attention_backward(inputs, outputs, views, context);
   });
 }
@@ -49,8 +48,8 @@ void backward(const nb::tuple& tensors, const nb::tuple& options, const nb::tupl
 }  // namespace
 
 void bind_landmark(nb::module_& module) {
-  module.def("landmark_attention", &forward);
-  module.def("landmark_attention_backward", &backward);
+  define(module, "landmark_attention", &forward);
+  define(module, "landmark_attention_backward", &backward);
 }
 
 }  // namespace attention_grid::python

@@ -16,4 +16,5 @@ NB_MODULE(_native, module) {
   bind_routing(module);
   bind_sparse(module);
   bind_torch(module);
+  bind_xla(module);
 }

@@ -21,5 +21,6 @@ void bind_rotary(nanobind::module_& module);
 void bind_routing(nanobind::module_& module);
 void bind_sparse(nanobind::module_& module);
 void bind_torch(nanobind::module_& module);
+void bind_xla(nanobind::module_& module);
 
 }  // namespace attention_grid::python

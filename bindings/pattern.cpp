@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "module.h"
-#include "torch.h"
+#include "op.h"
 
 namespace attention_grid::python {
 namespace {
@@ -23,16 +23,17 @@ constexpr std::pair<const char*, Pattern::Kind> kKinds[] = {
     {"packed", Pattern::Kind::packed},       {"ragged", Pattern::Kind::ragged},
 };
 
-void dense(const nb::tuple& tensor_items, const nb::tuple& option_items, const nb::tuple& results) {
+void dense(const Items& tensor_items, const Items& option_items, const Items& results) {
   Reader tensors("to_dense", tensor_items);
   Reader options("to_dense", option_items);
   const Device device = tensors.tensor("like").device;
   const Pattern pattern = read_pattern(tensors, options);
   const View visible = Reader("to_dense", results).tensor("visible");
-  launch(device, [&](const Context& context) { to_dense(pattern, visible, context); });
+  launch(tensor_items, device,
+         [&](const Context& context) { to_dense(pattern, visible, context); });
 }
 
-double share_visible(const nb::tuple& tensor_items, const nb::tuple& option_items) {
+double share_visible(const Items& tensor_items, const Items& option_items) {
   Reader tensors("density", tensor_items);
   Reader options("density", option_items);
   const Pattern pattern = read_pattern(tensors, options);
@@ -41,10 +42,19 @@ double share_visible(const nb::tuple& tensor_items, const nb::tuple& option_item
   const std::int64_t batch = options.integer("the batch size");
   const std::int64_t heads = options.integer("heads");
   double share = 0;
-  launch({}, [&](const Context& context) {
+  launch(tensor_items, {}, [&](const Context& context) {
     share = density(pattern, queries, keys, batch, heads, context);
   });
   return share;
+}
+
+// For XLA, whose calls return nothing. The result is one float64 on the CPU.
+void write_density(const Items& tensors, const Items& options, const Items& results) {
+  const View share = Reader("density", results).tensor("density");
+  if (share.rank != 0 || share.dtype != DType::f64 || share.device != Device{}) {
+    throw std::invalid_argument("density: the result must be one float64 on the CPU");
+  }
+  *static_cast<double*>(share.data) = share_visible(tensors, options);
 }
 
 }  // namespace
@@ -76,8 +86,11 @@ void bind_pattern(nb::module_& module) {
   nb::list names;
   for (const auto& kind : kKinds) names.append(kind.first);
   module.attr("PATTERN_KINDS") = nb::tuple(names);
-  module.def("to_dense", &dense);
-  module.def("density", &share_visible);
+  define(module, "to_dense", &dense);
+  module.def("density", [](const nb::tuple& tensors, const nb::tuple& options) {
+    return share_visible(tensors, options);
+  });
+  define(module, "write_density", &write_density);
 }
 
 }  // namespace attention_grid::python

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <stdexcept>
+#include <type_traits>
 
 #include "torch.h"
 
@@ -29,10 +30,17 @@ std::optional<DType> dtype_of(nb::dlpack::dtype dtype) {
 
 std::string text(nb::handle object) { return nb::str(object).c_str(); }
 
+std::string text(const Value& value) {
+  if (const auto* flag = std::get_if<bool>(&value)) return *flag ? "True" : "False";
+  if (const auto* integer = std::get_if<std::int64_t>(&value)) return std::to_string(*integer);
+  if (const auto* number = std::get_if<double>(&value)) return std::to_string(*number);
+  return std::holds_alternative<std::monostate>(value) ? "None" : "several values";
+}
+
 }  // namespace
 
 nb::handle Reader::next() {
-  return remaining() > 0 ? PyTuple_GET_ITEM(items_.ptr(), next_++) : Py_None;
+  return remaining() > 0 ? PyTuple_GET_ITEM(items_.objects.ptr(), next_++) : Py_None;
 }
 
 std::string Reader::complaint(const char* name, const char* expected,
@@ -47,7 +55,28 @@ T Reader::convert(nb::handle item, const char* name, const char* expected) const
   throw nb::type_error(complaint(name, expected, text(nb::repr(item))).c_str());
 }
 
+template <class T>
+T Reader::next_value(const char* name, const char* expected) {
+  static const Value kNone;
+  const Value& value = remaining() > 0 ? items_.values[next_++] : kNone;
+  const auto convert = [&]<class Held>(const Held& held) -> T {
+    constexpr bool kIsNumber =
+        std::is_same_v<T, double> || std::is_same_v<T, std::optional<double>>;
+    constexpr bool kIsOptional =
+        std::is_same_v<T, View> || std::is_same_v<T, std::optional<double>>;
+    if constexpr (std::is_same_v<Held, T> || (kIsNumber && std::is_arithmetic_v<Held>)) {
+      return held;
+    } else if constexpr (kIsOptional && std::is_same_v<Held, std::monostate>) {
+      return {};
+    } else {
+      throw std::invalid_argument(complaint(name, expected, text(value)));
+    }
+  };
+  return std::visit(convert, value);
+}
+
 View Reader::tensor(const char* name) {
+  if (has_values()) return next_value<View>(name, "be an array");
   const nb::handle item = next();
   if (item.is_none()) return {};
   const dlpack::Tensor tensor = describe(item);
@@ -72,21 +101,28 @@ View Reader::tensor(const char* name) {
   return view;
 }
 
-bool Reader::flag(const char* name) { return convert<bool>(next(), name, "be True or False"); }
+template <class T>
+T Reader::read(const char* name, const char* expected) {
+  return has_values() ? next_value<T>(name, expected) : convert<T>(next(), name, expected);
+}
 
-double Reader::number(const char* name) { return convert<double>(next(), name, "be a number"); }
+bool Reader::flag(const char* name) { return read<bool>(name, "be True or False"); }
+
+double Reader::number(const char* name) { return read<double>(name, "be a number"); }
 
 std::optional<double> Reader::optional_number(const char* name) {
+  if (has_values()) return next_value<std::optional<double>>(name, "be a number or None");
   const nb::handle item = next();
   if (item.is_none()) return std::nullopt;
   return convert<double>(item, name, "be a number or None");
 }
 
 std::int64_t Reader::integer(const char* name) {
-  return convert<std::int64_t>(next(), name, "be a 64-bit integer");
+  return read<std::int64_t>(name, "be a 64-bit integer");
 }
 
 std::vector<std::int64_t> Reader::integers(const char* name) {
+  if (has_values()) return next_value<std::vector<std::int64_t>>(name, "be integers");
   const nb::tuple items(next());
   Reader reader(op_, items);
   std::vector<std::int64_t> values(items.size());

@@ -1,4 +1,4 @@
-// Turns the items of a Python tuple into C++ arguments.
+// Turns the items of a call into C++ arguments.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "attention_grid/view.h"
+#include "items.h"
 
 namespace attention_grid::python {
 
@@ -18,9 +18,9 @@ namespace nb = nanobind;
 /// `op` and `name` go into the error for an item that C++ cannot represent; the op checks the rest.
 class Reader {
  public:
-  Reader(const char* op, const nb::tuple& items) : op_(op), items_(items) {}
+  Reader(const char* op, const Items& items) : op_(op), items_(items) {}
 
-  std::size_t remaining() const { return items_.size() - next_; }
+  std::size_t remaining() const { return items_.size - next_; }
 
   View tensor(const char* name);
   bool flag(const char* name);
@@ -30,13 +30,18 @@ class Reader {
   std::vector<std::int64_t> integers(const char* name);
 
  private:
+  bool has_values() const { return !items_.objects.is_valid(); }
+  template <class T>
+  T next_value(const char* name, const char* expected);
+  template <class T>
+  T read(const char* name, const char* expected);
   nb::handle next();
   std::string complaint(const char* name, const char* expected, const std::string& got) const;
   template <class T>
   T convert(nb::handle item, const char* name, const char* expected) const;
 
   const char* op_;
-  const nb::tuple& items_;
+  Items items_;
   std::size_t next_ = 0;
 };
 

@@ -1,14 +1,13 @@
 #include "attention_grid/routing.h"
 
 #include "module.h"
-#include "reader.h"
-#include "torch.h"
+#include "op.h"
 
 namespace attention_grid::python {
 namespace {
 
 /// soft_top_k has the first two options only.
-Router read_router(const char* op, const nb::tuple& tensor_items, const nb::tuple& option_items) {
+Router read_router(const char* op, const Items& tensor_items, const Items& option_items) {
   Reader tensors(op, tensor_items);
   Reader options(op, option_items);
   const SoftTopK weighing = {tensors.tensor("scores"), tensors.tensor("mask"), options.number("k"),
@@ -17,30 +16,30 @@ Router read_router(const char* op, const nb::tuple& tensor_items, const nb::tupl
   return {weighing, options.integer("take"), options.integer("run"), options.integer("queries")};
 }
 
-void weigh(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& results) {
+void weigh(const Items& tensors, const Items& options, const Items& results) {
   const SoftTopK inputs = read_router("soft_top_k", tensors, options).weighing;
   const View weights = Reader("soft_top_k", results).tensor("weights");
-  launch(inputs.scores.device,
+  launch(tensors, inputs.scores.device,
          [&](const Context& context) { soft_top_k(inputs, weights, context); });
 }
 
-void choose(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& result_items) {
+void choose(const Items& tensors, const Items& options, const Items& result_items) {
   const Router router = read_router("route", tensors, options);
   Reader results("route", result_items);
   const Routes routes = {results.tensor("weights"), results.tensor("indices"),
                          results.tensor("runs")};
-  launch(router.weighing.scores.device,
+  launch(tensors, router.weighing.scores.device,
          [&](const Context& context) { route(router, routes, context); });
 }
 
 template <bool kChooses>
-void backward(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& /*results*/,
-              const nb::tuple& upstream, const nb::tuple& gradients) {
+void backward(const Items& tensors, const Items& options, const Items& /*results*/,
+              const Items& upstream, const Items& gradients) {
   const char* op = kChooses ? "route" : "soft_top_k";
   const Router router = read_router(op, tensors, options);
   const View weights = Reader(op, upstream).tensor("grad_weights");
   const View scores = Reader(op, gradients).tensor("grad_scores");
-  launch(scores.device, [&](const Context& context) {
+  launch(tensors, scores.device, [&](const Context& context) {
     if (kChooses) return route_backward(router, weights, scores, context);
     soft_top_k_backward(router.weighing, weights, scores, context);
   });
@@ -49,10 +48,10 @@ void backward(const nb::tuple& tensors, const nb::tuple& options, const nb::tupl
 }  // namespace
 
 void bind_routing(nb::module_& module) {
-  module.def("soft_top_k", &weigh);
-  module.def("soft_top_k_backward", &backward<false>);
-  module.def("route", &choose);
-  module.def("route_backward", &backward<true>);
+  define(module, "soft_top_k", &weigh);
+  define(module, "soft_top_k_backward", &backward<false>);
+  define(module, "route", &choose);
+  define(module, "route_backward", &backward<true>);
 }
 
 }  // namespace attention_grid::python

@@ -11,6 +11,7 @@ from ._native import use_isa as use_isa
 
 if TYPE_CHECKING:
     from . import integrations as integrations
+    from . import jax as jax
     from . import patterns as patterns
     from . import utils as utils
     from .layers.aft import AFTAttention as AFTAttention
@@ -149,7 +150,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in _SUBMODULES:
+    if name in _SUBMODULES or name == "jax":
         return import_module(f".{name}", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -4,6 +4,8 @@ _Items: TypeAlias = tuple[Any, ...]
 
 __version__: str
 PATTERN_KINDS: tuple[str, ...]
+XLA_CPU_HANDLER: Any
+XLA_CUDA_HANDLER: Any
 
 def available_isas() -> list[str]:
     """The instruction sets that this processor runs."""
@@ -22,6 +24,12 @@ def probe_multiply_add(dtype: str, rounds: int) -> float:
 
 def probe_read(data: Any) -> float:
     """Sums a contiguous float32 tensor or array on the CPU."""
+
+def xla_op_names() -> list[str]:
+    """The functions that the XLA handlers can call."""
+
+def xla_validate(op: str, codes: list[int], /) -> None:
+    """Raises ValueError if the op refuses the shapes, dtypes or options of a call from JAX."""
 
 def plain_requires_grad(tensors: _Items, required: int, /) -> bool | None:
     """Whether any tensor requires a gradient, or None unless a kernel can read them all as they

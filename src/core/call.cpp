@@ -6,6 +6,7 @@
 #include <atomic>
 #include <memory>
 #include <new>
+#include <stdexcept>
 
 #include "core/thread_pool.h"
 #include "cuda/backend.h"
@@ -38,7 +39,10 @@ Executor& executor_of(const Context& context) {
 
 }  // namespace
 
-Call::Call(const Context& context, Device device) : context_(context), device_(device) {}
+Call::Call(const Context& context, Device device) : context_(context), device_(device) {
+  // The XLA binding ends a call here to have its arguments checked and nothing computed.
+  if (device.index < 0) throw std::out_of_range("the index of a device must not be negative");
+}
 
 Call::~Call() { release_to(0); }
 

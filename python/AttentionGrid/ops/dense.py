@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..patterns import Pattern
+from ..patterns import torch_tensors as _torch_tensors  # noqa: F401  (It makes Pattern a pytree.)
 from .operator import Operator
 from .tensors import Items
 

@@ -2,7 +2,10 @@
 
 Each function says when the query at position i sees key j. Flags are boolean or integer tensors, in
 which 0 is false. A batch axis B or a head axis H may have size 1, and leading ones may be left out.
+The tensors are PyTorch's or JAX's.
 """
+
+import sys
 
 from .flex import from_block_mask
 from .pattern import Pattern
@@ -21,6 +24,10 @@ from .rules import (
     ragged,
     window,
 )
+
+# A pattern without tensors must be a pytree too, and may be the first thing that a transform sees.
+if "torch" in sys.modules:
+    from . import torch_tensors as _torch_tensors  # noqa: F401
 
 __all__ = [
     "Pattern",

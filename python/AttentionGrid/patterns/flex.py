@@ -1,30 +1,33 @@
 """Patterns from FlexAttention."""
 
-from typing import TYPE_CHECKING, Any
+from __future__ import annotations
 
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING, Any
 
 from .pattern import Pattern
 from .rules import blocks, from_mask
 
 if TYPE_CHECKING:
+    from torch import Tensor
     from torch.nn.attention.flex_attention import BlockMask
 
 
 def _layout(counts: Tensor, indices: Tensor, columns: int) -> Tensor:
     """Flags [B, H, rows, columns] for the blocks that each row lists."""
+    import torch
+
     is_listed = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
     layout = indices.new_zeros((*counts.shape, columns + 1), dtype=torch.bool)
     layout.scatter_(-1, torch.where(is_listed, indices, columns).long(), True)
     return layout[(None,) * (4 - layout.ndim)][..., :columns]
 
 
-def from_block_mask(flex_block_mask: "BlockMask") -> Pattern:
+def from_block_mask(flex_block_mask: BlockMask) -> Pattern:
     """As FlexAttention reads it: full blocks, and the pairs of partial ones that `mask_mod` allows.
 
     With a `mask_mod`, which runs on the partial blocks only, the result holds a byte for each pair.
     """
+    import torch
     from torch.nn.attention.flex_attention import BlockMask, create_mask, noop_mask
 
     source: Any = flex_block_mask

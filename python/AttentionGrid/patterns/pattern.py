@@ -1,13 +1,10 @@
 """An expression over visibility rules, and ways to look at it."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
-
-import torch
-from torch import Tensor
-from torch.utils import _pytree
+from typing import TYPE_CHECKING, Any
 
 from .. import _native
+from .frameworks import AnyArray, framework_for
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -24,7 +21,7 @@ class Pattern:
 
     codes: tuple[int, ...]
     """Four for each node, in postfix order: its kind, two numbers and how many tensors it takes."""
-    tensors: tuple[Tensor, ...]
+    tensors: tuple[Any, ...]
     """Each has a leading batch axis, and then a head axis if it has more than two."""
 
     def __and__(self, other: "Pattern") -> "Pattern":
@@ -47,24 +44,18 @@ class Pattern:
             stack.append(f"{kind}({', '.join(map(str, shapes + numbers[: used.get(kind, 0)]))})")
         return " ".join(stack)
 
-    def to_dense(
-        self, nq: int, nk: int, heads: int = 1, *, device: torch.device | str | None = None
-    ) -> Tensor:
+    def to_dense(self, nq: int, nk: int, heads: int = 1, *, device: Any = None) -> Any:
         """Whether each pair is visible: booleans that broadcast to [B, H, nq, nk].
 
         `heads` matters to `dilated` alone, and `device` to a pattern without tensors.
         """
-        from ..ops.dense import to_dense
-
         shape = (*self._extents("to_dense", nq, nk, heads), nq, nk)
-        return to_dense(self, shape, self.tensors[0].device if self.tensors else device)
+        return framework_for(self.tensors).to_dense(self, shape, device)
 
     def density(self, nq: int, nk: int, heads: int = 1) -> float:
         """The share of all pairs that are visible, counted without listing them."""
-        tensors = tuple(x.cpu() for x in self.tensors)
-        return _native.density(
-            tensors, (self.codes, nq, nk, *self._extents("density", nq, nk, heads))
-        )
+        sizes = (nq, nk, *self._extents("density", nq, nk, heads))
+        return framework_for(self.tensors).density(self, sizes)
 
     def plot(
         self, nq: int, nk: int, *, batch: int = 0, head: int = 0, ax: "Axes | None" = None
@@ -76,15 +67,16 @@ class Pattern:
             raise ValueError(
                 f"plot: nq and nk must be between 1 and {_LONGEST_PLOT}, got {nq} and {nk}"
             )
-        sequence = Pattern(self.codes, tuple(x[[batch]] if len(x) > 1 else x for x in self.tensors))
+        tensors = tuple(x[batch][None] if len(x) > 1 else x for x in self.tensors)
         has_heads = any(x.ndim > 2 and x.shape[1] > 1 for x in self.tensors)
-        visible = sequence.to_dense(nq, nk, 1 if has_heads else head + 1)[0, head]
-        pixels = (min(nq, _PLOT_PIXELS), min(nk, _PLOT_PIXELS))
-        shades = torch.nn.functional.adaptive_avg_pool2d(visible[None].float(), pixels)[0].cpu()
+        visible = Pattern(self.codes, tensors).to_dense(nq, nk, 1 if has_heads else head + 1)[
+            0, head
+        ]
+        shades = _shrink(_shrink(framework_for(tensors).to_numpy(visible)).T).T
 
         ax = pyplot.subplots(figsize=(4, 4), layout="constrained")[1] if ax is None else ax
         extent = (-0.5, nk - 0.5, nq - 0.5, -0.5)
-        ax.imshow(shades.numpy(), cmap="Blues", vmin=0, vmax=1, extent=extent)
+        ax.imshow(shades, cmap="Blues", vmin=0, vmax=1, extent=extent)
         ax.set(xlabel="key", ylabel="query")
         return ax
 
@@ -101,22 +93,17 @@ class Pattern:
         return batch, heads
 
 
-def rule(kind: str, *tensors: Tensor, numbers: tuple[int, int] = (0, 0)) -> Pattern:
+def _shrink(image: Any) -> Any:
+    """The means of runs of rows, so many that they fit the plot."""
+    import numpy as np
+
+    runs = np.array_split(image, min(len(image), _PLOT_PIXELS))
+    return np.stack([run.mean(0) for run in runs])
+
+
+def rule(kind: str, *tensors: AnyArray, numbers: tuple[int, int] = (0, 0)) -> Pattern:
     return Pattern((_KINDS[kind], *numbers, len(tensors)), tensors)
 
 
 def join(a: Pattern, b: Pattern, kind: str) -> Pattern:
     return Pattern(a.codes + b.codes + rule(kind).codes, a.tensors + b.tensors)
-
-
-# So that vmap and export find the tensors in a pattern that is passed as an argument.
-_pytree.register_pytree_node(
-    Pattern,
-    lambda pattern: (list(pattern.tensors), list(pattern.codes)),
-    lambda tensors, codes: Pattern(tuple(codes), tuple(tensors)),
-    serialized_type_name="AttentionGrid.Pattern",
-    flatten_with_keys_fn=lambda pattern: (
-        [(_pytree.SequenceKey(index), x) for index, x in enumerate(pattern.tensors)],
-        list(pattern.codes),
-    ),
-)

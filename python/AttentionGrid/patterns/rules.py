@@ -1,27 +1,28 @@
 """The rules from which patterns are made."""
 
 from collections.abc import Sequence
+from typing import Any
 
-import torch
-from torch import Tensor
-
+from .frameworks import AnyArray, framework_of
 from .pattern import Pattern, join, rule
 
 
-def _whole_numbers(name: str, x: Tensor, rank: int) -> Tensor:
-    if not isinstance(x, Tensor) or x.is_floating_point() or x.is_complex():
-        got = x.dtype if isinstance(x, Tensor) else type(x).__name__
-        raise TypeError(f"{name} must be a boolean or integer tensor, got {got}")
+def _whole_numbers(name: str, x: Any, rank: int) -> Any:
+    framework = framework_of(x)
+    if framework is None or not framework.is_whole(x):
+        got = type(x).__name__ if framework is None else x.dtype
+        raise TypeError(f"{name} must be a boolean or integer tensor (or JAX array), got {got}")
     return x[(None,) * (rank - x.ndim)] if x.ndim < rank else x
 
 
-def _flags(name: str, x: Tensor, rank: int) -> Tensor:
-    return _whole_numbers(name, x, rank).bool()
-
-
-def _integers(name: str, x: Tensor, rank: int) -> Tensor:
+def _flags(name: str, x: AnyArray, rank: int) -> AnyArray:
     x = _whole_numbers(name, x, rank)
-    return x if x.dtype is torch.int32 else x.long()
+    return framework_of(x).flags(x)
+
+
+def _integers(name: str, x: AnyArray, rank: int) -> AnyArray:
+    x = _whole_numbers(name, x, rank)
+    return framework_of(x).integers(x)
 
 
 def causal() -> Pattern:
@@ -34,30 +35,31 @@ def window(left: int, right: int = 0) -> Pattern:
     return rule("window", numbers=(left, right))
 
 
-def prefix(length: int | Tensor) -> Pattern:
+def prefix(length: "int | AnyArray") -> Pattern:
     """j < length, for one length or a tensor [B]."""
-    if isinstance(length, Tensor):
-        return rule("prefix", _integers("prefix: length", length, 1))
-    return rule("prefix", numbers=(length, 0))
+    value: Any = length
+    if framework_of(value) is not None:
+        return rule("prefix", _integers("prefix: length", value, 1))
+    return rule("prefix", numbers=(value, 0))
 
 
-def padding(key_mask: Tensor) -> Pattern:
+def padding(key_mask: AnyArray) -> Pattern:
     """key_mask[b, j], for flags [B, Nk]."""
     return rule("padding", _flags("padding: key_mask", key_mask, 2))
 
 
-def documents(ids: Tensor) -> Pattern:
+def documents(ids: AnyArray) -> Pattern:
     """ids[b, i] == ids[b, j], for integers [B, Nk] in any order."""
     return rule("documents", _integers("documents: ids", ids, 2))
 
 
-def packed(offsets: Tensor) -> Pattern:
+def packed(offsets: AnyArray) -> Pattern:
     """offsets[b, s] <= i, j < offsets[b, s + 1] for some s, for rising integers [B, S + 1]."""
     return rule("packed", _integers("packed: offsets", offsets, 2))
 
 
 def ragged(
-    q_offsets: Tensor, k_offsets: Tensor, left: int | None = None, right: int | None = None
+    q_offsets: AnyArray, k_offsets: AnyArray, left: int | None = None, right: int | None = None
 ) -> Pattern:
     """Packed sequences whose queries and keys each have their own rising offsets [B, S + 1].
 
@@ -72,25 +74,28 @@ def ragged(
     )
 
 
-def global_tokens(is_global: Tensor) -> Pattern:
+def global_tokens(is_global: AnyArray) -> Pattern:
     """is_global[b, i] or is_global[b, j], for flags [B, Nk]."""
     return rule("global_tokens", _flags("global_tokens: is_global", is_global, 2))
 
 
-def buckets(q_ids: Tensor, k_ids: Tensor) -> Pattern:
+def buckets(q_ids: AnyArray, k_ids: AnyArray) -> Pattern:
     """The query and the key have equal ids, for integers [B, H, Nq] and [B, H, Nk]."""
     return rule(
         "buckets", _integers("buckets: q_ids", q_ids, 3), _integers("buckets: k_ids", k_ids, 3)
     )
 
 
-def keep(q_keep: Tensor, k_keep: Tensor) -> Pattern:
+def keep(q_keep: AnyArray, k_keep: AnyArray) -> Pattern:
     """The query and the key are both kept, for flags [B, H, Nq] and [B, H, Nk]."""
     return rule("keep", _flags("keep: q_keep", q_keep, 3), _flags("keep: k_keep", k_keep, 3))
 
 
 def dilated(
-    segment_size: int | Sequence[int], rate: int | Sequence[int], *, origins: Tensor | None = None
+    segment_size: int | Sequence[int],
+    rate: int | Sequence[int],
+    *,
+    origins: "AnyArray | None" = None,
 ) -> Pattern:
     """i and j lie in one segment, at offsets that both equal the head's index modulo `rate`.
 
@@ -115,11 +120,11 @@ def dilated(
     return pattern
 
 
-def blocks(layout: Tensor, block_size: int) -> Pattern:
+def blocks(layout: AnyArray, block_size: int) -> Pattern:
     """layout[b, h, i // block_size, j // block_size], for flags that cover every position."""
     return rule("blocks", _flags("blocks: layout", layout, 4), numbers=(block_size, 0))
 
 
-def from_mask(mask: Tensor) -> Pattern:
+def from_mask(mask: AnyArray) -> Pattern:
     """As given, for flags that broadcast to [B, H, Nq, Nk]."""
     return rule("mask", _flags("from_mask: mask", mask, 4))

@@ -1,0 +1,73 @@
+"""Ops that map each row to one of the same shape: rotary embedding and soft top-k."""
+
+import math
+from numbers import Integral
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from .arrays import Layout, as_array
+from .operator import Operator, Shapes
+
+
+def allocate_alike(x: Any, *_: Any, **__: Any) -> Shapes:
+    return ((x.shape, x.dtype),)
+
+
+_rotary = Operator(
+    "rotary_embedding",
+    allocate_alike,
+    required=("x",),
+    constant=("positions",),
+    saves_input=False,
+    saves_results=False,
+)
+_soft_top_k = Operator(
+    "soft_top_k", allocate_alike, required=("scores",), constant=("mask",), saves_results=False
+)
+
+
+def rotary_embedding(
+    x: Array,
+    positions: Array | int = 0,
+    *,
+    rotary_dim: int | None = None,
+    base: float = 10000.0,
+    interleaved: bool = False,
+    layout: Layout = "BHND",
+) -> Array:
+    """`AttentionGrid.rotary_embedding` on a JAX array; `layout` is as for `attention`.
+
+    The position of the first row may be a traced scalar.
+    """
+    x = as_array("rotary_embedding", "x", x)
+    table: Any
+    table, offset = (None, positions) if isinstance(positions, Integral) else (positions, 0)
+    if getattr(table, "ndim", None) == 0 and x.ndim == 4:
+        table = table + jnp.arange(x.shape[1 if layout == "BNHD" else 2])
+    if rotary_dim is None:
+        rotary_dim = x.shape[-1] if x.ndim else 0
+    options = {"positions": offset, "rotary_dim": rotary_dim}
+    options |= {"base": base, "interleaved": interleaved}
+    return _rotary((x, table), options, layout=layout)[0]
+
+
+def soft_top_k(
+    scores: Array, k: float, *, epsilon: float = 1.0, mask: Array | None = None
+) -> Array:
+    """`AttentionGrid.soft_top_k` on a JAX array [..., N]."""
+    scores = as_array("soft_top_k", "scores", scores)
+    if scores.ndim == 0:
+        raise ValueError("soft_top_k: scores must have shape [..., N], got []")
+    rows = (math.prod(scores.shape[:-1]), scores.shape[-1])
+    if mask is not None:
+        mask = as_array("soft_top_k", "mask", mask)
+        try:
+            mask = jnp.broadcast_to(mask, scores.shape).reshape(rows)
+        except ValueError:
+            raise ValueError(
+                f"soft_top_k: mask must broadcast to {list(scores.shape)}, got {list(mask.shape)}"
+            ) from None
+    weights = _soft_top_k((scores.reshape(rows), mask), {"k": k, "epsilon": epsilon})[0]
+    return weights.reshape(scores.shape)
