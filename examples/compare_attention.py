@@ -18,7 +18,8 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from language_model import CHOICES, Config, build_model, train_step, validate
+from arguments import positive, read_text
+from language_model import CHOICES, Config, build_model, encode, split, train_step, validate
 
 SMALL = Config(batch_size=4, layers=2, d_model=64, d_ff=128, dropout=0.0, warmup=100)
 
@@ -27,10 +28,9 @@ def start(config: Config, ids: Tensor) -> tuple[nn.Module, Callable[[int], float
     """A new model, and the function that takes its training step of a given number."""
     # AFT has no product of queries and keys to rotate.
     config = replace(config, positions="learned" if "aft" in config.attention else "rotary")
-    torch.manual_seed(config.seed)
     model = build_model(config, int(ids.max()) + 1)
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
-    windows = ids[: len(ids) * 9 // 10].unfold(0, config.seq_len + 1, 1)
+    windows, _ = split(ids, config)
     return model, partial(train_step, model, optimizer, windows, config=config)
 
 
@@ -38,7 +38,7 @@ def bits(config: Config, ids: Tensor, steps: int) -> float:
     model, learn = start(config, ids)
     for step in range(1, steps + 1):
         learn(step)
-    return validate(model, ids[len(ids) * 9 // 10 :], config)
+    return validate(model, split(ids, config)[1], config)
 
 
 def peak_bytes(config: Config, ids: Tensor) -> int:
@@ -72,20 +72,17 @@ def main() -> None:
     add("text", type=Path, help="a UTF-8 file; its last tenth is for validation")
     add("--attention", nargs="+", choices=names, default=names)
     add("--columns", nargs="+", choices=columns, default=columns)
-    add("--steps", type=int, default=600, help="default: %(default)s")
-    add("--long", type=int, default=4096, help="the second length to time (default: %(default)s)")
+    add("--steps", type=positive, default=600, help="default: %(default)s")
+    add("--long", type=positive, default=4096, help="the second length to time (default: 4096)")
     add("--seed", type=int, default=0)
     args = parser.parse_args()
     try:
-        text = args.text.read_text("utf-8")
-        if args.long < 1:
-            raise ValueError(f"--long is {args.long}; expected at least 1")
+        text = read_text(args.text)
         if len(text) < (least := max(10 * (SMALL.seq_len + 1), 2 * (args.long + 1))):
             raise ValueError(f"the text has {len(text)} characters; expected at least {least}")
     except (OSError, ValueError) as error:
         sys.exit(f"compare_attention: {error}")
-    codes = {character: code for code, character in enumerate(sorted(set(text)))}
-    ids = torch.tensor([codes[x] for x in text])
+    ids = encode(text, sorted(set(text)))
 
     short = [replace(SMALL, attention=name, seed=args.seed) for name in args.attention]
     long = [replace(config, seq_len=args.long, batch_size=1) for config in short]

@@ -16,6 +16,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import AttentionGrid
+from arguments import device, positive, read_text
 
 IMPLEMENTATIONS = ("attentiongrid", "sdpa")
 CONTEXT = 1024
@@ -27,8 +28,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--text", type=Path, help="default: a chapter of the Python reference")
     parser.add_argument("--model", default="openai-community/gpt2", help="a Hub name or a folder")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--rounds", type=int, default=3, help="runs of each task to time")
+    parser.add_argument("--device", type=device, default="cpu")
+    parser.add_argument("--rounds", type=positive, default=3, help="runs of each task to time")
     return parser.parse_args()
 
 
@@ -36,7 +37,7 @@ def compare(model: Any, task: str, run: Callable[[], Tensor], rounds: int) -> li
     """Runs the implementations in turn, prints their median times and returns their results."""
     seconds: dict[str, list[float]] = {name: [] for name in IMPLEMENTATIONS}
     results = {}
-    for _ in range(max(rounds, 1)):
+    for _ in range(rounds):
         for name in IMPLEMENTATIONS:
             model.set_attn_implementation(name)
             start = time.perf_counter()
@@ -60,8 +61,11 @@ def check_logits(ours: Tensor, theirs: Tensor) -> None:
 @torch.inference_mode()
 def main() -> None:
     arguments = parse_arguments()
-    text = arguments.text.read_text(encoding="utf-8") if arguments.text else topics["execmodel"]
-    tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+    try:
+        text = read_text(arguments.text) if arguments.text else topics["execmodel"]
+        tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"gpt2: {error}") from None
     ids = tokenizer(" ".join(text.split()), truncation=True, max_length=CONTEXT).input_ids
     if len(ids) < 2:
         raise SystemExit(f"{arguments.text} must hold at least two tokens.")

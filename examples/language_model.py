@@ -30,6 +30,17 @@ class Config:
     seed: int = 0
 
 
+def encode(text: str, alphabet: list[str]) -> Tensor:
+    codes = {character: code for code, character in enumerate(alphabet)}
+    return torch.tensor([codes[x] for x in text])
+
+
+def split(ids: Tensor, config: Config) -> tuple[Tensor, Tensor]:
+    """Every window [seq_len + 1] of the first nine tenths, and the last tenth."""
+    cut = len(ids) * 9 // 10
+    return ids[:cut].unfold(0, config.seq_len + 1, 1), ids[cut:]
+
+
 class StridedGlobalAttention(ag.GlobalAttention):
     """A mechanism of our own making: one token in every `window_size` is global."""
 
@@ -73,6 +84,7 @@ CHOICES = {
 
 
 def build_model(config: Config, vocabulary: int) -> ag.AutoregressiveWrapper:
+    torch.manual_seed(config.seed % 2**64)
     rotary = config.positions == "rotary"
     layers = ag.Decoder(
         config.d_model,
@@ -131,7 +143,7 @@ def train_step(
 ) -> float:
     """Learns from a random batch of `windows` [count, seq_len + 1], and returns its bits."""
     # A seed for each step makes a resumed run repeat an unbroken one.
-    torch.manual_seed(config.seed * 1_000_003 + step)
+    torch.manual_seed((config.seed * 1_000_003 + step) % 2**64)
     rate = config.d_model**-0.5 * min(step**-0.5, step * config.warmup**-1.5)
     optimizer.param_groups[0]["lr"] = rate
     loss = model.train()(windows[torch.randint(len(windows), (config.batch_size,))])

@@ -9,6 +9,7 @@ The defaults are those of labml's AFT experiment. The folder --out gets the chec
 
 import argparse
 import hashlib
+import os
 import statistics
 import sys
 import time
@@ -22,8 +23,18 @@ from matplotlib.figure import Figure
 from rich.progress import Progress
 from torch import Tensor, nn
 
-from AttentionGrid import AutoregressiveWrapper
-from language_model import CHOICES, Config, build_model, train_step, use_labml, validate
+from arguments import device, positive, read_text
+from AttentionGrid import AutoregressiveWrapper, built_with_cuda
+from language_model import (
+    CHOICES,
+    Config,
+    build_model,
+    encode,
+    split,
+    train_step,
+    use_labml,
+    validate,
+)
 
 
 def sample(model: AutoregressiveWrapper, ids: Tensor, count: int) -> Tensor:
@@ -38,7 +49,10 @@ def sample(model: AutoregressiveWrapper, ids: Tensor, count: int) -> Tensor:
 
 def save(checkpoint: dict[str, Any], folder: Path) -> None:
     """An interruption leaves the earlier checkpoint whole."""
-    torch.save(checkpoint, folder / "checkpoint.partial")
+    with (folder / "checkpoint.partial").open("wb") as file:
+        torch.save(checkpoint, file)
+        file.flush()
+        os.fsync(file.fileno())
     (folder / "checkpoint.partial").replace(folder / "checkpoint.pt")
     figure = Figure(layout="constrained")
     axes = figure.subplots()
@@ -56,8 +70,7 @@ def train(model: nn.Module, ids: Tensor, config: Config, run: dict[str, Any], ar
     if run["train"]:
         model.load_state_dict(run["model"])
         optimizer.load_state_dict(run["optimizer"])
-    split = len(ids) * 9 // 10
-    windows = ids[:split].unfold(0, config.seq_len + 1, 1)
+    windows, held_out = split(ids, config)
     seconds = []
     with Progress(transient=True) as progress:
         bar = progress.add_task("training", total=args.steps, completed=len(run["train"]))
@@ -67,7 +80,7 @@ def train(model: nn.Module, ids: Tensor, config: Config, run: dict[str, Any], ar
             seconds.append(time.perf_counter() - start)
             progress.update(bar, advance=1, description=f"{run['train'][-1]:.3f} bits")
             if step % args.every == 0 or step == args.steps:
-                run["validation"][step] = bits = validate(model, ids[split:], config)
+                run["validation"][step] = bits = validate(model, held_out, config)
                 weights = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
                 save(run | weights, args.out)
                 pace = statistics.median(seconds[-args.every :])
@@ -77,17 +90,11 @@ def train(model: nn.Module, ids: Tensor, config: Config, run: dict[str, Any], ar
                 )
 
 
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"got {text}; expected at least 1")
-    return int(text)
-
-
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    add = parser.add_argument
+    add, has_gpu = parser.add_argument, built_with_cuda() and torch.cuda.is_available()
     add("text", nargs="?", type=Path, help="a UTF-8 file (default: Python's own help topics)")
     add("--steps", type=positive, default=1000, help="in all, with those of a resumed run")
     add("--every", type=positive, default=100, help="steps between validations and checkpoints")
@@ -95,7 +102,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--resume", action="store_true", help="continue from the checkpoint in --out")
     add("--prompt", help="the start of the sample (default: the start of the text)")
     add("--sample", type=int, default=300, help="how many characters to add to the prompt")
-    add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--device", type=device, default="cuda" if has_gpu else "cpu")
     add("--labml", action="store_true", help="train on labml-nn's layer, to compare; no sample")
     for field in fields(Config):
         choices = CHOICES.get(field.name)
@@ -114,8 +121,14 @@ def open_run(args: argparse.Namespace, identity: dict[str, Any]) -> dict[str, An
             raise ValueError(f"{path} exists; continue it with --resume, or choose another --out")
         args.out.mkdir(parents=True, exist_ok=True)
         return {"identity": identity, "train": [], "validation": {}}
-    run = torch.load(path, map_location="cpu", weights_only=True)
-    for name, value in run["identity"].items():
+    if not path.exists():
+        raise ValueError(f"{path} does not exist; start the run without --resume")
+    try:
+        run = torch.load(path, map_location="cpu", weights_only=True)
+        saved = run["identity"]
+    except Exception as error:  # torch.load raises whatever its readers do.
+        raise ValueError(f"{path} is damaged, or no checkpoint of this program") from error
+    for name, value in saved.items():
         if identity[name] != value:
             raise ValueError(f"{path} has {name}={value}, but this run has {identity[name]}")
     return run
@@ -125,14 +138,13 @@ def main() -> None:
     args = parse_arguments()
     config = Config(**{field.name: getattr(args, field.name) for field in fields(Config)})
     try:
-        text = args.text.read_text("utf-8") if args.text else "\n".join(topics.values())
+        text = read_text(args.text) if args.text else "\n".join(topics.values())
         if len(text) < (least := 10 * (config.seq_len + 1)):
             raise ValueError(f"the text has {len(text)} characters; expected at least {least}")
         alphabet = sorted(set(text))
         prompt = args.prompt or text[:20]
         if unknown := set(prompt) - set(alphabet):
             raise ValueError(f"the prompt has characters that the text lacks: {sorted(unknown)}")
-        torch.manual_seed(config.seed)
         model = build_model(config, len(alphabet))
         if args.labml:
             use_labml(model, config)
@@ -141,8 +153,7 @@ def main() -> None:
     except (ImportError, NotImplementedError, OSError, ValueError) as error:
         sys.exit(f"train_lm: {error}")
 
-    codes = {character: code for code, character in enumerate(alphabet)}
-    ids, start = (torch.tensor([codes[x] for x in y], device=args.device) for y in (text, prompt))
+    ids, start = (encode(x, alphabet).to(args.device) for x in (text, prompt))
     train(model.to(args.device), ids, config, run, args)
     if not args.labml:
         print("".join(alphabet[code] for code in sample(model, start, args.sample).tolist()))

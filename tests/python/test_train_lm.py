@@ -49,6 +49,31 @@ def test_a_checkpoint_is_never_overwritten_by_another_run(train):
     assert Path("runs/aft-local/checkpoint.pt").read_bytes() == saved
 
 
+def test_a_text_gives_the_same_run_however_it_was_saved(train, capsys):
+    Path("text").write_text(text := "the cat\nsat on the mat.\n" * 40)
+    train("--steps 2 --out plain")
+    Path("text").write_text(text, "utf-8-sig", newline="\r\n")
+    train("--steps 2 --out windows")
+    plain, windows = (torch.load(f"{name}/checkpoint.pt") for name in ("plain", "windows"))
+    assert windows["identity"] == plain["identity"]
+    assert windows["train"] == pytest.approx(plain["train"])
+    Path("text").write_text(text, "utf-16")
+    with pytest.raises(SystemExit, match="text is not UTF-8 at byte 0"):
+        train("--out wide")
+
+
+def test_bad_arguments_are_named_before_anything_is_written(train, capsys):
+    with pytest.raises(SystemExit):
+        train("--device tpu")
+    assert "--device: cannot use tpu" in capsys.readouterr().err
+    with pytest.raises(SystemExit, match="does not exist; start the run without --resume"):
+        train("--resume")
+    assert not Path("runs").exists()
+    Path("checkpoint.pt").write_text("half")
+    with pytest.raises(SystemExit, match=r"checkpoint\.pt is damaged"):
+        train("--resume --out .")
+
+
 def test_every_mechanism_learns_and_samples(train, device):
     from language_model import CHOICES, Config, build_model, train_step
 
