@@ -34,7 +34,6 @@ if TYPE_CHECKING:
     from .layers.hashed import HashAttention as HashAttention
     from .layers.hierarchical import HierarchicalAttention as HierarchicalAttention
     from .layers.landmark import LandmarkAttention as LandmarkAttention
-    from .layers.landmark import insert_landmarks as insert_landmarks
     from .layers.local import GlobalAttention as GlobalAttention
     from .layers.local import LocalAttention as LocalAttention
     from .layers.multihead import MultiheadAttention as MultiheadAttention
@@ -43,6 +42,7 @@ if TYPE_CHECKING:
     from .layers.plain import MultiQueryAttention as MultiQueryAttention
     from .layers.plain import SelfAttention as SelfAttention
     from .layers.rotary import Rotary as Rotary
+    from .layers.weave import insert_landmarks as insert_landmarks
     from .models.attention import Attention as Attention
     from .models.autoregressive import AutoregressiveWrapper as AutoregressiveWrapper
     from .models.base import AbstractDecoder as AbstractDecoder
@@ -133,7 +133,7 @@ _HOMES = {
     "hash_sparse_attention": "ops.dynamic_sparse",
     "hash_sparse_attention_kernel": "ops.dynamic_sparse",
     "hierarchical_attention": "ops.hierarchical",
-    "insert_landmarks": "layers.landmark",
+    "insert_landmarks": "layers.weave",
     "linear_cross_entropy": "ops.loss",
     "lsh_buckets": "ops.buckets",
     "merge_attention": "ops.merge",

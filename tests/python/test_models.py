@@ -209,9 +209,12 @@ def test_attention_equals_its_formula(form, device):
     assert_close(*gradients, rtol=1e-3, atol=2e-3)
 
 
-@pytest.mark.parametrize("rotary", [False, True])
-def test_packed_documents_have_the_loss_of_padded_ones(rotary, device):
-    net = transformer(ag.Decoder, rotary_pos_emb=rotary)
+@pytest.mark.parametrize(
+    ("name", "rotary"),
+    [("default", False), ("default", True), ("local", True), ("global", True), ("hash", False)],
+)
+def test_packed_documents_have_the_loss_of_padded_ones(name, rotary, device):
+    net = transformer(ag.Decoder, FACTORIES[name], rotary_pos_emb=rotary)
     model = precise(ag.AutoregressiveWrapper(net), device)
     rows = [random_ids(n, device=device) for n in (5, 6, 12, 1, 3)]
     alone = sum(model(row[None]) * (len(row) - 1) for row in rows) / (27 - len(rows))
@@ -221,6 +224,17 @@ def test_packed_documents_have_the_loss_of_padded_ones(rotary, device):
     assert model(torch.full((2, 5), -100, device=device)) == 0
     logits = net(rows[2][None, :-1])[0]
     assert_same(model(rows[2][None]), cross_entropy(logits, rows[2][1:]))
+
+
+def test_a_layer_that_would_ignore_a_pattern_refuses_it():
+    class Own(ag.SelfAttention):
+        def attend(self, q, k, v, key_mask):
+            return ag.attention(q, k, v, causal=True)
+
+    packed = pack_documents([[1, 2], [3]])._asdict()
+    for attention in (Own, ag.HierarchicalAttention):
+        with pytest.raises(TypeError, match="pattern"):
+            transformer(ag.Decoder, attention)(**packed)
 
 
 def test_keywords_reach_the_sublayers():

@@ -1,7 +1,9 @@
 import copy
 import json
+import resource
 from functools import partial
 
+import numpy
 import pytest
 import torch
 from hypothesis import given
@@ -65,7 +67,7 @@ def test_a_model_comes_back_whole(dtype, device, tmp_path):
     save_model(loaded, path)
     assert load_model(path, device)(IDS.to(device)) == model(IDS.to(device))
     with safe_open(path, "pt") as file:
-        assert json.loads(file.metadata()["attention_grid.config"])["format_version"] == 1
+        assert json.loads(file.metadata()["attention_grid.config"])["format_version"] == 2
 
 
 def test_a_class_of_ones_own_must_be_given(path):
@@ -92,6 +94,54 @@ def test_any_module_loads_into_one_like_it(path):
     assert other(IDS) == before
 
 
+def test_settings_that_were_changed_after_construction_come_back(path):
+    mixed = [partial(ag.LocalAttention, window_size=1), partial(ag.LandmarkAttention, block_size=2)]
+    model = language_model(mixed)
+    local, landmark = (block.attention.layer for block in model.net.attn_layers.layers)
+    local.use_alibi()
+    landmark.use_rotary(ag.Rotary(base=5.0))
+    local.window_size, landmark.top_k, model.pad_value, model.note = 3, 1, 4, "no setting"
+    for _ in range(2):
+        save_model(model, path)
+        loaded = load_model(path)
+        assert (repr(loaded), loaded(IDS), loaded.pad_value) == (repr(model), model(IDS), 4)
+        assert loaded.net.attn_layers.layers[0].attention.layer.new_cache().window == 3
+        model = loaded
+    rewrite(path, '"settings": {"pad_value"', '"settings": {"forward"')
+    with pytest.raises(ValueError, match="changes forward, which is no setting"):
+        load_model(path)
+
+
+def test_a_replaced_part_is_never_loaded_as_the_one_that_was_built(path):
+    def build():
+        model = language_model(ag.SelfAttention)
+        model.net.attn_layers.layers[1].attention.layer = ag.LocalAttention(8, 2, 1, causal=True)
+        return model
+
+    save_model(model := build(), path)
+    with pytest.raises(ValueError, match=r"part \S*layers.1.attention.layer was .* into="):
+        load_model(path)
+    assert load_model(path, into=build())(IDS) == model(IDS)
+
+
+def test_compiling_a_part_changes_no_file(path):
+    model, compiled = load_model(path), language_model()
+    compiled.net.attn_layers.layers[0] = torch.compile(compiled.net.attn_layers.layers[0])
+    save_model(torch.compile(load_model(path, into=compiled)), path)
+    assert load_model(path)(IDS) == model(IDS)
+
+
+def test_numpys_numbers_and_a_path_from_home_serve(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    dim, depth, heads = numpy.array([8, 1, 2])
+    options = {"alibi_pos_bias": True, "attn_dropout": numpy.float32(0.5), "attn_dim_head": heads}
+    layers = ag.Decoder(dim, depth, heads, **options)
+    net = ag.TransformerWrapper(num_tokens=dim, max_seq_len=dim, attn_layers=layers).eval()
+    save_model(net, "~/net")
+    assert (tmp_path / "net").exists()
+    assert torch.equal(load_model("~/net")(IDS), net(IDS))
+
+
 def test_a_file_gets_the_usual_permissions_and_keeps_its_own(path):
     path.with_name("other").touch()
     assert path.stat().st_mode == path.with_name("other").stat().st_mode
@@ -100,15 +150,14 @@ def test_a_file_gets_the_usual_permissions_and_keeps_its_own(path):
     assert path.stat().st_mode & 0o777 == 0o640
 
 
-def test_a_failed_write_leaves_the_earlier_file(path, monkeypatch):
-    def fill_the_disk(tensors, partial, metadata):
-        partial.write_bytes(b"half")
-        raise OSError("No space left on device")
-
-    earlier = path.read_bytes()
-    monkeypatch.setattr(saving, "save_file", fill_the_disk)
-    with pytest.raises(OSError, match="No space"):
-        save_model(language_model(), path)
+def test_a_failed_write_leaves_the_earlier_file(path):
+    earlier, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(earlier) // 2, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"save_model: cannot write .*model"):
+            save_model(language_model(), path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert (list(path.parent.iterdir()), path.read_bytes()) == ([path], earlier)
 
 
@@ -133,7 +182,7 @@ def test_a_damaged_file_is_refused(path, damage):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format_version": 1', '"format_version": 2', "version 2; expected at most 1"),
+        ('"format_version": 2', '"format_version": 3', "version 3; expected at most 2"),
         ('"Decoder"', '"pathlib.Path"', "names 'pathlib.Path', which this version does not have"),
         ('"library": "Decoder"', '"custom": "print"', "your own print"),
         ("[8, 2, 2]", "[8, 1000000000, 2]", "more than its weights fill"),
@@ -189,6 +238,7 @@ def test_documents_fill_rows_in_order(device):
         (lambda: pad_batch([[1], [1.5]]), "sequence 1 is torch.float32"),
         (lambda: pad_batch([[1]], side="top"), "side is 'top'"),
         (lambda: pack_documents([[1], [1, 2, 3]], 2), "document 1 has 3 tokens"),
+        (lambda: pack_documents([[1]], 2.0), "length is 2.0"),
         (lambda: unpad(torch.ones(2, 3), torch.ones(2, 3)), "mask is torch.float32"),
         (lambda: unpad(torch.ones(2, 4), torch.ones(2, 3) > 0), r"start with \[2, 3\]"),
         (lambda: pad(torch.ones(1, 4), torch.ones(2, 3) > 0), "expected 6 rows"),

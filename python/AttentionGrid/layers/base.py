@@ -3,11 +3,11 @@
 from abc import ABC, abstractmethod
 from typing import Any, TypedDict
 
-import torch
 from torch import Tensor, nn
 
 from .cache import KVCache
-from .checks import check_count, check_divides, check_flags, check_probability, check_tokens
+from .checks import check_cache, check_count, check_divides, check_probability, check_sequences
+from .padding import token_positions, without_padding
 from .paged import PagedKVCache
 from .rotary import Rotary
 
@@ -20,6 +20,11 @@ class AbstractAttention(nn.Module, ABC):
     """
 
     causal: bool = False
+
+    @property
+    def takes_pages(self) -> bool:
+        """Whether `cache` may be a `PagedKVCache`."""
+        return False
 
     @abstractmethod
     def forward(self, x: Tensor, mask: Tensor | None = None, *, cache: Any = None) -> Tensor:
@@ -92,20 +97,24 @@ class ProjectedAttention(AbstractAttention):
         if head_dim is None:
             head_dim = check_divides(self, "num_heads", num_heads, "d_model", d_model)
         self.d_model = check_count(self, "d_model", d_model)
-        self.context_dim = d_model if context_dim is None else context_dim
-        self.num_heads = num_heads
-        self.num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
+        self.context_dim = check_count(
+            self, "context_dim", d_model if context_dim is None else context_dim
+        )
+        self.num_heads = check_count(self, "num_heads", num_heads)
+        kv_heads = num_heads if num_kv_heads is None else num_kv_heads
+        check_divides(self, "num_kv_heads", kv_heads, "num_heads", num_heads)
+        self.num_kv_heads = int(kv_heads)
         self.head_dim = check_count(self, "head_dim", head_dim)
         self.causal = causal
         self.dropout = check_probability(self, "dropout", dropout)
-        check_count(self, "context_dim", self.context_dim)
-        check_divides(self, "num_kv_heads", self.num_kv_heads, "num_heads", num_heads)
 
         self.q_proj = nn.Linear(d_model, num_heads * head_dim, bias)
         self.k_proj = nn.Linear(self.context_dim, self.num_kv_heads * head_dim, bias)
         self.v_proj = nn.Linear(self.context_dim, self.num_kv_heads * head_dim, bias)
         self.out_proj = nn.Linear(num_heads * head_dim, d_model, bias)
-        self.rotary = rotary
+        self.rotary: Rotary | None = None
+        if rotary:
+            ProjectedAttention.use_rotary(self, rotary)
 
     @abstractmethod
     def attend(self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> Tensor:
@@ -125,6 +134,8 @@ class ProjectedAttention(AbstractAttention):
         return KVCache(capacity, self.reach)
 
     def use_rotary(self, rotary: Rotary) -> None:
+        if not callable(rotary):
+            raise TypeError(f"{type(self).__name__}: rotary is {rotary!r}; expected a Rotary()")
         self.rotary = rotary
 
     @property
@@ -136,10 +147,10 @@ class ProjectedAttention(AbstractAttention):
         self, x: Tensor, mask: Tensor | None = None, cache: KVCache | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Checks the arguments of `forward`, and returns the rotated q, k and v of `x` alone."""
-        check_tokens(self, "x", x, self.d_model)
-        check_flags(self, "mask", mask, x.shape[0], x.shape[1])
-        if cache is not None and not self.causal:
-            raise ValueError(f"{type(self).__name__}: got a cache; expected causal=True for one")
+        check_sequences(self, x, mask, self.d_model)
+        if cache is not None:
+            kinds = (KVCache, PagedKVCache) if self.takes_pages else (KVCache,)
+            check_cache(self, cache, *kinds, causal=self.causal)
         x = without_padding(x, mask)
         q, k, v = (self.split_heads(p(x)) for p in (self.q_proj, self.k_proj, self.v_proj))
         if self.rotary is not None:
@@ -154,7 +165,7 @@ class ProjectedAttention(AbstractAttention):
         v: Tensor,
         mask: Tensor | None,
         cache: KVCache | PagedKVCache | None,
-        **marks: Tensor,
+        **marks: Any,
     ) -> Tensor:
         """The rest of `forward`: the cache, `attend` and `output`.
 
@@ -177,10 +188,8 @@ class ProjectedAttention(AbstractAttention):
     def attend_paged(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, cache: PagedKVCache
     ) -> Tensor:
-        """`attend` for new tokens, whose earlier ones lie in `cache`."""
-        raise ValueError(
-            f"{type(self).__name__}: got a PagedKVCache; expected the cache that new_cache() gives"
-        )
+        """`attend` for new tokens, whose earlier ones lie in `cache`, if `takes_pages`."""
+        raise NotImplementedError
 
     def split_heads(self, x: Tensor) -> Tensor:
         """[B, N, H * D] as [B, H, N, D]."""
@@ -192,17 +201,3 @@ class ProjectedAttention(AbstractAttention):
 
     def extra_repr(self) -> str:
         return f"num_heads={self.num_heads}, causal={self.causal}, dropout={self.dropout}"
-
-
-def without_padding(x: Tensor, mask: Tensor | None) -> Tensor:
-    """[B, N, C] with zeros where `mask` is False, so that a NaN there reaches no gradient."""
-    return x if mask is None else x.where(mask[..., None], 0)
-
-
-def token_positions(mask: Tensor | None, first: Tensor | int, x: Tensor) -> Tensor | int:
-    """The positions [B, N] of the tokens `x`, which skip padding, or the first if that says all."""
-    if mask is None and isinstance(first, int):
-        return first
-    if mask is None:
-        mask = x.new_ones(1, x.shape[1], dtype=torch.bool)
-    return mask.cumsum(1) + (first - 1 if isinstance(first, int) else first[:, None] - 1)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .checks import check_count, check_flags
+from .padding import trailing_padding
 
 _LEAST_SLOTS = 16
 
@@ -130,7 +131,7 @@ class KVCache:
     def _move_padding_to_front(self) -> None:
         """Rotates each sequence that ends in padding until it ends in a token."""
         valid = self["mask"][:, 0]
-        gaps = (valid.flip(1).cumsum(1) == 0).sum(1) % max(len(self), 1)
+        gaps = trailing_padding(valid) % max(len(self), 1)
         rows = gaps.nonzero()[:, 0]
         if len(rows) == 0:
             return

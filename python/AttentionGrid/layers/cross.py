@@ -5,9 +5,11 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor, nn
 
-from .base import ProjectionOptions, without_padding
+from ..patterns import Pattern
+from .base import ProjectionOptions
 from .cache import KVCache
-from .checks import check_flags, check_tokens
+from .checks import check_cache, check_flags, check_tokens
+from .padding import without_padding
 from .plain import SelfAttention
 
 _INPUTS = ("q_proj", "k_proj", "v_proj")
@@ -83,6 +85,7 @@ class CrossAttention(SelfAttention):
                 f"{name}: got a context; expected none with causal=True, rotary or ALiBi"
             )
         check_flags(self, "mask", mask, context.shape[0], context.shape[1])
+        check_cache(self, cache, KVCache)
         if cache is not None and len(cache) > 0:
             k, v, mask = cache["k"], cache["v"], cache.key_mask
         else:
@@ -92,13 +95,25 @@ class CrossAttention(SelfAttention):
                 cache.append(k, v, mask)
         return self.split_heads(self.q_proj(x)), k, v, mask
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> Tensor:
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        key_mask: Tensor | None,
+        *,
+        pattern: Pattern | None = None,
+    ) -> Tensor:
         if self.bias_k is not None and self.bias_v is not None:
             # In front, where a causal query sees it too.
             k, v = self._prepend(self.bias_k, k), self._prepend(self.bias_v, v)
             if key_mask is not None:
                 key_mask = nn.functional.pad(key_mask, (1, 0), value=True)
-        return super().attend(q, k, v, key_mask)
+        return super().attend(q, k, v, key_mask, pattern=pattern)
+
+    @property
+    def takes_pages(self) -> bool:
+        return type(self).attend is CrossAttention.attend and self.bias_k is None
 
     def use_alibi(self) -> None:
         if self.bias_k is not None:

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Unpack
 
-import torch
 from torch import Tensor, nn
 
 from .. import patterns
 from ..patterns import Pattern
 from .base import ProjectionOptions
 from .checks import check_count, check_probability
+from .padding import leading_padding
 from .plain import SelfAttention
 
 
@@ -23,8 +23,7 @@ def _branches(layer: nn.Module, **arguments: int | Sequence[int]) -> list[list[i
                 f"{type(layer).__name__}: {name} has {len(values)} entries; "
                 f"expected one for each of {count} branches, or one for all"
             )
-        for value in values:
-            check_count(layer, name, value)
+        values[:] = [check_count(layer, name, value) for value in values]
     return [values * (count // len(values)) for values in lists]
 
 
@@ -56,7 +55,7 @@ class LongNet(SelfAttention):
         )
 
     def pattern(self, key_mask: Tensor | None) -> Pattern:
-        origins = None if key_mask is None else (key_mask.cumsum(1, dtype=torch.int32) == 0).sum(1)
+        origins = None if key_mask is None else leading_padding(key_mask)
         return patterns.dilated(self.segment_lengths, self.dilation_rates, origins=origins)
 
     def extra_repr(self) -> str:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from .. import patterns
 from ..ops.attention import attention
 from ..ops.weights import attention_weights
-from .checks import check_divides, check_flags, check_probability, check_tokens
+from .checks import check_divides, check_flags, check_probability, check_tensor, check_tokens
 
 
 class FlashAttention(nn.Module):
@@ -44,6 +44,7 @@ class FlashAttention(nn.Module):
         Returns:
             The output [B, N, H, D] or [total, H, D], and the weights or None.
         """
+        check_tensor(self, "qkv", qkv)
         packed = cu_seqlens is not None
         if qkv.ndim != (4 if packed else 5) or qkv.shape[-3] != 3:
             expected = "[total, 3, H, D] with cu_seqlens" if packed else "[B, N, 3, H, D]"
@@ -95,7 +96,7 @@ class FlashMHA(nn.Module):
         self, x: Tensor, key_padding_mask: Tensor | None = None, need_weights: bool = False
     ) -> tuple[Tensor, Tensor | None]:
         """`x` is [B, N, C], or [N, B, C] unless `batch_first`. See `FlashAttention`."""
-        check_tokens(self, "x", x, self.embed_dim)
+        check_tokens(self, "x", x, self.embed_dim, "B, N" if self.batch_first else "N, B")
         qkv = self.Wqkv(x).unflatten(2, (3, self.num_heads, self.head_dim))
         if not self.batch_first:
             qkv = qkv.transpose(0, 1)

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from .. import patterns
 from ..ops.buckets import lsh_directions, project_to_buckets
+from ..patterns import Pattern
 from .base import ProjectionOptions
 from .checks import check_count
-from .plain import SelfAttention
+from .plain import SelfAttention, both
 
 
 class HashAttention(SelfAttention):
@@ -33,19 +34,34 @@ class HashAttention(SelfAttention):
     ) -> None:
         super().__init__(d_model, num_heads, causal, dropout, bias, **options)
         self.num_buckets = check_count(self, "num_buckets", num_buckets)
-        self.register_buffer("directions", lsh_directions(self.head_dim, num_buckets))
+        self.register_buffer("directions", lsh_directions(self.head_dim, self.num_buckets))
 
-    def forward(self, x: Tensor, mask: Tensor | None = None, *, cache: Any = None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        *,
+        pattern: Pattern | None = None,
+        cache: Any = None,
+    ) -> Tensor:
         q, k, v = self.project(x, mask, cache)
-        return self.mix(q, k, v, mask, cache, k_ids=self.buckets(k))
+        return self.mix(q, k, v, mask, cache, k_ids=self.buckets(k), **self.hiding(pattern, cache))
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, k_ids: Tensor | None = None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        key_mask: Tensor | None,
+        k_ids: Tensor | None = None,
+        *,
+        pattern: Pattern | None = None,
     ) -> Tensor:
         k_ids = self.buckets(k) if k_ids is None else k_ids
         if self.num_kv_heads not in (1, self.num_heads):
             k_ids = torch.repeat_interleave(k_ids, self.num_heads // self.num_kv_heads, dim=1)
-        return self.attend_within(patterns.buckets(self.buckets(q), k_ids), q, k, v, key_mask)
+        pattern = both(pattern, patterns.buckets(self.buckets(q), k_ids))
+        return self.attend_within(pattern, q, k, v, key_mask)
 
     def buckets(self, x: Tensor) -> Tensor:
         """The bucket [B, H, N] of each row of [B, H, N, D]."""

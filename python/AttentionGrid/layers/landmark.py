@@ -1,4 +1,4 @@
-"""Landmark attention as a layer, and the insertion of landmarks into sequences."""
+"""Landmark attention as a layer."""
 
 from typing import Any, Unpack
 
@@ -7,113 +7,10 @@ from torch import Tensor, nn
 
 from ..ops.landmark import fused_landmark_attention
 from ..ops.tensors import accumulator_dtype
-from .base import ProjectedAttention, ProjectionOptions, without_padding
+from .base import ProjectedAttention, ProjectionOptions
 from .cache import KVCache
-from .checks import check_count, check_flags, check_tokens
-
-
-class _Weave:
-    """Puts a landmark after every `block_size - 1` tokens of [B, N, C], and takes them out again.
-
-    Padding does not count, and moves to the front.
-
-    Args:
-        opened: how many tokens of the first block came earlier; a number, or one for each sequence.
-        tight: reads the lengths back from the device, to leave no slot that every sequence pads.
-    """
-
-    def __init__(
-        self,
-        x: Tensor,
-        mask: Tensor | None,
-        block_size: int,
-        opened: Tensor | int = 0,
-        tight: bool = False,
-    ) -> None:
-        batch, length = x.shape[:2]
-        self.period, self.length = block_size - 1, length
-        self.sequences = torch.arange(batch, device=x.device)[:, None]
-        self.mask: Tensor | None = None
-        self.closed: Tensor | int
-        if mask is None and isinstance(opened, int):
-            self.opened, self.closed = opened, (opened + length) // self.period
-            self.block_count = self.closed + 1
-            self.ranks = torch.arange(opened, opened + length, device=x.device)
-            self.places = self.ranks + self.ranks // self.period - opened
-            return
-
-        valid = x.new_ones(batch, length, dtype=torch.bool) if mask is None else mask
-        before = opened if isinstance(opened, int) else opened[:, None]
-        count = valid.sum(1, keepdim=True)
-        self.closed = (before + count) // self.period
-        self.block_count = length // self.period + 2
-        used = count + self.closed
-        slots = int(used.max()) if tight and batch else length + length // self.period
-        # A woven sequence is the stretch of the whole blocks that ends with the last token.
-        shift = before + used - slots
-        places = torch.arange(slots, device=x.device)
-        self.mask, self.sources = places >= slots - used, (places + shift).clamp(min=0)
-        ranks = valid.cumsum(1) - 1 + before
-        self.ranks = ranks.where(valid, self.block_count * self.period)
-        self.places = (ranks + ranks // self.period - shift).where(valid, slots)
-
-    def blocks(self, x: Tensor) -> Tensor:
-        """[B, blocks, block_size - 1, C], with zeros where `x` has no token."""
-        size = self.block_count * self.period
-        if self.mask is None:
-            x = nn.functional.pad(x, (0, 0, self.opened, size - self.opened - self.length))
-        else:
-            spare = x.new_zeros(len(x), size + 1, x.shape[2])
-            x = spare.index_put((self.sequences, self.ranks), x)[:, :size]
-        return x.unflatten(1, (self.block_count, self.period))
-
-    def join(self, blocks: Tensor, landmarks: Tensor) -> Tensor:
-        """The woven sequence, given `landmarks` [B, blocks, C]."""
-        whole = torch.cat([blocks, landmarks[:, :, None]], dim=2).flatten(1, 2)
-        if self.mask is None:
-            return whole[:, self.opened : self.opened + self.length + self.closed]
-        return whole[self.sequences, self.sources]
-
-    def strip(self, woven: Tensor) -> Tensor:
-        """The rows of the tokens, and zeros for padding."""
-        if self.mask is None:
-            return woven.index_select(1, self.places)
-        return nn.functional.pad(woven, (0, 0, 0, 1))[self.sequences, self.places]
-
-
-def insert_landmarks(
-    ids: Tensor, landmark_id: int, block_size: int = 64, mask: Tensor | None = None
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Inserts `landmark_id` after every `block_size - 1` tokens, for a model that embeds it.
-
-    Args:
-        ids: integers [B, N].
-        landmark_id: an id that the vocabulary keeps for landmarks.
-        block_size: the length of a block with its landmark.
-        mask: boolean [B, N], False for padding, which does not count. It moves to the front and
-            gets the id 0.
-
-    Returns:
-        (ids, is_mem, mask), each [B, N + N // (block_size - 1)]; no mask gives None.
-    """
-    op = "insert_landmarks"
-    if ids.ndim != 2 or ids.is_floating_point():
-        raise ValueError(
-            f"{op}: ids is {ids.dtype} of shape {list(ids.shape)}; expected integers [B, N]"
-        )
-    if mask is not None and (mask.dtype, mask.shape) != (torch.bool, ids.shape):
-        raise ValueError(
-            f"{op}: mask is {mask.dtype} of shape {list(mask.shape)}; "
-            f"expected torch.bool of shape {list(ids.shape)}"
-        )
-    if block_size < 2:
-        raise ValueError(f"{op}: block_size is {block_size}; expected at least 2")
-    weave = _Weave(ids, mask, block_size)
-    # The second channel marks the landmarks.
-    blocks = weave.blocks(torch.stack([ids, torch.zeros_like(ids)], dim=2))
-    landmarks = ids.new_tensor([landmark_id, 1]).expand(*blocks.shape[:2], 2)
-    woven = without_padding(weave.join(blocks, landmarks), weave.mask)
-    return woven[..., 0].contiguous(), woven[..., 1] != 0, weave.mask
+from .checks import check_cache, check_count, check_flags, check_sequences, check_tensor
+from .weave import Weave
 
 
 class LandmarkCache(KVCache):
@@ -156,6 +53,7 @@ class LandmarkAttention(ProjectedAttention):
         top_k: each query and head reads only this many earlier blocks, those whose landmarks it
             scores highest. It may be changed at any time, such as between training and inference.
         causal: must be True.
+        dropout: the probability of dropping an element of the heads' outputs in training.
         bias: whether the projections have a bias.
     """
 
@@ -167,10 +65,11 @@ class LandmarkAttention(ProjectedAttention):
         top_k: int | None = None,
         *,
         causal: bool = True,
+        dropout: float = 0.0,
         bias: bool = True,
         **options: Unpack[ProjectionOptions],
     ) -> None:
-        super().__init__(d_model, num_heads, True, 0.0, bias, **options)
+        super().__init__(d_model, num_heads, True, dropout, bias, **options)
         if not causal:
             raise ValueError("LandmarkAttention: causal is False; expected True, its only form")
         self.block_size = check_count(self, "block_size", block_size, least=2)
@@ -193,13 +92,14 @@ class LandmarkAttention(ProjectedAttention):
                 parameter `landmark`, and leaves it out of the result.
             cache: from `new_cache`; it is updated in place.
         """
-        check_tokens(self, "x", x, self.d_model)
-        check_flags(self, "mask", mask, x.shape[0], x.shape[1])
+        check_sequences(self, x, mask, self.d_model)
+        check_cache(self, cache, LandmarkCache)
         if cache is not None:
             cache.check_room(x)
         if is_mem is None:
             y = self._with_own_landmarks(x, mask, cache)
         else:
+            check_tensor(self, "is_mem", is_mem)
             is_mem = is_mem.expand(len(x), -1) if is_mem.ndim == 1 else is_mem
             check_flags(self, "is_mem", is_mem, x.shape[0], x.shape[1])
             y = self.mix(*self.project(x, mask, cache), mask, cache, is_mem=is_mem[:, None])
@@ -211,9 +111,10 @@ class LandmarkAttention(ProjectedAttention):
         self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, is_mem: Tensor | None = None
     ) -> Tensor:
         is_mem = None if is_mem is None else is_mem[:, 0]
-        return fused_landmark_attention(
+        heads = fused_landmark_attention(
             q, k, v, is_mem, None, self.block_size, key_mask=key_mask, top_k=self.top_k
         )
+        return nn.functional.dropout(heads, self.dropout, self.training)
 
     def new_cache(self, capacity: int | None = None) -> Any:
         return LandmarkCache(capacity)
@@ -225,7 +126,7 @@ class LandmarkAttention(ProjectedAttention):
         self, x: Tensor, mask: Tensor | None, cache: LandmarkCache | None
     ) -> Tensor:
         opened = 0 if cache is None else cache.next_position % self.block_size
-        weave = _Weave(x, mask, self.block_size, opened, tight=cache is not None)
+        weave = Weave(x, mask, self.block_size, opened, tight=cache is not None)
         blocks = weave.blocks(x)
         sums = blocks.sum(2, dtype=accumulator_dtype(x.dtype))
         if cache is not None and cache.open_sum is not None:

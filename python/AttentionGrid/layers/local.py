@@ -9,7 +9,7 @@ from .. import patterns
 from ..patterns import Pattern
 from .base import ProjectionOptions
 from .checks import check_count, check_flags
-from .plain import SelfAttention
+from .plain import SelfAttention, both
 
 
 class LocalAttention(SelfAttention):
@@ -26,7 +26,12 @@ class LocalAttention(SelfAttention):
         **options: Unpack[ProjectionOptions],
     ) -> None:
         super().__init__(d_model, num_heads, causal, dropout, bias, **options)
-        self.window_size = self.reach = check_count(self, "window_size", window_size, least=0)
+        self.window_size = check_count(self, "window_size", window_size, least=0)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "window_size":  # Or a cache would forget keys that a wider window reads.
+            self.reach = value
 
     def pattern(self, key_mask: Tensor | None) -> Pattern:
         return patterns.window(self.window_size, self.window_size)
@@ -54,7 +59,7 @@ class GlobalAttention(SelfAttention):
     ) -> None:
         super().__init__(d_model, num_heads, causal, dropout, bias, **options)
         if window_size is not None:
-            check_count(self, "window_size", window_size, least=0)
+            window_size = check_count(self, "window_size", window_size, least=0)
         self.window_size = window_size
 
     def forward(
@@ -63,6 +68,7 @@ class GlobalAttention(SelfAttention):
         mask: Tensor | None = None,
         global_mask: Tensor | None = None,
         *,
+        pattern: Pattern | None = None,
         cache: Any = None,
     ) -> Tensor:
         """`global_mask` is boolean [B, N], True for the global tokens, if there are any."""
@@ -71,7 +77,7 @@ class GlobalAttention(SelfAttention):
         if global_mask is None and cache is not None:
             global_mask = x.new_zeros(x.shape[:2], dtype=torch.bool)
         marks = {} if global_mask is None else {"is_global": global_mask[:, None]}
-        return self.mix(q, k, v, mask, cache, **marks)
+        return self.mix(q, k, v, mask, cache, **marks, **self.hiding(pattern, cache))
 
     def attend(
         self,
@@ -80,12 +86,14 @@ class GlobalAttention(SelfAttention):
         v: Tensor,
         key_mask: Tensor | None,
         is_global: Tensor | None = None,
+        *,
+        pattern: Pattern | None = None,
     ) -> Tensor:
-        pattern = None
         if self.window_size is not None:
-            pattern = patterns.window(self.window_size, self.window_size)
+            near = patterns.window(self.window_size, self.window_size)
             if is_global is not None:
-                pattern = pattern | patterns.global_tokens(is_global[:, 0])
+                near = near | patterns.global_tokens(is_global[:, 0])
+            pattern = both(pattern, near)
         return self.attend_within(pattern, q, k, v, key_mask)
 
     def extra_repr(self) -> str:

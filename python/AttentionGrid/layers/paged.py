@@ -10,6 +10,7 @@ from ..ops.paged import paged_attention
 from ..patterns import Pattern
 from .checks import check_count, check_flags
 
+PAGE_SIZE = 384
 _NO_PAGE = -1
 
 
@@ -22,7 +23,7 @@ class PagedKVCache:
         page_size: the tokens in a page. The default is a whole number of every kernel's key blocks.
     """
 
-    def __init__(self, num_pages: int | None = None, page_size: int = 384) -> None:
+    def __init__(self, num_pages: int | None = None, page_size: int = PAGE_SIZE) -> None:
         self.num_pages = None if num_pages is None else check_count(self, "num_pages", num_pages)
         self.page_size = check_count(self, "page_size", page_size)
         self.clear()
@@ -46,7 +47,7 @@ class PagedKVCache:
     @property
     def next_position(self) -> Tensor | int:
         """The position of the next token: 0 at the start, then [B]."""
-        return self.lengths if len(self._lengths) else 0
+        return self.lengths if self._pools and len(self._lengths) else 0
 
     @property
     def pages_in_use(self) -> int:
@@ -103,7 +104,7 @@ class PagedKVCache:
 
         Copies of one sequence share its full pages.
         """
-        sequences = sequences.cpu()
+        sequences = torch.as_tensor(sequences, device="cpu")
         table, lengths = self._table[sequences], self._lengths[sequences]
         rows = (lengths % self.page_size).nonzero()[:, 0]
         columns = lengths[rows] // self.page_size

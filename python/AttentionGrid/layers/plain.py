@@ -20,6 +20,13 @@ def alibi_slopes(num_heads: int, device: torch.device | None = None) -> Tensor:
     return torch.exp2(rank.where(rank <= n, rank - (n + 0.5)) * (-8 / n))
 
 
+def both(first: Pattern | None, second: Pattern | None) -> Pattern | None:
+    """Their intersection, where None hides nothing."""
+    if first is None or second is None:
+        return second if first is None else first
+    return first & second
+
+
 class SelfAttention(ProjectedAttention):
     """Each token attends to all tokens. The arguments are those of `ProjectedAttention`.
 
@@ -32,8 +39,41 @@ class SelfAttention(ProjectedAttention):
         """The keys that each query may see, before causality and padding; None for all."""
         return None
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> Tensor:
-        return self.attend_within(self.pattern(key_mask), q, k, v, key_mask)
+    def forward(
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        *,
+        pattern: Pattern | None = None,
+        cache: Any = None,
+    ) -> Tensor:
+        """`pattern` hides further keys, such as those of other documents."""
+        return self.mix(*self.project(x, mask, cache), mask, cache, **self.hiding(pattern, cache))
+
+    def hiding(self, pattern: Pattern | None, cache: Any) -> dict[str, Any]:
+        """The caller's `pattern` as a keyword, which an `attend` that would ignore it refuses."""
+        if pattern is None:
+            return {}
+        name = type(self).__name__
+        if not isinstance(pattern, Pattern):
+            raise TypeError(
+                f"{name}: pattern is a {type(pattern).__name__}; "
+                "expected one from AttentionGrid.patterns, such as from_mask(mask)"
+            )
+        if cache is not None:
+            raise ValueError(f"{name}: got attn_mask or pattern; expected neither with a cache")
+        return {"pattern": pattern}
+
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        key_mask: Tensor | None,
+        *,
+        pattern: Pattern | None = None,
+    ) -> Tensor:
+        return self.attend_within(both(pattern, self.pattern(key_mask)), q, k, v, key_mask)
 
     def attend_within(
         self, pattern: Pattern | None, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None
@@ -47,18 +87,20 @@ class SelfAttention(ProjectedAttention):
     ) -> tuple[Pattern | None, dict[str, Any]]:
         """The pattern and the keywords that `attend_within` gives to `attention`."""
         if key_mask is not None:
-            padding = patterns.padding(key_mask)
-            pattern = padding if pattern is None else pattern & padding
+            pattern = both(pattern, patterns.padding(key_mask))
         # Not a buffer, which casting the model to 16 bits would round.
         slopes = alibi_slopes(self.num_heads, device) if self.alibi else None
         options = {"causal": self.causal, "alibi_slopes": slopes, "dropout": self.active_dropout}
         return pattern, options
 
+    @property
+    def takes_pages(self) -> bool:
+        """Only if the layer is no more than its pattern."""
+        return type(self).attend is SelfAttention.attend
+
     def attend_paged(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, cache: PagedKVCache
     ) -> Tensor:
-        if type(self).attend is not SelfAttention.attend:  # It is more than its pattern.
-            return super().attend_paged(q, k, v, mask, cache)
         pattern, options = self.restrictions(self.pattern(None), None, q.device)
         if options.pop("dropout"):
             raise ValueError(

@@ -1,28 +1,26 @@
 """The default attention of a model, with the arguments of x-transformers."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from .. import patterns
-from ..layers.base import without_padding
 from ..layers.cache import KVCache
-from ..layers.checks import check_count, check_flags, check_tokens
+from ..layers.checks import check_count, check_sequences
 from ..layers.cross import CrossAttention
+from ..layers.padding import without_padding
+from ..layers.plain import both
 from ..ops.attention import attention
 from ..ops.merge import merge_attention
 from ..patterns import Pattern
 
 _COSINE_SCALE = 10.0
+_UNBOUNDED = 2**31
 
 
 def _unit_rms(x: Tensor) -> Tensor:
     return nn.functional.rms_norm(x, x.shape[-1:], eps=1e-6).to(x.dtype)
-
-
-def _both(first: Pattern | None, second: Pattern | None) -> Pattern | None:
-    if first is None or second is None:
-        return second if first is None else first
-    return first & second
 
 
 class Attention(CrossAttention):
@@ -93,27 +91,22 @@ class Attention(CrossAttention):
             cache: from `new_cache`. With a context, it keeps the first call's keys and values.
         """
         if attn_mask is not None:
-            pattern = _both(pattern, patterns.from_mask(attn_mask))
+            pattern = both(pattern, patterns.from_mask(attn_mask))
         if context is not None:
             if self.reach is not None:
                 raise ValueError("Attention: got a context; expected none with max_attend_past")
-            check_tokens(self, "x", x, self.d_model)
-            check_flags(self, "mask", mask, x.shape[0], x.shape[1])
+            check_sequences(self, x, mask, self.d_model)
             x = without_padding(x, mask)
             q, k, v, key_mask = self.project_context(x, context, context_mask, cache)
             q, k = self._normalise(q, k)
-            return self.output(self.attend(q, k, v, key_mask, pattern), mask)
+            return self.output(self.attend(q, k, v, key_mask, **self.hiding(pattern, None)), mask)
 
         self.check_no_context()
         if context_mask is not None:
             raise ValueError("Attention: got a context_mask; expected a context with it")
         q, k, v = self.project(x, mask, cache)
         q, k = self._normalise(q, k)
-        if pattern is None:
-            return self.mix(q, k, v, mask, cache)
-        if cache is not None:
-            raise ValueError("Attention: got attn_mask or pattern; expected neither with a cache")
-        return self.output(self.attend(q, k, v, mask, pattern), mask)
+        return self.mix(q, k, v, mask, cache, **self.hiding(pattern, cache))
 
     def attend(
         self,
@@ -121,11 +114,10 @@ class Attention(CrossAttention):
         k: Tensor,
         v: Tensor,
         key_mask: Tensor | None,
+        *,
         pattern: Pattern | None = None,
     ) -> Tensor:
-        pattern = _both(pattern, self.pattern(key_mask))
-        if self.reach is not None:
-            pattern = _both(pattern, patterns.window(self.reach, 0 if self.causal else k.shape[2]))
+        pattern = both(pattern, self.pattern(key_mask))
         if self.mem_k is None or self.mem_v is None:
             return self.attend_within(pattern, q, k, v, key_mask)
 
@@ -136,6 +128,17 @@ class Attention(CrossAttention):
         pattern, options = self.restrictions(pattern, key_mask, q.device)
         tokens = attention(q, k, v, pattern, return_lse=True, **options)
         return merge_attention([memory[0], tokens[0]], [memory[1], tokens[1]])[0]
+
+    def restrictions(
+        self, pattern: Pattern | None, key_mask: Tensor | None, device: torch.device
+    ) -> tuple[Pattern | None, dict[str, Any]]:
+        if self.reach is not None:
+            pattern = both(pattern, patterns.window(self.reach, _UNBOUNDED))
+        return super().restrictions(pattern, key_mask, device)
+
+    @property
+    def takes_pages(self) -> bool:
+        return type(self).attend is Attention.attend and self.mem_k is None
 
     def _normalise(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
         if not self.qk_norm:

@@ -1,20 +1,12 @@
 """What the models are built on, and what a model of your own extends."""
 
 from abc import ABC, abstractmethod
-from typing import Any, Self
+from typing import Any
 
 from torch import Tensor, nn
 
-
-class Recorded(nn.Module):
-    """Remembers what its constructor got, from which `load_model` builds it again."""
-
-    built_from: tuple[tuple[Any, ...], dict[str, Any]]
-
-    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
-        module = super().__new__(cls)
-        module.built_from = arguments, keywords
-        return module
+from ..layers.paged import PAGE_SIZE
+from .recorded import Recorded
 
 
 class AbstractStack(Recorded, ABC):
@@ -54,6 +46,10 @@ class AbstractDecoder(AbstractStack):
     @abstractmethod
     def new_cache(self, capacity: int | None = None) -> Any:
         """An empty state for incremental decoding of at most `capacity` tokens, or any number."""
+
+    def new_paged_cache(self, num_pages: int | None = None, page_size: int = PAGE_SIZE) -> Any:
+        """The same with a `PagedKVCache` of these sizes for each layer."""
+        raise NotImplementedError(f"{type(self).__name__} cannot decode from a paged cache")
 
 
 class AbstractTransformer(Recorded, ABC):

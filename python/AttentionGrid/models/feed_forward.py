@@ -31,7 +31,7 @@ class FeedForward(nn.Module):
             raise ValueError(
                 f"FeedForward: activation is {activation!r}; expected one of {list(_ACTIVATIONS)}"
             )
-        hidden = check_count(self, "dim * mult", round(dim * mult))
+        hidden = check_count(self, "dim * mult", round(check_count(self, "dim", dim) * mult))
         self.up = nn.Linear(dim, hidden, bias)
         self.gate = nn.Linear(dim, hidden, bias) if glu else None
         self.activation = _ACTIVATIONS[activation]()

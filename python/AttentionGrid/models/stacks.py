@@ -5,69 +5,20 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..layers.base import AbstractAttention, without_padding
-from ..layers.checks import check_count, check_flags, check_probability, check_tokens
+from ..layers.base import AbstractAttention
+from ..layers.checks import check_cache, check_count, check_probability, check_sequences
+from ..layers.padding import without_padding
+from ..layers.paged import PAGE_SIZE, PagedKVCache
 from ..layers.rotary import Rotary
 from .attention import Attention
 from .base import AbstractDecoder, AbstractEncoder, AbstractStack
-from .cache import ModelCache
+from .block import Block, Residual
+from .cache import ModelCache, PagedModelCache
 from .factories import Factories, build_attention, by_layer, split_keywords
 from .feed_forward import FeedForward
 
 # These hide keys. One layer that ignored them would leak what they hide.
 _FOR_EVERY_LAYER = ("attn_mask", "pattern")
-
-
-class Residual(nn.Module):
-    """x + layer(norm(x)), or norm(x + layer(x))."""
-
-    def __init__(self, layer: nn.Module, norm: nn.Module, pre_norm: bool, dropout: float) -> None:
-        super().__init__()
-        self.norm, self.layer, self.dropout = norm, layer, nn.Dropout(dropout)
-        self.pre_norm = pre_norm
-        self.keywords = tuple(inspect.signature(layer.forward).parameters)
-
-    def forward(self, x: Tensor, **keywords: Any) -> Tensor:
-        if self.pre_norm:
-            return x + self.dropout(self.layer(self.norm(x), **keywords))
-        return self.norm(x + self.dropout(self.layer(x, **keywords)))
-
-
-class Block(nn.Module):
-    """Self-attention, cross attention and a feed-forward layer; either attention may be absent."""
-
-    def __init__(
-        self, attention: Residual | None, cross: Residual | None, feed_forward: Residual
-    ) -> None:
-        super().__init__()
-        self.attention, self.cross, self.feed_forward = attention, cross, feed_forward
-
-    def new_cache(self, capacity: int | None) -> list[Any]:
-        """The state of each attention. That of a context does not grow."""
-        parts: list[tuple[Any, int | None]] = [(self.attention, capacity), (self.cross, None)]
-        return [part.layer.new_cache(size) for part, size in parts if part is not None]
-
-    def forward(
-        self,
-        x: Tensor,
-        context: Tensor | None,
-        mask: Tensor | None,
-        context_mask: Tensor | None,
-        caches: list[Any] | None,
-        options: dict[str, Any],
-    ) -> Tensor:
-        if self.attention is not None:
-            keywords = {name: y for name, y in options.items() if name in self.attention.keywords}
-            if caches is not None:
-                keywords["cache"] = caches[0]
-            x = self.attention(x, mask=mask, **keywords)
-        if self.cross is not None:
-            name = "context_mask" if "context_mask" in self.cross.keywords else "mask"
-            cache = None if caches is None else caches[1]
-            x = self.cross(x, context=context, cache=cache, **{name: context_mask})
-        if "mask" in self.feed_forward.keywords:
-            return self.feed_forward(x, mask=mask)
-        return self.feed_forward(x)
 
 
 class Stack(AbstractStack):
@@ -107,9 +58,9 @@ class Stack(AbstractStack):
     ) -> None:
         super().__init__()
         owner = type(self).__name__
-        self.dim = check_count(self, "dim", dim)
+        self.dim = dim = check_count(self, "dim", dim)
         self.depth = check_count(self, "depth", depth)
-        self.cross_attend = cross_attend or self.only_cross
+        self.cross_attend = bool(cross_attend or self.only_cross)
         self.has_positions = bool(rotary_pos_emb or alibi_pos_bias)
         check_count(self, "heads", heads)
         check_probability(self, "residual_dropout", residual_dropout)
@@ -162,15 +113,13 @@ class Stack(AbstractStack):
         options = {x: y for x, y in {**options, "attn_mask": attn_mask}.items() if y is not None}
         self._check(x, context, mask, context_mask, options)
         batch, length, _ = x.shape
+        parts_each = 1 + self.cross_attend
         if cache is not None:
-            if not self.causal:
-                raise ValueError(f"{type(self).__name__}: got a cache; expected a Decoder for one")
+            self._check_cache(cache, parts_each * len(self.layers))
             cache.check_room(batch, length)
         x = without_padding(x, mask)
-        each = 1 + self.cross_attend
         for i, block in enumerate(self.layers):
-            caches = None if cache is None else cache.parts[i * each : (i + 1) * each]
-            x = block(x, context, mask, context_mask, caches, options)
+            x = block(x, context, mask, context_mask, cache, i * parts_each, options)
         if cache is not None:
             cache.advance(batch, length, mask)
         return without_padding(self.final_norm(x), mask)
@@ -184,8 +133,7 @@ class Stack(AbstractStack):
         options: dict[str, Any],
     ) -> None:
         owner = type(self).__name__
-        check_tokens(self, "x", x, self.dim)
-        check_flags(self, "mask", mask, x.shape[0], x.shape[1])
+        check_sequences(self, x, mask, self.dim)
         if self.cross_attend and context is None:
             raise ValueError(f"{owner}: context is None; expected [B, M, C] for cross attention")
         if not self.cross_attend and (context is not None or context_mask is not None):
@@ -198,6 +146,17 @@ class Stack(AbstractStack):
                     f"{owner}: got {name}, which the self-attention of layer "
                     f"{takes.index(False)} does not take"
                 )
+
+    def _check_cache(self, cache: ModelCache, parts: int) -> None:
+        owner = type(self).__name__
+        if not self.causal:
+            raise ValueError(f"{owner}: got a cache; expected a Decoder for one")
+        check_cache(self, cache, ModelCache)
+        if len(cache.parts) != parts:
+            raise ValueError(
+                f"{owner}: got a cache of {len(cache.parts)} parts; "
+                f"expected the {parts} that its own new_cache() gives"
+            )
 
     def _checked_cross(self, layer: AbstractAttention) -> AbstractAttention:
         if "context" not in inspect.signature(layer.forward).parameters:
@@ -235,6 +194,20 @@ class Decoder(Stack, AbstractDecoder):
     def new_cache(self, capacity: int | None = None) -> ModelCache:
         blocks: Any = self.layers
         return ModelCache([x for block in blocks for x in block.new_cache(capacity)], capacity)
+
+    def new_paged_cache(
+        self, num_pages: int | None = None, page_size: int = PAGE_SIZE
+    ) -> PagedModelCache:
+        blocks: Any = self.layers
+        if self.cross_attend:
+            raise ValueError("Decoder: cross_attend is True; expected False for a paged cache")
+        for i, layer in enumerate(block.attention.layer for block in blocks):
+            if not layer.takes_pages:
+                raise ValueError(
+                    f"Decoder: the {type(layer).__name__} of layer {i} cannot read a paged cache; "
+                    "expected layers that are no more than a pattern, or new_cache()"
+                )
+        return PagedModelCache([PagedKVCache(num_pages, page_size) for _ in blocks])
 
 
 class CrossAttender(Stack, AbstractEncoder):

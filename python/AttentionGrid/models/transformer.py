@@ -5,16 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..layers.base import token_positions
-from ..layers.checks import check_count, check_flags, check_probability
+from ..layers.checks import check_cache, check_count, check_flags, check_probability, check_tensor
+from ..layers.padding import token_positions
+from ..layers.paged import PAGE_SIZE
 from .base import AbstractDecoder, AbstractStack, AbstractTransformer
-from .cache import ModelCache
+from .cache import ModelCache, PagedModelCache
 
 _POSITIONS = ("learned", "sinusoidal", "none")
 
 
 def check_ids(owner: object, name: str, ids: Tensor, mask: Tensor | None) -> None:
     """`ids` must be integers [B, N], and `mask` None or their flags."""
+    check_tensor(owner, name, ids)
     if ids.ndim != 2 or ids.dtype not in (torch.int64, torch.int32):
         raise ValueError(
             f"{type(owner).__name__}: {name} is {ids.dtype} of shape {list(ids.shape)}; "
@@ -113,6 +115,7 @@ class TransformerWrapper(AbstractTransformer):
             options: for the stack, such as `context` and `context_mask`.
         """
         check_ids(self, "ids", ids, mask)
+        check_cache(self, cache, ModelCache)
         if cache is not None:
             cache.check_room(*ids.shape)
             options["cache"] = cache.parts[0]
@@ -135,31 +138,45 @@ class TransformerWrapper(AbstractTransformer):
         return layer.weight, self.logits_bias
 
     def new_cache(self, capacity: int | None = None) -> ModelCache:
+        return ModelCache([self._decoder().new_cache(capacity)], capacity)
+
+    def new_paged_cache(
+        self, num_pages: int | None = None, page_size: int = PAGE_SIZE
+    ) -> PagedModelCache:
+        """A cache with a `PagedKVCache` of these sizes for each layer."""
+        return PagedModelCache([self._decoder().new_paged_cache(num_pages, page_size)])
+
+    def _decoder(self) -> AbstractDecoder:
         if not isinstance(self.attn_layers, AbstractDecoder):
             raise TypeError(
                 f"TransformerWrapper: attn_layers is a {type(self.attn_layers).__name__}; "
                 "expected a Decoder for a cache"
             )
-        return ModelCache([self.attn_layers.new_cache(capacity)], capacity)
+        return self.attn_layers
 
     def _positions(
         self, ids: Tensor, mask: Tensor | None, given: Tensor | None, cache: ModelCache | None
     ) -> Tensor:
         batch, length = ids.shape
         if given is not None:
+            check_tensor(self, "positions", given)
             if given.is_floating_point() or given.shape not in ((1, length), (batch, length)):
                 raise ValueError(
                     f"TransformerWrapper: positions is {given.dtype} of shape {list(given.shape)}; "
                     f"expected integers of shape [{batch} or 1, {length}]"
                 )
             return given
+        positions = token_positions(mask, 0 if cache is None else cache.next_position, ids)
         total = length + (0 if cache is None else len(cache))
         if self.pos_emb is not None and total > self.max_seq_len:
-            raise ValueError(
-                f"TransformerWrapper: got {total} tokens; "
-                f"expected at most max_seq_len={self.max_seq_len}"
-            )
-        positions = token_positions(mask, 0 if cache is None else cache.next_position, ids)
+            # Padding takes no position, so the sequences may still fit. This waits for the device.
+            if isinstance(positions, Tensor) and positions.numel():
+                total = int(positions.max()) + 1
+            if total > self.max_seq_len:
+                raise ValueError(
+                    f"TransformerWrapper: got {total} tokens; "
+                    f"expected at most max_seq_len={self.max_seq_len}"
+                )
         if isinstance(positions, Tensor):
             return positions.clamp(min=0)
         return torch.arange(positions, positions + length, device=ids.device)

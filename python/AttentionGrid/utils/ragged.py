@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import patterns
+from ..layers.checks import check_count, check_tensor
 from ..patterns import Pattern
 
 Sequences = Sequence[Tensor | Sequence[Any]]
@@ -44,6 +45,7 @@ def _joined(op: str, sequences: Sequences) -> tuple[Tensor, list[int]]:
 
 
 def _check_mask(op: str, mask: Tensor) -> None:
+    check_tensor(op, "mask", mask)
     if mask.dtype is not torch.bool or mask.ndim != 2:
         raise ValueError(
             f"{op}: mask is {mask.dtype} of shape {list(mask.shape)}; "
@@ -76,7 +78,7 @@ def pack_documents(documents: Sequences, length: int | None = None, pad_value: f
     They keep their order, and one that does not fit starts the next row.
     """
     tokens, lengths = _joined("pack_documents", documents)
-    length = len(tokens) if length is None else length
+    length = len(tokens) if length is None else check_count("pack_documents", "length", length, 0)
     if max(lengths) > length:
         raise ValueError(
             f"pack_documents: document {lengths.index(max(lengths))} has {max(lengths)} tokens; "

@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterable
 from functools import cache, partial
 from typing import Any
 
+import numpy
 from torch import nn
 
 from ..layers.rotary import Rotary
-from ..models.base import Recorded
+from ..models.recorded import Recorded, RotarySettings, changes_since_built, is_setting
 
 _PACKAGE = __name__.partition(".")[0]
 
@@ -38,21 +39,43 @@ def _call(kind: str, target: Any, arguments: Iterable[Any], keywords: dict[str, 
     return {kind: _name(target), "arguments": describe(list(arguments)), "keywords": named}
 
 
+def _describe_model(model: Recorded) -> Any:
+    recipe = _call("call", type(model), *model.built_from)
+    replaced, settings = changes_since_built(model)
+    if replaced:
+        return {"altered": replaced[0]}
+    if settings:
+        return {"changed": recipe, "settings": {x: describe(y) for x, y in settings.items()}}
+    return recipe
+
+
 def describe(value: Any) -> Any:
     """`value` as JSON. What has no such form is noted, and `Builder` refuses it."""
     if value is None or isinstance(value, bool | int | float | str):
         return value
+    if isinstance(value, numpy.generic):
+        return describe(value.item())
+    if type(value) in (Rotary, RotarySettings):
+        return _call("call", Rotary, (value.rotary_dim, value.base, value.interleaved), {})
     if isinstance(value, list | tuple | range):
         return [describe(x) for x in value]
     if isinstance(value, Recorded):
-        return _call("call", type(value), *value.built_from)
-    if type(value) is Rotary:
-        return _call("call", Rotary, (value.rotary_dim, value.base, value.interleaved), {})
+        return _describe_model(value)
     if type(value) is partial:
         return _call("partial", value.func, value.args, value.keywords)
     if inspect.isclass(value) or (inspect.isfunction(value) and value.__name__ != "<lambda>"):
         return _name(value)
     return {"opaque": getattr(value, "__name__", type(value).__name__)}
+
+
+def _with_settings(model: nn.Module, settings: dict[str, Any]) -> nn.Module:
+    for name, value in settings.items():
+        path, _, attribute = name.rpartition(".")
+        part = model.get_submodule(path)
+        if not (is_setting(attribute, getattr(part, attribute)) and is_setting(attribute, value)):
+            raise ValueError(f"its config changes {name}, which is no setting")
+        setattr(part, attribute, value)
+    return model
 
 
 class Builder:
@@ -76,6 +99,13 @@ class Builder:
                     f"it was built from a {name}, which a file cannot describe; "
                     "build the model yourself and pass it as into="
                 )
+            case {"altered": part}:
+                raise ValueError(
+                    f"its part {part} was added, removed or replaced after it was built, which a "
+                    "file cannot describe; build the model yourself and pass it as into="
+                )
+            case {"changed": model, "settings": dict(settings)}:
+                return _with_settings(self(model), self._named(settings))
             case {"library": name}:
                 if name not in self.library:
                     raise ValueError(f"it names {name!r}, which this version does not have")

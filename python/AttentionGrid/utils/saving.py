@@ -13,9 +13,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from ..models.recorded import uncompiled
 from .recipes import Builder, describe
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _CONFIG, _CHECKSUM = "attention_grid.config", "attention_grid.crc32"
 
 
@@ -29,13 +30,18 @@ def _checksum(config: str, tensors: dict[str, Tensor]) -> str:
     return f"{value:08x}"
 
 
+def _plain_name(name: str) -> str:
+    """The name that a weight has when no part of the model is compiled."""
+    return name.replace("_orig_mod.", "")
+
+
 def _weights(model: nn.Module) -> dict[str, Tensor]:
     """On the CPU, and each with storage of its own, as safetensors requires."""
     tensors, seen = {}, set()
     for name, x in model.state_dict().items():
         x = x.cpu().contiguous()
         storage = x.untyped_storage().data_ptr()
-        tensors[name] = x.clone() if storage in seen else x
+        tensors[_plain_name(name)] = x.clone() if storage in seen else x
         seen.add(storage)
     return tensors
 
@@ -45,11 +51,12 @@ def save_model(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
     The file appears whole or not at all: an interruption leaves an earlier one as it was.
     """
-    path = Path(path).resolve()
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"save_model: model is a {type(model).__name__}; expected an nn.Module")
+    path = Path(path).expanduser().resolve()
     if path.is_dir():
         raise IsADirectoryError(f"save_model: {path} is a folder; expected the path of a file")
-    model = getattr(model, "_orig_mod", model)  # What torch.compile wraps.
-    config = json.dumps({"format_version": FORMAT_VERSION, "model": describe(model)})
+    config = json.dumps({"format_version": FORMAT_VERSION, "model": describe(uncompiled(model))})
     tensors = _weights(model)
     metadata = {"format": "pt", _CONFIG: config, _CHECKSUM: _checksum(config, tensors)}
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -63,6 +70,8 @@ def save_model(model: nn.Module, path: str | os.PathLike[str]) -> None:
         with partial.open("rb") as file:
             os.fsync(file.fileno())
         partial.replace(path)
+    except SafetensorError as error:
+        raise OSError(f"save_model: cannot write {path}: {error}") from error
     finally:
         partial.unlink(missing_ok=True)
 
@@ -87,12 +96,12 @@ def _read(path: Path) -> tuple[Any, dict[str, Tensor]]:
         raise ValueError(f"it is damaged, or not from save_model ({error!r})") from error
     if metadata.get(_CHECKSUM) != _checksum(metadata[_CONFIG], tensors):
         raise ValueError("it is damaged: its checksum does not match")
-    return recipe, tensors
+    return recipe, {_plain_name(name): x for name, x in tensors.items()}
 
 
 def _check_fit(model: nn.Module, tensors: dict[str, Tensor]) -> None:
     saved = {name: list(x.shape) for name, x in tensors.items()}
-    wanted = {name: list(x.shape) for name, x in model.state_dict().items()}
+    wanted = {_plain_name(name): list(x.shape) for name, x in model.state_dict().items()}
     for name in sorted(saved | wanted):
         if saved.get(name) != wanted.get(name):
             raise ValueError(
@@ -113,7 +122,7 @@ def _build(recipe: Any, tensors: dict[str, Tensor], custom: list[Any]) -> nn.Mod
     except (ArithmeticError, AttributeError, RuntimeError, TypeError) as error:
         raise ValueError(f"its config builds no model ({error})") from error
     for name, x in model.state_dict(keep_vars=True).items():
-        x.data = x.data.to(tensors[name].dtype)
+        x.data = x.data.to(tensors[_plain_name(name)].dtype)
     return model.eval()
 
 
@@ -136,7 +145,7 @@ def load_model(
     Raises:
         ValueError: for a file that is damaged, newer or another model's. `into` is then unchanged.
     """
-    path = Path(path)
+    path = Path(path).expanduser()
     if not path.is_file():
         raise FileNotFoundError(f"load_model: {path} is not a file")
     try:
@@ -144,8 +153,8 @@ def load_model(
         if into is None:
             model = _build(recipe, tensors, list(custom))
         else:
-            _check_fit(model := getattr(into, "_orig_mod", into), tensors)
+            _check_fit(model := uncompiled(into), tensors)
     except ValueError as error:
         raise ValueError(f"load_model: cannot load {path}: {error}") from error
-    model.load_state_dict(tensors)
+    model.load_state_dict({name: tensors[_plain_name(name)] for name in model.state_dict()})
     return (model if into is None else into).to(device)

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from ..base import AbstractAttention, without_padding
-from ..checks import check_flags, check_tokens
+from ..base import AbstractAttention
+from ..checks import check_cache, check_sequences
+from ..padding import leading_padding, without_padding
 from .base import AFTLayer
 from .state import AFTState
 
@@ -37,14 +38,12 @@ class AFTAttention(AbstractAttention):
     def forward(
         self, x: Tensor, mask: Tensor | None = None, *, cache: AFTState | None = None
     ) -> Tensor:
-        check_tokens(self, "x", x, self.d_model)
-        check_flags(self, "mask", mask, x.shape[0], x.shape[1])
-        if cache is not None and not self.causal:
-            raise ValueError("AFTAttention: got a cache; expected causal=True for one")
+        check_sequences(self, x, mask, self.d_model)
+        check_cache(self, cache, AFTState, causal=self.causal)
         x = without_padding(x, mask)
         if mask is None or self.layer.seq_len is None:
             return without_padding(self._attend(x, mask, cache), mask)
-        leading = (mask.cumsum(1) == 0).sum(1, keepdim=True)
+        leading = leading_padding(mask)[:, None]
         if cache is not None:
             leading = leading * (cache.positions(1, x.device) == 0)
         out = self._attend(_rotate(x, leading), _rotate(mask, leading), cache)

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from ...ops.aft import aft, aft_decode
-from ..checks import check_count
+from ..checks import check_cache, check_count, check_tensor
 from .masks import recognise
 from .state import AFTState
 
@@ -66,6 +66,7 @@ class AFTLayer(nn.Module):
             cache: makes these tokens continue the ones that it has seen, and is updated in place.
                 The layer or the mask must then be causal, and the mask covers the new tokens alone.
         """
+        check_cache(self, cache, AFTState)
         self._check(query, key, value, mask, 0 if cache is None else len(cache))
         q, k, v = self.query(query), self.key(key), self.value(value)
         if self.batch_first:
@@ -104,6 +105,7 @@ class AFTLayer(nn.Module):
         owner = type(self).__name__
         layout = "B, T" if self.batch_first else "T, B"
         for name, x in (("query", query), ("key", key), ("value", value)):
+            check_tensor(self, name, x)
             if x.ndim != 3 or x.shape != (*query.shape[:2], self.d_model):
                 raise ValueError(
                     f"{owner}: {name} has shape {list(x.shape)}; "

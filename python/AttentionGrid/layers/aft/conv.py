@@ -5,8 +5,16 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from ...ops.aft import aft_conv, aft_decode
-from ..base import AbstractAttention, without_padding
-from ..checks import check_count, check_divides, check_flags, check_tokens
+from ..base import AbstractAttention
+from ..checks import (
+    check_cache,
+    check_count,
+    check_divides,
+    check_flags,
+    check_sequences,
+    check_tokens,
+)
+from ..padding import without_padding
 from .state import AFTState
 
 
@@ -63,15 +71,13 @@ class AFTConv1d(AFTConv, AbstractAttention):
     def forward(
         self, x: Tensor, mask: Tensor | None = None, *, cache: AFTState | None = None
     ) -> Tensor:
-        check_tokens(self, "x", x, self.d_model)
-        check_flags(self, "mask", mask, x.shape[0], x.shape[1])
+        check_sequences(self, x, mask, self.d_model)
+        check_cache(self, cache, AFTState, causal=self.causal)
         q, k, v = self.project(x, mask)
         if cache is None:
             out = aft_conv(q, k, v, self.kernel(), causal=self.causal, key_mask=mask)
-        elif self.causal:
-            out = self._decode(q, k, v, mask, cache)
         else:
-            raise ValueError("AFTConv1d: got a cache; expected causal=True for one")
+            out = self._decode(q, k, v, mask, cache)
         return without_padding(self.output(out), mask)
 
     def _decode(
@@ -112,14 +118,7 @@ class AFTConv2d(AFTConv):
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """`mask` is boolean [B, Y, X], False for padding."""
-        if x.ndim != 4 or x.shape[3] != self.d_model:
-            raise ValueError(
-                f"AFTConv2d: x has shape {list(x.shape)}; expected [B, Y, X, {self.d_model}]"
-            )
-        if mask is not None and (mask.dtype is not torch.bool or mask.shape != x.shape[:3]):
-            raise ValueError(
-                f"AFTConv2d: mask is {mask.dtype} of shape {list(mask.shape)}; "
-                f"expected torch.bool of shape {list(x.shape[:3])}"
-            )
+        check_tokens(self, "x", x, self.d_model, "B, Y, X")
+        check_flags(self, "mask", mask, *x.shape[:3])
         out = aft_conv(*self.project(x, mask), self.kernel(), key_mask=mask)
         return without_padding(self.output(out), mask)

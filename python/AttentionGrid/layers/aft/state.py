@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from ..padding import trailing_padding
+
 
 class AFTState:
     """Sums over the far keys, and the keys and values of the last window: its size never grows.
@@ -40,7 +42,7 @@ class AFTState:
         if key_mask is None:
             self.next_position = self.next_position + count
         else:
-            taken = (key_mask.flip(1).cumsum(1) > 0).sum(1)
+            taken = count - trailing_padding(key_mask)
             self.next_position = self.next_position + taken.expand(len(tensor))
 
     def select(self, sequences: Tensor) -> None:

@@ -1,0 +1,28 @@
+"""What a mask [B, N], False for padding, says about where the tokens are."""
+
+import torch
+from torch import Tensor
+
+
+def without_padding(x: Tensor, mask: Tensor | None) -> Tensor:
+    """[B, N, C] with zeros where `mask` is False, so that a NaN there reaches no gradient."""
+    return x if mask is None else x.where(mask[..., None], 0)
+
+
+def leading_padding(mask: Tensor) -> Tensor:
+    """[B]: how many slots come before each sequence's first token; N if it has none."""
+    return (mask.cumsum(1, dtype=torch.int32) == 0).sum(1)
+
+
+def trailing_padding(mask: Tensor) -> Tensor:
+    """[B]: how many slots come after each sequence's last token; N if it has none."""
+    return leading_padding(mask.flip(1))
+
+
+def token_positions(mask: Tensor | None, first: Tensor | int, x: Tensor) -> Tensor | int:
+    """The positions [B, N] of the tokens `x`, which skip padding, or the first if that says all."""
+    if mask is None and isinstance(first, int):
+        return first
+    if mask is None:
+        mask = x.new_ones(1, x.shape[1], dtype=torch.bool)
+    return mask.cumsum(1) + (first - 1 if isinstance(first, int) else first[:, None] - 1)

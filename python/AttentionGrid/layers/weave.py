@@ -1,0 +1,106 @@
+"""Puts landmarks between the tokens of a sequence, and takes them out again."""
+
+import torch
+from torch import Tensor, nn
+
+from .checks import check_count, check_flags, check_tensor
+from .padding import without_padding
+
+
+class Weave:
+    """Puts a landmark after every `block_size - 1` tokens of [B, N, C], and takes them out again.
+
+    Padding does not count, and moves to the front.
+
+    Args:
+        opened: how many tokens of the first block came earlier; a number, or one for each sequence.
+        tight: reads the lengths back from the device, to leave no slot that every sequence pads.
+    """
+
+    def __init__(
+        self,
+        x: Tensor,
+        mask: Tensor | None,
+        block_size: int,
+        opened: Tensor | int = 0,
+        tight: bool = False,
+    ) -> None:
+        batch, length = x.shape[:2]
+        self.period, self.length = block_size - 1, length
+        self.sequences = torch.arange(batch, device=x.device)[:, None]
+        self.mask: Tensor | None = None
+        self.closed: Tensor | int
+        if mask is None and isinstance(opened, int):
+            self.opened, self.closed = opened, (opened + length) // self.period
+            self.block_count = self.closed + 1
+            self.ranks = torch.arange(opened, opened + length, device=x.device)
+            self.places = self.ranks + self.ranks // self.period - opened
+            return
+
+        valid = x.new_ones(batch, length, dtype=torch.bool) if mask is None else mask
+        before = opened if isinstance(opened, int) else opened[:, None]
+        count = valid.sum(1, keepdim=True)
+        self.closed = (before + count) // self.period
+        self.block_count = length // self.period + 2
+        used = count + self.closed
+        slots = int(used.max()) if tight and batch else length + length // self.period
+        # A woven sequence is the stretch of the whole blocks that ends with the last token.
+        shift = before + used - slots
+        places = torch.arange(slots, device=x.device)
+        self.mask, self.sources = places >= slots - used, (places + shift).clamp(min=0)
+        ranks = valid.cumsum(1) - 1 + before
+        self.ranks = ranks.where(valid, self.block_count * self.period)
+        self.places = (ranks + ranks // self.period - shift).where(valid, slots)
+
+    def blocks(self, x: Tensor) -> Tensor:
+        """[B, blocks, block_size - 1, C], with zeros where `x` has no token."""
+        size = self.block_count * self.period
+        if self.mask is None:
+            x = nn.functional.pad(x, (0, 0, self.opened, size - self.opened - self.length))
+        else:
+            spare = x.new_zeros(len(x), size + 1, x.shape[2])
+            x = spare.index_put((self.sequences, self.ranks), x)[:, :size]
+        return x.unflatten(1, (self.block_count, self.period))
+
+    def join(self, blocks: Tensor, landmarks: Tensor) -> Tensor:
+        """The woven sequence, given `landmarks` [B, blocks, C]."""
+        whole = torch.cat([blocks, landmarks[:, :, None]], dim=2).flatten(1, 2)
+        if self.mask is None:
+            return whole[:, self.opened : self.opened + self.length + self.closed]
+        return whole[self.sequences, self.sources]
+
+    def strip(self, woven: Tensor) -> Tensor:
+        """The rows of the tokens, and zeros for padding."""
+        if self.mask is None:
+            return woven.index_select(1, self.places)
+        return nn.functional.pad(woven, (0, 0, 0, 1))[self.sequences, self.places]
+
+
+def insert_landmarks(
+    ids: Tensor, landmark_id: int, block_size: int = 64, mask: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Inserts `landmark_id` after every `block_size - 1` tokens, for a model that embeds it.
+
+    Args:
+        ids: integers [B, N].
+        landmark_id: an id that the vocabulary keeps for landmarks.
+        block_size: the length of a block with its landmark.
+        mask: boolean [B, N], False for padding, which does not count. It moves to the front and
+            gets the id 0.
+
+    Returns:
+        (ids, is_mem, mask), each [B, N + N // (block_size - 1)]; no mask gives None.
+    """
+    op = "insert_landmarks"
+    check_tensor(op, "ids", ids)
+    if ids.ndim != 2 or ids.is_floating_point():
+        raise ValueError(
+            f"{op}: ids is {ids.dtype} of shape {list(ids.shape)}; expected integers [B, N]"
+        )
+    check_flags(op, "mask", mask, *ids.shape)
+    weave = Weave(ids, mask, check_count(op, "block_size", block_size, least=2))
+    # The second channel marks the landmarks.
+    blocks = weave.blocks(torch.stack([ids, torch.zeros_like(ids)], dim=2))
+    landmarks = ids.new_tensor([landmark_id, 1]).expand(*blocks.shape[:2], 2)
+    woven = without_padding(weave.join(blocks, landmarks), weave.mask)
+    return woven[..., 0].contiguous(), woven[..., 1] != 0, weave.mask

@@ -1,0 +1,64 @@
+"""One block of a stack: its attention and feed-forward layers, each with a residual."""
+
+import inspect
+from typing import Any
+
+from torch import Tensor, nn
+
+from .cache import ModelCache
+
+
+class Residual(nn.Module):
+    """x + layer(norm(x)), or norm(x + layer(x))."""
+
+    def __init__(self, layer: nn.Module, norm: nn.Module, pre_norm: bool, dropout: float) -> None:
+        super().__init__()
+        self.norm, self.layer, self.dropout = norm, layer, nn.Dropout(dropout)
+        self.pre_norm = pre_norm
+        self.keywords = tuple(inspect.signature(layer.forward).parameters)
+
+    def forward(self, x: Tensor, **keywords: Any) -> Tensor:
+        if self.pre_norm:
+            return x + self.dropout(self.layer(self.norm(x), **keywords))
+        return self.norm(x + self.dropout(self.layer(x, **keywords)))
+
+
+class Block(nn.Module):
+    """Self-attention, cross attention and a feed-forward layer; either attention may be absent."""
+
+    def __init__(
+        self, attention: Residual | None, cross: Residual | None, feed_forward: Residual
+    ) -> None:
+        super().__init__()
+        self.attention, self.cross, self.feed_forward = attention, cross, feed_forward
+
+    def new_cache(self, capacity: int | None) -> list[Any]:
+        """The state of each attention. That of a context does not grow."""
+        parts: list[tuple[Any, int | None]] = [(self.attention, capacity), (self.cross, None)]
+        return [part.layer.new_cache(size) for part, size in parts if part is not None]
+
+    def forward(
+        self,
+        x: Tensor,
+        context: Tensor | None,
+        mask: Tensor | None,
+        context_mask: Tensor | None,
+        cache: ModelCache | None,
+        first_part: int,
+        options: dict[str, Any],
+    ) -> Tensor:
+        """The block's own states are those of `cache` from `first_part` on."""
+        if self.attention is not None:
+            keywords = {name: y for name, y in options.items() if name in self.attention.keywords}
+            if cache is not None:
+                keywords["cache"] = cache.parts[first_part]
+            x = self.attention(x, mask=mask, **keywords)
+            if cache is not None:
+                cache.is_midway = True
+        if self.cross is not None:
+            name = "context_mask" if "context_mask" in self.cross.keywords else "mask"
+            state = None if cache is None else cache.parts[first_part + 1]
+            x = self.cross(x, context=context, cache=state, **{name: context_mask})
+        if "mask" in self.feed_forward.keywords:
+            return self.feed_forward(x, mask=mask)
+        return self.feed_forward(x)
