@@ -7,6 +7,7 @@
 
 #include <numeric>
 #include <stdexcept>
+#include <utility>
 
 #include "module.h"
 #include "torch.h"
@@ -57,6 +58,21 @@ double probe_read(const nb::ndarray<const float, nb::c_contig, nb::device::cpu>&
   });
 }
 
+/// The result of `call()`, and the seconds that the ops in it took to run `repeats` times each.
+nb::tuple time_ops(const nb::callable& call, int repeats) {
+  if (repeats < 1) {
+    throw std::invalid_argument("time_ops: repeats must be positive, got " +
+                                std::to_string(repeats));
+  }
+  struct Running : OpClock {
+    OpClock* outer = std::exchange(running, this);
+    ~Running() { running = outer; }
+  } clock;
+  clock.repeats = repeats;
+  const nb::object result = call();
+  return nb::make_tuple(result, clock.elapsed.count());
+}
+
 }  // namespace
 
 void bind_machine(nb::module_& module) {
@@ -66,6 +82,7 @@ void bind_machine(nb::module_& module) {
   module.def("built_with_cuda", &built_with_cuda, "Whether this build has the CUDA kernels.");
   module.def("probe_multiply_add", &probe_multiply_add, nb::arg("dtype"), nb::arg("rounds"));
   module.def("probe_read", &probe_read, nb::arg("data").noconvert());
+  module.def("time_ops", &time_ops, nb::arg("call"), nb::arg("repeats"));
 }
 
 }  // namespace attention_grid::python

@@ -4,6 +4,7 @@
 
 #include <nanobind/nanobind.h>
 
+#include <chrono>
 #include <vector>
 
 #include "attention_grid/context.h"
@@ -31,12 +32,33 @@ class TorchResources final : Allocator {
   std::vector<dlpack::OwnedTensor*> blocks_;
 };
 
+/// While the benchmark holds one, the CPU ops of its thread run as they do in a C++ program: on the
+/// library's own pool, `repeats` times over with no Python in between. It adds up their time.
+struct OpClock {
+  static inline thread_local OpClock* running = nullptr;
+
+  int repeats = 1;
+  std::chrono::duration<double> elapsed{};
+
+  template <class Op>
+  void time(const Op& op, const Context& lent) {
+    const Context context = lent.executor->concurrency() == 1 ? lent : Context{};
+    const auto start = std::chrono::steady_clock::now();
+    for (int i = 0; i < repeats; ++i) op(context);
+    elapsed += std::chrono::steady_clock::now() - start;
+  }
+};
+
 /// Calls `op(context)` without the GIL.
 template <class Op>
 void launch(Device device, const Op& op) {
   const TorchResources resources(device);
   const nb::gil_scoped_release unlocked;
-  op(resources.context());
+  if (OpClock::running != nullptr && device.kind == DeviceKind::cpu) {
+    OpClock::running->time(op, resources.context());
+  } else {
+    op(resources.context());
+  }
 }
 
 }  // namespace attention_grid::python

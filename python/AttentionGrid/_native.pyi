@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 _Items: TypeAlias = tuple[Any, ...]
@@ -21,6 +22,9 @@ def built_with_cuda() -> bool:
 
 def probe_multiply_add(dtype: str, rounds: int) -> float:
     """Runs multiply-adds for "float32", "bfloat16", ... and returns the operations done."""
+
+def time_ops(call: Callable[[], Any], repeats: int) -> tuple[Any, float]:
+    """The result of `call()`, and the seconds that its ops took in C++, `repeats` times each."""
 
 def probe_read(data: Any) -> float:
     """Sums a contiguous float32 tensor or array on the CPU."""

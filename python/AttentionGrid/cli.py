@@ -15,6 +15,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from AttentionGrid import __version__, available_isas, built_with_cuda, current_isa
 from AttentionGrid.bench import peers, report, runner
 from AttentionGrid.bench.case import DTYPES, Case, Settings
+from AttentionGrid.bench.sweep import draws
+
+SWEEP_CASES = 100
 
 
 def describe_machine() -> dict[str, str | int]:
@@ -29,6 +32,12 @@ def describe_machine() -> dict[str, str | int]:
         "CUDA kernels": "built" if built_with_cuda() else "not built",
         "GPUs": ", ".join(gpus) or "none",
     }
+
+
+def _count(text: str) -> int:
+    if not (text.isdecimal() and 1 <= int(text) <= 100_000):
+        raise argparse.ArgumentTypeError(f"got {text!r}; expected a number from 1 to 100000")
+    return int(text)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -50,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
             flag, nargs="+", action="extend", default=[], choices=choices, help=meaning
         )
 
-    bench.add_argument("--quick", action="store_true", help="fewer rows and rounds: about a minute")
+    bench.add_argument("--quick", action="store_true", help="fewer rows and rounds; no compiling")
     bench.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="default: cpu")
     add_list("--mechanism", "only these mechanisms: the first word of a row's name")
     add_list("--dtype", "only these dtypes", list(DTYPES))
@@ -59,6 +68,16 @@ def _parser() -> argparse.ArgumentParser:
     add_list("--also", "add FlexAttention to the dense rows on CUDA", ["flex"])
     bench.add_argument("--seed", type=int, help="fixes the random shapes and inputs")
     bench.add_argument("--list", action="store_true", help="name the rows and run nothing")
+    bench.add_argument(
+        "--sweep",
+        nargs="?",
+        const=SWEEP_CASES,
+        type=_count,
+        metavar="COUNT",
+        help=f"time random cases, {SWEEP_CASES} by default, in place of the fixed rows",
+    )
+    add_list("--interface", "with --sweep: only these interfaces", list(draws.INTERFACES))
+    add_list("--case", "with --sweep and --seed: only the cases with these numbers or names")
     return parser
 
 
@@ -72,14 +91,25 @@ def _info(arguments: argparse.Namespace) -> int:
 
 
 def _chosen_cases(arguments: argparse.Namespace, seed: int) -> list[Case]:
+    if (arguments.interface or arguments.case) and not arguments.sweep:
+        raise ValueError("--interface and --case need --sweep")
+    if arguments.sweep and arguments.device != "cpu":
+        raise ValueError("--sweep draws cases for the CPU only")
+    if arguments.case:
+        if arguments.seed is None:
+            raise ValueError("--case needs the --seed of the run that showed it")
+        return [draws.find(name, seed) for name in arguments.case]
     if arguments.device == "cuda" and not arguments.list:
         if not built_with_cuda():
             raise ValueError("--device cuda needs a build with the CUDA kernels")
         if not torch.cuda.is_available():
             raise ValueError("--device cuda needs a GPU, and torch sees none")
-    cases = runner.all_cases(arguments.device, seed)
     filters = (arguments.quick, arguments.mechanism, arguments.dtype, arguments.match)
-    if chosen := runner.select(cases, *filters):
+    if arguments.sweep:
+        chosen = draws.cases(seed, arguments.sweep, *filters, arguments.interface)
+    else:
+        chosen = runner.select(runner.all_cases(arguments.device, seed), *filters)
+    if chosen:
         return chosen
     raise ValueError("no row passes all the filters; --list without them names the rows")
 
@@ -104,7 +134,7 @@ def _measure(cases: list[Case], settings: Settings) -> list[runner.Row]:
             progress.update(task, description=case.name, completed=done, refresh=True)
             rows.append(runner.run(case, settings))
             console.print(report.line(rows[-1]), style="dim")
-    return runner.worst_first(rows)
+    return rows
 
 
 def _bench(arguments: argparse.Namespace) -> int:
@@ -126,6 +156,7 @@ def _bench(arguments: argparse.Namespace) -> int:
     print(f"{len(cases)} rows on {hardware}; torch {facts['torch']}; seed {seed}", file=sys.stderr)
     also, without = frozenset(arguments.also), frozenset(arguments.without)
     rows = _measure(cases, Settings(seed, arguments.quick, also, without))
+    rows = runner.worst_first(rows, by_ratio=bool(arguments.sweep))
 
     if arguments.json:
         run = {"machine": facts, "device": arguments.device, "seed": seed}

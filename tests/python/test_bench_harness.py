@@ -127,10 +127,9 @@ def test_only_visible_pairs_count(visible, pairs):
     assert Workload.random(replace(spec, train=True), visible).flops() == 14 * 2 * pairs
 
 
-@pytest.mark.parametrize(("most_scores", "checked"), [(1 << 20, range(5)), (100, (0, 1, 4))])
-def test_the_reference_sees_a_fault_in_each_result(monkeypatch, most_scores, checked):
+@pytest.mark.parametrize("most_scores", [1 << 20, 100])
+def test_the_reference_sees_a_fault_in_each_result(monkeypatch, most_scores):
     monkeypatch.setitem(reference.CHUNK_SCORES, "cpu", 200)
-    monkeypatch.setattr(reference, "MOST_SCORES", most_scores)
     monkeypatch.setattr(reference, "SAMPLED_ROWS", 9)
     torch.manual_seed(0)
     spec = Spec("cpu", torch.float64, Shape(2, 4, 30, 8, kv_heads=2), train=True)
@@ -140,10 +139,10 @@ def test_the_reference_sees_a_fault_in_each_result(monkeypatch, most_scores, che
         additive = bias.masked_fill(~work.mask(), -math.inf)
         return scaled_dot_product_attention(q, k, v, additive, enable_gqa=True)
 
+    error = Reference(replace(work, most_scores=most_scores)).error
     result = work.step(attend)()
-    error = Reference(work).error
     assert error(result) < 1e-12
-    for position in checked:
+    for position in range(5):
         spoiled = [x * 1.01 if index == position else x for index, x in enumerate(result)]
         assert error(spoiled) == pytest.approx(0.01)
     result[2][0, 0, 0, 0] = math.nan

@@ -23,6 +23,8 @@ class Settings:
     quick: bool = False
     also: frozenset[str] = frozenset()  # Names of peers to add, of those that run on request.
     without: frozenset[str] = frozenset()  # Names of peers to leave out.
+    sweep: bool = False  # A short race, against the peers that run on request too.
+    cpp: bool = False  # Times our ops inside C++, on the library's own threads.
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The machine's limits, as calls that are timed beside the contenders."""
 
-from functools import partial
+from functools import cache, partial
 
 import torch
 
@@ -21,10 +21,15 @@ def arithmetic(device: str, dtype: torch.dtype) -> Limit:
     return Limit(loop, loop())
 
 
+@cache
+def _ones(count: int) -> torch.Tensor:
+    return torch.ones(count)
+
+
 def bandwidth(device: str) -> Limit:
     """A read on torch's threads, or a device copy, counted in both directions."""
     if device == "cuda":
         source = torch.randn(UNCACHED_BYTES // 2, device=device)
         return Limit(partial(torch.empty_like(source).copy_, source), 2.0 * source.nbytes)
-    data = torch.ones(UNCACHED_BYTES // 4)
+    data = _ones(UNCACHED_BYTES // 4)
     return Limit(partial(_native.probe_read, data), data.nbytes)

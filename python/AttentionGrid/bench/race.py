@@ -1,9 +1,10 @@
 """Turns a trial into a measurement: checks each contender, then times those that are right."""
 
 import statistics
+from dataclasses import replace
 
 from AttentionGrid.bench.case import Call, Measurement, Peer, Settings, Trial
-from AttentionGrid.bench.timing import Pace, median_ratio, time_in_turn
+from AttentionGrid.bench.timing import InCpp, Pace, median_ratio, time_in_turn
 
 # A peer may round more coarsely than we do. Past this error it computes something else.
 PEER_TOLERANCE = 0.05
@@ -23,13 +24,17 @@ def _ready(peer: Peer, trial: Trial) -> Call:
 
 
 def race(trial: Trial, pace: Pace, settings: Settings) -> Measurement:
+    if settings.sweep:
+        pace = replace(pace, turn=pace.turn / 4, budget=0.4, most_rounds=9)
+    if settings.cpp:
+        trial = replace(trial, ours=InCpp(trial.ours, warm=trial.unit != "B"))
     measurement = Measurement(error=trial.error(trial.ours()), work=trial.work, unit=trial.unit)
 
     peers: dict[str, Call] = {}
     for peer in trial.peers:
-        if peer.on_request and peer.name not in settings.also:
+        if peer.on_request and not (settings.sweep or peer.name in settings.also):
             continue
-        if peer.name in settings.without:
+        if peer.name.removesuffix(" in fp32") in settings.without:
             measurement.missing[peer.name] = "left out on request"
             continue
         try:
@@ -40,7 +45,7 @@ def race(trial: Trial, pace: Pace, settings: Settings) -> Measurement:
     limits = {name: limit.call for name, limit in trial.limits.items()}
     for call in limits.values():
         call()
-    own_threads = [peer.name for peer in trial.peers if peer.own_threads]
+    own_threads = [peer.name for peer in trial.peers if peer.own_threads] + ["ours"] * settings.cpp
     samples = time_in_turn({**limits, "ours": trial.ours, **peers}, pace, own_threads)
 
     ours = samples["ours"]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -11,16 +12,18 @@ from AttentionGrid.bench.workload import Attend, Workload
 # (batch, head) -> the [Nq, Nk] factors by which dropout multiplies that head's probabilities.
 DropoutFactors = Callable[[int, int], Tensor]
 
-# Scores held at once, and scores of one head past which only some of its rows are computed.
+Place = tuple[int | slice | Tensor, ...]
+
+# Scores held at once.
 CHUNK_SCORES = {"cpu": 1 << 20, "cuda": 1 << 25}
-MOST_SCORES = 1 << 28
 SAMPLED_ROWS = 128
 
 
 class Reference:
     """Attention as it is defined, with gradients by autograd, a few rows at a time.
 
-    The gradients of k and v sum over all rows, so they are left out when rows are sampled.
+    The gradients of k and v sum over all rows. So when rows are sampled, it clears the workload's
+    `dout` in the other rows of its heads.
     """
 
     def __init__(self, work: Workload, dropout: DropoutFactors | None = None) -> None:
@@ -28,13 +31,23 @@ class Reference:
         _, kv_heads, keys, _ = work.k.shape
         group = heads // kv_heads
         b, kv_head = int(torch.randint(batch, ())), int(torch.randint(kv_heads, ()))
-        whole = queries * keys <= MOST_SCORES
+        whole = queries * keys <= work.most_scores
         rows = torch.arange(queries) if whole else torch.randperm(queries)[:SAMPLED_ROWS]
         rows = rows.to(work.q.device)
 
-        in_rows = (b, slice(kv_head * group, (kv_head + 1) * group), rows)
-        in_keys = (b, kv_head)
-        places: list[tuple[int | slice | Tensor, ...]] = [in_rows, in_keys, in_keys, in_rows]
+        heads = slice(kv_head * group, (kv_head + 1) * group)
+        if work.dout is not None and not whole:
+            kept = work.dout[b, heads, rows]
+            work.dout[b, heads] = 0
+            work.dout[b, heads, rows] = kept
+        self._work, self._dropout = work, dropout
+        self._in_rows, self._in_keys = (b, heads, rows), (b, kv_head)
+
+    @cached_property
+    def _expected(self) -> list[tuple[int, Place, Tensor]]:
+        """(position in a step's result, where to look in that tensor, what must be there)"""
+        work, dropout, (b, heads, rows) = self._work, self._dropout, self._in_rows
+        places: list[Place] = [self._in_rows, self._in_keys, self._in_keys, self._in_rows]
         inputs = [
             tensor.detach()[place].double().requires_grad_(work.dout is not None)
             for tensor, place in zip(work.inputs, places, strict=False)
@@ -42,15 +55,14 @@ class Reference:
         out = torch.stack(
             [
                 _head(work, inputs, b, head, rows, dropout(b, head) if dropout else None)
-                for head in range(kv_head * group, (kv_head + 1) * group)
+                for head in range(heads.start, heads.stop)
             ]
         )
-
-        # (position in a step's result, where to look in that tensor, what must be there)
-        self._expected = [(0, places[0], out)]
+        expected = [(0, places[0], out)]
         for position, (tensor, place) in enumerate(zip(inputs, places, strict=False), start=1):
-            if tensor.grad is not None and (whole or place is in_rows):
-                self._expected.append((position, place, tensor.grad))
+            if tensor.grad is not None:
+                expected.append((position, place, tensor.grad))
+        return expected
 
     def error(self, result: Sequence[Tensor]) -> float:
         pairs = (
@@ -63,7 +75,14 @@ def worst_error(result: Sequence[Tensor], pairs: Iterable[tuple[Tensor, Tensor]]
     """The largest ‖part - reference‖ / ‖reference‖; infinite if any of `result` is not finite."""
     if not all(tensor.isfinite().all() for tensor in result):
         return math.inf
-    return max(float((part.to(exact) - exact).norm() / exact.norm()) for part, exact in pairs)
+    return max(distance(part, exact) for part, exact in pairs)
+
+
+def distance(x: Tensor, exact: Tensor) -> float:
+    """‖x - exact‖ / ‖exact‖, or the root mean square of `x` where it should be 0, as the gradient
+    of q is with a single key."""
+    norm = float(exact.norm())
+    return float((x.to(exact) - exact).norm()) / (norm if norm > 1e-10 else math.sqrt(x.numel()))
 
 
 def error_against(work: Workload, form: Attend) -> Callable[[Sequence[Tensor]], float]:

@@ -11,10 +11,14 @@ from torch import Tensor
 
 from AttentionGrid import attention
 from AttentionGrid.bench.case import Case, Limit, Peer, Target, Trial
-from AttentionGrid.bench.peers import compiled
+from AttentionGrid.bench.peers import compiled, sdpa
+from AttentionGrid.bench.peers.plain import forms
 from AttentionGrid.bench.targets import Share, Speedup, cpu_speedup, on_hopper
 from AttentionGrid.bench.trials import attention_trial, timed_case
 from AttentionGrid.bench.workload import Attend, Shape, Spec, Workload
+
+# Up to this length a dense mask can be quicker than moving the tokens.
+SHORT = 512
 
 
 def _flat(index: Tensor, length: int) -> Tensor:
@@ -39,7 +43,9 @@ def put(x: Tensor, index: Tensor, length: int) -> Tensor:
 
 def trial(spec: Spec, work: Workload, ours: Attend, plain: Attend, flex: Attend) -> Trial:
     """Each contender does its own sorting and mask building in every call."""
-    peers = [Peer("pytorch", partial(work.step, plain))]
+    peers = forms(work, plain)
+    if spec.shape.length <= SHORT:
+        peers += forms(work, partial(sdpa.with_new_mask, visible=work.visible), "sdpa")
     if spec.device == "cuda":
         peers += [compiled.plain_form(work, plain), Peer("flex", partial(work.step, flex))]
         return attention_trial(work, ours, peers)
@@ -48,9 +54,20 @@ def trial(spec: Spec, work: Workload, ours: Attend, plain: Attend, flex: Attend)
 
 def beside_dense(common: Trial, spec: Spec) -> Trial:
     """Adds the rate of our dense attention as a limit."""
-    dense = Workload.random(replace(spec, shape=replace(spec.shape, length=1024)))
+    shape = replace(spec.shape, length=1024)
+    if spec.light_check:
+        shape = replace(shape, batch=1, heads=min(shape.batch * shape.heads, 2))
+    dense = Workload.random(replace(spec, shape=shape, compiled=False))
     dense_rate = Limit(dense.step(attention), dense.flops())
     return replace(common, limits={**common.limits, "dense": dense_rate})
+
+
+def cpu_targets(spec: Spec, keys_seen: float) -> list[Target]:
+    """For sequences of 1,024 tokens or more, whose rows see `keys_seen` keys on average."""
+    if spec.shape.length < 1024:
+        return []
+    faster = cpu_speedup(2, None, spec.train)
+    return [faster, Share(0.6, "dense")] if keys_seen >= 256 else [faster]
 
 
 def cases(
@@ -63,8 +80,9 @@ def cases(
         drawn = Shape(1, 4, 1024 * rng.randint(4, 6), rng.choice((64, 128)))
         variants = [(torch.float32, Shape(1, 4, 4096, 64)), (torch.bfloat16, drawn)]
     for (dtype, shape), train in product(variants, (False, True)):
-        targets: list[Target] = [cpu_speedup(2, None, train), Share(0.6, "dense")]
+        spec = Spec(device, dtype, shape, train)
+        targets = cpu_targets(spec, keys_seen=256)
         if device == "cuda":
             targets = [Speedup(3 if on_hopper() else 2)]
         quick = dtype == torch.float32 and not train
-        yield timed_case(mechanism, Spec(device, dtype, shape, train), prepare, targets, quick)
+        yield timed_case(mechanism, spec, prepare, targets, quick)

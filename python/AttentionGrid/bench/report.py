@@ -18,7 +18,7 @@ STYLES = {Verdict.MET: "green", Verdict.UNKNOWN: "yellow", Verdict.MISSED: "red"
 def _scaled(value: float, units: list[str]) -> str:
     """Three significant digits, in the fitting one of units that grow by thousands."""
     value = float(f"{value:.3g}")
-    step = min(max(int(math.log10(value) // 3), 0), len(units) - 1)
+    step = min(max(int(math.log10(value) // 3), 0), len(units) - 1) if value else 0
     return f"{value / 1000**step:g} {units[step]}"
 
 

@@ -6,12 +6,14 @@ import random
 from collections.abc import Collection
 from dataclasses import dataclass
 from enum import IntEnum
+from types import ModuleType
 
 import torch
 
 from AttentionGrid.bench import families
 from AttentionGrid.bench.case import DTYPE_NAMES, TOLERANCES, Case, Measurement, Settings
 from AttentionGrid.bench.race import explain
+from AttentionGrid.bench.targets import KeepsUp
 
 
 class Verdict(IntEnum):
@@ -19,9 +21,10 @@ class Verdict(IntEnum):
 
     FAILED = 0  # It raised.
     WRONG = 1  # Its error is past the tolerance.
-    MISSED = 2
-    UNKNOWN = 3  # A target needs a peer that is missing.
-    MET = 4
+    BEHIND = 2  # A case of the sweep that is more than 5% behind its best peer.
+    MISSED = 3
+    UNKNOWN = 4  # A target needs a peer that is missing.
+    MET = 5
 
 
 @dataclass(frozen=True)
@@ -39,17 +42,31 @@ class Row:
             return Verdict.WRONG
         outcomes = [target.met(self.measurement) for target in self.case.targets]
         if False in outcomes:
-            return Verdict.MISSED
+            first_miss = self.case.targets[outcomes.index(False)]
+            return Verdict.BEHIND if isinstance(first_miss, KeepsUp) else Verdict.MISSED
         return Verdict.UNKNOWN if None in outcomes else Verdict.MET
+
+
+def all_families() -> list[ModuleType]:
+    names = [module.name for module in pkgutil.iter_modules(families.__path__)]
+    return [importlib.import_module(f"{families.__name__}.{name}") for name in names]
 
 
 def all_cases(device: str, seed: int) -> list[Case]:
     """The cases of every family. A family's random shapes depend on the seed alone."""
     cases: list[Case] = []
-    for module in pkgutil.iter_modules(families.__path__):
-        family = importlib.import_module(f"{families.__name__}.{module.name}")
-        cases += family.cases(device, random.Random(f"{seed} {module.name}"))
+    for family in all_families():
+        if hasattr(family, "cases"):
+            name = family.__name__.rpartition(".")[2]
+            cases += family.cases(device, random.Random(f"{seed} {name}"))
     return cases
+
+
+def check_mechanisms(mechanisms: Collection[str], known: Collection[str]) -> None:
+    for mechanism in mechanisms:
+        if mechanism not in known:
+            choices = ", ".join(sorted(known))
+            raise ValueError(f"no mechanism {mechanism!r} here; choose from {choices}")
 
 
 def select(
@@ -60,10 +77,7 @@ def select(
     matches: Collection[str] = (),
 ) -> list[Case]:
     """The cases that pass every filter. An empty filter lets all pass."""
-    known = sorted({case.mechanism for case in cases})
-    for mechanism in mechanisms:
-        if mechanism not in known:
-            raise ValueError(f"no mechanism {mechanism!r} here; choose from {', '.join(known)}")
+    check_mechanisms(mechanisms, {case.mechanism for case in cases})
 
     def has_words(case: Case, match: str) -> bool:
         return all(word in case.name for word in match.split())
@@ -87,10 +101,12 @@ def run(case: Case, settings: Settings) -> Row:
         return Row(case, Measurement(), explain(error))
 
 
-def worst_first(rows: list[Row]) -> list[Row]:
-    """By verdict, then by the ratio to the best peer."""
+def worst_first(rows: list[Row], by_ratio: bool = False) -> list[Row]:
+    """By verdict, then by the ratio to the best peer. With `by_ratio`, only the verdicts of failed
+    and wrong rows count."""
 
     def key(row: Row) -> tuple[Verdict, float]:
-        return row.verdict, min(row.measurement.ratios.values(), default=float("inf"))
+        verdict = min(row.verdict, Verdict.BEHIND) if by_ratio else row.verdict
+        return verdict, min(row.measurement.ratios.values(), default=float("inf"))
 
     return sorted(rows, key=key)

@@ -37,6 +37,13 @@ class Speedup:
 
 
 @dataclass(frozen=True)
+class KeepsUp(Speedup):
+    """No more than 5% behind the best peer, which every case of the sweep must be."""
+
+    factor: float = 0.95
+
+
+@dataclass(frozen=True)
 class Share:
     """At least `fraction` of the rate of one of the trial's limits."""
 

@@ -5,9 +5,11 @@ import statistics
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
+from AttentionGrid import _native
 from AttentionGrid.bench.case import Call
 
 Clock = Callable[[Call, int], float]
@@ -17,7 +19,25 @@ Clock = Callable[[Call, int], float]
 SPIN_SECONDS = 0.025
 
 
+@dataclass(frozen=True)
+class InCpp:
+    """A call of which only our ops count, run as a C++ program runs them: in a loop in C++, with
+    the library's own threads, into results that exist."""
+
+    call: Call
+    warm: bool = True  # False if the call goes round copies of its inputs, and so must be repeated.
+
+    def __call__(self) -> Any:
+        return _native.time_ops(self.call, 1)[0]
+
+    def seconds(self, repeats: int) -> float:
+        calls, each = (1, repeats) if self.warm else (repeats, 1)
+        return sum(_native.time_ops(self.call, each)[1] for _ in range(calls))
+
+
 def cpu_clock(call: Call, repeats: int) -> float:
+    if isinstance(call, InCpp):
+        return call.seconds(repeats)
     start = time.perf_counter()
     for _ in range(repeats):
         call()

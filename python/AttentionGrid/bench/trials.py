@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
+import torch
+
 from AttentionGrid.bench import limits
 from AttentionGrid.bench.case import Case, Measurement, Peer, Settings, Target, Trial
 from AttentionGrid.bench.race import race
@@ -20,6 +22,8 @@ def timed_case(
     """A row that races the trial which `prepare` makes from `spec`."""
 
     def measure(settings: Settings) -> Measurement:
+        if spec.compiled:
+            torch.compiler.reset()  # Or it would run eagerly after its eighth shape.
         return race(prepare(spec), Pace.of(spec.device, settings.quick), settings)
 
     return Case(mechanism, spec.dtype, str(spec), measure, targets, quick)

@@ -5,13 +5,16 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
+from math import prod
 from random import Random
+from typing import Literal
 
 import torch
 
 from AttentionGrid.bench import limits
 from AttentionGrid.bench.aft_workload import AftSpec, AftWorkload
-from AttentionGrid.bench.case import Call, Case, Limit, Measurement, Peer, Settings, Target, Trial
+from AttentionGrid.bench.case import Call, Case, Limit, Measurement, Settings, Target, Trial
+from AttentionGrid.bench.dice import BARE, MOST_ELEMENTS, Dice, Swept
 from AttentionGrid.bench.families.memory import resident_bytes
 from AttentionGrid.bench.race import race
 from AttentionGrid.bench.targets import MemoryUnder, Share, Speedup, cpu_speedup
@@ -46,7 +49,7 @@ def _cuda_bytes(step: Call, results: int) -> int:
 def measure(spec: AftSpec, device: str, settings: Settings) -> Measurement:
     work = AftWorkload(spec, device)
     peak = {"peak": limits.arithmetic(device, torch.float32)}
-    trial = Trial(work.ours(), [Peer("pytorch", work.peer)], work.error, spec.flops(), peak)
+    trial = Trial(work.ours(), work.peers(), work.error, spec.flops(), peak)
     result = race(trial, Pace.of(device, settings.quick), settings)
     if device == "cuda" and spec.form == "local":
         tokens, matrix = 4 * work.dout.nbytes, 4 * spec.shape[1] ** 2
@@ -104,3 +107,53 @@ def cases(device: str, rng: Random) -> Iterator[Case]:
     yield Case(
         "aft-local", torch.float32, str(LONG), measure_long, [Share(0.5, SHORT), MemoryUnder(3)]
     )
+
+
+def _drawn_spec(dice: Dice) -> AftSpec:
+    batch, channels = dice.size(1, 32), dice.size(8, 512)
+    tokens, causal = (dice.length(),), dice.chance(0.5)
+    if dice.mechanism == "aft-conv":
+        heads = dice.rng.choice([h for h in range(1, channels + 1) if channels % h == 0])
+        size = 2 * dice.size(1, 16) + 1
+        if dice.chance(0.5):
+            tokens, size = (dice.size(4, 96), dice.size(4, 96)), 2 * dice.size(1, 6) + 1
+        return AftSpec("conv", (batch, *tokens, channels), size=size, heads=heads)
+    if dice.mechanism == "aft-local":
+        return AftSpec("local", (batch, *tokens, channels), causal, dice.size(2, 64))
+    form: Literal["full", "simple"] = "full" if dice.mechanism == "aft-full" else "simple"
+    return AftSpec(form, (batch, *tokens, channels), causal)
+
+
+def _drawn_targets(spec: AftSpec) -> list[Target]:
+    length = prod(spec.shape[1:-1])
+    if (
+        not spec.train
+        or length < 256
+        or (spec.form == "local" and (spec.size > 32 or not spec.dense))
+    ):
+        return []
+    factor = {"full": 1.3, "local": 40 if length >= 4096 else 4}.get(spec.form, 4)
+    return [cpu_speedup(factor, "pytorch", train=True)]
+
+
+def draw(dice: Dice) -> Case:
+    """The peers of 16-bit cases work in fp32, so they cost no more."""
+    while True:
+        spec = replace(_drawn_spec(dice), dtype=dice.dtype, train=dice.train)
+        elements, length = prod(spec.shape), spec.shape[1]
+        operations = 100 * elements * (prod(spec.weights[1:]) / 4 if spec.form == "conv" else 1)
+        if spec.dense:
+            operations += (4 * elements + 200 * length) * length
+        if spec.form == "local":
+            operations += 300 * elements * spec.size
+        if elements <= MOST_ELEMENTS and replace(dice, dtype=torch.float32).fits(operations):
+            run = partial(measure, spec, "cpu")
+            return Case(
+                dice.mechanism, dice.dtype, str(spec), run, _drawn_targets(spec), quick=True
+            )
+
+
+SWEPT = [
+    Swept(f"aft-{form}", draw, BARE, weight=0.8, train_share=0.7)
+    for form in ("local", "simple", "full", "conv")
+]

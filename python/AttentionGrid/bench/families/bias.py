@@ -8,7 +8,9 @@ from torch import Tensor
 
 from AttentionGrid import attention
 from AttentionGrid.bench.case import Case, Trial
+from AttentionGrid.bench.dice import Dice, Swept
 from AttentionGrid.bench.peers import sdpa
+from AttentionGrid.bench.peers.plain import also_in_fp32
 from AttentionGrid.bench.targets import cpu_speedup
 from AttentionGrid.bench.trials import attention_trial, timed_case
 from AttentionGrid.bench.workload import Shape, Spec, Workload
@@ -20,7 +22,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
 
 def trial(spec: Spec) -> Trial:
     work = Workload.random(spec, bias=True)
-    return attention_trial(work, attend, [sdpa.automatic(work)])
+    return attention_trial(work, attend, also_in_fp32(work, sdpa.automatic))
 
 
 def cases(device: str, rng: Random) -> Iterator[Case]:
@@ -31,3 +33,12 @@ def cases(device: str, rng: Random) -> Iterator[Case]:
         spec = Spec(device, torch.float32, shape, train=True)
         targets = [cpu_speedup(1.5, "sdpa", train=True)]
         yield timed_case("bias", spec, trial, targets, quick=shape is drawn)
+
+
+def draw(dice: Dice) -> Case:
+    spec = dice.spec(dice.shape, lambda shape: 2 * shape.length)
+    applies = spec.train and spec.shape.length >= 2048
+    return dice.case(spec, trial, [cpu_speedup(1.5, "sdpa", train=True)] if applies else [])
+
+
+SWEPT = [Swept("bias", draw)]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from AttentionGrid import Colt5Attention
 from AttentionGrid.bench import limits
 from AttentionGrid.bench.case import Call, Case, Peer, Trial
+from AttentionGrid.bench.dice import Dice, Swept
 from AttentionGrid.bench.reference import worst_error
 from AttentionGrid.bench.targets import Speedup
 from AttentionGrid.bench.trials import timed_case
@@ -69,3 +70,18 @@ def cases(device: str, rng: Random) -> Iterator[Case]:
             yield timed_case(
                 "colt5", Spec(device, torch.float32, shape, train), trial, [Speedup(2)]
             )
+
+
+def draw(dice: Dice) -> Case:
+    """In fp32, since 16-bit scores route other tokens than the float64 reference does."""
+
+    def shape() -> Shape:
+        return Shape(dice.size(1, 4), dice.rng.choice((4, 8)), dice.length(32), 64)
+
+    spec = dice.spec(
+        shape, lambda s: 2 * s.heads * s.width + s.length / 100, heads_by=4, layouts=()
+    )
+    return dice.case(spec, trial, [Speedup(2)] if spec.shape.length >= 1024 else [])
+
+
+SWEPT = [Swept("colt5", draw, ["layer"], weight=1.5, dtypes=["fp32"])]

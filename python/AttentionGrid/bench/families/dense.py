@@ -1,6 +1,7 @@
 """Dense and causal attention over long sequences."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from random import Random
@@ -10,7 +11,9 @@ import torch
 from AttentionGrid import attention
 from AttentionGrid.bench import workload
 from AttentionGrid.bench.case import Case, Target, Trial
+from AttentionGrid.bench.dice import STRIDED, Dice, Swept
 from AttentionGrid.bench.peers import compiled, onnx_runtime, sdpa
+from AttentionGrid.bench.peers.plain import also_in_fp32, forms
 from AttentionGrid.bench.targets import Share, Speedup, cpu_ceiling, cpu_speedup, on_hopper
 from AttentionGrid.bench.trials import attention_trial, timed_case
 from AttentionGrid.bench.workload import Shape, Spec, Workload
@@ -23,8 +26,10 @@ def trial(spec: Spec, causal: bool) -> Trial:
     if spec.device == "cuda":
         peers = [*sdpa.cuda_backends(work, is_causal=causal), compiled.flex(work, on_request=True)]
     else:
-        peers = [sdpa.automatic(work, is_causal=causal)]
-        if not spec.train and spec.dtype in onnx_runtime.DTYPES:
+        peers = also_in_fp32(work, partial(sdpa.automatic, is_causal=causal))
+        if spec.shape.kv_heads and not causal:
+            peers += forms(work, sdpa.folded, "folded sdpa")
+        if onnx_runtime.serves(spec) and not spec.shape.kv_heads:
             peers.append(onnx_runtime.multi_head_attention(work, causal))
     return attention_trial(work, partial(attention, causal=causal), peers)
 
@@ -80,3 +85,25 @@ def cuda_cases(rng: Random) -> Iterator[Case]:
 
 def cases(device: str, rng: Random) -> Iterator[Case]:
     return cuda_cases(rng) if device == "cuda" else cpu_cases(rng)
+
+
+def draw(dice: Dice) -> Case:
+    causal = dice.mechanism == "causal"
+
+    def shape() -> Shape:
+        drawn = dice.shape(grouped=True)
+        return replace(drawn, queries=dice.size(2, 4096)) if dice.mechanism == "cross" else drawn
+
+    spec = dice.spec(
+        shape,
+        lambda s: s.length / 2 if causal else s.length,
+        layouts=(*STRIDED, *STRIDED, "transposed"),
+    )
+    long = min(spec.shape.length, spec.shape.queries or 1024) >= 1024
+    targets = cpu_targets(spec.dtype, causal, spec.train) if long else []
+    if spec.shape.kv_heads or not onnx_runtime.serves(spec):
+        targets = [target for target in targets if getattr(target, "peer", None) != "onnx"]
+    return dice.case(spec, partial(trial, causal=causal), targets)
+
+
+SWEPT = [Swept("dense", draw, weight=2), Swept("causal", draw, weight=3), Swept("cross", draw)]

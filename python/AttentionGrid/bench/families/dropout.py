@@ -1,15 +1,18 @@
 """Causal training with dropout."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from random import Random
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from AttentionGrid import attention
 from AttentionGrid.bench import workload
 from AttentionGrid.bench.case import Case, Trial
-from AttentionGrid.bench.peers import sdpa
+from AttentionGrid.bench.dice import BARE, Dice, Swept
+from AttentionGrid.bench.peers.plain import forms
 from AttentionGrid.bench.targets import cpu_speedup
 from AttentionGrid.bench.trials import attention_trial, timed_case
 from AttentionGrid.bench.workload import Shape, Spec, Workload
@@ -36,8 +39,12 @@ def trial(spec: Spec) -> Trial:
         ]
         return (torch.cat(outputs, dim=1) != 0).double() / (1 - RATE)
 
-    peer = sdpa.automatic(work, is_causal=True, dropout_p=RATE)
-    return attention_trial(work, attend, [peer], factors)
+    def theirs(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        torch.set_rng_state(state)  # At the same cost, which a tiny call would feel.
+        return scaled_dot_product_attention(q, k, v, dropout_p=RATE, is_causal=True)
+
+    peers = [replace(peer, checked=False) for peer in forms(work, theirs, "sdpa")]
+    return attention_trial(work, attend, peers, factors)
 
 
 def cases(device: str, rng: Random) -> Iterator[Case]:
@@ -52,3 +59,12 @@ def cases(device: str, rng: Random) -> Iterator[Case]:
         spec = Spec(device, dtype, shape, train=True)
         targets = [cpu_speedup(4, "sdpa", train=True)]
         yield timed_case("dropout", spec, trial, targets, quick=shape is drawn)
+
+
+def draw(dice: Dice) -> Case:
+    spec = dice.spec(lambda: dice.shape(most=2560), lambda shape: 2 * shape.length)
+    long = spec.shape.length >= 2048
+    return dice.case(spec, trial, [cpu_speedup(4, "sdpa", train=True)] if long else [])
+
+
+SWEPT = [Swept("dropout", draw, BARE, weight=0.7, train_share=1)]

@@ -1,6 +1,7 @@
 """Causal attention within hash buckets."""
 
 from collections.abc import Iterator
+from functools import partial
 from random import Random
 
 import torch
@@ -10,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from AttentionGrid import attention, patterns
 from AttentionGrid.bench import reordered
 from AttentionGrid.bench.case import Case, Trial
+from AttentionGrid.bench.dice import BARE, Dice, Swept
 from AttentionGrid.bench.peers.compiled import flex_with_new_mask
 from AttentionGrid.bench.reordered import put, take
 from AttentionGrid.bench.workload import Spec, Visibility, Workload
@@ -21,9 +23,9 @@ def same_bucket(ids: Tensor) -> Visibility:
     return lambda b, h, i, j: (ids[b, h, i] == ids[b, h, j]) & (j <= i)
 
 
-def trial(spec: Spec) -> Trial:
+def trial(spec: Spec, buckets: int | None = None) -> Trial:
     batch, heads, length = spec.shape.batch, spec.shape.heads, spec.shape.length
-    buckets = length // BUCKET_SIZE
+    buckets = buckets or length // BUCKET_SIZE
     ids = torch.randint(buckets, (batch, heads, length), dtype=torch.int32, device=spec.device)
 
     def ours(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -49,3 +51,13 @@ def trial(spec: Spec) -> Trial:
 
 def cases(device: str, rng: Random) -> Iterator[Case]:
     return reordered.cases("hash", trial, device, rng)
+
+
+def draw(dice: Dice) -> Case:
+    buckets = dice.size(2, 64)
+    spec = dice.spec(dice.shape, lambda shape: shape.length / buckets + 4 * buckets)
+    targets = reordered.cpu_targets(spec, spec.shape.length / buckets / 2)
+    return dice.case(spec, partial(trial, buckets=buckets), targets, f"buckets-{buckets}")
+
+
+SWEPT = [Swept("hash", draw, BARE)]

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from AttentionGrid import hierarchical_attention
 from AttentionGrid.bench.case import Call, Case, Peer, Trial
+from AttentionGrid.bench.dice import BARE, Dice, Swept
+from AttentionGrid.bench.peers.plain import forms, padded
 from AttentionGrid.bench.reference import error_against
 from AttentionGrid.bench.targets import Speedup
 from AttentionGrid.bench.trials import timed_case
@@ -66,12 +68,18 @@ def plain(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
     return total[2] / total[1]
 
 
+def _whole_length(length: int) -> int:
+    return max(1 << (length - 1).bit_length(), 2 * BLOCK)
+
+
 def _package(work: Workload, causal: bool) -> Call:
     """Its layer without the projections. It pools in its own way, so its result is not checked."""
     from h_transformer_1d.h_transformer_1d import CausalHAttention1D, HAttention1D
 
     _, heads, length, width = work.q.shape
-    kind = partial(CausalHAttention1D, max_seq_len=length) if causal else HAttention1D
+    kind = (
+        partial(CausalHAttention1D, max_seq_len=_whole_length(length)) if causal else HAttention1D
+    )
     layer = kind(heads * width, heads=heads, dim_head=width, block_size=BLOCK).to(work.q.device)
     layer.to_qkv = layer.to_out = nn.Identity()
     x = torch.cat([y.detach().transpose(1, 2).flatten(2) for y in work.inputs], 2)
@@ -82,13 +90,12 @@ def _package(work: Workload, causal: bool) -> Call:
 
 
 def trial(spec: Spec, causal: bool) -> Trial:
-    work, formula = Workload.random(spec), partial(plain, causal=causal)
-    peers = [
-        Peer("pytorch", partial(work.step, formula)),
-        Peer("h-transformer-1d", partial(_package, work, causal), checked=False),
-    ]
+    work, whole = Workload.random(spec), _whole_length(spec.shape.length)
+    formula = padded(partial(plain, causal=causal), whole)
+    peers = forms(work, formula)
+    peers.append(Peer("h-transformer-1d", partial(_package, work, causal), checked=False))
     ours = work.step(partial(hierarchical_attention, block_size=BLOCK, causal=causal))
-    levels = (spec.shape.length // BLOCK).bit_length() - 2
+    levels = (whole // BLOCK).bit_length() - 2
     keys = BLOCK * (1 + levels / 2 if causal else 3)
     flops = 4 * work.q.numel() * keys * (3.5 if spec.train else 1)
     return Trial(ours, peers, error_against(work, formula), flops, {})
@@ -103,3 +110,19 @@ def cases(device: str, rng: Random) -> Iterator[Case]:
         spec = Spec(device, dtype, shape, train)
         case = timed_case("hierarchical", spec, partial(trial, causal=causal), [Speedup(2)])
         yield replace(case, detail=f"causal {case.detail}") if causal else case
+
+
+def draw(dice: Dice) -> Case:
+    """Padding changes a result that is not causal, so those lengths are powers of two."""
+    causal = dice.chance(0.6)
+
+    def shape() -> Shape:
+        drawn = dice.shape(4 * BLOCK)
+        return drawn if causal else replace(drawn, length=_whole_length(drawn.length))
+
+    spec = dice.spec(shape, lambda shape: 1200 if causal else 400)
+    targets = [Speedup(2)] if spec.shape.length >= 1024 else []
+    return dice.case(spec, partial(trial, causal=causal), targets, "causal" * causal)
+
+
+SWEPT = [Swept("hierarchical", draw, BARE)]

@@ -11,8 +11,10 @@ from torch import Tensor
 
 from AttentionGrid import fused_landmark_attention
 from AttentionGrid.bench import limits, reordered
-from AttentionGrid.bench.case import Case, Peer, Trial
+from AttentionGrid.bench.case import Case, Trial
+from AttentionGrid.bench.dice import BARE, Dice, Swept
 from AttentionGrid.bench.peers import compiled
+from AttentionGrid.bench.peers.plain import forms, padded, round_up
 from AttentionGrid.bench.reference import error_against
 from AttentionGrid.bench.targets import Speedup
 from AttentionGrid.bench.trials import timed_case
@@ -86,15 +88,9 @@ def plain_retrieval(q: Tensor, k: Tensor, v: Tensor, run: int) -> Tensor:
 
 
 def _trial(work: Workload, form: Attend, top_k: int | None, flops: float) -> Trial:
-    peers = [Peer("pytorch", partial(work.step, form))]
+    peers = forms(work, form, on_request=False)
     if work.q.is_cuda:
         peers.append(compiled.plain_form(work, form))
-    elif work.q.dtype != torch.float32:
-        # Far quicker on a processor that has no 16-bit products.
-        def widened(*qkv: Tensor) -> Tensor:
-            return form(*(x.float() for x in qkv)).to(work.q.dtype)
-
-        peers.append(Peer("pytorch in fp32", partial(work.step, widened)))
     ours = work.step(partial(fused_landmark_attention, is_mem=None, top_k=top_k))
     peak = limits.arithmetic(work.q.device.type, work.q.dtype)
     return Trial(ours, peers, error_against(work, form), flops, {"peak": peak})
@@ -106,7 +102,7 @@ def _run(spec: Spec) -> int:
 
 def trial(spec: Spec) -> Trial:
     work = Workload.random(spec, causal)
-    form = partial(plain, run=_run(spec))
+    form = padded(partial(plain, run=_run(spec)), round_up(spec.shape.length, BLOCK))
     common = _trial(work, form, None, work.flops())
     return common if spec.device == "cuda" else reordered.beside_dense(common, spec)
 
@@ -129,3 +125,21 @@ def cases(device: str, rng: Random) -> Iterator[Case]:
     for name, shape in shapes.items():
         case = timed_case("landmark", Spec(device, dtype, shape), retrieval_trial, [Speedup(2)])
         yield replace(case, detail=f"top-{TOP_K} {name} {shape}")
+
+
+def draw(dice: Dice) -> Case:
+    if dice.train or dice.chance(0.5):
+        spec = dice.spec(dice.shape, lambda shape: 2 * shape.length + BLOCK)
+        return dice.case(spec, trial, reordered.cpu_targets(spec, spec.shape.length / 2))
+
+    def shape() -> Shape:
+        drawn = dice.shape(BLOCK)
+        queries = 1 if dice.chance(0.5) else None
+        return replace(drawn, length=round_up(drawn.length, BLOCK), queries=queries)
+
+    spec = dice.spec(shape, lambda shape: 2 * shape.length)
+    words = f"top-{TOP_K} {'decode' if spec.shape.queries else 'prefill'}"
+    return dice.case(spec, retrieval_trial, reordered.cpu_targets(spec, keys_seen=0), words)
+
+
+SWEPT = [Swept("landmark", draw, BARE, train_share=0.4)]

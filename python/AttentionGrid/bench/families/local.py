@@ -8,6 +8,9 @@ import torch
 
 from AttentionGrid import attention, patterns
 from AttentionGrid.bench.case import Call, Case, Peer, Trial
+from AttentionGrid.bench.dice import BARE, Dice, Swept
+from AttentionGrid.bench.peers import sdpa
+from AttentionGrid.bench.peers.plain import also_in_fp32
 from AttentionGrid.bench.targets import cpu_speedup
 from AttentionGrid.bench.trials import attention_trial, timed_case
 from AttentionGrid.bench.workload import Shape, Spec, Workload
@@ -15,16 +18,23 @@ from AttentionGrid.bench.workload import Shape, Spec, Workload
 WINDOW = 256
 
 
-def trial(spec: Spec) -> Trial:
-    work = Workload.random(spec, lambda b, h, i, j: (j <= i) & (i - j <= WINDOW))
+def trial(spec: Spec, window: int = WINDOW) -> Trial:
+    work = Workload.random(spec, lambda b, h, i, j: (j <= i) & (i - j <= window))
 
-    def package() -> Call:
-        from local_attention import LocalAttention
+    def package(each: Workload) -> Peer:
+        def build() -> Call:
+            from local_attention import LocalAttention
 
-        return work.step(LocalAttention(WINDOW, causal=True, exact_windowsize=True))
+            return each.step(
+                LocalAttention(window, causal=True, exact_windowsize=True, autopad=True)
+            )
 
-    ours = partial(attention, pattern=patterns.window(WINDOW))
-    return attention_trial(work, ours, [Peer("local-attention", package)])
+        return Peer("local-attention", build)
+
+    peers = also_in_fp32(work, package)
+    if spec.shape.length <= 8 * window:
+        peers += also_in_fp32(work, sdpa.masked)
+    return attention_trial(work, partial(attention, pattern=patterns.window(window)), peers)
 
 
 def cases(device: str, rng: Random) -> Iterator[Case]:
@@ -36,3 +46,13 @@ def cases(device: str, rng: Random) -> Iterator[Case]:
         for train in (False, True):
             spec = Spec(device, dtype, shape, train)
             yield timed_case("local", spec, trial, [cpu_speedup(2, None, train)])
+
+
+def draw(dice: Dice) -> Case:
+    window = dice.size(8, 512)
+    spec = dice.spec(lambda: dice.shape(2 * window), lambda shape: 8 * window)
+    targets = [cpu_speedup(2, "local-attention", spec.train)] if spec.shape.length >= 1024 else []
+    return dice.case(spec, partial(trial, window=window), targets, f"window-{window}")
+
+
+SWEPT = [Swept("local", draw, BARE)]

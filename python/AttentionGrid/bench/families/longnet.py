@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 
 from AttentionGrid import attention, patterns
-from AttentionGrid.bench import limits
-from AttentionGrid.bench.case import Case, Peer, Trial
+from AttentionGrid.bench import limits, reordered
+from AttentionGrid.bench.case import Case, Trial
+from AttentionGrid.bench.dice import BARE, Dice, Swept
 from AttentionGrid.bench.families.dilated import selected
+from AttentionGrid.bench.peers.plain import forms, padded, round_up
 from AttentionGrid.bench.reference import worst_error
 from AttentionGrid.bench.targets import cpu_speedup
 from AttentionGrid.bench.trials import timed_case
-from AttentionGrid.bench.workload import Shape, Spec, Workload
+from AttentionGrid.bench.workload import Attend, Shape, Spec, Workload
 
 RATES = (1, 2, 4)
 THINNED = 512  # The tokens that a head takes from a segment.
@@ -23,7 +25,7 @@ Branch = Callable[[Tensor, Tensor, Tensor], Sequence[Tensor]]
 
 
 def _by_products(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    later = q.new_full((THINNED, THINNED), -torch.inf).triu(1)
+    later = q.new_full((q.shape[2], q.shape[2]), -torch.inf).triu(1)
     logits = q * q.shape[3] ** -0.5 @ k.mT + later
     return logits.softmax(-1) @ v, logits.logsumexp(-1)
 
@@ -36,11 +38,11 @@ def _fused(q: Tensor, k: Tensor, v: Tensor) -> Sequence[Tensor]:
     return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, is_causal=True)
 
 
-def _mixed(branch: Branch, *qkv: Tensor) -> Tensor:
+def _mixed(branch: Branch, thinned: int, *qkv: Tensor) -> Tensor:
     batch, heads, length, width = qkv[0].shape
     parts = []
     for rate in RATES:
-        out, lse = branch(*(selected(x, rate).reshape(batch, -1, THINNED, width) for x in qkv))
+        out, lse = branch(*(selected(x, rate).reshape(batch, -1, thinned, width) for x in qkv))
         whole_out = out.new_zeros(batch, heads, length, width)
         whole_lse = lse.new_full((batch, heads, length, 1), -torch.inf)
         for whole, part in ((whole_out, out), (whole_lse, lse)):
@@ -54,18 +56,21 @@ def _mixed(branch: Branch, *qkv: Tensor) -> Tensor:
     return total
 
 
-def trial(spec: Spec) -> Trial:
+def trial(spec: Spec, thinned: int = THINNED) -> Trial:
+    def form(branch: Branch) -> Attend:
+        length = round_up(spec.shape.length, thinned * RATES[-1])
+        return padded(partial(_mixed, branch, thinned), length)
+
     work = Workload.random(spec)
     q, k, v = (x.detach().double().requires_grad_(spec.train) for x in work.inputs)
     dout = None if work.dout is None else work.dout.double()
-    exact = Workload(q, k, v, dout).step(partial(_mixed, _by_products))()
+    exact = Workload(q, k, v, dout).step(form(_by_products))()
 
-    pattern = patterns.dilated([THINNED * rate for rate in RATES], RATES)
-    plain = partial(_mixed, _by_products if spec.train else _fused)
-    pairs_per_row = sum((THINNED + 1) / 2 / rate for rate in RATES)
+    pattern = patterns.dilated([thinned * rate for rate in RATES], RATES)
+    pairs_per_row = sum((thinned + 1) / 2 / rate for rate in RATES)
     return Trial(
         ours=work.step(partial(attention, pattern=pattern, causal=True)),
-        peers=[Peer("pytorch", partial(work.step, plain))],
+        peers=forms(work, form(_by_products if spec.train else _fused)),
         error=lambda result: worst_error(result, zip(result, exact, strict=True)),
         work=4 * work.q.numel() * pairs_per_row * (3.5 if spec.train else 1),
         limits={"peak": limits.arithmetic(spec.device, spec.dtype)},
@@ -79,3 +84,15 @@ def cases(device: str, rng: Random) -> Iterator[Case]:
     for train in (False, True):
         spec = Spec(device, dtype, shape, train)
         yield timed_case("longnet", spec, trial, [cpu_speedup(2, None, train)])
+
+
+def draw(dice: Dice) -> Case:
+    thinned = dice.size(8, 512)
+    spec = dice.spec(
+        lambda: dice.shape(thinned * RATES[-1]), lambda shape: 8 * thinned + 500, heads_by=RATES[-1]
+    )
+    targets = reordered.cpu_targets(spec, keys_seen=0)
+    return dice.case(spec, partial(trial, thinned=thinned), targets, f"thinned-{thinned}")
+
+
+SWEPT = [Swept("longnet", draw, BARE, weight=0.7)]

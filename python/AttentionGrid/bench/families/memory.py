@@ -34,12 +34,13 @@ def _train_once(spec: Spec, seed: int) -> Measurement:
 
     before = resident_bytes("VmRSS")
     work = Workload.random(spec, workload.causal)
+    reference = Reference(work)
     start = time.perf_counter()
     result = work.step(attend)()
     seconds = time.perf_counter() - start
     inputs = sum(tensor.nbytes for tensor in work.inputs)
     added = resident_bytes("VmHWM") - before - inputs
-    error = Reference(work).error(result)
+    error = reference.error(result)
     return Measurement(error, seconds, rounds=1, work=work.flops(), memory=added / inputs)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from AttentionGrid.bench.case import Case, Measurement, Peer, Settings, Trial
+from AttentionGrid.bench.dice import Dice, Swept
 from AttentionGrid.bench.race import race
 from AttentionGrid.bench.stopwatch import Stopwatch
 from AttentionGrid.bench.targets import AttentionSpeedup, Speedup
@@ -161,3 +162,22 @@ def cases(device: str, rng: Random) -> Iterator[Case]:
         targets = (Speedup(1, "sdpa"), AttentionSpeedup(2 if halved else 1, "sdpa"))
         for job in jobs:
             yield Case(job.model, dtype, str(job), partial(measure, job, device, dtype), targets)
+
+
+def draw(dice: Dice) -> Case:
+    """One layer. Its projections limit the length, and more so in 16 bits."""
+    most = int(dice.budget / (1e7 if dice.dtype.itemsize > 2 else 6e7))
+    if dice.train:
+        job = Job("train", dice.length(2, min(most, 1024)), 1, gpt2_heads=dice.size(1, 4))
+    elif dice.chance(0.5):
+        job = Job("prefill", dice.length(1, most), 1)
+    else:
+        job = Job("decode", dice.length(2, 8192), 1)
+    run = partial(measure, job, "cpu", dice.dtype)
+    return Case(job.model, dice.dtype, str(job), run, (), quick=True)
+
+
+SWEPT = [
+    Swept("gpt2", draw, ["transformers"], weight=0.5, train_share=1),
+    Swept("smollm2", draw, ["transformers"], train_share=0),
+]

@@ -10,6 +10,7 @@ from torch import Tensor
 from AttentionGrid import attention, patterns
 from AttentionGrid.bench import reordered
 from AttentionGrid.bench.case import Case, Trial
+from AttentionGrid.bench.dice import BARE, Dice, Swept
 from AttentionGrid.bench.peers import sdpa
 from AttentionGrid.bench.peers.compiled import flex_with_new_mask
 from AttentionGrid.bench.reordered import put, take
@@ -25,7 +26,7 @@ def kept_first(keep: Tensor) -> Tensor:
 def trial(spec: Spec) -> Trial:
     batch, heads, length = spec.shape.batch, spec.shape.heads, spec.shape.length
     q_keep, k_keep = (torch.rand(batch, heads, length, device=spec.device) < 0.5 for _ in "qk")
-    k_keep[:, :, 0] = True  # Peers disagree on a row that sees nothing.
+    q_keep[:, :, 0] = k_keep[:, :, 0] = True  # Peers disagree on a row that sees nothing.
 
     def visible(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
         return q_keep[b, h, i] & k_keep[b, h, j] & (j <= i)
@@ -46,3 +47,11 @@ def trial(spec: Spec) -> Trial:
 
 def cases(device: str, rng: Random) -> Iterator[Case]:
     return reordered.cases("qk-drop", trial, device, rng)
+
+
+def draw(dice: Dice) -> Case:
+    spec = dice.spec(dice.shape, lambda shape: shape.length / 2)
+    return dice.case(spec, trial, reordered.cpu_targets(spec, spec.shape.length / 4))
+
+
+SWEPT = [Swept("qk-drop", draw, BARE)]

@@ -1,6 +1,7 @@
 """Rotary embedding beside the usual PyTorch form, which gets its cosines and sines ready made."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from random import Random
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 
 from AttentionGrid import rotary_embedding
 from AttentionGrid.bench.case import Case, Limit, Peer, Trial
+from AttentionGrid.bench.dice import BARE, Dice, Swept
+from AttentionGrid.bench.peers.plain import round_up
 from AttentionGrid.bench.targets import Speedup
 from AttentionGrid.bench.trials import timed_case
 from AttentionGrid.bench.workload import Shape, Spec
@@ -40,3 +43,14 @@ def cases(device: str, rng: Random) -> Iterator[Case]:
     shape = Shape(2, 32, 8192, 128) if device == "cuda" else Shape(2, 8, 2048, 64)
     for dtype in (torch.float32, torch.bfloat16):
         yield timed_case("rotary", Spec(device, dtype, shape), trial, [Speedup(2)])
+
+
+def draw(dice: Dice) -> Case:
+    def shape() -> Shape:
+        drawn = dice.shape()
+        return replace(drawn, width=round_up(drawn.width, 2))
+
+    return dice.case(dice.spec(shape, lambda shape: 1, layouts=()), trial)
+
+
+SWEPT = [Swept("rotary", draw, BARE, weight=0.5, train_share=0)]

@@ -8,6 +8,7 @@ from random import Random
 import torch
 
 from AttentionGrid.bench.case import Case
+from AttentionGrid.bench.dice import Dice, Swept
 from AttentionGrid.bench.families import dense
 from AttentionGrid.bench.targets import Speedup, cpu_speedup
 from AttentionGrid.bench.trials import timed_case
@@ -29,3 +30,15 @@ def cases(device: str, rng: Random) -> Iterator[Case]:
     for train in (False, True):
         spec = Spec(device, torch.float32, Shape(1, 2, 16, 32), train)
         yield timed_case("tiny", spec, trial, [Speedup(1, "sdpa")], quick=not train)
+
+
+def draw(dice: Dice) -> Case:
+    spec = dice.spec(
+        lambda: Shape(dice.size(4, 32), dice.size(8, 16), dice.size(64, 256), dice.width())
+    )
+    many = spec.shape.batch * spec.shape.heads >= 48
+    targets = [cpu_speedup(2, "sdpa", spec.train)] if many else []
+    return dice.case(spec, partial(dense.trial, causal=False), targets)
+
+
+SWEPT = [Swept("short", draw)]

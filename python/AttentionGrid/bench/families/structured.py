@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from random import Random
 
@@ -11,13 +12,22 @@ import torch
 
 from AttentionGrid import attention, patterns
 from AttentionGrid.bench.case import Case, Target, Trial
+from AttentionGrid.bench.dice import Dice, Swept
 from AttentionGrid.bench.peers import compiled, sdpa
+from AttentionGrid.bench.peers.plain import also_in_fp32
 from AttentionGrid.bench.targets import Speedup, cpu_speedup, on_hopper
 from AttentionGrid.bench.trials import attention_trial, timed_case
 from AttentionGrid.bench.workload import Shape, Spec, Visibility, Workload
 from AttentionGrid.patterns import Pattern
 
 BLOCK = 128
+
+# Up to this length FlexAttention has too few blocks to skip, and is not worth compiling.
+SHORT = 512
+FLEX_SHARE = 0.1
+
+FORWARD_TARGET = cpu_speedup(2.5, "flex", train=False)
+TRAIN_TARGET = cpu_speedup(10, "sdpa", train=True)
 
 
 def window(length: int, span: int, device: str) -> tuple[Pattern, Visibility]:
@@ -32,29 +42,33 @@ def documents(length: int, span: int, device: str) -> tuple[Pattern, Visibility]
 
 
 def global_tokens(length: int, span: int, device: str) -> tuple[Pattern, Visibility]:
-    chosen = (torch.randperm(length) < span // 16).to(device)
+    chosen = (torch.randperm(length) < max(span // 16, 1)).to(device)
     radius = span // 2
     pattern = patterns.window(radius, radius) | patterns.global_tokens(chosen[None])
     return pattern, lambda b, h, i, j: ((i - j).abs() <= radius) | chosen[i] | chosen[j]
 
 
 def blocks(length: int, span: int, device: str) -> tuple[Pattern, Visibility]:
-    count = length // BLOCK
-    layout = (torch.rand(count, count).argsort() < span // BLOCK).to(device)
-    return patterns.blocks(layout, BLOCK), lambda b, h, i, j: layout[i // BLOCK, j // BLOCK]
+    block = min(BLOCK, span)
+    count = -(-length // block)
+    layout = (torch.rand(count, count).argsort() < span // block).to(device)
+    return patterns.blocks(layout, block), lambda b, h, i, j: layout[i // block, j // block]
 
 
 MECHANISMS = {"window": window, "documents": documents, "global": global_tokens, "blocks": blocks}
 
 
-def trial(mechanism: str, spec: Spec) -> Trial:
+def trial(mechanism: str, spec: Spec, span: int | None = None) -> Trial:
     length = spec.shape.length
-    span = length // (16 if spec.device == "cuda" else 32)
+    span = span or length // (16 if spec.device == "cuda" else 32)
     pattern, visible = MECHANISMS[mechanism](length, span, spec.device)
     work = Workload.random(spec, visible)
     # FlexAttention has no backward pass on the CPU.
-    peer = sdpa.masked(work) if spec.device == "cpu" and spec.train else compiled.flex(work)
-    return attention_trial(work, partial(attention, pattern=pattern), [peer])
+    if spec.device == "cpu" and (spec.train or length <= SHORT):
+        peers = also_in_fp32(work, sdpa.masked)
+    else:
+        peers = [compiled.flex(work)]
+    return attention_trial(work, partial(attention, pattern=pattern), peers)
 
 
 def _rows(device: str, rng: Random) -> list[tuple[Spec, Target]]:
@@ -63,11 +77,10 @@ def _rows(device: str, rng: Random) -> list[tuple[Spec, Target]]:
         shape = Shape(1, 32, 16384, 128)
         return [(Spec(device, torch.bfloat16, shape, train), target) for train in (False, True)]
     drawn = Shape(1, rng.randint(2, 6), BLOCK * rng.randint(48, 80), rng.choice((64, 128)))
-    forward, train = cpu_speedup(2.5, "flex", train=False), cpu_speedup(10, "sdpa", train=True)
     return [
-        (Spec(device, torch.float32, Shape(1, 8, 8192, 64)), forward),
-        (Spec(device, torch.bfloat16, drawn), forward),
-        (Spec(device, torch.float32, Shape(1, 2, 8192, 64), train=True), train),
+        (Spec(device, torch.float32, Shape(1, 8, 8192, 64)), FORWARD_TARGET),
+        (Spec(device, torch.bfloat16, drawn), FORWARD_TARGET),
+        (Spec(device, torch.float32, Shape(1, 2, 8192, 64), train=True), TRAIN_TARGET),
     ]
 
 
@@ -76,3 +89,23 @@ def cases(device: str, rng: Random) -> Iterator[Case]:
         for spec, target in _rows(device, rng):
             quick = device == "cpu" and spec.train and mechanism == "window"
             yield timed_case(mechanism, spec, partial(trial, mechanism), [target], quick)
+
+
+def draw(dice: Dice) -> Case:
+    """A long forward pass must be set beside FlexAttention, so few are drawn."""
+    span = 2 * dice.size(4, 256)
+    if flex := not dice.train and dice.interface != "compiled" and dice.chance(FLEX_SHARE):
+        # Its CPU kernels take neither odd widths nor a mask that is made for 64k by 64k pairs.
+        spec = dice.spec(
+            lambda: replace(dice.shape(1024, 8192), width=dice.rng.choice((32, 64, 128))),
+            lambda shape: 4 * span + BLOCK,
+        )
+    else:
+        spec = dice.spec(lambda: dice.shape(most=8192 if dice.train else SHORT, grouped=True))
+    sparse = spec.train and span <= spec.shape.length / 20
+    targets = [FORWARD_TARGET] if flex else [TRAIN_TARGET] if sparse else []
+    case = dice.case(spec, partial(trial, dice.mechanism, span=span), targets, f"span-{span}")
+    return replace(case, quick=not flex)
+
+
+SWEPT = [Swept(mechanism, draw) for mechanism in MECHANISMS]

@@ -7,11 +7,24 @@ import torch
 from torch import Tensor
 
 from AttentionGrid.bench.case import Peer
-from AttentionGrid.bench.workload import Step, Workload
+from AttentionGrid.bench.workload import Spec, Step, Workload
 
 DTYPES = (torch.float32, torch.float16)
 
 Tensors = Mapping[str, Tensor]
+
+
+def serves(spec: Spec) -> bool:
+    """It has no gradients, no bf16 and no strides, and torch.compile cannot call it."""
+    dense = spec.layout in ("contiguous", "token-major")
+    return spec.dtype in DTYPES and dense and not (spec.train or spec.compiled)
+
+
+def decodes(spec: Spec) -> bool:
+    """Whether GroupQueryAttention takes this step over a cache."""
+    shape = spec.shape
+    in_place = spec.layout == "contiguous" and shape.width % 8 == 0
+    return serves(spec) and in_place and (shape.queries == 1 or shape.batch == 1)
 
 
 def _session(op: str, inputs: Tensors, outputs: Tensors, **attributes: int) -> Any:
@@ -39,7 +52,7 @@ def _session(op: str, inputs: Tensors, outputs: Tensors, **attributes: int) -> A
     )
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    options.log_severity_level = 3
+    options.log_severity_level = 4
     # Its threads spin within a run, but not on into the next contender's turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     return onnxruntime.InferenceSession(
@@ -69,7 +82,8 @@ def _token_major(tensor: Tensor) -> Tensor:
 def multi_head_attention(work: Workload, causal: bool) -> Peer:
     def build() -> Step:
         heads = work.q.shape[1]
-        inputs = {"query": _token_major(work.q), "key": work.k, "value": work.v}
+        k, v = (x if x.is_contiguous() else _token_major(x) for x in (work.k, work.v))
+        inputs = {"query": _token_major(work.q), "key": k, "value": v}
         outputs = {"output": torch.empty_like(inputs["query"])}
         session = _session(
             "MultiHeadAttention", inputs, outputs, num_heads=heads, unidirectional=int(causal)
@@ -80,14 +94,14 @@ def multi_head_attention(work: Workload, causal: bool) -> Peer:
 
 
 def group_query_attention(caches: list[Workload], rotate: Callable[[list[Step]], Step]) -> Peer:
-    """One decoding step in place: it writes the last key and value over themselves."""
+    """One decoding step in place: it writes the last keys and values over themselves."""
 
     def operands(work: Workload) -> tuple[Tensors, Tensors]:
-        batch, _, length, _ = work.k.shape
+        (batch, _, length, _), new = work.k.shape, work.q.shape[2]
         inputs = {
             "query": _token_major(work.q),
-            "key": _token_major(work.k[:, :, -1:]),
-            "value": _token_major(work.v[:, :, -1:]),
+            "key": _token_major(work.k[:, :, -new:]),
+            "value": _token_major(work.v[:, :, -new:]),
             "past_key": work.k,
             "past_value": work.v,
             "last_positions": torch.full((batch,), length - 1, dtype=torch.int32),

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
@@ -15,8 +16,16 @@ CUDA_BACKENDS = {"flash": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_
 
 def automatic(work: Workload, **options: Any) -> Peer:
     """With the back end that PyTorch chooses."""
+    if work.k.shape[1] != work.q.shape[1]:
+        options["enable_gqa"] = True
     attend = partial(scaled_dot_product_attention, **options)
-    return Peer("sdpa", lambda: work.step(attend), checked="dropout_p" not in options)
+
+    def on_copies(*inputs: Tensor) -> Tensor:
+        """The fused kernels need contiguous rows, and the other one is far slower than a copy."""
+        return attend(*(x.contiguous() for x in inputs))
+
+    form = attend if work.q.stride(3) == 1 else on_copies
+    return Peer("sdpa", lambda: work.step(form), checked="dropout_p" not in options)
 
 
 def on_backend(backend: SDPBackend, **options: Any) -> Attend:
@@ -34,13 +43,17 @@ def cuda_backends(work: Workload, **options: Any) -> list[Peer]:
     ]
 
 
+def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """A boolean mask in the form that SDPA's kernels take."""
+    return mask.new_zeros(mask.shape, dtype=dtype).masked_fill_(~mask, float("-inf"))
+
+
 def masked(work: Workload) -> Peer:
-    """With the pattern as a dense mask, already in the additive form that its kernels take."""
+    """With the pattern as a dense mask that is ready."""
 
     def build() -> Step:
-        mask = work.mask()
-        additive = work.q.new_zeros(mask.shape).masked_fill_(~mask, float("-inf"))
-        return work.step(partial(scaled_dot_product_attention, attn_mask=additive))
+        dtype = torch.float32 if work.in_fp32 else work.q.dtype
+        return automatic(work, attn_mask=additive(work.mask(), dtype)).build()
 
     return Peer("sdpa", build)
 
@@ -50,7 +63,7 @@ def with_new_mask(q: Tensor, k: Tensor, v: Tensor, visible: Visibility) -> Tenso
     return scaled_dot_product_attention(q, k, v, Workload(q, k, v, visible=visible).mask())
 
 
-def folded(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def folded(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
     """Decoding with each head group as rows of one head, so that K and V are read once."""
-    rows = q.view(len(q), k.shape[1], -1, q.shape[3])
-    return scaled_dot_product_attention(rows, k, v).reshape(q.shape)
+    rows = q.reshape(len(q), k.shape[1], -1, q.shape[3])
+    return scaled_dot_product_attention(rows, k, v, mask).reshape(q.shape)

@@ -1,0 +1,1 @@
+"""`attentiongrid bench --sweep`: the families' trials on random shapes, through every interface."""
