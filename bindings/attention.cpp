@@ -1,5 +1,6 @@
 #include "attention_grid/attention.h"
 
+#include "attention_grid/accumulate.h"
 #include "module.h"
 #include "op.h"
 #include "pattern.h"
@@ -45,20 +46,22 @@ AttentionGradients read_gradients(Reader upstream, Reader gradients) {
           .sinks = gradients.tensor("the gradient of sinks")};
 }
 
+template <auto kFunction>
 void forward(const Items& tensors, const Items& options, const Items& results) {
   const AttentionInputs inputs = read_inputs({kOp, tensors}, {kOp, options});
   const AttentionOutputs outputs = read_outputs({kOp, results});
   launch(tensors, inputs.q.device,
-         [&](const Context& context) { attention(inputs, outputs, context); });
+         [&](const Context& context) { kFunction(inputs, outputs, context); });
 }
 
+template <auto kFunction>
 void backward(const Items& tensors, const Items& options, const Items& results,
               const Items& upstream, const Items& gradients) {
   const AttentionInputs inputs = read_inputs({kOp, tensors}, {kOp, options});
   const AttentionOutputs outputs = read_outputs({kOp, results});
   const AttentionGradients views = read_gradients({kOp, upstream}, {kOp, gradients});
   launch(tensors, inputs.q.device,
-         [&](const Context& context) { attention_backward(inputs, outputs, views, context); });
+         [&](const Context& context) { kFunction(inputs, outputs, views, context); });
 }
 
 void weights(const Items& tensors, const Items& options, const Items& results) {
@@ -72,8 +75,10 @@ void weights(const Items& tensors, const Items& options, const Items& results) {
 }  // namespace
 
 void bind_attention(nb::module_& module) {
-  define(module, "attention", &forward);
-  define(module, "attention_backward", &backward);
+  define(module, "attention", &forward<attention>);
+  define(module, "attention_backward", &backward<attention_backward>);
+  define(module, "attention_accumulate", &forward<attention_accumulate>);
+  define(module, "attention_accumulate_backward", &backward<attention_accumulate_backward>);
   define(module, "attention_weights", &weights);
 }
 

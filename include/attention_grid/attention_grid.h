@@ -1,6 +1,7 @@
 // The whole public interface.
 #pragma once
 
+#include "attention_grid/accumulate.h"
 #include "attention_grid/aft.h"
 #include "attention_grid/attention.h"
 #include "attention_grid/context.h"

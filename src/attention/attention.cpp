@@ -2,6 +2,7 @@
 
 #include "attention/passes.h"
 #include "attention/validate.h"
+#include "attention_grid/accumulate.h"
 #include "portable/ops.h"
 
 namespace attention_grid {
@@ -29,6 +30,29 @@ void attention_backward(const AttentionInputs& inputs, const AttentionOutputs& o
   } else {
     run_passes_backward(problem, results, planner, call);
   }
+}
+
+void attention_accumulate(const AttentionInputs& inputs, const AttentionOutputs& running,
+                          const Context& context) {
+  const Checker check("attention_accumulate", inputs.q.device);
+  const Problem problem = validate(inputs, running, check, true);
+  if (!running.stats) check.fail("stats", "be a tensor", "none");
+  const Planner planner(inputs, score_extents(problem), check);
+  if (has_no_queries(problem)) return;
+  Call call(context, check.device());
+  accumulate_passes(problem, planner, call);
+}
+
+void attention_accumulate_backward(const AttentionInputs& inputs, const AttentionOutputs& outputs,
+                                   const AttentionGradients& gradients, const Context& context) {
+  const Checker check("attention_accumulate_backward", inputs.q.device, Checker::Pass::backward);
+  Problem problem = validate(inputs, outputs, check);
+  if (!outputs.stats) check.fail("stats", "be the tensor that attention_accumulate wrote", "none");
+  const Gradients sums = validate_gradients(inputs, gradients, problem, check, true);
+  const Planner planner(inputs, score_extents(problem), check);
+  if (has_no_queries(problem)) return;
+  Call call(context, check.device());
+  accumulate_passes_backward(problem, sums, planner, call);
 }
 
 void attention_weights(const AttentionInputs& inputs, const View& weights, const Context& context) {

@@ -46,6 +46,12 @@ std::array<Sum, 5> sums_of(const Problem& p, const Gradients& gradients) {
              own(bias.column, p.plan.keys)}}}};
 }
 
+// Only the CPU kernels write accumulators beside 16-bit inputs.
+DType widest_result(const Problem& problem, const Call& call) {
+  const DType dtype = problem.q.dtype;
+  return call.device().kind == DeviceKind::cpu ? accumulator_dtype(dtype) : dtype;
+}
+
 }  // namespace
 
 BackEnd back_end(const Call& call) {
@@ -77,7 +83,7 @@ void run_passes(Problem& problem, const Planner& planner, Call& call) {
   // Each later pass is folded into the output, so that the memory does not grow with their number.
   Strided stats = std::exchange(pass.stats, new_stats());
   Strided next_stats = new_stats();
-  pass.out = allocate_tensor(problem.q.dtype, extents, call);
+  pass.out = allocate_tensor(problem.out.dtype, extents, call);
   pass.sinks = silent_sinks(problem, call);
   for (int index = 1; index < planner.passes(); ++index) {
     run(index, pass);
@@ -115,6 +121,50 @@ void run_passes_backward(Problem& problem, const Gradients& gradients, const Pla
       portable_ops(call.device()).add(gradients.*tensor, terms.*tensor, extents, call);
     }
   }
+}
+
+void accumulate_passes(const Problem& problem, const Planner& planner, Call& call) {
+  const PortableOps& ops = portable_ops(call.device());
+  const DType accumulator = problem.out.dtype;
+  const Extents extents{problem.batch, problem.heads, problem.plan.queries, problem.value_width};
+  const Extents stats{extents.batch, extents.heads, extents.rows, 2};
+  const auto wide_copy = [&](const Strided& tensor, Extents size) {
+    const Strided copy = allocate_tensor(accumulator, size, call);
+    ops.zero(copy, size, call);
+    ops.add(copy, tensor, size, call);
+    return copy;
+  };
+  Problem part = problem;
+  part.out = allocate_tensor(widest_result(problem, call), extents, call);
+  part.stats = allocate_tensor(accumulator, stats, call);
+  part.lse = {};
+  run_passes(part, planner, call);
+  if (part.out.dtype != accumulator) part.out = wide_copy(part.out, extents);
+
+  // Every piece of a row reads the earlier stats, while the first writes the new ones.
+  const MergePart parts[] = {as_part(problem.out, wide_copy(problem.stats, stats)),
+                             as_part(part.out, part.stats)};
+  ops.merge({parts, 2, extents, back_end(call).stats_unit(problem), true},
+            as_part(problem.out, problem.stats), problem.lse, call);
+}
+
+void accumulate_passes_backward(Problem& problem, const Gradients& gradients,
+                                const Planner& planner, Call& call) {
+  const std::array<Sum, 5> sums = sums_of(problem, gradients);
+  const Extents sinks{1, problem.heads};
+  Gradients terms = gradients;
+  terms.q.dtype = terms.k.dtype = terms.v.dtype = widest_result(problem, call);
+  for (const auto& [tensor, extents] : sums) {
+    if (terms.*tensor) terms.*tensor = allocate_tensor((terms.*tensor).dtype, extents, call);
+  }
+  if (terms.sinks) terms.sinks = allocate_tensor(terms.sinks.dtype, sinks, call);
+  run_passes_backward(problem, terms, planner, call);
+
+  const PortableOps& ops = portable_ops(call.device());
+  for (const auto& [tensor, extents] : sums) {
+    if (terms.*tensor) ops.add(gradients.*tensor, terms.*tensor, extents, call);
+  }
+  if (terms.sinks) ops.add(gradients.sinks, terms.sinks, sinks, call);
 }
 
 void zero_gradients(const Problem& problem, const Gradients& gradients, Call& call) {

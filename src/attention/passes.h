@@ -21,6 +21,13 @@ void run_passes(Problem& problem, const Planner& planner, Call& call);
 void run_passes_backward(Problem& problem, const Gradients& gradients, const Planner& planner,
                          Call& call);
 
+/// Folds the passes into the `out` and `stats` that `problem` holds. `out` is an accumulator.
+void accumulate_passes(const Problem& problem, const Planner& planner, Call& call);
+
+/// Adds to `gradients`, which are accumulators.
+void accumulate_passes_backward(Problem& problem, const Gradients& gradients,
+                                const Planner& planner, Call& call);
+
 /// Zeroes what is summed over queries, for a problem that has none.
 void zero_gradients(const Problem& problem, const Gradients& gradients, Call& call);
 

@@ -105,7 +105,7 @@ Problem validate_logits(const AttentionInputs& inputs, const Checker& check) {
 }
 
 Problem validate(const AttentionInputs& inputs, const AttentionOutputs& outputs,
-                 const Checker& check) {
+                 const Checker& check, bool wide) {
   Problem problem = validate_logits(inputs, check);
   const DType dtype = problem.q.dtype;
   check.refuse_f64_on_cuda("q", inputs.q);
@@ -116,7 +116,7 @@ Problem validate(const AttentionInputs& inputs, const AttentionOutputs& outputs,
   read_dropout(inputs, check, problem);
 
   problem.out =
-      check.result("out", outputs.out, {dtype},
+      check.result("out", outputs.out, {wide ? accumulator_dtype(dtype) : dtype},
                    {axes.batch, axes.heads, axes.queries, Axis::column("Dv", problem.value_width)});
   if (outputs.lse) {
     problem.lse = check.result("lse", outputs.lse, {accumulator_dtype(dtype)},
@@ -130,7 +130,7 @@ Problem validate(const AttentionInputs& inputs, const AttentionOutputs& outputs,
 }
 
 Gradients validate_gradients(const AttentionInputs& inputs, const AttentionGradients& gradients,
-                             const Problem& problem, const Checker& check) {
+                             const Problem& problem, const Checker& check, bool wide) {
   const DType dtype = problem.q.dtype;
   const DType accumulator = accumulator_dtype(dtype);
   const ProblemAxes axes(problem);
@@ -141,11 +141,11 @@ Gradients validate_gradients(const AttentionInputs& inputs, const AttentionGradi
     result.lse = check.input("the gradient of lse", gradients.lse, {accumulator},
                              {axes.batch, axes.heads, axes.queries});
   }
-  result.q = check.output("the gradient of q", gradients.q, {dtype},
+  result.q = check.output("the gradient of q", gradients.q, {wide ? accumulator : dtype},
                           {axes.batch, axes.heads, axes.queries, axes.width});
-  result.k = check.output("the gradient of k", gradients.k, {dtype},
+  result.k = check.output("the gradient of k", gradients.k, {wide ? accumulator : dtype},
                           {axes.batch, axes.kv_heads, axes.keys, axes.width});
-  result.v = check.output("the gradient of v", gradients.v, {dtype},
+  result.v = check.output("the gradient of v", gradients.v, {wide ? accumulator : dtype},
                           {axes.batch, axes.kv_heads, axes.keys, axes.value_width});
   if (gradients.bias) {
     result.bias = check.gradient("the gradient of bias", gradients.bias, {accumulator}, inputs.bias,

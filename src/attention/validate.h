@@ -20,11 +20,11 @@ inline bool has_no_queries(const Problem& problem) {
 /// plan, only `queries`, `keys` and `top_left` are set.
 Problem validate_logits(const AttentionInputs& inputs, const Checker& check);
 
-/// The same with v, the outputs and dropout.
+/// The same with v, the outputs and dropout. `wide` results are in the accumulator dtype.
 Problem validate(const AttentionInputs& inputs, const AttentionOutputs& outputs,
-                 const Checker& check);
+                 const Checker& check, bool wide = false);
 
 Gradients validate_gradients(const AttentionInputs& inputs, const AttentionGradients& gradients,
-                             const Problem& problem, const Checker& check);
+                             const Problem& problem, const Checker& check, bool wide = false);
 
 }  // namespace attention_grid

@@ -32,6 +32,18 @@ struct Add {
   }
 };
 
+struct AddWidened {
+  Strided sum;
+  Strided term;
+  Extents extents;
+
+  AG_INLINE void operator()(int64_t row, int64_t column) const {
+    const RowIndex at(extents, row);
+    static_cast<float*>(sum.data)[at.in(sum, column)] +=
+        load_real<float>(term, at.in(term, column));
+  }
+};
+
 struct ClampLengths {
   Strided lengths;
   int32_t keys;

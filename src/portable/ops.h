@@ -39,7 +39,7 @@ class PortableOps {
     fill(tensor, extents, 0, call);
   }
 
-  /// Adds `term` to `sum`, which has the same dtype.
+  /// Adds `term` to `sum`, which has the same dtype or f32 for one of 16 bits.
   virtual void add(const Strided& sum, const Strided& term, Extents extents, Call& call) const = 0;
 
   /// A copy of `lengths` [batch] within [0, keys].

@@ -54,6 +54,10 @@ class PortableOpsOn final : public PortableOps {
   }
 
   void add(const Strided& sum, const Strided& term, Extents extents, Call& call) const override {
+    if (sum.dtype != term.dtype) {
+      return Policy(call).for_each(extents.row_count(), extents.columns, 100,
+                                   AddWidened{sum, term, extents});
+    }
     with_dtype(sum.dtype, [&]<DType kDType>() {
       using RowChunk = Chunk<kDType, Policy::kOnHost>;
       Policy(call).for_each(extents.row_count(), RowChunk::per_row(extents), 1000,

@@ -3,6 +3,7 @@ find_package(GTest REQUIRED)
 # The tests that every back end must pass. Link them with a build of the library and with
 # definitions of support/device.h.
 add_library(attention_grid_suite OBJECT
+  accumulate_test.cpp
   aft_test.cpp
   attention_test.cpp
   faults_test.cpp
@@ -28,8 +29,9 @@ add_executable(attention_grid_tests resources_test.cpp validation_test.cpp suppo
 target_link_libraries(attention_grid_tests PRIVATE attention_grid_suite attention_grid)
 
 # Optimising these would take far longer than running them.
-set_source_files_properties(faults_test.cpp inspect_test.cpp loss_test.cpp merge_test.cpp
-  paged_test.cpp resources_test.cpp validation_test.cpp PROPERTIES COMPILE_OPTIONS -O0)
+set_source_files_properties(accumulate_test.cpp faults_test.cpp inspect_test.cpp loss_test.cpp
+  merge_test.cpp paged_test.cpp resources_test.cpp validation_test.cpp
+  PROPERTIES COMPILE_OPTIONS -O0)
 
 include(GoogleTest)
 gtest_discover_tests(attention_grid_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)

@@ -88,18 +88,23 @@ void for_each_kernel_set(const std::function<void()>& test) {
   }
 }
 
-testing::AssertionResult matches_reference(const Instance& instance) {
+testing::AssertionResult matches_reference(const Instance& instance,
+                                           const std::function<Results()>& train) {
   const Reference reference = compute_reference(instance);
   Comparison comparison(reference, instance.c.dtype, instance.c.width);
   for (const std::string& name : kernel_sets()) {
     use_kernel_set(name);
     comparison.forward(name + " inference", instance.infer());
-    const Results results = instance.train();
+    const Results results = train();
     comparison.forward(name + " training", results);
     comparison.backward(name, results);
   }
   if (comparison.faults().empty()) return testing::AssertionSuccess();
   return testing::AssertionFailure() << instance.c << comparison.faults();
+}
+
+testing::AssertionResult matches_reference(const Instance& instance) {
+  return matches_reference(instance, [&] { return instance.train(); });
 }
 
 testing::AssertionResult matches_reference(const Case& c) { return matches_reference(Instance(c)); }

@@ -20,6 +20,10 @@ void for_each_kernel_set(const std::function<void()>& test);
 testing::AssertionResult matches_reference(const Instance& instance);
 testing::AssertionResult matches_reference(const Case& c);
 
+/// The same for another way to train the instance.
+testing::AssertionResult matches_reference(const Instance& instance,
+                                           const std::function<Results()>& train);
+
 /// For worked examples. NaN matches NaN.
 testing::AssertionResult holds(const Tensor& tensor, const std::vector<double>& expected,
                                double tolerance = 1e-5);
