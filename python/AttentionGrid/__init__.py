@@ -10,6 +10,7 @@ from ._native import current_isa as current_isa
 from ._native import use_isa as use_isa
 
 if TYPE_CHECKING:
+    from . import distributed as distributed
     from . import integrations as integrations
     from . import jax as jax
     from . import patterns as patterns
@@ -80,7 +81,7 @@ if TYPE_CHECKING:
     from .patterns import Pattern as Pattern
 
 # These load on first use, so that importing the package imports no framework.
-_SUBMODULES = ("integrations", "ops", "patterns", "utils")
+_SUBMODULES = ("distributed", "integrations", "ops", "patterns", "utils")
 _HOMES = {
     "AFTAttention": "layers.aft",
     "AFTConv1d": "layers.aft",

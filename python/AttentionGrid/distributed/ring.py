@@ -1,0 +1,189 @@
+"""Runs a schedule, forward and backward, with each transfer beside the work before it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from .. import _native
+from ..ops.tensors import Items, accumulator_dtype, empty_like
+from .ranks import Ranks, Transfer
+from .schedule import Meeting, Parcel, Schedule, Step, Visibility
+from .split import Split
+
+Pair = Sequence[Tensor]
+"""Keys and values, or their gradients."""
+
+
+def _zeros_like(x: Tensor) -> Tensor:
+    return torch.zeros_like(x, dtype=accumulator_dtype(x.dtype))
+
+
+def _take(tensors: Sequence[Tensor], rows: slice) -> tuple[Tensor, ...]:
+    return tuple(x[:, :, rows] for x in tensors)
+
+
+def _room(parcels: list[Parcel], like: Pair) -> list[Tensor]:
+    """An uninitialised pair for each parcel, one after another."""
+    return [x.new_empty(*x.shape[:2], len(keys), x.shape[3]) for keys, _ in parcels for x in like]
+
+
+def _unpack(parcels: list[Parcel], tensors: Sequence[Tensor]) -> Iterator[tuple[Meeting, Pair]]:
+    """Each meeting, and its rows of the pair of its parcel."""
+    for index, (keys, meetings) in enumerate(parcels):
+        for meeting in meetings:
+            rows = slice(meeting.keys.start - keys.start, meeting.keys.stop - keys.start)
+            yield meeting, _take(tensors[2 * index : 2 * index + 2], rows)
+
+
+@dataclass
+class Ring:
+    """One call of `ring_attention` on one rank."""
+
+    ranks: Ranks
+    call: int
+    split: Split
+    visibility: Visibility
+    scale: float | None
+    softcap: float | None
+    dropout: float
+    seed: Tensor | None
+
+    def __post_init__(self) -> None:
+        self.schedule = Schedule(self.split, self.ranks.rank, self.visibility)
+
+    def forward(self, q: Tensor, kv: Pair, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The output, and the maximum and sum of each row."""
+        out = _zeros_like(empty_like(q, kv[1].shape[3]))
+        stats = out.new_zeros(*q.shape[:3], 2)
+
+        def meet(meeting: Meeting, pair: Pair) -> None:
+            rows, sums, row_stats = _take((q, out, stats), self._rows(meeting.queries))
+            inputs = self._inputs(meeting, rows, pair, sinks)
+            _native.attention_accumulate(*inputs, (sums, None, row_stats))
+
+        def visit(step: Step, arrived: Sequence[Tensor]) -> None:
+            for meeting, pair in _unpack(step.incoming, arrived):
+                meet(meeting, pair)
+
+        first = self._fetch(0, kv)
+        for meeting in self._sink_meetings(sinks) + self.schedule.own:
+            meet(meeting, _take(kv, self._rows(meeting.keys)))
+        self._circle(first, kv, visit)
+        return out.to(q.dtype), stats
+
+    def backward(
+        self, q: Tensor, kv: Pair, sinks: Tensor | None, out: Tensor, stats: Tensor, dout: Tensor
+    ) -> Items:
+        """The gradients of q, k, v and sinks. Those of a parcel go straight back to its owner."""
+        first = self._fetch(0, kv)
+        dq, *dkv = map(_zeros_like, (q, *kv))
+        dsinks = None if sinks is None else _zeros_like(sinks)
+        returning: list[tuple[Step, Transfer]] = []
+
+        def meet(meeting: Meeting, pair: Pair, sums: Pair) -> None:
+            rows, outs, row_stats, upstream, row_sums = _take(
+                (q, out, stats, dout, dq), self._rows(meeting.queries)
+            )
+            _native.attention_accumulate_backward(
+                *self._inputs(meeting, rows, pair, sinks),
+                (outs, None, row_stats),
+                (upstream,),
+                (row_sums, *sums, None, None, None if meeting.keys else dsinks),
+            )
+
+        def meet_own(meetings: list[Meeting]) -> None:
+            for meeting in meetings:
+                rows = self._rows(meeting.keys)
+                meet(meeting, _take(kv, rows), _take(dkv, rows))
+
+        def add_returned() -> None:
+            while returning:
+                step, transfer = returning.pop()
+                for total, term in zip(
+                    self._pack(step.outgoing, dkv), transfer.wait(), strict=True
+                ):
+                    total += term
+
+        def visit(step: Step, arrived: Sequence[Tensor]) -> None:
+            sums = [_zeros_like(x) for x in arrived]
+            for (meeting, pair), (_, pair_sums) in zip(
+                _unpack(step.incoming, arrived), _unpack(step.incoming, sums), strict=True
+            ):
+                meet(meeting, pair, pair_sums)
+            add_returned()
+            room = _room(step.outgoing, dkv)
+            returning.append((step, self.ranks.exchange(step.source, sums, step.target, room)))
+
+        # The work on this rank's own keys hides the first transfer and the last.
+        own = self.schedule.own
+        early = (len(own) + 1) // 2
+        meet_own(self._sink_meetings(sinks) + own[:early])
+        self._circle(first, kv, visit)
+        meet_own(own[early:])
+        add_returned()
+        return *(x.to(q.dtype) for x in (dq, *dkv)), dsinks
+
+    def _circle(
+        self, transfer: Transfer, kv: Pair, visit: Callable[[Step, Sequence[Tensor]], None]
+    ) -> None:
+        for index, step in enumerate(self.schedule.steps):
+            arrived = transfer.wait()
+            transfer = self._fetch(index + 1, kv)
+            visit(step, arrived)
+
+    def _fetch(self, index: int, kv: Pair) -> Transfer:
+        if index == len(self.schedule.steps):
+            return Transfer([], (), ())
+        step = self.schedule.steps[index]
+        leaving = [x.contiguous() for x in self._pack(step.outgoing, kv)]
+        return self.ranks.exchange(step.target, leaving, step.source, _room(step.incoming, kv))
+
+    def _pack(self, parcels: list[Parcel], pair: Pair) -> list[Tensor]:
+        return [x for keys, _ in parcels for x in _take(pair, self._rows(keys))]
+
+    def _rows(self, tokens: range) -> slice:
+        return self.split.rows(self.ranks.rank, tokens)
+
+    def _sink_meetings(self, sinks: Tensor | None) -> list[Meeting]:
+        """Sinks count once in each row: in a meeting of their own, which has no keys."""
+        chunks = [] if sinks is None else self.split.chunks(self.ranks.rank)
+        return [Meeting(chunk, chunk[:0]) for chunk in chunks]
+
+    def _inputs(
+        self, meeting: Meeting, q: Tensor, kv: Pair, sinks: Tensor | None
+    ) -> tuple[Items, Items]:
+        """The tensors and options of `ops.attention.Attention`."""
+        if sinks is not None and meeting.keys:
+            sinks = torch.full_like(sinks, -torch.inf)
+        # Dropout counts rows from the corner of a meeting, so each meeting has a seed of its own.
+        corner = meeting.queries.start * self.split.length + meeting.keys.start
+        seed = None if self.seed is None else self.seed + corner
+        pattern = self.visibility.pattern(meeting)
+        tensors = (q, *kv, None, None, sinks, None, None, None, seed, *pattern.tensors)
+        return tensors, (pattern.codes, False, True, self.scale, self.softcap, self.dropout)
+
+
+class RingAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, ring: Ring, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None
+    ) -> Tensor:
+        with ring.ranks.committed():
+            out, stats = ring.forward(q, (k, v), sinks)
+        ctx.ring = ring
+        ctx.save_for_backward(q, k, v, sinks, out, stats)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dout: Tensor) -> Items:
+        # Under checkpointing this runs the forward pass again, so it comes before any message.
+        q, k, v, sinks, out, stats = ctx.saved_tensors
+        ring = ctx.ring
+        ring.ranks.agree_on_backward(ring.call)
+        with ring.ranks.committed():
+            return None, *ring.backward(q, (k, v), sinks, out, stats, dout)

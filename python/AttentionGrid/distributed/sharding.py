@@ -1,0 +1,95 @@
+"""Splits a sequence among the ranks, and puts it together again."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from .ranks import Ranks, never_compiled
+from .split import Layout, Split, check_layout
+
+
+def _check_sequence(op: str, x: Tensor, dim: int, layout: Layout) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{op}: x must be a tensor, got {type(x).__name__}")
+    if not (isinstance(dim, int) and -x.ndim <= dim < x.ndim):
+        raise ValueError(f"{op}: dim must be an axis of x {list(x.shape)}, got {dim!r}")
+    check_layout(op, layout)
+
+
+def shard(
+    x: Tensor, dim: int, group: dist.ProcessGroup | None = None, *, layout: Layout = "zigzag"
+) -> Tensor:
+    """A copy of this rank's tokens of `x`, a whole sequence along `dim`. It sends nothing."""
+    ranks = Ranks("shard", group)
+    _check_sequence(ranks.op, x, dim, layout)
+    return Split(x.shape[dim], ranks.count, layout).cut(x, dim, ranks.rank)
+
+
+def positions(
+    length: int,
+    group: dist.ProcessGroup | None = None,
+    *,
+    layout: Layout = "zigzag",
+    device: torch.device | str | None = None,
+) -> Tensor:
+    """Where each of this rank's tokens lies in a sequence of `length`. It sends nothing."""
+    ranks = Ranks("positions", group)
+    if not (isinstance(length, int) and length >= 0):
+        raise ValueError(f"positions: length must be an integer, 0 or more, got {length!r}")
+    check_layout(ranks.op, layout)
+    chunks = Split(length, ranks.count, layout).chunks(ranks.rank)
+    return torch.cat([torch.arange(chunk.start, chunk.stop, device=device) for chunk in chunks])
+
+
+def collect(x: Tensor, dim: int, ranks: Ranks, split: Split) -> Tensor:
+    """The whole sequence, from shards whose shapes the ranks have agreed on."""
+    shape = list(x.shape)
+    shape[dim] = max(map(split.shard_length, range(ranks.count))) - x.shape[dim]
+    return split.join(ranks.all_gather(torch.cat([x, x.new_zeros(shape)], dim)), dim)
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dim: int, ranks: Ranks, split: Split, call: int) -> Tensor:
+        ctx.arguments = dim, ranks, split, call
+        return collect(x, dim, ranks, split)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        dim, ranks, split, call = ctx.arguments
+        ranks.agree_on_backward(call)
+        with ranks.committed():
+            total = gradient.clone(memory_format=torch.contiguous_format)
+            dist.all_reduce(total, group=ranks.group)
+        return split.cut(total, dim, ranks.rank), None, None, None, None
+
+
+@never_compiled
+def gather(
+    x: Tensor, dim: int, group: dist.ProcessGroup | None = None, *, layout: Layout = "zigzag"
+) -> Tensor:
+    """The whole sequence along `dim`, on every rank, from the shard `x` of each.
+
+    The gradient of a shard is that of the sum of all ranks' losses.
+    """
+    ranks = Ranks("gather", group)
+
+    def describe() -> tuple[dict[str, Any], int]:
+        _check_sequence(ranks.op, x, dim, layout)
+        ranks.check_device("x", x)
+        sizes = ["N" if axis == dim % x.ndim else str(size) for axis, size in enumerate(x.shape)]
+        facts = {
+            "the shape of x": f"[{', '.join(sizes)}]",
+            "the dtype": str(x.dtype),
+            "the device": x.device.type,
+            "layout": layout,
+            "the need for a gradient": torch.is_grad_enabled() and x.requires_grad,
+        }
+        return facts, x.shape[dim]
+
+    lengths, call = ranks.agree(describe)
+    return _Gather.apply(x, dim, ranks, Split.of_shards(ranks.op, lengths, layout), call)
