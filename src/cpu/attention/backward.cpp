@@ -44,7 +44,7 @@ class Backward {
     allocate(lesser<int64_t>(teams, workers_));
     if (g_.bias) clear_bias();
 
-    call_.for_each(workers_, teams - shared, [&](int worker, int64_t team) {
+    for_each_in_batches(call_, workers_, teams - shared, cost, [&](int worker, int64_t team) {
       for (int64_t member = 0; member < members; ++member) {
         const Chain chain = chain_of(team, member);
         for (int i = 0; i < stretches_; ++i) clear(chain, worker, i);

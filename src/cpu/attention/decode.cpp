@@ -21,6 +21,46 @@ void reorder(DType dtype, Tile tile, int rows, int width, bool back) {
   }
 }
 
+/// How many columns the last step of a row shares with the one before it.
+AG_INLINE int repeats(int width) { return width < kStep ? 0 : round_up(width, kStep) - width; }
+
+/// Lays out rows of q as the steps of k are read. A column that is read twice counts half each
+/// time; once in full and once with a weight of 0 would turn an infinity into NaN.
+void repeat_columns(Tile tile, int rows, int width) {
+  const int count = repeats(width);
+  for (int row = 0; row < rows && count > 0; ++row) {
+    Real* last = tile[row] + width + count - kStep;
+    __builtin_memmove(last, last - count, kStep * sizeof(Real));
+    for (int c = -count; c < count; ++c) last[c] /= 2;
+  }
+}
+
+void drop_repeats(Tile tile, int rows, int width) {
+  const int count = repeats(width);
+  for (int row = 0; row < rows && count > 0; ++row) {
+    Real* last = tile[row] + width + count - kStep;
+    __builtin_memmove(last - count, last, kStep * sizeof(Real));
+  }
+}
+
+template <int Size>
+struct Raw {
+  char bytes[Size];
+};
+
+/// Calls `body(copy)` with a function that copies `bytes` bytes, which is less than 2 * Piece.
+template <int Piece>
+AG_INLINE void with_short_copy(int64_t bytes, const auto& body) {
+  if constexpr (Piece > 2) {
+    if (bytes < Piece) return with_short_copy<Piece / 2>(bytes, body);
+  }
+  body([rest = bytes - Piece](char* to, const char* from) {
+    using Bytes = std::conditional_t<Piece == sizeof(Vec), Vec, Raw<Piece>>;
+    store(to, load<Bytes>(from));
+    if (rest > 0) store(to + rest, load<Bytes>(from + rest));
+  });
+}
+
 /// Calls `body.operator()<Element, Queries>(first)` for runs of 4, 2 or 1 that cover the queries.
 /// A run may include a spare lane.
 AG_INLINE void for_each_run(DType dtype, int queries, const auto& body) {
@@ -33,41 +73,56 @@ AG_INLINE void for_each_run(DType dtype, int queries, const auto& body) {
 }
 
 /// The rows of a block where they lie or, if the products cannot read them there, in `copy`.
-Stream stream_of(const Plan& plan, const Strided& tensor, int width, const Meeting& m, Tile copy) {
+Stream stream_of(const Strided& tensor, int width, const Meeting& m, Tile copy) {
   const Stack& stack = m.panel.stack;
-  // A key map, such as a page table, may continue anywhere.
-  const int32_t later = m.keys.slots.begin + kBlock;
-  const int32_t next_row = plan.key_rows && later < plan.key_count(stack.b, stack.head)
-                               ? plan.key_row(stack.b, stack.head, later)
-                               : m.keys.row[0] + kBlock;
-  const int padded = round_up(width, kStep);
-  Stream stream = {reinterpret_cast<const char*>(copy.data), 0, m.count(), padded};
+  auto* room = reinterpret_cast<char*>(copy.data);
+  Stream stream = {room, 0, m.count(), width == 0 ? 0 : greater(width, kStep)};
   if (width == 0) return stream;
   with_element(tensor.dtype, [&]<class Element>(Element*) {
     constexpr int64_t kSize = sizeof(Element);
-    const auto row = [&](int key) {
-      return tensor.at<Element>(stack.b, stack.kv_head, m.keys.row[key]);
-    };
-    stream.next = reinterpret_cast<intptr_t>(tensor.data) +
-                  tensor.offset(stack.b, stack.kv_head, next_row) * kSize;
-    stream.next_stride = tensor.row * kSize;
-    if (m.keys.consecutive && tensor.column == 1 && padded == width) {
-      stream.data = reinterpret_cast<const char*>(row(0));
-      stream.stride = tensor.row * kSize;
+    const auto* head = reinterpret_cast<const char*>(tensor.at<Element>(stack.b, stack.kv_head));
+    const int64_t stride = tensor.row * kSize;
+    if (m.keys.consecutive && tensor.column == 1 && width >= kStep) {
+      stream.data = head + m.keys.row[0] * stride;
+      stream.stride = stride;
       return;
     }
-    stream.stride = padded * kSize;
-    const int64_t column = tensor.column;
-    for (int key = 0; key < stream.count; ++key) {
-      Element* to = reinterpret_cast<Element*>(copy.data) + int64_t{key} * padded;
-      const Element* from = row(key);
-      __builtin_memset(to + padded - kStep, 0, kStep * kSize);
-      if (column == 1) __builtin_memcpy(to, from, width * kSize);
-      for (int c = 0; c < width && column != 1; ++c)
-        __builtin_memcpy(to + c, from + c * column, kSize);
+    stream.stride = stream.width * kSize;
+    const auto copy_with = [&](const auto& copy_row) __attribute__((always_inline)) {
+      const int32_t* rows = m.keys.row;
+      const int64_t step = stream.stride;
+      char* to = room;
+      for (int key = 0, count = m.count(); key < count; ++key, to += step) {
+        copy_row(to, head + rows[key] * stride);
+      }
+    };
+    if (tensor.column != 1) {
+      copy_with([width, column = tensor.column * kSize](char* to, const char* from) {
+        for (int c = 0; c < width; ++c) __builtin_memcpy(to + c * kSize, from + c * column, kSize);
+      });
+    } else if (width < kStep) {
+      with_short_copy<kStep * kSize / 2>(width * kSize, copy_with);
+    } else {
+      copy_with([width](char* to, const char* from) { __builtin_memcpy(to, from, width * kSize); });
     }
   });
   return stream;
+}
+
+AG_INLINE Upcoming upcoming(const Strided& tensor, int64_t b, int64_t head, int32_t row) {
+  const int64_t size = size_of(tensor.dtype);
+  return {reinterpret_cast<intptr_t>(tensor.data) + tensor.offset(b, head, row) * size,
+          tensor.row * size};
+}
+
+/// Where the keys after those of a meeting are likely to be: in its head, or else in the next.
+Upcoming next_keys(const Problem& p, const Meeting& m) {
+  const Stack& stack = m.panel.stack;
+  if (m.slots.end < m.panel.reach.near.end) {
+    return upcoming(p.k, stack.b, stack.kv_head, p.plan.key_row(stack.b, stack.head, m.slots.end));
+  }
+  const bool last = stack.kv_head + 1 == p.kv_heads;
+  return upcoming(p.k, stack.b + (last ? 1 : 0), last ? 0 : stack.kv_head + 1, 0);
 }
 
 }  // namespace
@@ -80,41 +135,51 @@ Decode::Decode(Arena& arena, const Problem& problem, int /*max_panels*/)
       sums_(arena.tile(kDecodeMembers, value_width_)),
       block_sums_(arena.tile(kDecodeMembers, value_width_)),
       scores_(arena.panel(kBlock + kSums)),
-      copy_(arena.tile(lesser(kBlock, problem.plan.keys), greater(width_, value_width_))) {}
+      k_(arena.rows(lesser(kBlock, problem.plan.keys), width_)),
+      v_(arena.rows(lesser(kBlock, problem.plan.keys), value_width_)) {}
 
 void Decode::start(const Panel* panels, int /*count*/) {
   const Panel& panel = panels[0];
   int64_t offsets[kPanel];
   panel.offsets(problem_.q, offsets);
-  fill(queries_.data, kDecodeMembers * queries_.stride, 0);
+  fill(queries_.data, round_up(panel.count, 4) * queries_.stride, 0);
   load_rows({problem_.q, offsets, panel.count, problem_.width}, queries_);
+  repeat_columns(queries_, panel.count, problem_.width);
   reorder(problem_.k.dtype, queries_, panel.count, width_, false);
   fill(sums_.data, panel.count * sums_.stride, 0);
-  // The products leave the spare lanes alone, and the softmax keeps them finite.
-  fill(scores_.data, int64_t{lesser(kBlock, problem_.plan.keys)} * kPanel, 0);
+  // Copies of rows that are narrower than a step leave the rest of it alone.
+  const int64_t rows = lesser(kBlock, problem_.plan.keys);
+  if (problem_.width < kStep) fill(k_.data, rows * width_, 0);
+  if (problem_.value_width < kStep) fill(v_.data, rows * value_width_, 0);
 }
 
 void Decode::meet(int /*panel*/, const Meeting& m, Logits& logits, Softmax& softmax) {
   const DType dtype = problem_.k.dtype;
   const int queries = m.panel.count;
-  // When the products are the logits already, several keys can share a vector.
+  // Where the logits are simple, several keys can share a vector.
   const int period = queries == 3 ? 4 : queries;
-  const bool packed = period <= lesser(4, kLanes / 2) && m.count() % kLanes == 0 &&
-                      problem_.dropout == 0 && logits.changes_nothing(m);
+  const bool packed =
+      period <= lesser(4, kLanes / 2) && problem_.dropout == 0 && logits.can_pack(m);
   const Tile scores = {scores_.data, packed ? period : kPanel};
+  // The products leave the spare lanes alone, and the softmax must find numbers there.
+  if (!packed) fill(scores.data, int64_t{m.count()} * kPanel, 0);
 
-  const Stream k = stream_of(problem_.plan, problem_.k, problem_.width, m, copy_);
+  const Stack& stack = m.panel.stack;
+  Stream k = stream_of(problem_.k, problem_.width, m, k_);
+  k.next = upcoming(problem_.v, stack.b, stack.kv_head, m.keys.row[0]);
   for_each_run(dtype, queries, [&]<class Element, int Queries>(int first) {
     score<Element, Queries>(k, queries_.from(first), scores.from(0, first));
   });
   bool hidden = false;
   if (packed) {
+    hidden = logits.apply_packed(m, scores.data);
     softmax.update_packed(problem_, logits.unit(), scores, m.count());
   } else {
     hidden = logits.apply(m, scores);
     softmax.update(problem_, m, logits.unit(), scores);
   }
-  const Stream v = stream_of(problem_.plan, problem_.v, problem_.value_width, m, copy_);
+  Stream v = stream_of(problem_.v, problem_.value_width, m, v_);
+  v.next = next_keys(problem_, m);
   fill(block_sums_.data, round_up(queries, 4) * block_sums_.stride, 0);
   for_each_run(dtype, queries, [&]<class Element, int Queries>(int first) {
     weigh<Element, Queries>(v, scores.from(0, first), block_sums_.from(first));
@@ -134,16 +199,13 @@ void Decode::meet(int /*panel*/, const Meeting& m, Logits& logits, Softmax& soft
     });
   }
   for (int i = 0; i < queries; ++i) {
-    const Vec keep = splat(softmax.keep[i]);
-    Real* sums = sums_[i];
-    const Real* more = block_sums_[i];
-    for (int c = 0; c < v.width; c += kLanes)
-      store(sums + c, fma(load(sums + c), keep, load(more + c)));
+    mix_rows(sums_[i], softmax.keep[i], sums_[i], 1, block_sums_[i], value_width_);
   }
 }
 
 Tile Decode::values(int /*panel*/, int queries) {
   reorder(problem_.v.dtype, sums_, queries, value_width_, true);
+  drop_repeats(sums_, queries, problem_.value_width);
   return sums_;
 }
 

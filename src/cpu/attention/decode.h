@@ -6,7 +6,7 @@
 namespace attention_grid::cpu::AG_TARGET {
 
 /// The most members of a stack for which Decode beats Tiled.
-inline constexpr int kDecodeMembers = lesser(kPanel, greater(8, kLanes));
+inline constexpr int kDecodeMembers = lesser(kPanel, greater(12, kLanes));
 
 /// Has the interface of Tiled, for one panel. The head width lies across the lanes, and keys and
 /// values are read where they lie, once for the whole head group.
@@ -27,7 +27,8 @@ class Decode {
   Tile sums_;
   Tile block_sums_;
   Tile scores_;
-  Tile copy_;
+  Tile k_;  // For rows that cannot be read where they lie,
+  Tile v_;  // as is this.
 };
 
 }  // namespace attention_grid::cpu::AG_TARGET

@@ -12,14 +12,22 @@ inline constexpr int kStep = 2 * kLanes;
 /// Independent sums in registers: enough to hide the latency of a multiply-add.
 inline constexpr int kSums = greater(8, kLanes);
 
-/// Evenly spaced rows of k or v, each a whole number of steps wide.
+/// Where the rows that will be read next are expected, and how many bytes apart.
+struct Upcoming {
+  intptr_t address;
+  int64_t stride;
+};
+
+/// Evenly spaced rows of k or v, each at least a step wide. A last step that would pass the end of
+/// a row ends with the row instead, and reads some columns a second time.
 struct Stream {
   const char* data;
   int64_t stride;  ///< In bytes.
   int count;
   int width;
-  intptr_t next = 0;        ///< Where the rows of the next block are expected,
-  int64_t next_stride = 0;  ///< and how far apart.
+  Upcoming next = {};
+
+  AG_INLINE int64_t start_of(int64_t step) const { return lesser<int64_t>(step, width - kStep); }
 };
 
 struct Step {
@@ -41,21 +49,22 @@ AG_INLINE Step read_step(const char* bytes) {
 }
 
 /// The products read `Rows` rows at a time, column by column. With each read of `Bytes` they
-/// prefetch as much of the next block, since a burst of prefetches would stall the core. If the
+/// prefetch as much of the upcoming rows, since a burst of prefetches would stall the core. If the
 /// rows lie back to back, the prefetches form a few rising streams, which the hardware runs ahead
 /// of.
 template <int Bytes, int Rows, int Streams>
 class Prefetcher {
  public:
   AG_INLINE Prefetcher(const Stream& stream, int64_t row_bytes)
-      : next_(stream.next),
-        stride_(stream.next_stride),
+      : next_(stream.next.address),
+        stride_(stream.next.stride),
+        rows_(ceil_div(stream.count, Streams)),
         row_(stride_ == row_bytes ? Bytes : stride_),
         column_(stride_ == row_bytes ? Rows / Streams : 1) {}
 
   /// For the read at byte `column` of row `first + row`.
   AG_INLINE intptr_t address(int first, int row, int64_t column) const {
-    const int64_t start = first / Streams + row % Streams * (kBlock / Streams);
+    const int64_t start = first / Streams + row % Streams * rows_;
     return next_ + start * stride_ + column * column_ + row / Streams * row_;
   }
 
@@ -70,6 +79,7 @@ class Prefetcher {
  private:
   intptr_t next_;
   int64_t stride_;
+  int64_t rows_;  // In each stream.
   int64_t row_;
   int64_t column_;
 };
@@ -90,7 +100,7 @@ __attribute__((noinline)) void score(Stream k, Tile queries, Tile scores) {
 #pragma GCC unroll 16
       for (int j = 0; j < kKeys; ++j) {
         ahead.fetch(ahead.address(key, j, c * kSize));
-        steps[j] = read_step<Element>(rows[j] + c * kSize);
+        steps[j] = read_step<Element>(rows[j] + k.start_of(c) * kSize);
       }
 #pragma GCC unroll 8
       for (int n = 0; n < 2 * Queries; ++n) {
@@ -123,12 +133,13 @@ AG_INLINE void weigh_columns(const Stream& v, int first, int64_t column, Tile we
   constexpr int64_t kSize = sizeof(Element);
   const Prefetcher<Steps * kStep * kSize, kWeighedKeys, 2> ahead(v, v.width * kSize);
   const int count = lesser(kWeighedKeys, v.count - first);
-  for (; column + Steps * kStep <= v.width; column += Steps * kStep) {
+  for (; column + (Steps - 1) * kStep < v.width; column += Steps * kStep) {
     const auto place = [&](int n) { return to[n / kVectors] + column + n % kVectors * kLanes; };
     Vec sums[Queries * kVectors];
 #pragma GCC unroll 16
     for (int n = 0; n < Queries * kVectors; ++n) sums[n] = load(place(n));
     const char* row = v.data + first * v.stride + column * kSize;
+    const int64_t last = v.start_of(column + (Steps - 1) * kStep) - column;
     const Real* weight = weights[first];
     intptr_t fetched = ahead.address(first, 0, column * kSize);
     intptr_t waiting = ahead.address(first, 1, column * kSize);
@@ -139,7 +150,7 @@ AG_INLINE void weigh_columns(const Stream& v, int first, int64_t column, Tile we
       waiting = later;
 #pragma GCC unroll 8
       for (int s = 0; s < Steps; ++s) {
-        const Step step = read_step<Element>(row + s * kStep * kSize);
+        const Step step = read_step<Element>(row + (s + 1 < Steps ? s * kStep : last) * kSize);
 #pragma GCC unroll 4
         for (int query = 0; query < Queries; ++query) {
           Vec* sum = sums + query * kVectors + 2 * s;

@@ -16,4 +16,18 @@ AG_INLINE double forward_cost(const Problem& p) {
          static_cast<double>(greater<int64_t>(keys, 16)) * (p.width + p.value_width + 16);
 }
 
+/// Call::for_each for independent tasks that cost `cost` in all. Cheap ones are drawn several at a
+/// time, since a draw moves a cache line between cores, as do neighbouring rows of the results.
+AG_INLINE void for_each_in_batches(const Call& call, int workers, int64_t tasks, double cost,
+                                   const auto& body) {
+  constexpr double kBatchCost = 300'000;
+  const int64_t batch = greater<int64_t>(
+      1, lesser(tasks / (int64_t{2} * workers),
+                static_cast<int64_t>(kBatchCost * static_cast<double>(tasks) / cost)));
+  call.for_each(workers, ceil_div(tasks, batch), [&](int worker, int64_t index) {
+    const int64_t end = lesser(tasks, (index + 1) * batch);
+    for (int64_t task = index * batch; task < end; ++task) body(worker, task);
+  });
+}
+
 }  // namespace attention_grid::cpu::AG_TARGET

@@ -111,11 +111,12 @@ void run(const Problem& problem, Call& call, const Stacks& stacks, double cost,
   const int64_t whole = s.pieces == 1 && workers > 1 ? greater<int64_t>(tasks - workers, 0) : tasks;
   const int slice = greater(ceil_div(s.panels, 6), lesser(64 / kPanel, s.panels));
   const int slices = ceil_div(s.panels, slice);
-  call.for_each(workers, whole + (tasks - whole) * slices, [=](int worker, int64_t index) {
-    if (index < whole) return team[worker].run(index, 0, s.panels);
-    const int first = (slices - 1 - static_cast<int>((index - whole) % slices)) * slice;
-    team[worker].run(whole + (index - whole) / slices, first, lesser(slice, s.panels - first));
-  });
+  for_each_in_batches(
+      call, workers, whole + (tasks - whole) * slices, cost, [=](int worker, int64_t index) {
+        if (index < whole) return team[worker].run(index, 0, s.panels);
+        const int first = (slices - 1 - static_cast<int>((index - whole) % slices)) * slice;
+        team[worker].run(whole + (index - whole) / slices, first, lesser(slice, s.panels - first));
+      });
   if (s.pieces > 1) {
     const double sums = static_cast<double>(tasks * stacks.members) * problem.value_width;
     call.for_each(lesser(workers, call.workers_for(stacks.count, sums)), stacks.count,

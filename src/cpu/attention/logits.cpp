@@ -56,13 +56,6 @@ Logits::Logits(Arena& arena, const Problem& problem)
   if (problem.softcap != 0) tanh_ = arena.panel(kBlock);
 }
 
-bool Logits::changes_nothing(const Meeting& m) const {
-  const Problem& p = problem_;
-  const Span common = m.panel.common.near;
-  return only_scales(p) && logit_unit(p) == p.scale && !p.plan.cells &&
-         common.begin <= m.slots.begin && m.slots.end <= common.end;
-}
-
 bool Logits::apply(const Meeting& m, Tile scores) {
   const Problem& p = problem_;
   if (p.softcap != 0) {
@@ -113,6 +106,26 @@ void Logits::add_bias(const Meeting& m, Tile scores) {
   m.for_each([scores, bias = bias_](int key, int lane) {
     add_or_hide(scores[key] + lane, load(bias[key] + lane));
   });
+}
+
+bool Logits::can_pack(const Meeting& m) const {
+  const Problem& p = problem_;
+  const Span common = m.panel.common.near;
+  if (p.plan.cells || m.slots.begin < common.begin || common.end < m.slots.end) return false;
+  if (!p.bias) return logit_unit(p) == p.scale && only_scales(p);
+  return m.panel.count == 1 && !p.relative_bias && !p.slopes && p.softcap == 0;
+}
+
+bool Logits::apply_packed(const Meeting& m, Real* scores) {
+  if (!problem_.bias) return false;
+  int64_t offsets[kPanel];
+  load_rows(entries(m, problem_.bias, offsets, 1), bias_rows_);
+  const auto scale = static_cast<Real>(problem_.scale);
+  for (int key = 0; key < m.count(); key += kLanes) {
+    store(scores + key, load(scores + key) * scale);
+    add_or_hide(scores + key, load(bias_rows_[0] + key));
+  }
+  return true;
 }
 
 void Logits::add_relative_bias(const Meeting& m, Tile scores) const {

@@ -39,11 +39,15 @@ class Logits {
   /// See logit_unit().
   AG_INLINE Real unit() const { return unit_; }
 
-  /// True only if apply() would leave the products as they are.
-  bool changes_nothing(const Meeting& meeting) const;
-
   /// Turns products into logits, -inf where hidden, and says whether any may be hidden.
   bool apply(const Meeting& meeting, Tile scores);
+
+  /// Whether apply_packed() can take its place: no span or bit hides a key, and the products are
+  /// only scaled, or are those of a single query and get a bias.
+  bool can_pack(const Meeting& meeting) const;
+
+  /// For a tile with a column for each query and no spare lanes.
+  bool apply_packed(const Meeting& meeting, Real* scores);
 
   /// Follows apply(). Adds the gradient of the logits to that of the bias, if given, and to `bins`,
   /// if given, which has the layout of the relative bias for the heads of the stack. Then turns it

@@ -39,7 +39,8 @@ AG_INLINE Vec fold(Vec x, int64_t period, const auto& combine) {
 void Softmax::update_packed(const Problem& problem, Real unit, Tile scores, int keys) {
   const int64_t period = scores.stride;
   for (int64_t lane = period; lane < kLanes; ++lane) top[lane] = top[lane - period];
-  update_lanes(*this, 0, {scores.data, kLanes}, static_cast<int>(keys * period / kLanes),
+  fill(scores[keys], kLanes, -kInfinity);
+  update_lanes(*this, 0, {scores.data, kLanes}, ceil_div(static_cast<int>(keys * period), kLanes),
                Exponential(unit), has_16_bits(problem),
                [period](Vec x, const auto& combine) { return fold(x, period, combine); });
 }

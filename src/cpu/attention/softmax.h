@@ -17,8 +17,8 @@ struct Softmax {
   /// Sums of earlier exponentials must be multiplied by `keep`.
   void update(const Problem& problem, const Meeting& meeting, Real unit, Tile scores);
 
-  /// The same without dropout, for a tile whose stride is a proper divisor of kLanes and which
-  /// fills whole vectors.
+  /// The same without dropout, for a tile whose stride is a proper divisor of kLanes. It uses a
+  /// vector past the last key.
   void update_packed(const Problem& problem, Real unit, Tile scores, int keys);
 
   /// Takes in the softmax over other keys. Sums of the exponentials of either must be multiplied by

@@ -3,7 +3,9 @@
 namespace attention_grid::cpu::AG_TARGET {
 namespace {
 
-constexpr int kStripRows = 6;
+/// A block needs eight sums to hide the latency of a multiply-add.
+template <int Vectors>
+constexpr int kStripRows = Vectors == 1 ? 8 : 6;
 
 /// Copies bits, where `splat` would do arithmetic on a pair.
 AG_INLINE Vec broadcast(const Real* from) { return bit_cast<Vec>(Ints{} + load<Int>(from)); }
@@ -66,15 +68,21 @@ __attribute__((noinline)) void strips(const Operands& operands, int first, int c
 
 template <int Vectors>
 void panel(const Operands& x, int rows) {
-  int whole = rows / kStripRows;
-  int rest = rows % kStripRows;
-  // Blocks of one or two rows have too few sums to hide the latency of a multiply-add.
-  const bool borrow = whole > 0 && (rest == 1 || rest == 2);
-  whole -= borrow ? 1 : 0;
-  if (whole > 0) strips<kStripRows, Vectors>(x, 0, whole);
-  if (borrow) {
-    strips<4, Vectors>(x, whole * kStripRows, 1);
-    rest += 2;
+  constexpr int kRows = kStripRows<Vectors>;
+  int whole = rows / kRows;
+  int rest = rows % kRows;
+  // Blocks of one or two rows are slower still than two small ones.
+  if (whole > 0 && (rest == 1 || rest == 2)) {
+    --whole;
+    rest += kRows;
+  }
+  if (whole > 0) strips<kRows, Vectors>(x, 0, whole);
+  if (rest > 8) {
+    strips<5, Vectors>(x, rows - rest, 1);
+    rest -= 5;
+  } else if (rest > 5) {
+    strips<4, Vectors>(x, rows - rest, 1);
+    rest -= 4;
   }
   if (rest == 5) strips<5, Vectors>(x, rows - rest, 1);
   if (rest == 4) strips<4, Vectors>(x, rows - rest, 1);
@@ -108,7 +116,7 @@ void multiply_add(Broadcast a, Tile b, Tile c, Extent extent, const Real* keep) 
 }
 
 double multiply_add_probe(int64_t rounds) {
-  constexpr int kChains = kStripRows * kStripVectors;
+  constexpr int kChains = kStripRows<kStripVectors> * kStripVectors;
   volatile Real opaque = 0.5;
   const Vec factor = splat(opaque);
   Vec sums[kChains];

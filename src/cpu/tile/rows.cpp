@@ -23,12 +23,21 @@ AG_INLINE void for_each_vector(const Rows& rows, const auto& whole, const auto& 
   if (width == 0) return;
   const int adjacent = step == 1 && columns == nullptr ? width - width % kLanes : 0;
   Element* data = static_cast<Element*>(rows.tensor.data) + rows.first_column * step;
-  for (int row = 0; row < count; ++row) {
+  // Rows are short, so each kind of column gets a loop over the rows with nothing else in it.
+  constexpr int kWays = 4;
+  const int64_t unrolled = adjacent - adjacent % (kWays * kLanes);
+  for (int64_t row = 0; row < count && adjacent > 0; ++row) {
     Element* start = data + offsets[row];
-    int c = 0;
+    int64_t c = 0;
+    for (; c < unrolled; c += kWays * kLanes) {
 #pragma GCC unroll 4
+      for (int64_t i = 0; i < kWays * kLanes; i += kLanes) whole(row, c + i, start + c + i);
+    }
     for (; c < adjacent; c += kLanes) whole(row, c, start + c);
-    for (; c < width; c += kLanes) {
+  }
+  for (int row = 0; row < count && adjacent < width; ++row) {
+    Element* start = data + offsets[row];
+    for (int c = adjacent; c < width; c += kLanes) {
       part(row, c, lesser(kLanes, width - c), [&](int lane) -> Element& {
         return start[(columns == nullptr ? c + lane : columns[c + lane]) * step];
       });
@@ -44,13 +53,13 @@ const Tile kZeros = {zero_row, 0};
 
 __attribute__((flatten)) bool load_rows(const Rows& rows, Tile to) {
   Ints seen = {};
-  const auto put = [&seen, to](int row, int c, Vec x) {
+  const auto put = [&seen, to](int64_t row, int64_t c, Vec x) {
     seen |= non_finite_bits(x);
     store(to[row] + c, x);
   };
   with_element(rows.tensor.dtype, [&]<class Element>(Element*) {
     for_each_vector<Element>(
-        rows, [put](int row, int c, const Element* from) { put(row, c, read(from)); },
+        rows, [put](int64_t row, int64_t c, const Element* from) { put(row, c, read(from)); },
         [put](int row, int c, int count, const auto& at) {
           Element lanes[kLanes] = {};
           for (int lane = 0; lane < count; ++lane) lanes[lane] = at(lane);
@@ -60,13 +69,13 @@ __attribute__((flatten)) bool load_rows(const Rows& rows, Tile to) {
   return !any(seen);
 }
 
-void store_rows(Tile from, const Rows& rows, const Real* factors) {
-  const auto value = [from, factors](int row, int c) {
+__attribute__((flatten)) void store_rows(Tile from, const Rows& rows, const Real* factors) {
+  const auto value = [from, factors](int64_t row, int64_t c) {
     return load(from[row] + c) * (factors == nullptr ? 1 : factors[row]);
   };
   with_element(rows.tensor.dtype, [&]<class Element>(Element*) {
     for_each_vector<Element>(
-        rows, [value](int row, int c, Element* to) { write(to, value(row, c)); },
+        rows, [value](int64_t row, int64_t c, Element* to) { write(to, value(row, c)); },
         [value](int row, int c, int count, const auto& at) {
           Element lanes[kLanes];
           write(lanes, value(row, c));
@@ -75,9 +84,9 @@ void store_rows(Tile from, const Rows& rows, const Real* factors) {
   });
 }
 
-void add_rows(Tile from, const Rows& rows) {
+__attribute__((flatten)) void add_rows(Tile from, const Rows& rows) {
   for_each_vector<Real>(
-      rows, [from](int row, int c, Real* to) { store(to, load(to) + load(from[row] + c)); },
+      rows, [from](int64_t row, int64_t c, Real* to) { store(to, load(to) + load(from[row] + c)); },
       [from](int row, int c, int count, const auto& at) {
         for (int lane = 0; lane < count; ++lane) at(lane) += from[row][c + lane];
       });
