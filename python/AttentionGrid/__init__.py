@@ -49,6 +49,7 @@ if TYPE_CHECKING:
     from .models.base import AbstractDecoder as AbstractDecoder
     from .models.base import AbstractEncoder as AbstractEncoder
     from .models.base import AbstractTransformer as AbstractTransformer
+    from .models.blockwise import BlockwiseParallel as BlockwiseParallel
     from .models.cache import ModelCache as ModelCache
     from .models.feed_forward import FeedForward as FeedForward
     from .models.stacks import CrossAttender as CrossAttender
@@ -96,6 +97,7 @@ _HOMES = {
     "AbstractTransformer": "models.base",
     "Attention": "models.attention",
     "AutoregressiveWrapper": "models.autoregressive",
+    "BlockwiseParallel": "models.blockwise",
     "CrossAttender": "models.stacks",
     "Decoder": "models.stacks",
     "Encoder": "models.stacks",

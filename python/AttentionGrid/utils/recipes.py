@@ -11,12 +11,14 @@ from functools import cache, partial
 from typing import Any
 
 import numpy
+import torch
 from torch import nn
 
 from ..layers.rotary import Rotary
 from ..models.recorded import Recorded, RotarySettings, changes_since_built, is_setting
 
 _PACKAGE = __name__.partition(".")[0]
+_DTYPES = {str(x): x for x in (torch.float32, torch.float64, torch.bfloat16, torch.float16)}
 
 
 @cache
@@ -59,6 +61,8 @@ def describe(value: Any) -> Any:
         return _call("call", Rotary, (value.rotary_dim, value.base, value.interleaved), {})
     if isinstance(value, list | tuple | range):
         return [describe(x) for x in value]
+    if isinstance(value, torch.dtype):
+        return {"dtype": str(value)}
     if isinstance(value, Recorded):
         return _describe_model(value)
     if type(value) is partial:
@@ -106,6 +110,8 @@ class Builder:
                 )
             case {"changed": model, "settings": dict(settings)}:
                 return _with_settings(self(model), self._named(settings))
+            case {"dtype": str(name)} if name in _DTYPES:
+                return _DTYPES[name]
             case {"library": name}:
                 if name not in self.library:
                     raise ValueError(f"it names {name!r}, which this version does not have")
