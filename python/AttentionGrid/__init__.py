@@ -63,15 +63,15 @@ if TYPE_CHECKING:
     from .ops.buckets import lsh_buckets as lsh_buckets
     from .ops.dynamic_sparse import dynamic_sparse_attention as dynamic_sparse_attention
     from .ops.dynamic_sparse import hash_sparse_attention as hash_sparse_attention
-    from .ops.dynamic_sparse import hash_sparse_attention_kernel as hash_sparse_attention_kernel
     from .ops.dynamic_sparse import qk_sparse_attention as qk_sparse_attention
-    from .ops.dynamic_sparse import qk_sparse_attention_kernel as qk_sparse_attention_kernel
     from .ops.hierarchical import hierarchical_attention as hierarchical_attention
     from .ops.landmark import FusedLandmarkAttention as FusedLandmarkAttention
     from .ops.landmark import fused_landmark_attention as fused_landmark_attention
     from .ops.loss import linear_cross_entropy as linear_cross_entropy
     from .ops.merge import merge_attention as merge_attention
     from .ops.paged import paged_attention as paged_attention
+    from .ops.reordered_sparse import hash_sparse_attention_kernel as hash_sparse_attention_kernel
+    from .ops.reordered_sparse import qk_sparse_attention_kernel as qk_sparse_attention_kernel
     from .ops.rotary import rotary_embedding as rotary_embedding
     from .ops.routing import soft_top_k as soft_top_k
     from .ops.sdpa import scaled_dot_product_attention as scaled_dot_product_attention
@@ -134,7 +134,7 @@ _HOMES = {
     "dynamic_sparse_attention": "ops.dynamic_sparse",
     "fused_landmark_attention": "ops.landmark",
     "hash_sparse_attention": "ops.dynamic_sparse",
-    "hash_sparse_attention_kernel": "ops.dynamic_sparse",
+    "hash_sparse_attention_kernel": "ops.reordered_sparse",
     "hierarchical_attention": "ops.hierarchical",
     "insert_landmarks": "layers.weave",
     "linear_cross_entropy": "ops.loss",
@@ -142,7 +142,7 @@ _HOMES = {
     "merge_attention": "ops.merge",
     "pad_index": "ops.tokens",
     "qk_sparse_attention": "ops.dynamic_sparse",
-    "qk_sparse_attention_kernel": "ops.dynamic_sparse",
+    "qk_sparse_attention_kernel": "ops.reordered_sparse",
     "paged_attention": "ops.paged",
     "rotary_embedding": "ops.rotary",
     "scaled_dot_product_attention": "ops.sdpa",

@@ -33,22 +33,21 @@ Pool read_pool(const AttentionInputs& inputs, const Paging& paging, const Checke
     return check.input(name, view, {inputs.q.dtype}, axes);
   };
   Pool pool;
-  pool.k = pages("the pages of k", inputs.k,
+  pool.k = pages("k", inputs.k,
                  {{"P", Axis::kAny, &Strided::batch},
                   Axis::head("Hkv"),
                   Axis::row("S"),
                   Axis::column("D", inputs.q.shape[3])});
   const int64_t* shape = inputs.k.shape;
-  pool.v = pages("the pages of v", inputs.v,
+  pool.v = pages("v", inputs.v,
                  {{"P", shape[0], &Strided::batch},
                   Axis::head("Hkv", shape[1]),
                   Axis::row("S", shape[2]),
                   Axis::column("Dv")});
 
   PageTable& table = pool.table;
-  table.pages = check.within("the number of pages of k", shape[0], 0, kMaxLength);
-  table.capacity = table.page_size =
-      check.within("the size of the pages of k", shape[2], 0, kMaxLength);
+  table.pages = check.within("the number of pages in k", shape[0], 0, kMaxLength);
+  table.capacity = table.page_size = check.within("the page size of k", shape[2], 0, kMaxLength);
   if (paging.table) {
     table.entries =
         check.input("page_table", paging.table, kIntegers, {Axis::batch(batch), Axis::column("M")});
@@ -57,7 +56,7 @@ Pool read_pool(const AttentionInputs& inputs, const Paging& paging, const Checke
     table.capacity = check.within("the number of tokens that page_table spans",
                                   table.pages == 0 ? 0 : width * table.page_size, 0, kMaxLength);
   } else if (table.pages < batch) {
-    check.fail("the pages of k", "be one for each of q's " + std::to_string(batch) + " sequences",
+    check.fail("k", "have a page for each of q's " + std::to_string(batch) + " sequences",
                describe_shape(inputs.k));
   }
   if (inputs.kv_lengths) {

@@ -28,7 +28,7 @@ class RuleReader {
       case Kind::padding:
         return make(Rule::Kind::keep, {}, per_position("the key_mask of padding", kBoolean));
       case Kind::global_tokens:
-        return make(Rule::Kind::global, per_position("the flags of global_tokens", kBoolean));
+        return make(Rule::Kind::global, per_position("is_global of global_tokens", kBoolean));
       case Kind::documents: {
         const Strided ids = per_position("the ids of documents", kIntegers);
         return make(Rule::Kind::documents, ids, ids);

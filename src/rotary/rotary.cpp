@@ -28,7 +28,8 @@ Rotation read_rotation(const Rotary& rotary, const View& x, const View& out, con
     r.positions = check.broadcast("positions", rotary.positions, kIntegers, {batch, rows}, 1);
   }
   const int32_t rotated = check.within("rotary_dim", rotary.rotary_dim.value_or(width), 0, width);
-  if (rotated % 2 != 0) check.fail("rotary_dim (the head width by default)", "be even", rotated);
+  if (rotated % 2 != 0)
+    check.fail("rotary_dim (the head width of x by default)", "be even", rotated);
   if (!(rotary.base >= 1 && std::isfinite(rotary.base))) {
     check.fail("base", "be finite and at least 1", rotary.base);
   }

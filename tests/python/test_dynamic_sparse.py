@@ -200,7 +200,7 @@ def test_an_unknown_mode_is_a_key_error():
         (lambda: ag.qk_sparse_attention_kernel(X, X, X[0]), "v has shape"),
         (lambda: ag.hash_sparse_attention_kernel(X, X, X, k_hash=IDS), "q_hash is None"),
         (lambda: ag.compact(X, IDS, IDS + 5), "index must be below N=5, got 5"),
-        (lambda: ag.pad_index(IDS, IDS[0]), "counts must have shape"),
+        (lambda: ag.pad_index(IDS, IDS[0]), "indices_per_head must have shape"),
         (lambda: ag.lsh_buckets(X, 0), "num_buckets is 0"),
     ],
 )

@@ -258,7 +258,7 @@ def test_a_target_out_of_range(device, target):
         ("targets", torch.zeros(3, 37), "targets must be int32 or int64"),
         ("targets", [1], "targets must be a tensor"),
         ("reduction", "average", "reduction must be one of"),
-        ("ignore_index", None, "ignore_index must be an integer"),
+        ("ignore_index", None, "ignore_index must be a 64-bit integer"),
     ],
 )
 def test_errors_name_the_argument(name, value, message):

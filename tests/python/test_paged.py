@@ -97,7 +97,7 @@ def test_a_refused_step_changes_nothing(device):
         layer(x[:, 3:], cache=cache)
     with pytest.raises(ValueError, match="PagedKVCache: q has shape"):
         cache.attend(*torch.ones(3, 1, 2, 3, 8, device=device))
-    with pytest.raises(ValueError, match="pages of k"):
+    with pytest.raises(ValueError, match="k_pages"):
         cache.attend(*torch.ones(3, 2, 2, 3, 16, device=device))
     assert (len(cache), cache.pages_in_use) == (3, 2)
     torch.testing.assert_close(layer(x[:, 3:8], cache=cache), layer(x[:, :8])[:, 3:])

@@ -3,10 +3,10 @@
 from typing import ClassVar
 
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled
 
+from .checks import in_own_words, require_optional_tensors, require_tensors
 from .operator import Operator
-from .tensors import Items, accumulator_dtype, autocast, cast, empty_like
+from .tensors import Items, accumulator_dtype, autocast_all, cast, empty_like
 
 
 class Aft(Operator):
@@ -20,8 +20,6 @@ class Aft(Operator):
 
     def allocate(self, tensors: Items, options: Items, count: int) -> Items:
         q, _, _, bias, band, kernel, *_ = tensors
-        if q.ndim != 3:
-            return ()  # The C++ function refuses it.
         if count == 1:
             return (empty_like(q),)
         uniform = bias is None and band is None and kernel is None and not options[0]
@@ -39,9 +37,7 @@ class AftDecode(Operator):
 
     def allocate(self, tensors: Items, options: Items, count: int) -> Items:
         q, band = tensors[0], tensors[4]
-        if q.ndim != 3:
-            return ()  # The C++ function refuses it.
-        taps = 1 if band is None or band.ndim == 0 else band.shape[-1]
+        taps = 1 if band is None else band.shape[-1]
         shape = (q.shape[0], taps + 2, q.shape[2])
         return empty_like(q), q.new_empty(shape, dtype=accumulator_dtype(q.dtype))
 
@@ -50,11 +46,9 @@ _aft = Aft()
 _aft_decode = AftDecode()
 
 
-def _with_dtypes(q: Tensor, k: Tensor, v: Tensor, *weights: Tensor | None) -> Items:
-    if _is_any_autocast_enabled():
-        q, k, v = autocast(q), autocast(k), autocast(v)
-    if not isinstance(q, Tensor):
-        raise TypeError(f"aft: q must be a tensor, got {type(q).__name__}")
+def _with_dtypes(op: str, q: Tensor, k: Tensor, v: Tensor, *weights: Tensor | None) -> Items:
+    require_tensors(op, q=q)
+    q, k, v = autocast_all(q, k, v)
     return q, k, v, *(cast(w, accumulator_dtype(q.dtype)) for w in weights)
 
 
@@ -78,9 +72,10 @@ def aft(
         causal: hides later tokens from each token.
         key_mask: boolean [B, T], False for padding.
     """
-    return _aft((*_with_dtypes(q, k, v, bias, band, None), key_mask), (causal, 0))[0]
+    return _aft((*_with_dtypes("aft", q, k, v, bias, band, None), key_mask), (causal, 0))[0]
 
 
+@in_own_words()
 def aft_conv(
     q: Tensor,
     k: Tensor,
@@ -100,7 +95,8 @@ def aft_conv(
         causal: hides later tokens from each token; for sequences only.
         key_mask: boolean [B, T] or [B, Y, X], False for padding.
     """
-    q, k, v, kernel = _with_dtypes(q, k, v, kernel)
+    require_optional_tensors("aft_conv", kernel=kernel)
+    q, k, v, kernel = _with_dtypes("aft_conv", q, k, v, kernel)
     if not isinstance(kernel, Tensor) or kernel.ndim != q.ndim - 1 or q.ndim not in (3, 4):
         got = list(kernel.shape) if isinstance(kernel, Tensor) else kernel
         raise ValueError(
@@ -109,6 +105,8 @@ def aft_conv(
         )
     if q.ndim == 3:
         return _aft((q, k, v, None, None, kernel, key_mask), (causal, 0))[0]
+    require_tensors("aft_conv", k=k, v=v)
+    require_optional_tensors("aft_conv", key_mask=key_mask)
     image = q.shape[1:3]
     for name, x in (("k", k), ("v", v), ("key_mask", key_mask)):
         if x is not None and x.shape[1:3] != image:
@@ -140,6 +138,6 @@ def aft_decode(
         key_mask: boolean [B, T], False for padding. Padding after a sequence's last token takes no
             place in the state.
     """
-    q, k, v, band = _with_dtypes(q, k, v, band)
+    q, k, v, band = _with_dtypes("aft_decode", q, k, v, band)
     out, state = _aft_decode((q, k, v, state, band, key_mask), (), 2)
     return out, state

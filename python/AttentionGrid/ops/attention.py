@@ -5,11 +5,12 @@ from typing import ClassVar, Literal, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled
 
 from ..patterns import Pattern
+from .checks import require_flags, require_pattern, require_tensors
+from .internals import is_autocasting
 from .operator import Operator
-from .tensors import Items, accumulator_dtype, autocast, cast, draw_seed, empty_like
+from .tensors import Items, accumulator_dtype, autocast, cast, draw_seed, empty_like, empty_output
 
 
 class Attention(Operator):
@@ -33,13 +34,10 @@ class Attention(Operator):
 
     def allocate(self, tensors: Items, options: Items, count: int) -> Items:
         q = tensors[0]
-        shape, v_shape = q.shape, tensors[2].shape
-        if not (shape and v_shape):
-            return ()  # The C++ function refuses scalars.
-        out = empty_like(q, None if shape[-1] == v_shape[-1] else v_shape[-1])
+        out = empty_output(q, tensors[2])
         if count == 1:
             return (out,)
-        *rows, _ = shape
+        *rows, _ = q.shape
         dtype = accumulator_dtype(q.dtype)
         lse = q.new_empty(size=rows, dtype=dtype)  # PyTorch parses a keyword size faster.
         return (out, lse) if count == 2 else (out, lse, q.new_empty(size=(*rows, 2), dtype=dtype))
@@ -49,6 +47,28 @@ class Attention(Operator):
         if index < len(self.required):
             return empty_like(x)
         return x.new_empty(x.shape, dtype=accumulator_dtype(tensors[0].dtype))
+
+    # In a small training step each Python call costs as much as 10,000 multiply-adds, so the
+    # commonest case is spelled out: q, k and v of one shape, and no log-sum-exp.
+
+    def run_recorded(self, tensors: Items, options: Items, count: int) -> Items:
+        q = tensors[0]
+        shape = q.shape
+        if count > 1 or len(shape) != 4 or shape != tensors[2].shape or not q.is_contiguous():
+            return self.run_forward(tensors, options, self.result_count)
+        stats = q.new_empty(size=(*shape[:3], 2), dtype=accumulator_dtype(q.dtype))
+        results = (torch.empty_like(q), None, stats)
+        self._forward(tensors, options, results)
+        return results
+
+    def run_plain_backward(
+        self, tensors: Items, options: Items, results: Items, upstream: Items, selected: list[int]
+    ) -> Items:
+        if len(tensors) > 3:
+            return self.run_backward(tensors, options, results, upstream, selected)
+        gradients = tuple(map(empty_like, tensors))
+        self._backward(tensors, options, results, upstream, gradients)
+        return gradients
 
 
 _attention = Attention()
@@ -74,31 +94,28 @@ def attend(
     op: Operator = _attention,
 ) -> Sequence[Tensor]:
     """At least `count` of (out, lse). `top_left` puts query i at position i."""
-    if _is_any_autocast_enabled():
+    if is_autocasting():
         q, k, v = autocast(q), autocast(k), autocast(v)
-    if bias is not None and getattr(bias, "dtype", None) is not q.dtype:
-        bias = cast(bias, accumulator_dtype(q.dtype))
-    if relative_bias is not None:
-        relative_bias = cast(relative_bias, accumulator_dtype(q.dtype))
-    if sinks is not None:
-        sinks = cast(sinks, accumulator_dtype(q.dtype))
-    if alibi_slopes is not None:
-        alibi_slopes = cast(alibi_slopes, accumulator_dtype(q.dtype))
+    tensors: Items = (q, k, v)
+    codes: tuple[int, ...] = ()
+    drops = not (isinstance(dropout, (float, int)) and dropout == 0)
+    bare = pattern is None and mask is None and kv_lengths is None and not drops
+    if not (
+        bare and bias is None and relative_bias is None and alibi_slopes is None and sinks is None
+    ):
+        require_tensors(op.name, q=q)
+        real = accumulator_dtype(q.dtype)
+        if getattr(bias, "dtype", None) is not q.dtype:
+            bias = cast(bias, real)
         if torch.is_grad_enabled() and getattr(alibi_slopes, "requires_grad", False):
             raise ValueError(
-                "attention: alibi_slopes must be constant, got a tensor that requires a gradient "
+                f"{op.name}: alibi_slopes must be constant, got a tensor that requires a gradient "
                 "(detach it, or learn a relative_bias)"
             )
-    seed = draw_seed(q.device) if dropout else None
-
-    tensors: Items = (q, k, v, bias, relative_bias, sinks, mask, kv_lengths, alibi_slopes, seed)
-    codes: tuple[int, ...] = ()
+        tensors += (bias, cast(relative_bias, real), cast(sinks, real), mask, kv_lengths)
+        tensors += (cast(alibi_slopes, real), draw_seed(q.device) if drops else None)
     if pattern is not None:
-        if not isinstance(pattern, Pattern):
-            raise TypeError(
-                "attention: pattern must come from AttentionGrid.patterns, "
-                f"got {type(pattern).__name__} (a boolean tensor goes in mask=)"
-            )
+        require_pattern(op.name, pattern)
         tensors, codes = tensors + pattern.tensors, pattern.codes
     return op(tensors, (codes, causal, top_left, scale, softcap, dropout), count)
 
@@ -178,6 +195,8 @@ def attention(
     Returns:
         The output [B, H, Nq, Dv], in the memory order of q, or the pair (output, lse).
     """
+    if return_lse is not False:
+        require_flags("attention", return_lse=return_lse)
     results = attend(
         q,
         k,

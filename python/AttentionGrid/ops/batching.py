@@ -103,9 +103,7 @@ def map_backward(
 
     def call(values: Items) -> Sequence[Tensor]:
         inputs, rest = values[: len(tensors)], values[len(tensors) :]
-        # A result that was not mapped arrives expanded, and C++ wants results without overlap.
-        saved = [x.contiguous() if 0 in x.stride() else x for x in rest[: len(results)]]
-        return op.backward_op(*saved, *rest[len(results) :], selected, *op.pack(inputs, options))
+        return op.backward_op(*rest, selected, *op.pack(inputs, options))
 
     axes = tensor_axes + result_axes + upstream_axes
     return _map(op, info.batch_size, call, tensors + results + upstream, axes, selected)

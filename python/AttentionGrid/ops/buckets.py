@@ -5,8 +5,11 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from .checks import require_tensors
 from .operator import Operator
 from .tensors import Items
+
+_MOST_BUCKETS = 2**30 - 1024  # C++ would refuse more only after R had been drawn.
 
 
 class LshBuckets(Operator):
@@ -53,11 +56,13 @@ def lsh_buckets(x: Tensor, num_buckets: int, generator: torch.Generator | None =
     Returns:
         int64 [...], each within [0, num_buckets).
     """
-    if isinstance(num_buckets, bool) or not isinstance(num_buckets, int) or num_buckets < 1:
+    if type(num_buckets) is not int or not 1 <= num_buckets <= _MOST_BUCKETS:
         raise ValueError(
-            f"lsh_buckets: num_buckets is {num_buckets!r}; expected a positive integer"
+            f"lsh_buckets: num_buckets is {num_buckets!r}; "
+            f"expected a positive integer up to {_MOST_BUCKETS}"
         )
-    if x.ndim == 0 or not x.is_floating_point():
+    require_tensors("lsh_buckets", x=x)
+    if x.ndim == 0 or not x.is_floating_point() or x.itemsize == 1:
         raise ValueError(
             f"lsh_buckets: x is {x.dtype} of shape {list(x.shape)}; "
             "expected floating-point [..., D]"

@@ -5,7 +5,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from .operator import Operator
-from .tensors import Items, accumulator_dtype, autocast, empty_like
+from .tensors import Items, accumulator_dtype, autocast_all, empty_output
 
 
 class Hierarchical(Operator):
@@ -19,9 +19,7 @@ class Hierarchical(Operator):
 
     def allocate(self, tensors: Items, options: Items, count: int) -> Items:
         q, _, v, _ = tensors
-        if q.ndim != 4 or v.ndim != 4:  # The op names the fault.
-            return (q.new_empty(0),) * count
-        out = empty_like(q, v.shape[3])
+        out = empty_output(q, v)
         if count == 1:
             return (out,)
         rows = (q.shape[2], 2) if options[1] else (2 * q.shape[2] + 512, 4)
@@ -52,5 +50,5 @@ def hierarchical_attention(
         key_mask: boolean [B, N], False for padding, whose rows of the result are 0.
         scale: 1 / sqrt(D) by default.
     """
-    tensors = (autocast(q), autocast(k), autocast(v), key_mask)
+    tensors = (*autocast_all(q, k, v), key_mask)
     return _hierarchical(tensors, (block_size, causal, scale))[0]

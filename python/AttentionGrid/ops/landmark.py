@@ -3,10 +3,10 @@
 from typing import ClassVar
 
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled
 
+from .checks import in_own_words
 from .operator import Operator
-from .tensors import Items, accumulator_dtype, autocast, empty_like
+from .tensors import Items, accumulator_dtype, autocast_all, empty_output
 
 
 class Landmark(Operator):
@@ -19,10 +19,8 @@ class Landmark(Operator):
     batch_ranks: ClassVar = {"q": 4, "k": 4, "v": 4, "is_mem": 2, "key_mask": 2}
 
     def allocate(self, tensors: Items, options: Items, count: int) -> Items:
-        q, v = tensors[0], tensors[2]
-        if not (q.shape and v.shape):
-            return ()  # The C++ function refuses scalars.
-        out = empty_like(q, None if q.shape[-1] == v.shape[-1] else v.shape[-1])
+        q = tensors[0]
+        out = empty_output(q, tensors[2])
         if count == 1:
             return (out,)
         return out, q.new_empty((*q.shape[:-1], 2), dtype=accumulator_dtype(q.dtype))
@@ -31,6 +29,7 @@ class Landmark(Operator):
 _landmark = Landmark()
 
 
+@in_own_words(scale="sm_scale")
 def fused_landmark_attention(
     q: Tensor,
     k: Tensor,
@@ -64,11 +63,10 @@ def fused_landmark_attention(
     Returns:
         [B, H, Nq, Dv], in the memory order of q.
     """
-    if _is_any_autocast_enabled():
-        q, k, v = autocast(q), autocast(k), autocast(v)
+    q, k, v = autocast_all(q, k, v)
     if isinstance(is_mem, Tensor) and is_mem.is_cpu and isinstance(q, Tensor):
         is_mem = is_mem.to(q.device)
-    options = (sm_scale, block_size, top_k is not None, top_k or 0)
+    options = (sm_scale, block_size, top_k is not None, 0 if top_k is None else top_k)
     return _landmark((q, k, v, is_mem, key_mask), options)[0]
 
 

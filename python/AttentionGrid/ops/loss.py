@@ -5,9 +5,10 @@ from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
-from torch._C._autograd import _get_current_graph_task_keep_graph as keeps_graph
 
+from .checks import require_tensors
 from .chunked_head import Head, product_dtype
+from .internals import keeps_graph
 from .operator import Operator
 from .tensors import Items, accumulator_dtype
 
@@ -108,8 +109,7 @@ def _refusal(name: str, expectation: str, got: object) -> str:
 def _check_layout(hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None) -> None:
     tensors = {"hidden": hidden, "weight": weight, "targets": targets}
     for name, x in (tensors if bias is None else tensors | {"bias": bias}).items():
-        if not isinstance(x, Tensor):
-            raise TypeError(_refusal(name, "be a tensor", type(x).__name__))
+        require_tensors("linear_cross_entropy", **{name: x})
         if x.device != hidden.device:
             raise ValueError(_refusal(name, f"be on {hidden.device}", x.device))
     if hidden.ndim == 0:
@@ -165,8 +165,8 @@ def linear_cross_entropy(
     _check_layout(hidden, weight, targets, bias)
     if reduction not in _REDUCTIONS:
         raise ValueError(_refusal("reduction", f"be one of {_REDUCTIONS}", repr(reduction)))
-    if not isinstance(ignore_index, int):
-        raise TypeError(_refusal("ignore_index", "be an integer", repr(ignore_index)))
+    if not isinstance(ignore_index, int) or not -(2**63) <= ignore_index < 2**63:
+        raise TypeError(_refusal("ignore_index", "be a 64-bit integer", repr(ignore_index)))
     dtype = _common_dtype(hidden, weight, bias)
     early = []
     if reduction != "none" and torch.is_grad_enabled():

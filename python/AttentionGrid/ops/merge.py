@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
+from .checks import require_one_device, require_tensors
 from .operator import Operator
 from .tensors import Items, accumulator_dtype, cast, empty_like
 
@@ -38,6 +39,11 @@ def merge_attention(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[
         raise ValueError(
             "merge_attention: outputs and lses must have the same positive length, "
             f"got {len(outputs)} and {len(lses)}"
+        )
+    for out, lse in zip(outputs, lses, strict=True):
+        require_tensors("merge_attention", outputs=out, lses=lse)
+        require_one_device(
+            "merge_attention", ("outputs[0]", "outputs", "lses"), (outputs[0], out, lse)
         )
     dtype = accumulator_dtype(outputs[0].dtype)
     tensors = [x for out, lse in zip(outputs, lses, strict=True) for x in (out, cast(lse, dtype))]

@@ -6,33 +6,14 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch._C import (
-    _are_functorch_transforms_active,
-    _is_torch_function_mode_enabled,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-)
-from torch.autograd import forward_ad, profiler
-from torch.compiler import is_compiling
 
 from .. import _native
 from . import autograd, batching
+from .checks import name_bad_input, require_one_device, require_operands
+from .internals import is_observed
 from .tensors import Items, empty_like
 
 _LIBRARY = torch.library.Library("attentiongrid", "DEF")
-
-
-def _is_observed() -> bool:
-    """Whether a compiler, tracer, transform, mode or profiler needs to see each operator."""
-    return bool(
-        is_compiling()
-        or _len_torch_dispatch_stack()
-        or _is_torch_function_mode_enabled()
-        or _are_functorch_transforms_active()
-        or _is_tracing()
-        or forward_ad._current_level >= 0
-        or profiler._is_profiler_enabled
-    )
 
 
 class Operator:
@@ -40,7 +21,8 @@ class Operator:
     `NAME_backward` with autograd, fake tensors and vmap, and calls them.
 
     An op takes a tuple of tensors and a tuple of options. The tensors are the declared ones,
-    followed by any number more that each have a leading batch axis.
+    followed by any number more that each have a leading batch axis. A call may stop short of the
+    last optional ones.
     """
 
     name: ClassVar[str]
@@ -80,7 +62,9 @@ class Operator:
         self.result_count = len(self.results + self.residuals)
         self._required_count = len(self.required)
         self._forward: Any = getattr(_native, self.name, None)
+        self._selections: dict[tuple[bool, ...], list[int]] = {}
         self._function = autograd.differentiable(self)
+        self._record = partial(self._function.apply, self.run_recorded)
 
         arguments = [f"Tensor {name}" for name in self.required]
         arguments += [f"Tensor? {name}" for name in self.optional]
@@ -89,13 +73,13 @@ class Operator:
             self.name,
             [*arguments, "int count"],
             kernel=partial(self._forward_kernel, self.run_forward),
-            fake=partial(self._forward_kernel, self.allocate),
+            fake=partial(self._forward_kernel, self._allocate_only),
             derivative=partial(autograd.record_forward, self, self._function),
             vmap=partial(batching.map_forward, self),
         )
         if not self.results:
             return
-        results = [f"Tensor {name}" for name in self.results + self.residuals]
+        results = [f"Tensor? {name}" for name in self.results + self.residuals]
         upstream = [f"Tensor? grad_{name}" for name in self.results]
         self._backward: Any = getattr(_native, f"{self.name}_backward", None)
         self.backward_op = self._define(
@@ -112,23 +96,27 @@ class Operator:
 
         The dispatcher costs more than a small call's arithmetic, so plain tensors bypass it.
         """
-        if not _is_observed():
+        if not is_observed():
             requires_grad = _native.plain_requires_grad(tensors, self._required_count)
             if requires_grad and self.results and torch.is_grad_enabled():
-                return self._function.apply(self.run_forward, options, count, *tensors)
+                return self._record(options, count, *tensors)
             if requires_grad is not None:
                 return self.run_forward(tensors, options, count)
-        for name, x in zip(self.required, tensors, strict=False):
-            if not isinstance(x, Tensor):
-                raise TypeError(f"{self.name}: {name} must be a tensor, got {type(x).__name__}")
+        require_operands(self.name, self.tensor_names, self._required_count, tensors)
         return self.forward_op(*self.pack(tensors, options), count)
 
     def gradients(
-        self, tensors: Items, options: Items, results: Items, upstream: Items, selected: list[int]
+        self,
+        tensors: Items,
+        options: Items,
+        results: Items,
+        upstream: Items,
+        needed: tuple[bool, ...],
     ) -> Items:
         """An item for each tensor: its gradient if it is selected, and else None."""
+        selected = self._selections.get(needed) or self._select(needed)
         if (
-            _is_observed()
+            is_observed()
             or torch.is_grad_enabled()
             or _native.plain_requires_grad(tensors + results + upstream, 0) is None
         ):
@@ -137,9 +125,18 @@ class Operator:
         return self.run_plain_backward(tensors, options, results, upstream, selected)
 
     def run_forward(self, tensors: Items, options: Items, count: int) -> Items:
-        results = self.allocate(tensors, options, count)
+        try:
+            results = self.allocate(tensors, options, count)
+        except Exception:
+            name_bad_input(self._forward, tensors, options)
+            raise
         self._forward(tensors, options, results)
         return results
+
+    def run_recorded(self, tensors: Items, options: Items, count: int) -> Items:
+        """All results and residuals. Past the first `count`, an op may give None for those that its
+        backward function does without."""
+        return self.run_forward(tensors, options, self.result_count)
 
     def run_backward(
         self, tensors: Items, options: Items, results: Items, upstream: Items, selected: list[int]
@@ -157,7 +154,8 @@ class Operator:
     def pack(self, tensors: Items, options: Items) -> Items:
         """The arguments that `forward_op` and `backward_op` have in common."""
         declared = len(self.tensor_names)
-        return (*tensors[:declared], list(tensors[declared:]), *options)
+        absent = (None,) * (declared - len(tensors))
+        return (*tensors[:declared], *absent, list(tensors[declared:]), *options)
 
     def unpack(self, arguments: Items) -> tuple[Items, Items]:
         """The inverse of `pack`."""
@@ -165,10 +163,20 @@ class Operator:
         return (*arguments[:declared], *arguments[declared]), arguments[declared + 1 :]
 
     def unpack_backward(self, arguments: Items) -> tuple[Items, Items, Items, Items, list[int]]:
-        """The arguments of `gradients`, from those of `backward_op`."""
+        """The arguments of `run_backward`, from those of `backward_op`."""
         end = self.result_count + len(self.results)
         results, upstream = arguments[: self.result_count], arguments[self.result_count : end]
         return *self.unpack(arguments[end + 1 :]), results, upstream, arguments[end]
+
+    def _select(self, needed: tuple[bool, ...]) -> list[int]:
+        selected = self.select_gradients(needed)
+        if len(needed) <= len(self.tensor_names):  # So there are only so many to keep.
+            self._selections[needed] = selected
+        return selected
+
+    def _allocate_only(self, tensors: Items, options: Items, count: int) -> Items:
+        require_one_device(self.name, self.tensor_names, tensors)
+        return self.allocate(tensors, options, count)
 
     def _allocate_gradients(self, tensors: Items, *rest: Any) -> Items:
         gradients: list[Tensor | None] = [None] * len(tensors)

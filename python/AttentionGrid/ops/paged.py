@@ -7,8 +7,16 @@ from torch import Tensor
 
 from .. import _native
 from ..patterns import Pattern
-from .operator import _is_observed
-from .tensors import Items, accumulator_dtype, autocast, cast, empty_like
+from .checks import (
+    in_own_words,
+    name_bad_input,
+    require_one_device,
+    require_operands,
+    require_pattern,
+    require_tensors,
+)
+from .internals import is_observed
+from .tensors import Items, accumulator_dtype, autocast_all, cast, empty_output
 
 _OPTIONAL = ("page_table", "new_k", "new_v", "new_lengths", "kv_lengths", "alibi_slopes", "sinks")
 _SCHEMA = (
@@ -17,18 +25,28 @@ _SCHEMA = (
     + "Tensor[] more, SymInt[] pattern, bool causal, float? scale, float? softcap)"
     + " -> (Tensor, Tensor)"
 )
-_DECLARED = 3 + len(_OPTIONAL)
+_NAME = "paged_attention"
+_TENSORS = ("q", "k_pages", "v_pages", *_OPTIONAL)
+_DECLARED = len(_TENSORS)
 
 
-def _allocate(q: Tensor, k_pages: Tensor, v_pages: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    width = None if v_pages.shape[-1:] in (q.shape[-1:], ()) else v_pages.shape[-1]
-    return empty_like(q, width), q.new_empty(q.shape[:-1], dtype=accumulator_dtype(q.dtype))
+def _allocate(q: Tensor, v_pages: Tensor) -> tuple[Tensor, Tensor]:
+    return empty_output(q, v_pages), q.new_empty(q.shape[:-1], dtype=accumulator_dtype(q.dtype))
+
+
+def _allocate_only(*arguments: Any) -> tuple[Tensor, Tensor]:
+    require_one_device(_NAME, _TENSORS, (*arguments[:_DECLARED], *arguments[_DECLARED]))
+    return _allocate(arguments[0], arguments[2])
 
 
 def _run(*arguments: Any) -> tuple[Tensor, Tensor]:
-    results = _allocate(*arguments)
-    tensors = (*arguments[:_DECLARED], *arguments[_DECLARED])
-    _native.paged_attention(tensors, arguments[_DECLARED + 1 :], results)
+    tensors, options = (*arguments[:_DECLARED], *arguments[_DECLARED]), arguments[_DECLARED + 1 :]
+    try:
+        results = _allocate(tensors[0], tensors[2])
+    except Exception:
+        name_bad_input(_native.paged_attention, tensors, options)
+        raise
+    _native.paged_attention(tensors, options, results)
     return results
 
 
@@ -39,9 +57,10 @@ _op = torch.library.custom_op(
     schema=_SCHEMA,
     tags=(torch.Tag.needs_exact_strides,),
 )
-_op.register_fake(_allocate)
+_op.register_fake(_allocate_only)
 
 
+@in_own_words(k="k_pages", v="v_pages")
 def paged_attention(
     q: Tensor,
     k_pages: Tensor,
@@ -75,16 +94,10 @@ def paged_attention(
     Returns:
         The output [B, H, Nq, Dv] and the log-sum-exp [B, H, Nq].
     """
-    for name, x in (("q", q), ("k_pages", k_pages), ("v_pages", v_pages)):
-        if not isinstance(x, Tensor):
-            raise TypeError(f"paged_attention: {name} must be a tensor, got {type(x).__name__}")
-    if pattern is not None and not isinstance(pattern, Pattern):
-        raise TypeError(
-            "paged_attention: pattern must come from AttentionGrid.patterns, "
-            f"got {type(pattern).__name__}"
-        )
-    if torch._C._is_any_autocast_enabled():
-        q, new_k, new_v = autocast(q), autocast(new_k), autocast(new_v)
+    require_tensors(_NAME, q=q)
+    if pattern is not None:
+        require_pattern(_NAME, pattern)
+    q, new_k, new_v = autocast_all(q, new_k, new_v)
     real = accumulator_dtype(q.dtype)
     tensors: Items = (q, k_pages, v_pages, page_table, new_k, new_v, new_lengths, kv_lengths)
     tensors += (cast(alibi_slopes, real), cast(sinks, real))
@@ -95,7 +108,8 @@ def paged_attention(
         )
     more, codes = ((), ()) if pattern is None else (pattern.tensors, pattern.codes)
     arguments = (*tensors, list(more), codes, causal, scale, softcap)
-    if _is_observed() or _native.plain_requires_grad(tensors + more, 3) is None:
+    if is_observed() or _native.plain_requires_grad(tensors + more, 3) is None:
+        require_operands(_NAME, _TENSORS, 3, tensors + more)
         out, lse = _op(*arguments)
         return out, lse
     results = _run(*arguments)

@@ -4,6 +4,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
+from .checks import require_tensors
 from .operator import Operator
 from .tensors import Items, empty_like
 
@@ -46,5 +47,6 @@ def rotary_embedding(
     """
     table, offset = (positions, 0) if isinstance(positions, Tensor) else (None, positions)
     if rotary_dim is None:
+        require_tensors("rotary_embedding", x=x)
         rotary_dim = x.shape[-1] if x.ndim else 0
     return _rotary_embedding((x, table), (offset, rotary_dim, base, interleaved))[0]

@@ -6,6 +6,7 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from .checks import require_optional_tensors, require_tensors
 from .operator import Operator
 from .tensors import Items
 
@@ -57,7 +58,9 @@ def soft_top_k(
         epsilon: the smaller, the nearer the weights are to 0 and 1.
         mask: boolean, broadcast to `scores`; the weight is 0 where it is False.
     """
-    if not isinstance(scores, Tensor) or scores.ndim == 0:
+    require_tensors("soft_top_k", scores=scores)
+    require_optional_tensors("soft_top_k", mask=mask)
+    if scores.ndim == 0:
         raise ValueError(f"soft_top_k: scores must be a tensor [..., N], got {scores!r}")
     rows = (math.prod(scores.shape[:-1]), scores.shape[-1])
     if mask is not None:

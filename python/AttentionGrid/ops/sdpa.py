@@ -6,10 +6,20 @@ import torch
 from torch import Tensor
 
 from .attention import attend
+from .checks import in_own_words, require_flags, require_tensors
 
 _NAME = "scaled_dot_product_attention"
 
 
+@in_own_words(
+    q="query",
+    k="key",
+    v="value",
+    mask="attn_mask",
+    bias="attn_mask",
+    dropout="dropout_p",
+    causal="is_causal",
+)
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -31,7 +41,15 @@ def scaled_dot_product_attention(
             raise ValueError(f"{_NAME}: is_causal must be False beside a CausalBias, got True")
         attn_mask, is_causal = None, True
 
-    q, k, v = query.shape, key.shape, value.shape
+    if attn_mask is not None:
+        require_tensors(_NAME, attn_mask=attn_mask)
+    if enable_gqa is not False:
+        require_flags(_NAME, enable_gqa=enable_gqa)
+    try:
+        q, k, v = query.size(), key.size(), value.size()
+    except (AttributeError, RuntimeError, TypeError):
+        require_tensors(_NAME, query=query, key=key, value=value)
+        raise
     leading = None
     if not (
         len(q) == len(k) == len(v) == 4
@@ -39,6 +57,7 @@ def scaled_dot_product_attention(
         and k[1] == v[1]
         and (enable_gqa or q[1] == k[1])
     ):
+        require_tensors(_NAME, query=query, key=key, value=value)
         leading = _leading_shape(query, key, value, enable_gqa)
         query, key, value, attn_mask = _with_four_axes(leading, query, key, value, attn_mask)
 

@@ -5,6 +5,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from .internals import is_autocasting
+
 Items: TypeAlias = tuple[Any, ...]
 
 
@@ -26,9 +28,17 @@ def empty_like(x: Tensor, width: int | None = None) -> Tensor:
     return torch.empty_like(x[..., :1].expand(shape))
 
 
+def empty_output(q: Tensor, v: Tensor) -> Tensor:
+    """An uninitialised output of attention: like q, with the width of v."""
+    width = v.shape[-1]
+    return empty_like(q, None if q.shape[-1] == width else width)
+
+
 def cast(x: Any, dtype: torch.dtype) -> Any:
     """Converts a floating-point tensor, and leaves anything else for the op to accept or refuse."""
-    convertible = isinstance(x, Tensor) and x.dtype is not dtype and x.is_floating_point()
+    convertible = (
+        x is not None and isinstance(x, Tensor) and x.dtype is not dtype and x.is_floating_point()
+    )
     return x.to(dtype) if convertible else x
 
 
@@ -38,6 +48,11 @@ def autocast(x: Any) -> Any:
         return x
     device = "cuda" if x.is_cuda else "cpu"
     return cast(x, torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
+
+
+def autocast_all(*tensors: Any) -> Items:
+    """Each as autocast would hand it to a matrix product."""
+    return tuple(map(autocast, tensors)) if is_autocasting() else tensors
 
 
 def draw_seed(device: torch.device) -> Tensor:

@@ -6,7 +6,9 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from .operator import Operator, _is_observed
+from .checks import in_own_words
+from .labels import as_flags, as_ids, check_labels
+from .operator import Operator
 from .tensors import Items
 
 
@@ -82,41 +84,6 @@ _merge_positions = MergePositions()
 _gather_tokens = GatherTokens()
 
 
-def check_labels(op: str, name: str, labels: Tensor | None, tokens: Tensor) -> Tensor:
-    """`labels`, which must be [B, N, H] for `tokens` [B, N, H, D]."""
-    if not isinstance(labels, Tensor) or tokens.ndim != 4 or labels.shape != tokens.shape[:3]:
-        got = f"has shape {list(labels.shape)}" if isinstance(labels, Tensor) else f"is {labels!r}"
-        raise ValueError(
-            f"{op}: {name} {got} for tokens of shape {list(tokens.shape)}; "
-            "expected [B, N, H] for [B, N, H, D]"
-        )
-    return labels
-
-
-def as_ids(op: str, name: str, x: Tensor) -> Tensor:
-    """int32 or int64 for whole numbers of any dtype."""
-    if x.dtype is torch.int32:
-        return x
-    ids = x.long()
-    if x.is_floating_point():
-        _check_values(op, name, x, ids, "whole numbers")
-    return ids
-
-
-def as_flags(op: str, name: str, x: Tensor) -> Tensor:
-    """Booleans for zeros and ones of any dtype."""
-    flags = x.bool()
-    if x.dtype is not torch.bool:
-        _check_values(op, name, x, flags, "only 0 and 1")
-    return flags
-
-
-def _check_values(op: str, name: str, x: Tensor, converted: Tensor, expected: str) -> None:
-    """Only where the values are at hand: not on a device, and not while tracing or mapping."""
-    if x.is_cpu and not _is_observed() and len(wrong := x[x != converted]) > 0:
-        raise ValueError(f"{op}: {name} holds {wrong[0].item()}; expected {expected}")
-
-
 def gather_tokens(x: Tensor, index: Tensor) -> Tensor:
     """x[b, index[b, m, h], h] as [B, M, H, D], with zeros where the index is negative."""
     return _gather_tokens((x, index), ())[0]
@@ -127,9 +94,10 @@ def merge_positions(q_positions: Tensor, k_positions: Tensor, keys_first: bool) 
 
     Returns the query and the key in each slot, or -1, and the slot of each query.
     """
-    return _merge_positions((q_positions, k_positions), (int(keys_first),), 3)
+    return _merge_positions((q_positions, k_positions), (1 if keys_first else 0,), 3)
 
 
+@in_own_words()
 def compact(
     x: Tensor, keep_tensor: Tensor, index: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -144,7 +112,7 @@ def compact(
         The tokens [B, M, H, D], their positions [B, M, H] and how many are kept [B, H]. M is the
         largest count; a head that keeps fewer is filled up with its earliest dropped tokens.
     """
-    check_labels("compact", "keep_tensor", keep_tensor, x)
+    check_labels("compact", "keep_tensor", keep_tensor, "x", x)
     order, counts = _compaction_index((as_flags("compact", "keep_tensor", keep_tensor),), (), 2)
     if index is None:
         longest = counts.max().item() if counts.numel() else 0
@@ -152,18 +120,20 @@ def compact(
     return gather_tokens(x, as_ids("compact", "index", index)), index, counts
 
 
+@in_own_words(counts="indices_per_head")
 def pad_index(index: Tensor, indices_per_head: Tensor, pad_idx: int = -1) -> Tensor:
     """A copy of `index` [B, M, H] with `pad_idx` in the slots past each count [B, H]."""
     counts = as_ids("pad_index", "indices_per_head", indices_per_head)
     return _pad_index((as_ids("pad_index", "index", index), counts), (pad_idx,))[0]
 
 
+@in_own_words(x="qkv", ids="qkv_bucket_idx")
 def sort_bucketed_attention(qkv: Tensor, qkv_bucket_idx: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Sorts the tokens [B, N, H, D] of each head by their buckets [B, N, H], stably.
 
     Returns the sorted tokens, their buckets and their original positions.
     """
     op = "sort_bucketed_attention"
-    check_labels(op, "qkv_bucket_idx", qkv_bucket_idx, qkv)
+    check_labels(op, "qkv_bucket_idx", qkv_bucket_idx, "qkv", qkv)
     ids, index = _sort_buckets((as_ids(op, "qkv_bucket_idx", qkv_bucket_idx),), (), 2)
     return gather_tokens(qkv, index), ids.to(qkv_bucket_idx.dtype), index

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 _KINDS = {name: code for code, name in enumerate(_native.PATTERN_KINDS)}
 _SIGNS = {"both": "&", "either": "|", "branches": "+"}
+_MOST_NODES = 4096  # As in C++, which would refuse more only once they had all been joined.
 _LONGEST_PLOT = 8192
 _PLOT_PIXELS = 1024
 
@@ -106,4 +107,10 @@ def rule(kind: str, *tensors: AnyArray, numbers: tuple[int, int] = (0, 0)) -> Pa
 
 
 def join(a: Pattern, b: Pattern, kind: str) -> Pattern:
-    return Pattern(a.codes + b.codes + rule(kind).codes, a.tensors + b.tensors)
+    codes = a.codes + b.codes + rule(kind).codes
+    if len(codes) > 4 * _MOST_NODES:
+        raise ValueError(
+            f"Pattern: a pattern must have at most {_MOST_NODES} nodes (rules and operators), "
+            f"got {len(codes) // 4}"
+        )
+    return Pattern(codes, a.tensors + b.tensors)

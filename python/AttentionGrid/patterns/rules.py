@@ -11,7 +11,9 @@ def _whole_numbers(name: str, x: Any, rank: int) -> Any:
     framework = framework_of(x)
     if framework is None or not framework.is_whole(x):
         got = type(x).__name__ if framework is None else x.dtype
-        raise TypeError(f"{name} must be a boolean or integer tensor (or JAX array), got {got}")
+        raise TypeError(
+            f"{name} must be a boolean or integer tensor (strided, or a JAX array), got {got}"
+        )
     return x[(None,) * (rank - x.ndim)] if x.ndim < rank else x
 
 
@@ -25,6 +27,13 @@ def _integers(name: str, x: AnyArray, rank: int) -> AnyArray:
     return framework_of(x).integers(x)
 
 
+def _number(name: str, x: Any) -> Any:
+    """An integer of any type, also a symbolic one."""
+    if not isinstance(x, int) and not (hasattr(x, "__index__") and getattr(x, "ndim", 0) == 0):
+        raise TypeError(f"{name} must be an integer, got {x!r}")
+    return x
+
+
 def causal() -> Pattern:
     """j <= i."""
     return rule("causal")
@@ -32,7 +41,7 @@ def causal() -> Pattern:
 
 def window(left: int, right: int = 0) -> Pattern:
     """i - left <= j <= i + right."""
-    return rule("window", numbers=(left, right))
+    return rule("window", numbers=(_number("window: left", left), _number("window: right", right)))
 
 
 def prefix(length: "int | AnyArray") -> Pattern:
@@ -40,7 +49,7 @@ def prefix(length: "int | AnyArray") -> Pattern:
     value: Any = length
     if framework_of(value) is not None:
         return rule("prefix", _integers("prefix: length", value, 1))
-    return rule("prefix", numbers=(value, 0))
+    return rule("prefix", numbers=(_number("prefix: length", value), 0))
 
 
 def padding(key_mask: AnyArray) -> Pattern:
@@ -70,7 +79,10 @@ def ragged(
         "ragged",
         _integers("ragged: q_offsets", q_offsets, 2),
         _integers("ragged: k_offsets", k_offsets, 2),
-        numbers=(2**31 if left is None else left, 2**31 if right is None else right),
+        numbers=(
+            2**31 if left is None else _number("ragged: left", left),
+            2**31 if right is None else _number("ragged: right", right),
+        ),
     )
 
 
@@ -113,7 +125,12 @@ def dilated(
         )
     tensors = () if origins is None else (_integers("dilated: origins", origins, 1),)
     pattern, *others = [
-        rule("dilated", *tensors, numbers=x) for x in zip(sizes, rates, strict=True)
+        rule(
+            "dilated",
+            *tensors,
+            numbers=(_number("dilated: segment_size", size), _number("dilated: rate", step)),
+        )
+        for size, step in zip(sizes, rates, strict=True)
     ]
     for branch in others:
         pattern = join(pattern, branch, "branches")
@@ -122,7 +139,8 @@ def dilated(
 
 def blocks(layout: AnyArray, block_size: int) -> Pattern:
     """layout[b, h, i // block_size, j // block_size], for flags that cover every position."""
-    return rule("blocks", _flags("blocks: layout", layout, 4), numbers=(block_size, 0))
+    numbers = (_number("blocks: block_size", block_size), 0)
+    return rule("blocks", _flags("blocks: layout", layout, 4), numbers=numbers)
 
 
 def from_mask(mask: AnyArray) -> Pattern:

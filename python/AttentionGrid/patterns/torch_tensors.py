@@ -23,7 +23,8 @@ _pytree.register_pytree_node(
 
 
 def is_whole(x: Tensor) -> bool:
-    return not (x.is_floating_point() or x.is_complex())
+    strided = x.layout is torch.strided and not x.is_nested
+    return strided and not (x.is_floating_point() or x.is_complex())
 
 
 def flags(x: Tensor) -> Tensor:

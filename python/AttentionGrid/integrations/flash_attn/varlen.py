@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ... import patterns
-from ...ops.operator import _is_observed
+from ...ops.internals import is_observed
 from ...ops.paged import paged_attention
 from .conventions import (
     Result,
@@ -27,7 +27,7 @@ class _Batch:
 
     def __init__(self, side: str, offsets: Tensor, longest: int, total: int | None) -> None:
         self.offsets, self.longest, self.lengths = offsets, longest, offsets.diff()
-        if not offsets.is_cpu or _is_observed():
+        if not offsets.is_cpu or is_observed():
             return
         if offsets[0] < 0 or (self.lengths < 0).any() or offsets[-1] > (total or offsets[-1]):
             raise ValueError(

@@ -1,0 +1,67 @@
+"""Every private name of PyTorch that the operators use, so that a new release is checked here.
+
+PyTorch has no public way to learn that a call may skip the dispatcher or that a graph will be used
+again, nor to record an autograd node for one level of `torch.func`, as a built-in operator does.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_any_autocast_enabled,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
+from torch._C._autograd import _get_current_graph_task_keep_graph
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad, profiler
+from torch.autograd.function import _SingleLevelFunction
+from torch.compiler import is_dynamo_compiling
+
+SingleLevelFunction: Any = _SingleLevelFunction
+allow_single_level_functions = enable_single_level_autograd_function
+is_autocasting = _is_any_autocast_enabled
+keeps_graph = _get_current_graph_task_keep_graph
+
+
+def is_observed() -> bool:
+    """Whether a compiler, tracer, transform, mode or profiler needs to see each operator."""
+    return (
+        is_dynamo_compiling()
+        or _len_torch_dispatch_stack() > 0
+        or _is_torch_function_mode_enabled()
+        or _are_functorch_transforms_active()
+        or _is_tracing()
+        or forward_ad._current_level >= 0
+        or profiler._is_profiler_enabled
+    )
+
+
+def call_backward_directly(function: Any) -> None:
+    """Spares each backward pass the search for the function's `backward`."""
+    function._backward_cls.apply = function.backward
+
+
+def has_tangents() -> bool:
+    """Whether forward-mode differentiation is under way."""
+    return forward_ad._current_level >= 0
+
+
+def below_autograd(overload: Any, keys: Any, arguments: tuple[Any, ...]) -> Callable[..., Any]:
+    """A function that passes the call down in the present modes of differentiation."""
+    grad_enabled = torch.is_grad_enabled()
+    forward_enabled = torch._C._is_fwd_grad_enabled()
+
+    def run(*_: Any) -> tuple[Any, ...]:
+        # `apply` switches both modes off, but the outer levels of torch.func still need them.
+        with (
+            torch.set_grad_enabled(grad_enabled),
+            forward_ad._set_fwd_grad_enabled(forward_enabled),
+            torch._C._AutoDispatchBelowAutograd(),
+        ):
+            return tuple(overload.redispatch(keys & torch._C._after_autograd_keyset, *arguments))
+
+    return run

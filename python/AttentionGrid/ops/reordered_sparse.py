@@ -1,0 +1,114 @@
+"""Dynamic sparse attention among tokens that `compact` or `sort_bucketed_attention` has moved."""
+
+from torch import Tensor
+
+from .. import patterns
+from ..patterns import Pattern
+from .attention import attention
+from .checks import in_own_words, require_flags
+from .dynamic_sparse import (
+    EARLIER,
+    LATER,
+    attend_tokens,
+    checked_ids,
+    for_each_query_head,
+    heads_first,
+    per_head,
+)
+from .labels import check_labels
+from .merge import merge_attention
+from .tokens import gather_tokens, merge_positions
+
+
+@in_own_words(scale="sm_scale", x="each of q, k and v")
+def qk_sparse_attention_kernel(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sm_scale: float | None = None,
+    *,
+    q_idx: Tensor | None = None,
+    k_idx: Tensor | None = None,
+    causal: bool = True,
+    allow_self: bool = True,
+) -> Tensor:
+    """Attention among tokens that `compact` has already moved.
+
+    `q_idx` and `k_idx` are their original positions, negative for padding. Without them every query
+    sees every key.
+    """
+    op = "qk_sparse_attention_kernel"
+    return _reordered(op, q, k, v, q_idx, k_idx, None, sm_scale, causal, allow_self)
+
+
+@in_own_words(scale="sm_scale", x="each of q, k and v")
+def hash_sparse_attention_kernel(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sm_scale: float | None = None,
+    *,
+    q_idx: Tensor | None = None,
+    k_idx: Tensor | None = None,
+    q_hash: Tensor | None = None,
+    k_hash: Tensor | None = None,
+    causal: bool = True,
+    allow_self: bool = True,
+) -> Tensor:
+    """`qk_sparse_attention_kernel` within the buckets `q_hash` and `k_hash`, if they are given, for
+    tokens that `sort_bucketed_attention` has already moved."""
+    op = "hash_sparse_attention_kernel"
+    ids = (
+        None
+        if q_hash is None and k_hash is None
+        else checked_ids(op, q, k, q_hash=q_hash, k_hash=k_hash)
+    )
+    return _reordered(op, q, k, v, q_idx, k_idx, ids, sm_scale, causal, allow_self)
+
+
+def _reordered(
+    op: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_idx: Tensor | None,
+    k_idx: Tensor | None,
+    ids: list[Tensor] | None,
+    scale: float | None,
+    causal: bool,
+    allow_self: bool,
+) -> Tensor:
+    require_flags(op, causal=causal, allow_self=allow_self)
+    if q_idx is None and k_idx is None:
+        return attend_tokens(
+            q, k, v, None if ids is None else patterns.buckets(*per_head(*ids)), scale
+        )
+    q_idx, k_idx = checked_ids(op, q, k, q_idx=q_idx, k_idx=k_idx)
+    check_labels(op, "k_idx", k_idx, "v", v)
+    if not causal and allow_self:
+        return attend_tokens(q, k, v, _kept(q_idx, k_idx, ids), scale)
+    k, v, k_idx = (for_each_query_head(x, q) for x in (k, v, k_idx))
+
+    def along_timeline(keys_first: bool, order: Pattern) -> tuple[Tensor, Tensor]:
+        queries, keys, slots = merge_positions(q_idx, k_idx, keys_first)
+        moved = None
+        if ids is not None:
+            q_ids, k_ids = (for_each_query_head(x, q)[..., None] for x in ids)
+            moved = [gather_tokens(q_ids, queries)[..., 0], gather_tokens(k_ids, keys)[..., 0]]
+        a, b, c = heads_first(*map(gather_tokens, (q, k, v), (queries, keys, keys)))
+        pattern = _kept(queries, keys, moved) & order
+        out, lse = attention(a, b, c, pattern, scale=scale, return_lse=True)
+        lse = gather_tokens(lse.transpose(1, 2)[..., None], slots)[..., 0]
+        return gather_tokens(out.transpose(1, 2), slots).transpose(1, 2), lse.transpose(1, 2)
+
+    out, lse = along_timeline(allow_self, EARLIER)
+    if not causal:
+        later_out, later_lse = along_timeline(True, LATER)
+        out, _ = merge_attention([out, later_out], [lse, later_lse])
+    return out.transpose(1, 2)
+
+
+def _kept(q_idx: Tensor, k_idx: Tensor, ids: list[Tensor] | None) -> Pattern:
+    """Neither index is negative, and the ids are equal."""
+    pattern = patterns.keep(*per_head(q_idx >= 0, k_idx >= 0))
+    return pattern if ids is None else pattern & patterns.buckets(*per_head(*ids))
