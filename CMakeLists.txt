@@ -31,7 +31,6 @@ add_library(attention_grid STATIC
   src/core/thread_pool.cpp
   src/core/view.cpp
   src/hierarchical/hierarchical.cpp
-  src/hierarchical/pooled.cpp
   src/landmark/landmark.cpp
   src/landmark/retrieval.cpp
   src/loss/loss.cpp

@@ -5,6 +5,7 @@
 
 #include "attention/problem.h"
 #include "portable/chunk.h"
+#include "portable/team.h"
 
 namespace attention_grid {
 
@@ -57,16 +58,19 @@ template <class Real>
 struct NormaliseLogits {
   Problem p;
 
-  AG_INLINE void operator()(int64_t /*unused*/, int64_t row) const {
+  template <class Team>
+  AG_INLINE void operator()(const Team& team, int64_t row) const {
     const RowIndex at({p.batch, p.heads, p.plan.queries}, row);
     const auto entry = [&](int32_t key) -> Real& { return *p.out.at<Real>(at.b, at.h, at.i, key); };
     const Real sink = p.sinks ? *p.sinks.at<Real>(0, at.h) : -INFINITY;
     Real top = sink;
-    for (int32_t key = 0; key < p.plan.keys; ++key) top = greater(top, entry(key));
+    in_turns(team, 0, p.plan.keys, [&](int32_t key) { top = greater(top, entry(key)); });
+    top = team.scan(top, sink, [](Real a, Real b) { return greater(a, b); }).total;
     const auto weight = [&](Real logit) { return logit == -INFINITY ? 0 : std::exp(logit - top); };
-    Real sum = weight(sink);
-    for (int32_t key = 0; key < p.plan.keys; ++key) sum += entry(key) = weight(entry(key));
-    for (int32_t key = 0; sum != 0 && key < p.plan.keys; ++key) entry(key) /= sum;
+    Real sum = 0;
+    in_turns(team, 0, p.plan.keys, [&](int32_t key) { sum += entry(key) = weight(entry(key)); });
+    sum = team_sum(team, sum) + weight(sink);
+    if (sum != 0) in_turns(team, 0, p.plan.keys, [&](int32_t key) { entry(key) /= sum; });
   }
 };
 

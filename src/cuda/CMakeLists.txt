@@ -36,11 +36,16 @@ set(CMAKE_CUDA_RUNTIME_LIBRARY None)
 enable_language(CUDA)
 find_package(CUDAToolkit REQUIRED)
 
+option(ATTENTION_GRID_FORBID_SPILLS "Fail when a kernel spills registers" OFF)
+
 # Compiles the sources that follow `targets`, a list of architectures, into the library.
 function(attention_grid_add_kernels name targets)
   add_library(${name} OBJECT ${ARGN})
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
   set(options -std=c++20 --expt-relaxed-constexpr -Xptxas=--warn-on-spills)
+  if(ATTENTION_GRID_FORBID_SPILLS)
+    list(APPEND options -Xptxas=--warning-as-error)
+  endif()
   list(TRANSFORM targets REPLACE "-real$" "")
   foreach(target IN LISTS targets)
     list(APPEND options -gencode=arch=compute_${target},code=sm_${target})
@@ -58,13 +63,6 @@ endfunction()
 
 include(sources.cmake)
 attention_grid_add_kernels(attention_grid_cuda "${architectures}" ${portable_sources} runtime.cu)
-
-option(ATTENTION_GRID_FORBID_SPILLS "Fail when a kernel of sm80/ spills registers" OFF)
-if(ATTENTION_GRID_FORBID_SPILLS)
-  list(FILTER portable_sources INCLUDE REGEX "^sm80/")
-  set_source_files_properties(${portable_sources} PROPERTIES
-    COMPILE_OPTIONS -Xptxas=--warning-as-error)
-endif()
 
 if(architectures MATCHES "90a")
   attention_grid_add_kernels(attention_grid_sm90 90a ${hopper_sources} sm90/tensor_map.cu)

@@ -4,6 +4,7 @@
 #include "aft/backends.h"
 #include "attention_grid/machine.h"
 #include "cuda/backend.h"
+#include "hierarchical/problem.h"
 #include "loss/problem.h"
 #include "portable/ops.h"
 
@@ -32,6 +33,11 @@ double stats_unit(const Problem& /*problem*/) { refuse(); }
 void landmark_attention(const LandmarkProblem& /*problem*/, Call& /*call*/) { refuse(); }
 void landmark_attention_backward(const LandmarkProblem& /*problem*/, const Gradients& /*gradients*/,
                                  Call& /*call*/) {
+  refuse();
+}
+void hierarchical_attention(const HierarchicalProblem& /*problem*/, Call& /*call*/) { refuse(); }
+void hierarchical_attention_backward(const HierarchicalProblem& /*problem*/,
+                                     const Gradients& /*gradients*/, Call& /*call*/) {
   refuse();
 }
 void choose_blocks(const LandmarkProblem& /*problem*/, const Choices& /*choices*/, Call& /*call*/) {

@@ -103,7 +103,7 @@ struct Job {
 };
 
 // As on the CPU, the target's term stays out of the sum, so that 1 - p keeps its digits.
-__global__ void __launch_bounds__(kMostThreads)
+__global__ void __launch_bounds__(kMostThreads, 1)
     cross_entropy_kernel(const __grid_constant__ Job<LossProblem> job) {
   const LossProblem& p = job.p;
   const int64_t row = blockIdx.x;
@@ -127,14 +127,14 @@ __global__ void __launch_bounds__(kMostThreads)
   });
 }
 
-__global__ void __launch_bounds__(kMostThreads)
+__global__ void __launch_bounds__(kMostThreads, 1)
     log_softmax_kernel(const __grid_constant__ Job<LogitRows> job) {
   const Summary all = job.summarise(kNoClass);
   const float log_sum = logf(all.sum);
   job.write_row([&](int32_t /*column*/, float x) { return x - all.top - log_sum; });
 }
 
-__global__ void __launch_bounds__(kMostThreads)
+__global__ void __launch_bounds__(kMostThreads, 1)
     log_softmax_backward_kernel(const __grid_constant__ Job<LogitRows> job) {
   // With one top for all, merging is a plain sum.
   Summary own{0, 0, 0};

@@ -1,22 +1,11 @@
 // The primitives of portable/policy.h on a CUDA stream, and with them the ops written on those.
-#include "cuda/common/elements.h"
 #include "cuda/runtime.h"
 #include "cuda/sort.h"
+#include "cuda/team.h"
 #include "portable/ops_on.h"
 
 namespace attention_grid::cuda {
 namespace {
-
-template <class Body>
-struct GridCell {
-  int64_t columns;
-  Body body;
-
-  AG_DEVICE void operator()(int64_t index) const {
-    const int64_t row = quotient(index, columns);
-    body(row, index - row * columns);
-  }
-};
 
 template <class Key>
 struct ListKey {
@@ -40,7 +29,12 @@ class CudaPolicy {
 
   template <class Body>
   void for_each(int64_t rows, int64_t columns, double /*cost*/, const Body& body) {
-    cuda::for_each(rows * columns, call_, GridCell<Body>{columns, body});
+    for_each_cell(rows, columns, call_, body);
+  }
+
+  template <class Body>
+  void for_each_team(int64_t rows, int32_t columns, double /*cost*/, const Body& body) {
+    cuda::for_each_team(rows, columns, call_, body);
   }
 
   template <class Key>

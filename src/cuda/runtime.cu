@@ -1,6 +1,5 @@
 #include <cuda_runtime.h>
 
-#include <limits>
 #include <stdexcept>
 #include <string>
 
@@ -72,10 +71,6 @@ void clear(void* data, std::size_t bytes, const Call& call) {
 
 void launch_untyped(void (*kernel)(), void (*)(void (*)(), const void*), const void* argument,
                     Grid grid, const Call& call) {
-  if (grid.blocks > std::numeric_limits<int32_t>::max()) {
-    throw std::invalid_argument("AttentionGrid: the call needs " + std::to_string(grid.blocks) +
-                                " CUDA blocks, and at most 2^31 - 1 fit in a grid");
-  }
   const void* entry = reinterpret_cast<const void*>(kernel);
   if (grid.shared_bytes > kDefaultSharedBytes) {
     check(

@@ -2,9 +2,12 @@
 #pragma once
 
 #include <cstddef>
+#include <stdexcept>
+#include <string>
 #include <type_traits>
 
 #include "core/call.h"
+#include "cuda/common/flat_index.h"
 #include "cuda/ptx/thread.h"
 
 namespace attention_grid::cuda {
@@ -61,6 +64,10 @@ void launch(void (*kernel)(Argument), Grid grid, const Call& call,
   const auto invoke = [](void (*untyped)(), const void* value) {
     reinterpret_cast<void (*)(Argument)>(untyped)(*static_cast<const Argument*>(value));
   };
+  if (grid.blocks > INT32_MAX) {
+    throw std::invalid_argument("AttentionGrid: the call needs " + std::to_string(grid.blocks) +
+                                " CUDA blocks, and at most 2^31 - 1 fit in a grid");
+  }
   if (grid.blocks > 0) {
     launch_untyped(reinterpret_cast<void (*)()>(kernel), invoke, &argument, grid, call);
   }
@@ -74,8 +81,10 @@ struct Loop {
   Body body;
 };
 
+/// Unless it is told how few blocks will do, the assembler spills registers to fit in one more.
 template <class Body>
-__global__ void __launch_bounds__(kLoopThreads) run_loop(const __grid_constant__ Loop<Body> loop) {
+__global__ void __launch_bounds__(kLoopThreads, 2)
+    run_loop(const __grid_constant__ Loop<Body> loop) {
   const int64_t index = int64_t{blockIdx.x} * kLoopThreads + threadIdx.x;
   if (index < loop.count) loop.body(index);
 }
@@ -86,6 +95,23 @@ template <class Body>
 void for_each(int64_t count, const Call& call, const Body& body) {
   launch(run_loop<Body>, {ceil_div<int64_t>(count, kLoopThreads), kLoopThreads}, call,
          {count, body});
+}
+
+template <class Body>
+struct GridCell {
+  int64_t columns;
+  Body body;
+
+  AG_DEVICE void operator()(int64_t index) const {
+    const int64_t row = quotient(index, columns);
+    body(row, index - row * columns);
+  }
+};
+
+/// Calls `body(row, column)` on the device for each cell of a grid.
+template <class Body>
+void for_each_cell(int64_t rows, int64_t columns, const Call& call, const Body& body) {
+  for_each(rows * columns, call, GridCell<Body>{columns, body});
 }
 
 }  // namespace attention_grid::cuda

@@ -167,6 +167,7 @@ __global__ void __launch_bounds__(kThreads) sort_row(const __grid_constant__ Sor
 
 void sort_rows(SortEntry* entries, int64_t rows, int32_t columns, const Sorted& sorted,
                Call& call) {
+  const DeviceGuard guard(call.device());
   launch(sort_row, {rows, kThreads, sizeof(SortShared)}, call,
          {entries, call.allocate<SortEntry>(rows * columns), columns, sorted});
 }

@@ -8,6 +8,9 @@ set(portable_sources
   common/gradient_passes.cu
   common/pack.cu
   common/tiles.cu
+  hierarchical/pooled.cu
+  hierarchical/tables.cu
+  hierarchical/transfers.cu
   landmark/backward.cu
   landmark/choose.cu
   landmark/forward.cu
@@ -23,6 +26,7 @@ set(portable_sources
   sm80/forward_bf16.cu
   sm80/forward_f16.cu
   sm80/forward_f32.cu
+  sm80/join_splits.cu
   sort.cu)
 
 # The same for the 90a target alone.

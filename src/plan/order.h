@@ -47,12 +47,6 @@ struct KeyOrder {
   Table<const SortSummary> summary;
 };
 
-inline Sorted allocate_sorted(int64_t rows, int32_t columns, bool with_ids, Call& call) {
-  return {call.allocate<int32_t>(rows * columns),
-          with_ids ? call.allocate<int64_t>(rows * columns) : nullptr,
-          call.allocate<SortSummary>(rows)};
-}
-
 /// Whether every query sorts as the key of its own row does, as is usual in self-attention.
 inline bool sorts_alike(const Structure& structure, const Plan& plan) {
   bool alike = plan.queries == plan.keys && !plan.lengths && !structure.has_shared;

@@ -5,6 +5,7 @@
 
 #include "core/call.h"
 #include "portable/policy.h"
+#include "portable/team.h"
 
 namespace attention_grid {
 
@@ -28,6 +29,11 @@ class CpuPolicy {
         for (int64_t column = first; column < last; ++column) body(row, column);
       }
     });
+  }
+
+  template <class Body>
+  void for_each_team(int64_t rows, int32_t /*columns*/, double cost, const Body& body) {
+    for_each(1, rows, cost, [&](int64_t /*unused*/, int64_t row) { body(TeamOfOne{}, row); });
   }
 
   template <class Key>

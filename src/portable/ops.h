@@ -4,7 +4,6 @@
 #include "attention/problem.h"
 #include "core/call.h"
 #include "core/portable.h"
-#include "hierarchical/ops.h"
 #include "landmark/ops.h"
 #include "merge/problem.h"
 #include "paged/bodies.h"
@@ -28,7 +27,6 @@ class PortableOps {
   virtual void copy_pages(const paged::Copy& copy, Call& call) const = 0;
   virtual void map_pages(const paged::MapKeys& map, int64_t tables, Call& call) const = 0;
 
-  virtual const hierarchical::Ops& hierarchical_ops() const = 0;
   virtual const landmark::Ops& landmark_ops() const = 0;
   virtual const sparse::Ops& sparse_ops() const = 0;
 

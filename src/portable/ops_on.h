@@ -2,7 +2,6 @@
 #pragma once
 
 #include "attention/weights.h"
-#include "hierarchical/ops_on.h"
 #include "landmark/ops_on.h"
 #include "merge/rows.h"
 #include "plan/build.h"
@@ -32,11 +31,6 @@ class PortableOpsOn final : public PortableOps {
 
   void map_pages(const paged::MapKeys& map, int64_t tables, Call& call) const override {
     paged::map_on<Policy>(map, tables, call);
-  }
-
-  const hierarchical::Ops& hierarchical_ops() const override {
-    static const hierarchical::OpsOn<Policy> ops;
-    return ops;
   }
 
   const landmark::Ops& landmark_ops() const override {
@@ -86,8 +80,8 @@ class PortableOpsOn final : public PortableOps {
     with_dtype(problem.q.dtype, [&]<DType kDType>() {
       Policy policy(call);
       policy.for_each(rows, problem.plan.keys, 1000, WriteLogits<kDType>{problem});
-      policy.for_each(1, rows, 200.0 * problem.plan.keys,
-                      NormaliseLogits<RealFor<kDType>>{problem});
+      policy.for_each_team(rows, problem.plan.keys, 200.0 * problem.plan.keys,
+                           NormaliseLogits<RealFor<kDType>>{problem});
     });
   }
 

@@ -1,5 +1,5 @@
 // Work of linear cost, such as planning and merging, is written once for every back end: as small
-// function objects, run by a *policy* that supplies two data-parallel primitives.
+// function objects, run by a *policy* that supplies three data-parallel primitives.
 //
 //   class Policy {
 //     // Whether the host can read the results, and one thread should take many neighbouring items.
@@ -13,6 +13,11 @@
 //     template <class Body>
 //     void for_each(int64_t rows, int64_t columns, double cost, const Body& body);
 //
+//     // Calls body(const Team& team, int64_t row) on each member of a team (see team.h) for each
+//     // row, which has about `columns` items to share out. `cost` is that of a whole row.
+//     template <class Body>
+//     void for_each_team(int64_t rows, int32_t columns, double cost, const Body& body);
+//
 //     // Sorts the columns of each row by the SortKey key(int64_t row, int32_t column), stably.
 //     // `rows` is positive; `columns` may be 0.
 //     template <class Key>
@@ -22,6 +27,7 @@
 // Each primitive sees what the ones before it wrote.
 #pragma once
 
+#include "core/call.h"
 #include "core/portable.h"
 
 namespace attention_grid {
@@ -47,5 +53,11 @@ struct Sorted {
   int64_t* ids = nullptr;            ///< [rows][columns]: its id. Null when all ids are 0.
   SortSummary* summaries = nullptr;  ///< [rows].
 };
+
+inline Sorted allocate_sorted(int64_t rows, int32_t columns, bool with_ids, Call& call) {
+  return {call.allocate<int32_t>(rows * columns),
+          with_ids ? call.allocate<int64_t>(rows * columns) : nullptr,
+          call.allocate<SortSummary>(rows)};
+}
 
 }  // namespace attention_grid

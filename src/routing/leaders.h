@@ -3,7 +3,9 @@
 
 #include <cmath>
 
+#include "plan/bits.h"
 #include "portable/reals.h"
+#include "portable/team.h"
 #include "routing/problem.h"
 
 namespace attention_grid::routing {
@@ -17,6 +19,18 @@ AG_INLINE double ratio(const Routing& r, double score, double reference) {
   return score == reference ? 1 : std::exp((score - reference) / r.epsilon);
 }
 
+/// Some tokens: their highest score, and the sum of their ratios to it.
+struct Crowd {
+  double top = -INFINITY;
+  double sum = 0;
+};
+
+AG_INLINE Crowd join(const Routing& r, Crowd a, Crowd b) {
+  const Crowd low = a.top > b.top ? b : a;
+  const Crowd high = a.top > b.top ? a : b;
+  return {high.top, high.sum + low.sum * ratio(r, low.top, high.top)};
+}
+
 /// The first `saturated` leaders have weight 1. The other tokens share `mass`: each has `gain`
 /// times the ratio of its score to `reference`.
 struct Solution {
@@ -26,42 +40,52 @@ struct Solution {
   double mass = 0;
 };
 
+/// Each member of the team has its own copy, and all make each change and each solve() together.
+template <class Team>
 class Leaders {
  public:
   /// `storage` holds twice `capacity` entries.
-  AG_INLINE Leaders(const Routing& r, int64_t b, int32_t* storage, int32_t capacity)
-      : r_(r), b_(b), tokens_(storage), spare_(storage + capacity), capacity_(capacity) {}
+  AG_INLINE Leaders(const Team& team, const Routing& r, int64_t b, int32_t* storage,
+                    int32_t capacity)
+      : team_(team),
+        r_(r),
+        b_(b),
+        tokens_(storage),
+        spare_(storage + capacity),
+        capacity_(capacity) {}
 
   AG_INLINE int32_t count() const { return count_; }
   AG_INLINE int32_t operator[](int32_t rank) const { return tokens_[rank]; }
 
   /// The highest score among the tokens that have dropped out, which never falls.
-  AG_INLINE double rest_top() const { return rest_top_; }
-  AG_INLINE bool has_rest() const { return rest_sum_ != 0; }
+  AG_INLINE double rest_top() const { return rest_.top; }
 
   /// Merges in later tokens, `first` + sorted[i], and calls `dropped(token)` for each that leaves.
+  /// A member writes one run of ranks, and finds by bisection how many old leaders come before it.
   template <class Dropped>
   AG_INLINE void take_in(int32_t first, const int32_t* sorted, int32_t count,
                          const Dropped& dropped) {
-    int32_t old = 0;
-    for (int32_t rank = 0; rank < count_ + count; ++rank) {
+    const auto overtakes = [&](int32_t fresh, int32_t old) {
+      const double score = score_of(r_, b_, first + sorted[fresh]);
+      return !(score <= score_at(old)) && !std::isnan(score_at(old));  // A NaN is highest.
+    };
+    const int32_t begin = run_start(team_, team_.member(), count_ + count);
+    const int32_t end = run_start(team_, team_.member() + 1, count_ + count);
+    int32_t old = first_where({greater(begin - count, 0), lesser(begin, count_)},
+                              [&](int32_t i) { return overtakes(begin - 1 - i, i); });
+    Crowd leaving;
+    for (int32_t rank = begin; rank < end; ++rank) {
       const int32_t fresh = rank - old;
-      const bool keeps =
-          fresh == count || (old < count_ && !(score_of(r_, b_, first + sorted[fresh]) >
-                                               score_of(r_, b_, tokens_[old])));
+      const bool keeps = fresh == count || (old < count_ && !overtakes(fresh, old));
       const int32_t token = keeps ? tokens_[old++] : first + sorted[fresh];
       if (rank < capacity_) {
         spare_[rank] = token;
-        continue;
+      } else {
+        leaving = join(r_, leaving, {score_of(r_, b_, token), 1});
+        dropped(token);
       }
-      const double score = score_of(r_, b_, token);
-      if (score > rest_top_) {
-        rest_sum_ *= ratio(r_, rest_top_, score);
-        rest_top_ = score;
-      }
-      rest_sum_ += ratio(r_, score, rest_top_);
-      dropped(token);
     }
+    rest_ = join(r_, rest_, scan(leaving).total);
     count_ = lesser(count_ + count, capacity_);
     int32_t* merged = spare_;
     spare_ = tokens_;
@@ -69,36 +93,47 @@ class Leaders {
   }
 
   // With m tokens saturated the best of the others has weight (k - m) / sum. If that is at most 1
-  // for some m, it is for all larger ones, and the solution has the least such m.
+  // for some m, it is for all larger ones, and the solution has the least such m. The members take
+  // runs of m from the last down.
   AG_INLINE Solution solve() const {
-    Solution solution = {count_};
-    if (!has_rest() && r_.k >= count_) return solution;
-    double reference = rest_top_;
-    double sum = rest_sum_;
-    for (int32_t m = count_ - 1; m >= 0; --m) {
-      const double score = score_of(r_, b_, tokens_[m]);
-      sum = 1 + sum * ratio(r_, reference, score);
-      reference = score;
-      if (r_.k - m > sum) break;
-      if (m <= r_.k) solution = {m, reference, (r_.k - m) / sum, r_.k - m};
+    const Solution all_saturated = {count_};
+    if (rest_.sum == 0 && r_.k >= count_) return all_saturated;
+    const int32_t end = count_ - run_start(team_, team_.member(), count_);
+    const int32_t begin = count_ - run_start(team_, team_.member() + 1, count_);
+    Crowd own;
+    for (int32_t m = end - 1; begin > 0 && m >= begin; --m) own = join(r_, own, {score_at(m), 1});
+
+    Crowd others = join(r_, rest_, scan(own).before);
+    Solution best = all_saturated;
+    for (int32_t m = end - 1; m >= begin; --m) {
+      others = join(r_, others, {score_at(m), 1});
+      if (r_.k - m > others.sum) break;
+      if (m <= r_.k) best = {m, others.top, (r_.k - m) / others.sum, r_.k - m};
     }
-    return solution;
+    const auto least = [](Solution a, Solution b) { return b.saturated < a.saturated ? b : a; };
+    return team_.scan(best, all_saturated, least).total;
   }
 
   AG_INLINE double weight(const Solution& solution, int32_t rank) const {
     if (rank < solution.saturated) return 1;
-    return solution.gain * ratio(r_, score_of(r_, b_, tokens_[rank]), solution.reference);
+    return solution.gain * ratio(r_, score_at(rank), solution.reference);
   }
 
  private:
+  AG_INLINE double score_at(int32_t rank) const { return score_of(r_, b_, tokens_[rank]); }
+
+  AG_INLINE Scanned<Crowd> scan(Crowd own) const {
+    return team_.scan(own, Crowd{}, [&](Crowd a, Crowd b) { return join(r_, a, b); });
+  }
+
+  const Team& team_;
   const Routing& r_;
   int64_t b_;
   int32_t* tokens_;
   int32_t* spare_;
   int32_t capacity_;
   int32_t count_ = 0;
-  double rest_top_ = -INFINITY;
-  double rest_sum_ = 0;
+  Crowd rest_;
 };
 
 }  // namespace attention_grid::routing

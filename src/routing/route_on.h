@@ -1,5 +1,5 @@
-// Routing for one policy: chunks of tokens are sorted side by side, and each sequence then takes
-// its chunks in one after another.
+// Routing for one policy: chunks of tokens are sorted side by side, and a team for each sequence
+// then takes its chunks in one after another.
 #pragma once
 
 #include "core/call.h"
@@ -23,9 +23,10 @@ struct Walk {
 
   /// Calls `dropped(step, token)`, and after each step `chosen(step, choice, leaders)`, where
   /// `choice` is negative for runs before the first that is asked for. Returns the number of steps.
-  template <class Dropped, class Chosen>
-  AG_INLINE int32_t operator()(int64_t b, const Dropped& dropped, const Chosen& chosen) const {
-    Leaders leaders(r, b, storage + b * 2 * capacity(), capacity());
+  template <class Team, class Dropped, class Chosen>
+  AG_INLINE int32_t operator()(const Team& team, int64_t b, const Dropped& dropped,
+                               const Chosen& chosen) const {
+    Leaders<Team> leaders(team, r, b, storage + b * 2 * capacity(), capacity());
     const int32_t first = run_of(b, 0);
     for (int32_t step = 0; step < first + r.choices; ++step) {
       const int32_t chunk = r.run == 0 ? step : step - 1;
@@ -38,14 +39,6 @@ struct Walk {
       chosen(step, step - first, leaders);
     }
     return first + r.choices;
-  }
-};
-
-struct FindOrigin {
-  Walk walk;
-
-  AG_INLINE void operator()(int64_t /*row*/, int64_t b) const {
-    walk.origins[b] = first_true(walk.r.mask, b, walk.r.length);
   }
 };
 
@@ -70,29 +63,37 @@ struct ScoreKey {
 struct Choose {
   Walk walk;
 
-  AG_INLINE void operator()(int64_t /*row*/, int64_t b) const {
+  template <class Team>
+  AG_INLINE void operator()(const Team& team, int64_t b) const {
     const Routing& r = walk.r;
-    for (int32_t i = 0; i < r.queries; ++i) {
+    in_turns(team, 0, r.queries, [&](int32_t i) {
       *r.runs.at<int64_t>(b, 0, 0, i) = walk.run_of(b, i) - walk.run_of(b, 0);
-    }
+    });
     walk(
-        b, [](int32_t, int32_t) {},
-        [&](int32_t, int32_t choice, const Leaders& leaders) {
-          if (choice < 0) return;
-          const auto write = [&](int32_t column, double weight) {
-            store_real<double>(r.weights, r.weights.offset(b, 0, choice, column), weight);
-          };
-          for (int32_t column = 0; column < r.take; ++column) {
-            write(column, 0);
-            if (r.by_token) continue;
-            *r.indices.at<int64_t>(b, 0, choice, column) =
-                column < leaders.count() ? leaders[column] : -1;
-          }
-          const Solution solution = leaders.solve();
-          for (int32_t rank = 0; rank < leaders.count(); ++rank) {
-            write(r.by_token ? leaders[rank] : rank, leaders.weight(solution, rank));
-          }
+        team, b, [](int32_t, int32_t) {},
+        [&](int32_t, int32_t choice, const Leaders<Team>& leaders) {
+          if (choice >= 0) write_choice(team, b, choice, leaders);
         });
+  }
+
+  template <class Team>
+  AG_INLINE void write_choice(const Team& team, int64_t b, int32_t choice,
+                              const Leaders<Team>& leaders) const {
+    const Routing& r = walk.r;
+    const auto write = [&](int32_t column, double weight) {
+      store_real<double>(r.weights, r.weights.offset(b, 0, choice, column), weight);
+    };
+    in_turns(team, 0, r.take, [&](int32_t column) {
+      write(column, 0);
+      if (r.by_token) return;
+      *r.indices.at<int64_t>(b, 0, choice, column) =
+          column < leaders.count() ? leaders[column] : -1;
+    });
+    team.sync();
+    const Solution solution = leaders.solve();
+    in_turns(team, 0, leaders.count(), [&](int32_t rank) {
+      write(r.by_token ? leaders[rank] : rank, leaders.weight(solution, rank));
+    });
   }
 };
 
@@ -113,33 +114,37 @@ struct Differentiate {
   Token* all_tokens;
   Step* all_steps;
 
-  AG_INLINE void operator()(int64_t /*row*/, int64_t b) const {
+  template <class Team>
+  AG_INLINE void operator()(const Team& team, int64_t b) const {
     const Routing& r = walk.r;
     Token* tokens = all_tokens + b * r.length;
     Step* steps = all_steps + b * walk.steps();
-    for (int32_t i = 0; i < r.length; ++i) tokens[i] = {0, -1};
+    in_turns(team, 0, r.length, [&](int32_t i) { tokens[i] = {0, -1}; });
+    team.sync();
     const int32_t count = walk(
-        b, [&](int32_t step, int32_t token) { tokens[token].dropped_at = step; },
-        [&](int32_t step, int32_t choice, const Leaders& leaders) {
-          steps[step] = {leaders.rest_top(),
-                         choice < 0 ? 0 : add_choice(b, choice, leaders, tokens)};
+        team, b, [&](int32_t step, int32_t token) { tokens[token].dropped_at = step; },
+        [&](int32_t step, int32_t choice, const Leaders<Team>& leaders) {
+          const double pull = choice < 0 ? 0 : add_choice(team, b, choice, leaders, tokens);
+          if (team.member() == 0) steps[step] = {leaders.rest_top(), pull};
         });
-    for (int32_t step = count - 2; step >= 0; --step) {
+    for (int32_t step = count - 2; team.member() == 0 && step >= 0; --step) {
       steps[step].pull += steps[step + 1].pull * ratio(r, steps[step].top, steps[step + 1].top);
     }
-    for (int32_t i = 0; i < r.length; ++i) {
+    team.sync();
+    in_turns(team, 0, r.length, [&](int32_t i) {
       double sum = tokens[i].sum;
       if (tokens[i].dropped_at >= 0) {
         const Step& step = steps[tokens[i].dropped_at];
         sum -= step.pull * ratio(r, score_of(r, b, i), step.top);
       }
       store_real<double>(r.scores_gradient, r.scores_gradient.offset(b, 0, 0, i), sum / r.epsilon);
-    }
+    });
   }
 
   /// Adds the terms of the leaders, and returns weight * mean for the best of the rest.
-  AG_INLINE double add_choice(int64_t b, int32_t choice, const Leaders& leaders,
-                              Token* tokens) const {
+  template <class Team>
+  AG_INLINE double add_choice(const Team& team, int64_t b, int32_t choice,
+                              const Leaders<Team>& leaders, Token* tokens) const {
     const Routing& r = walk.r;
     const Solution solution = leaders.solve();
     if (solution.mass == 0) return 0;
@@ -147,13 +152,13 @@ struct Differentiate {
       return load_real<double>(r.weights,
                                r.weights.offset(b, 0, choice, r.by_token ? leaders[rank] : rank));
     };
-    double mean = 0;
-    for (int32_t rank = solution.saturated; rank < leaders.count(); ++rank) {
-      mean += leaders.weight(solution, rank) * upstream(rank) / solution.mass;
-    }
-    for (int32_t rank = solution.saturated; rank < leaders.count(); ++rank) {
+    double own = 0;
+    in_turns(team, solution.saturated, leaders.count(),
+             [&](int32_t rank) { own += leaders.weight(solution, rank) * upstream(rank); });
+    const double mean = team_sum(team, own) / solution.mass;
+    in_turns(team, solution.saturated, leaders.count(), [&](int32_t rank) {
       tokens[leaders[rank]].sum += leaders.weight(solution, rank) * (upstream(rank) - mean);
-    }
+    });
     return mean * solution.gain * ratio(r, leaders.rest_top(), solution.reference);
   }
 };
@@ -161,19 +166,17 @@ struct Differentiate {
 template <class Policy>
 void route_on(const Routing& r, Call& call) {
   const int64_t rows = r.batch * r.chunks();
-  const Sorted sorted = {call.allocate<int32_t>(rows * r.chunk()),
-                         call.allocate<int64_t>(rows * r.chunk()),
-                         call.allocate<SortSummary>(rows)};
+  const Sorted sorted = allocate_sorted(rows, r.chunk(), true, call);
   const Walk walk = {r, call.allocate<int32_t>(r.batch), sorted,
                      call.allocate<int32_t>(r.batch * 2 * lesser(r.take, r.length))};
   Policy policy(call);
-  policy.for_each(1, r.batch, 100, FindOrigin{walk});
+  policy.for_each_team(r.batch, r.length, 100, FindOrigin{r.mask, r.length, walk.origins});
   if (rows > 0) policy.sort(rows, r.chunk(), ScoreKey{walk}, sorted);
   const double cost = 500 * (r.length + static_cast<double>(r.choices) * r.take);
-  if (!r.scores_gradient) return policy.for_each(1, r.batch, cost, Choose{walk});
-  policy.for_each(1, r.batch, cost,
-                  Differentiate{walk, call.allocate<Differentiate::Token>(r.batch * r.length),
-                                call.allocate<Differentiate::Step>(r.batch * walk.steps())});
+  if (!r.scores_gradient) return policy.for_each_team(r.batch, r.length, cost, Choose{walk});
+  policy.for_each_team(r.batch, r.length, cost,
+                       Differentiate{walk, call.allocate<Differentiate::Token>(r.batch * r.length),
+                                     call.allocate<Differentiate::Step>(r.batch * walk.steps())});
 }
 
 }  // namespace attention_grid::routing

@@ -4,6 +4,7 @@
 
 #include <cstring>
 
+#include "portable/aligned_rows.h"
 #include "portable/policy.h"
 #include "portable/reals.h"
 #include "sparse/ops.h"
@@ -85,13 +86,24 @@ struct PadSlot {
   }
 };
 
-/// The bodies that move tokens each take a run of columns: a whole row on the host, else one.
+/// The bodies that move tokens each take a run of columns: a whole row on the host, and on a GPU 16
+/// bytes where the rows are made of such pieces, else one column.
 template <bool OnHost>
 struct Runs {
-  int64_t width;
+  struct alignas(16) Piece {
+    uint64_t halves[2];
+  };
 
-  AG_INLINE int64_t length() const { return OnHost ? width : 1; }
-  AG_INLINE int64_t per_head() const { return OnHost ? 1 : width; }
+  int64_t width;
+  int64_t length;
+
+  explicit Runs(const Selection& t) : width(t.extents.columns), length(OnHost ? width : 1) {
+    if (!OnHost && has_aligned_rows(t.all, width) && has_aligned_rows(t.selected, width)) {
+      length = int64_t{sizeof(Piece)} / size_of(t.all.dtype);
+    }
+  }
+
+  AG_INLINE int64_t per_head() const { return OnHost ? 1 : width / length; }
 
   /// Writes zeros if there is no source.
   AG_INLINE void copy(const Strided& source, bool has_source, int64_t from, const Strided& target,
@@ -107,6 +119,7 @@ struct Runs {
         has_source ? memcpy(piece, in + c * source.column * size, bytes) : memset(piece, 0, bytes);
       }
     } else {
+      if (length > 1) return copy_one<Piece>(in, out);
       if (size == 1) copy_one<uint8_t>(in, out);
       if (size == 2) copy_one<uint16_t>(in, out);
       if (size == 4) copy_one<uint32_t>(in, out);
@@ -116,7 +129,7 @@ struct Runs {
 
   template <class Bits>
   static AG_INLINE void copy_one(const void* in, void* out) {
-    *static_cast<Bits*>(out) = in == nullptr ? 0 : *static_cast<const Bits*>(in);
+    *static_cast<Bits*>(out) = in == nullptr ? Bits{} : *static_cast<const Bits*>(in);
   }
 };
 
@@ -127,7 +140,8 @@ struct GatherRun {
 
   AG_INLINE void operator()(int64_t row, int64_t column) const {
     const auto [b, m] = Split(row, t.count);
-    const auto [h, c] = Split(column, runs.per_head());
+    const auto [h, run] = Split(column, runs.per_head());
+    const int64_t c = run * runs.length;
     const int64_t i = t.index.integer(b, h, m);
     const bool exists = 0 <= i && i < t.extents.rows;
     runs.copy(t.all, exists, t.all.offset(b, h, exists ? i : 0, c), t.selected,
@@ -153,7 +167,8 @@ struct SumRun {
 
   AG_INLINE void operator()(int64_t row, int64_t column) const {
     const auto [b, i] = Split(row, t.extents.rows);
-    const auto [h, first_column] = Split(column, runs.per_head());
+    const auto [h, run] = Split(column, runs.per_head());
+    const int64_t first_column = run * runs.length;
     const int64_t* ids = sorted.ids + (b * t.extents.heads + h) * t.count;
     const int32_t* slots = sorted.columns + (b * t.extents.heads + h) * t.count;
     int32_t begin = 0;
@@ -168,7 +183,7 @@ struct SumRun {
       runs.copy(t.selected, end > begin, from, t.all, t.all.offset(b, h, i, first_column));
       return;
     }
-    for (int64_t c = first_column; c < first_column + runs.length(); ++c) {
+    for (int64_t c = first_column; c < first_column + runs.length; ++c) {
       Real sum = 0;
       for (int32_t place = begin; place < end; ++place) {
         sum += load_real<Real>(t.selected, t.selected.offset(b, h, slots[place], c));

@@ -27,13 +27,13 @@ class OpsOn final : public Ops {
   }
 
   void gather(const Selection& t, Call& call) const override {
-    for_each_run(t, t.count, GatherRun<Policy::kOnHost>{t, {t.extents.columns}}, call);
+    for_each_run(t, t.count, GatherRun<Policy::kOnHost>{t, Runs<Policy::kOnHost>(t)}, call);
   }
 
   void scatter_sums(const Selection& t, Call& call) const override {
     const Sorted sorted = sort(t.extents, t.count, true, IndexKey{t}, call);
-    for_each_run(t, t.extents.rows, SumRun<Real, Policy::kOnHost>{t, {t.extents.columns}, sorted},
-                 call);
+    for_each_run(t, t.extents.rows,
+                 SumRun<Real, Policy::kOnHost>{t, Runs<Policy::kOnHost>(t), sorted}, call);
   }
 
   void merge(const Merging& t, Call& call) const override {
@@ -53,16 +53,14 @@ class OpsOn final : public Ops {
   static void for_each_run(const Selection& t, int64_t rows, const Body& body, Call& call) {
     if (t.extents.columns == 0) return;
     Policy(call).for_each(t.extents.batch * rows, t.extents.heads * body.runs.per_head(),
-                          200.0 + 10.0 * body.runs.length(), body);
+                          200.0 + 10.0 * body.runs.length, body);
   }
 
   template <class Key>
   static Sorted sort(const Extents& extents, int64_t columns, bool has_ids, const Key& key,
                      Call& call) {
     const int64_t rows = extents.batch * extents.heads;
-    const Sorted sorted{call.allocate<int32_t>(rows * columns),
-                        has_ids ? call.allocate<int64_t>(rows * columns) : nullptr,
-                        call.allocate<SortSummary>(rows)};
+    const Sorted sorted = allocate_sorted(rows, static_cast<int32_t>(columns), has_ids, call);
     Policy(call).sort(rows, static_cast<int32_t>(columns), key, sorted);
     return sorted;
   }

@@ -58,6 +58,19 @@ TEST(Sparse, GathersAndSumsBack) {
   EXPECT_TRUE(grad_x.gaps_are_untouched());
 }
 
+TEST(Sparse, GathersRowsOfWholeSixteenBytePieces) {
+  const Tensor index = labels(DType::i64, {1, -1, 1});
+  const Tensor x(DType::f32, {1, 2, 1, 8}), grad_x(DType::f32, {1, 2, 1, 8});
+  const Tensor out(DType::f32, {1, 3, 1, 8});
+  gather_tokens(x.fill([](const Index& i) { return 10 * i[1] + i[3]; }), index, out,
+                test_context());
+  gather_tokens_backward(index, out, grad_x, test_context());
+  synchronize();
+  EXPECT_TRUE(holds(out, {10, 11, 12, 13, 14, 15, 16, 17, 0,  0,  0,  0,
+                          0,  0,  0,  0,  10, 11, 12, 13, 14, 15, 16, 17}));
+  EXPECT_TRUE(holds(grad_x, {0, 0, 0, 0, 0, 0, 0, 0, 20, 22, 24, 26, 28, 30, 32, 34}));
+}
+
 TEST(Sparse, AnIndexPastTheEndIsRefusedOrSelectsZeros) {
   const Tensor x(DType::f32, {1, 1, 1, 1}, {4});
   const Tensor index = labels(DType::i32, {1});

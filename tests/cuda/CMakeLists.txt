@@ -4,9 +4,15 @@ if(CMAKE_CROSSCOMPILING)
 endif()
 find_package(GTest REQUIRED)
 
-add_library(cuda_suite OBJECT device.cpp hopper_test.cpp kernels_test.cpp sort_test.cpp)
+add_library(cuda_suite OBJECT device.cpp hopper_test.cpp kernels_test.cpp routing_test.cpp
+  sort_test.cpp)
 target_include_directories(cuda_suite PUBLIC .)
 target_link_libraries(cuda_suite PUBLIC attention_grid_suite)
+
+add_library(every_op OBJECT every_op.cpp)
+target_link_libraries(every_op PRIVATE attention_grid_suite)
+target_compile_options(every_op PRIVATE -O0 -Wno-missing-field-initializers)
+target_sources(attention_grid_tests PRIVATE no_device_test.cpp $<TARGET_OBJECTS:every_op>)
 
 # cuda_host_tests needs no GPU and no nvcc. It compiles the kernels as C++ against host/, which
 # replaces src/cuda/ptx/ and the runtime, and links them ahead of the library's own CUDA back end.
@@ -14,14 +20,14 @@ include(${PROJECT_SOURCE_DIR}/src/cuda/sources.cmake)
 set(kernels ${portable_sources} ${hopper_sources})
 list(TRANSFORM kernels PREPEND ${PROJECT_SOURCE_DIR}/src/cuda/)
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
-add_executable(cuda_host_tests ${kernels} host/device.cpp host/fibres.cpp
-  host/runtime.cpp host/small_card_test.cpp host/tensor_map.cpp)
+add_executable(cuda_host_tests ${kernels} host/capture_test.cpp host/device.cpp
+  host/far_offsets_test.cpp host/fibres.cpp host/runtime.cpp host/small_card_test.cpp host/tensor_map.cpp)
 target_include_directories(cuda_host_tests PRIVATE host)
 target_compile_options(cuda_host_tests PRIVATE -fno-strict-aliasing $<$<CONFIG:Release>:-O2>)
 # A switch of fibres skips frames, whose guard zones would stay behind on the stack.
 set_source_files_properties(host/fibres.cpp PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=all")
-target_link_libraries(cuda_host_tests PRIVATE cuda_suite attention_grid_suite attention_grid
-  ${CMAKE_DL_LIBS})
+target_link_libraries(cuda_host_tests PRIVATE cuda_suite every_op attention_grid_suite
+  attention_grid ${CMAKE_DL_LIBS})
 # Limits.* has too many blocks for the host layer.
 add_test(NAME CudaOnHost.Kernels COMMAND cuda_host_tests --gtest_filter=Cuda*)
 add_test(NAME CudaOnHost.Suite

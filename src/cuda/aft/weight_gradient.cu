@@ -1,5 +1,6 @@
 // The gradient of AFT's weights. Each sum has one owner and a fixed order, so there are no atomics.
 #include "cuda/aft/sources.h"
+#include "cuda/common/across_lanes.h"
 #include "cuda/ptx/warp.h"
 #include "portable/ops.h"
 
@@ -9,12 +10,6 @@ namespace {
 constexpr int kQueries = 4;
 constexpr int kKeys = 8;
 constexpr int kThreads = 128;
-
-AG_DEVICE float sum_warp(float value) {
-  AG_UNROLL
-  for (int distance = 16; distance > 0; distance /= 2) value += ptx::exchange(value, distance);
-  return value;
-}
 
 struct PairTiles {
   AftProblem p;
@@ -79,7 +74,7 @@ __global__ void __launch_bounds__(kThreads) sum_pairs(const __grid_constant__ Pa
   for (int pair = thread / 32; pair < kQueries * kKeys; pair += kThreads / 32) {
     float total = 0;
     for (int i = ptx::lane(); i < kThreads; i += 32) total += shared.of[pair][i];
-    total = sum_warp(total);
+    total = sum_across(32, total);
     float* to = ptx::lane() == 0 ? element(tiles.gradients.weights, pair) : nullptr;
     if (to != nullptr) *to = total;
   }
@@ -154,7 +149,7 @@ struct SumTaps : Taps {
       const int32_t c = head * width + take_axis(part, width);
       total += partials[index(copy * parts + part, row, column, c)];
     }
-    total = sum_warp(total);
+    total = sum_across(32, total);
     if (ptx::lane() == 0) *gradients.weights.at<float>(copy, head, row, column) = total;
   }
 };

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/ptx/numbers.h"
+#include "portable/aligned_rows.h"
 
 namespace attention_grid::cuda {
 
@@ -12,14 +13,6 @@ inline constexpr int kChunk = 8;
 struct alignas(16) Words {
   uint32_t word[4];
 };
-
-/// Whether the rows are made of whole, aligned 16-byte pieces, as cp.async and TMA need, and lie
-/// less than 2^31 bytes apart, which makes a row's address one multiply-add.
-AG_INLINE bool has_aligned_rows(const Strided& x, int64_t width) {
-  const int64_t bytes = (x.batch | x.head | x.row | width) * size_of(x.dtype);
-  return x.column == 1 && greater(x.row, -x.row) * size_of(x.dtype) < int64_t{1} << 31 &&
-         (bytes | reinterpret_cast<int64_t>(x.data)) % 16 == 0;
-}
 
 AG_DEVICE float widen(DType dtype, uint32_t bits) {
   const auto half = static_cast<uint16_t>(bits);
@@ -98,17 +91,20 @@ AG_DEVICE void store_chunk(const Strided& x, int64_t offset, int count,
   }
 }
 
-/// For operands that are not negative. A 64-bit division costs several times a 32-bit one.
-AG_DEVICE int64_t quotient(int64_t a, int64_t b) {
-  return (a | b) >> 32 == 0 ? static_cast<uint32_t>(a) / static_cast<uint32_t>(b) : a / b;
-}
-
-/// Removes the fastest axis, of `size` entries, from a flat index and returns its coordinate.
-AG_DEVICE int32_t take_axis(int64_t& index, int64_t size) {
-  const int64_t rest = quotient(index, size);
-  const auto coordinate = static_cast<int32_t>(index - rest * size);
-  index = rest;
-  return coordinate;
+/// The product of two rows of `width` columns, over every `step`th chunk from chunk `first` on.
+AG_DEVICE float dot_of_chunks(const Strided& x, int64_t x_row, const Strided& y, int64_t y_row,
+                              int32_t width, int32_t first, int32_t step) {
+  float dot = 0;
+  AG_NO_UNROLL
+  for (int32_t column = first * kChunk; column < width; column += step * kChunk) {
+    float xs[kChunk];
+    float ys[kChunk];
+    load_chunk(x, x_row + column * x.column, width - column, xs);
+    load_chunk(y, y_row + column * y.column, width - column, ys);
+    AG_UNROLL
+    for (int i = 0; i < kChunk; ++i) dot = fmaf(xs[i], ys[i], dot);
+  }
+  return dot;
 }
 
 }  // namespace attention_grid::cuda

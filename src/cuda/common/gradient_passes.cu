@@ -1,7 +1,9 @@
+#include "cuda/common/across_lanes.h"
 #include "cuda/common/elements.h"
 #include "cuda/common/gradient_passes.h"
 #include "cuda/ptx/atomic.h"
 #include "cuda/runtime.h"
+#include "cuda/team.h"
 
 namespace attention_grid::cuda {
 namespace {
@@ -29,47 +31,33 @@ struct FillTerms : Pass {
         terms.top = *p.stats.at<const float>(b, h, terms.row, 0);
         terms.log_sum = log2f(sum);
       }
-      AG_NO_UNROLL
-      for (int32_t c = part * kChunk; c < p.value_width; c += kLanesPerSlot * kChunk) {
-        float out[kChunk];
-        float dout[kChunk];
-        load_chunk(p.out, p.out.offset(b, h, terms.row, c), p.value_width - c, out);
-        load_chunk(g.out, g.out.offset(b, h, terms.row, c), p.value_width - c, dout);
-        AG_UNROLL
-        for (int i = 0; i < kChunk; ++i) terms.delta = fmaf(out[i], dout[i], terms.delta);
-      }
+      terms.delta =
+          dot_of_chunks(p.out, p.out.offset(b, h, terms.row), g.out, g.out.offset(b, h, terms.row),
+                        p.value_width, part, kLanesPerSlot);
     }
-    for (int distance = 1; distance < kLanesPerSlot; distance *= 2) {
-      terms.delta += ptx::exchange(terms.delta, distance);
-    }
+    terms.delta = sum_across(kLanesPerSlot, terms.delta);
     if (exists && g.lse) terms.delta -= *g.lse.at<const float>(b, h, terms.row);
     if (part == 0) scratch.terms_of(b, h)[slot] = terms;
   }
 };
 
-constexpr int kSinkThreads = 512;
-
 /// One block for each head. A sink's value is 0, so its gradient is the sum of -P * delta.
-__global__ void __launch_bounds__(kSinkThreads) sum_sinks(const __grid_constant__ Pass pass) {
-  const Problem& p = pass.p;
-  const auto h = static_cast<int32_t>(blockIdx.x);
-  const float sink = sink_score(p, pass.scoring, h);
-  double sum = 0;
-  for (int64_t index = threadIdx.x; index < p.batch * p.plan.queries; index += kSinkThreads) {
-    int64_t b = index;
-    const int32_t slot = take_axis(b, p.plan.queries);
-    const QueryTerms terms = pass.scratch.terms_of(b, h)[slot];
-    if (terms.log_sum == kInfinity) continue;
-    sum -= ptx::exp2((sink - terms.top) * pass.scoring.to_log2 - terms.log_sum) * terms.delta;
+struct SumSinks : Pass {
+  AG_DEVICE void operator()(const BlockTeam& team, int64_t head) const {
+    const auto h = static_cast<int32_t>(head);
+    const float sink = sink_score(p, scoring, h);
+    double sum = 0;
+    for (int64_t index = threadIdx.x; index < p.batch * p.plan.queries; index += team.size()) {
+      int64_t b = index;
+      const int32_t slot = take_axis(b, p.plan.queries);
+      const QueryTerms terms = scratch.terms_of(b, h)[slot];
+      if (terms.log_sum == kInfinity) continue;
+      sum -= ptx::exp2((sink - terms.top) * scoring.to_log2 - terms.log_sum) * terms.delta;
+    }
+    sum = team_sum(team, sum);
+    if (threadIdx.x == 0) *g.sinks.at<float>(0, h) = static_cast<float>(sum);
   }
-  double* sums = ptx::shared_memory<double[kSinkThreads]>();
-  sums[threadIdx.x] = sum;
-  for (unsigned half = kSinkThreads / 2; half > 0; half /= 2) {
-    __syncthreads();
-    if (threadIdx.x < half) sums[threadIdx.x] += sums[threadIdx.x + half];
-  }
-  if (threadIdx.x == 0) *pass.g.sinks.at<float>(0, h) = static_cast<float>(sums[0]);
-}
+};
 
 /// One thread for each chunk of slots s and s + 8.
 struct WriteQueryGradient : Pass {
@@ -113,9 +101,7 @@ BackwardScratch begin_backward(const Problem& problem, const Gradients& gradient
 
   const Pass pass{problem, gradients, scratch, scoring_of(problem)};
   for_each(slots * kLanesPerSlot, call, FillTerms{pass});
-  if (gradients.sinks) {
-    launch(sum_sinks, {problem.heads, kSinkThreads, kSinkThreads * sizeof(double)}, call, pass);
-  }
+  if (gradients.sinks) for_each_team(problem.heads, BlockTeam::kMostThreads, call, SumSinks{pass});
   return scratch;
 }
 

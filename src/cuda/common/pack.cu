@@ -1,3 +1,4 @@
+#include "core/scratch.h"
 #include "cuda/common/elements.h"
 #include "cuda/common/pack.h"
 #include "cuda/runtime.h"
@@ -38,19 +39,15 @@ void run(const SumChunk& sum, Call& call) {
 }  // namespace
 
 Strided allocate_rows(Extents extents, DType dtype, Call& call) {
-  const int64_t row = round_up<int64_t>(extents.columns, kChunk);
-  const int64_t head = row * extents.rows;
-  const int64_t batch = head * extents.heads;
-  return {call.allocate<char>(batch * extents.batch * size_of(dtype)), dtype, batch, head, row, 1};
+  extents.columns = round_up<int64_t>(extents.columns, kChunk);
+  return allocate_tensor(dtype, extents, call);
 }
 
 Strided with_aligned_rows(const Strided& x, Extents extents, DType dtype, Call& call) {
   if (x.dtype == dtype && has_aligned_rows(x, extents.columns)) return x;
   if (x.batch == 0) extents.batch = 1;
   if (x.head == 0) extents.heads = 1;
-  Strided copy = allocate_rows(extents, dtype, call);
-  if (x.batch == 0) copy.batch = 0;
-  if (x.head == 0) copy.head = 0;
+  const Strided copy = allocate_rows(extents, dtype, call);
   run({x, copy, extents, 1, round_up<int64_t>(extents.columns, kChunk)}, call);
   return copy;
 }

@@ -6,7 +6,7 @@
 
 namespace attention_grid::cuda {
 
-/// Uninitialised row-major scratch, with each row padded to a multiple of 8 columns.
+/// allocate_tensor() with each row padded to a multiple of 8 columns.
 Strided allocate_rows(Extents extents, DType dtype, Call& call);
 
 /// Returns `x` if it has `dtype` and aligned rows, and otherwise a copy that has, padded with

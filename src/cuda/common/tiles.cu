@@ -1,4 +1,3 @@
-#include "cuda/common/elements.h"
 #include "cuda/common/tiles.h"
 #include "cuda/runtime.h"
 

@@ -4,6 +4,7 @@
 #include "attention/problem.h"
 #include "core/call.h"
 #include "cuda/ptx/warp.h"
+#include "plan/bits.h"
 
 namespace attention_grid::cuda {
 
@@ -80,18 +81,12 @@ AG_DEVICE Cover with_cells(Cover cover, const Plan& plan, int64_t b, int32_t h, 
   return none ? Cover::none : all ? Cover::all : Cover::some;
 }
 
-/// Bit n is set when key slot `first` + n lies in the span.
-AG_DEVICE uint64_t span_bits(Span span, int32_t first) {
-  const int32_t begin = greater(span.begin, first);
-  const int32_t end = lesser(span.end, first + kCell);
-  return end <= begin ? 0 : ~uint64_t{0} >> (kCell - (end - begin)) << (begin - first);
-}
-
 /// The keys of one cell that a query slot with these spans sees.
 AG_DEVICE uint64_t visible_bits(const Plan& plan, int64_t b, int32_t h, int32_t slot,
                                 const RowSpans& spans, int32_t key_cell) {
-  uint64_t bits = span_bits(spans.near, key_cell * kCell);
-  if (plan.has_fixed_spans) bits |= span_bits(spans.fixed, key_cell * kCell);
+  const Span keys{key_cell * kCell, (key_cell + 1) * kCell};
+  uint64_t bits = span_bits(spans.near, keys);
+  if (plan.has_fixed_spans) bits |= span_bits(spans.fixed, keys);
   if (plan.cells && bits != 0) bits &= plan.row_bits(b, h, slot, key_cell);
   return bits;
 }

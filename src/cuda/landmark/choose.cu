@@ -16,16 +16,8 @@ struct ChooseBlocks {
 
   AG_DEVICE float logit(int64_t b, int32_t h, int32_t query, int32_t slot) const {
     const int32_t key = p.plan.key_row(b, 0, slot);
-    float product = 0;
-    for (int32_t column = 0; column < p.width; column += kChunk) {
-      float q[kChunk];
-      float k[kChunk];
-      load_chunk(p.q, p.q.offset(b, h, query, column), p.width - column, q);
-      load_chunk(p.k, p.k.offset(b, h / p.group(), key, column), p.width - column, k);
-      AG_UNROLL
-      for (int i = 0; i < kChunk; ++i) product = fmaf(q[i], k[i], product);
-    }
-    return product * scale;
+    return scale * dot_of_chunks(p.q, p.q.offset(b, h, query), p.k,
+                                 p.k.offset(b, h / p.group(), key), p.width, 0, 1);
   }
 
   AG_DEVICE void operator()(int64_t thread) const {

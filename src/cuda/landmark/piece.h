@@ -1,6 +1,7 @@
 // What the landmark kernels share: their tiles of keys, and the softmax within one.
 #pragma once
 
+#include "cuda/common/across_lanes.h"
 #include "cuda/sm80/jobs.h"
 #include "cuda/sm80/product.h"
 #include "landmark/problem.h"
@@ -32,11 +33,6 @@ void with_shape(const Problem& p, const Use& use) {
   } else {
     use(Shape<DType::f32, 64>{});
   }
-}
-
-AG_DEVICE void finish_copies() {
-  ptx::wait_for_copies();
-  __syncthreads();
 }
 
 /// A tile of keys: up to 63 tokens of one block, and in the last row always its landmark, whose
@@ -77,12 +73,6 @@ AG_DEVICE int32_t span_end_or_zero(const LandmarkProblem& p, int64_t b, int32_t 
   return query < p.plan.queries ? p.span_end(b, query) : 0;
 }
 
-/// Over the four lanes that share a row.
-AG_DEVICE float row_sum(float x) {
-  x += ptx::exchange(x, 1);
-  return x + ptx::exchange(x, 2);
-}
-
 AG_DEVICE float origin_at(float top) { return top == -kInfinity ? 0 : top; }
 AG_DEVICE float inverse_or_zero(float sum) { return sum == 0 ? 0 : ptx::reciprocal(sum); }
 
@@ -109,7 +99,7 @@ class PieceRow {
   /// Turns products into scores, -inf but for the tokens before `span_end`. Returns the landmark's.
   AG_DEVICE float to_scores(const Scoring& scoring, const Piece& piece, int32_t span_end) const {
     if (!scoring.bare) for_each([&](int, float& x) { x = __fmul_rn(x, scoring.scale); });
-    const float gate = row_sum(holds_landmark() ? landmark() : 0);
+    const float gate = sum_across(kRowLanes, holds_landmark() ? landmark() : 0);
     if (holds_landmark()) landmark() = -kInfinity;
     const int32_t visible = lesser(span_end - piece.first, piece.count());
     if (visible < kPieceTokens) {
@@ -123,8 +113,7 @@ class PieceRow {
   AG_DEVICE float maximum() const {
     float top = -kInfinity;
     for_each([&](int, float x) { top = fmaxf(top, x); });
-    top = fmaxf(top, ptx::exchange(top, 1));
-    return fmaxf(top, ptx::exchange(top, 2));
+    return max_across(kRowLanes, top);
   }
 
   /// Replaces scores by their exponentials relative to `top`, and returns their sum.
@@ -135,14 +124,14 @@ class PieceRow {
       x = ptx::exp2((x - origin) * scoring.to_log2);
       sum += x;
     });
-    return row_sum(sum);
+    return sum_across(kRowLanes, sum);
   }
 
   /// With another row. An entry of 0 in this one keeps a NaN out.
   AG_DEVICE float dot(const PieceRow& other) const {
     float sum = 0;
     for_each([&](int i, float x) { sum = x == 0 ? sum : fmaf(x, other[i], sum); });
-    return row_sum(sum);
+    return sum_across(kRowLanes, sum);
   }
 
   /// Adds the scores to an online softmax. Returns the factor by which its earlier terms shrink.

@@ -36,7 +36,8 @@ AG_DEVICE void survey_block(const BackwardJob& job, int64_t b, int32_t h, int32_
 
 /// A thread block for each tile of queries of each head.
 template <class K>
-__global__ void __launch_bounds__(kThreads) survey_kernel(const __grid_constant__ BackwardJob job) {
+__global__ void __launch_bounds__(kThreads, 2)
+    survey_kernel(const __grid_constant__ BackwardJob job) {
   const LandmarkProblem& p = job.p;
   int64_t b = blockIdx.x;
   const int32_t first_query = take_axis(b, ceil_div(p.plan.queries, kQueries)) * kQueries;

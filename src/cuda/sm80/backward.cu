@@ -69,11 +69,12 @@ void attention_backward(const Problem& problem, const Gradients& gradients, Call
       call.deterministic() ? choose_copies(units, tiles, limits.multiprocessors) : 1;
   job.scratch = begin_backward(problem, job.g, job.slices * width, copies, call);
 
+  const bool rounds = heads == problem.kv_heads && gradients.k.dtype != DType::f32;
+  const DType dtype = rounds ? choice.dtype : DType::f32;
   const bool in_place = heads == problem.kv_heads &&
-                        is_writable(gradients.k, problem.width, choice.dtype) &&
-                        is_writable(gradients.v, problem.value_width, choice.dtype);
+                        is_writable(gradients.k, problem.width, dtype) &&
+                        is_writable(gradients.v, problem.value_width, dtype);
   if (!in_place) {
-    const DType dtype = heads == problem.kv_heads ? choice.dtype : DType::f32;
     job.g.k = allocate_rows({problem.batch, heads, problem.plan.keys, problem.width}, dtype, call);
     job.g.v =
         allocate_rows({problem.batch, heads, problem.plan.keys, problem.value_width}, dtype, call);

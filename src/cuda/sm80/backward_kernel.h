@@ -112,11 +112,6 @@ class BackwardBlock {
     Tile tile;
   };
 
-  AG_DEVICE static void finish_copies() {
-    ptx::wait_for_copies();
-    __syncthreads();
-  }
-
   AG_DEVICE Place find_place() const {
     Place at;
     at.first_key = (job_.first_tile + job_.schedule.place(at.b)) * kKeys;

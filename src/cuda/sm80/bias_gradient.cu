@@ -1,5 +1,6 @@
 #include <bit>
 
+#include "core/scratch.h"
 #include "cuda/common/elements.h"
 #include "cuda/common/pack.h"
 #include "cuda/runtime.h"
@@ -19,11 +20,9 @@ Extents bias_extents(const Problem& p, const Strided& bias) {
 Extents relative_extents(const Problem& p) { return {1, p.heads, 1, 2 * int64_t{p.radius} + 1}; }
 
 GradientSum integer_sums(const Extents& e, int64_t terms, Call& call) {
-  const auto stride = [](int64_t size, int64_t step) { return size > 1 ? step : 0; };
-  return {{allocate_zeros<int64_t>(size_of(e), call), DType::i64,
-           stride(e.batch, e.heads * e.rows * e.columns), stride(e.heads, e.rows * e.columns),
-           stride(e.rows, e.columns), stride(e.columns, 1)},
-          allocate_zeros<uint32_t>(1, call),
+  const Strided sums = allocate_tensor(DType::i64, e, call);
+  clear(sums.data, size_of(e) * sizeof(int64_t), call);
+  return {sums, allocate_zeros<uint32_t>(1, call),
           static_cast<int32_t>(std::bit_width(static_cast<uint64_t>(terms)))};
 }
 

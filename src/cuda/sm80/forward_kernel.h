@@ -106,16 +106,12 @@ class ForwardBlock {
                       right_factor<Depth::down>(shared_.v, 0));
     }
     finish_copies();
-    K::kGeneral&& job_.partials.splits > 1 ? write_partials() : write_output();
+    if (K::kGeneral && job_.partials.splits > 1) return write_partials();
+    write_output();
   }
 
  private:
   using T = Element<K::kType>;
-
-  AG_DEVICE static void finish_copies() {
-    ptx::wait_for_copies();
-    __syncthreads();
-  }
 
   AG_DEVICE int32_t fold() const { return K::kGeneral ? job_.fold : 1; }
 

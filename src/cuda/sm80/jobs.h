@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/common/elements.h"
+#include "cuda/common/flat_index.h"
 #include "cuda/common/gradient_passes.h"
 #include "cuda/common/softmax.h"
 #include "cuda/common/tiles.h"
@@ -70,6 +71,9 @@ constexpr int forward_rows(Variant variant) { return variant.general ? 64 : 128;
 
 template <DType kType>
 void launch_forward(Variant variant, const ForwardJob& job, Call& call);
+
+/// Writes the results of `p` from the job's partials.
+void join_splits(const Problem& p, const ForwardJob& job, Call& call);
 
 /// As for ForwardJob, and likewise `g.out`. `g.k` and `g.v` have aligned rows, H / fold heads, and
 /// both either the kernel's dtype or f32.

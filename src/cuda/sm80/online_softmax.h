@@ -3,6 +3,7 @@
 
 #include <cfloat>
 
+#include "cuda/common/across_lanes.h"
 #include "cuda/common/softmax.h"
 #include "cuda/sm80/product.h"
 
@@ -50,7 +51,6 @@ class OnlineSoftmax {
 
     for_each_entry(scores, [&](int m, int n, int i) {
       const int r = 2 * m + i / 2;
-
       scores[m][n][i] = ptx::exp2(fmaf(scores[m][n][i], to_log2_, -offsets[r]));
       rows_[r].sum += scores[m][n][i];
     });
@@ -58,8 +58,7 @@ class OnlineSoftmax {
 
   /// A warp-wide call.
   AG_DEVICE RowStats total(int r) const {
-    const float half = rows_[r].sum + ptx::exchange(rows_[r].sum, 1);
-    return {rows_[r].top, half + ptx::exchange(half, 2)};
+    return {rows_[r].top, sum_across(kRowLanes, rows_[r].sum)};
   }
 
  private:
@@ -71,8 +70,7 @@ class OnlineSoftmax {
     float factors[2 * kM];
     AG_UNROLL
     for (int r = 0; r < 2 * kM; ++r) {
-      const float half = fmaxf(peaks[r], ptx::exchange(peaks[r], 1));
-      const float top = fmaxf(rows_[r].top, fmaxf(half, ptx::exchange(half, 2)));
+      const float top = fmaxf(rows_[r].top, max_across(kRowLanes, peaks[r]));
       factors[r] = ptx::exp2((rows_[r].top - top) * to_log2_);
       rows_[r] = {top, rows_[r].sum * factors[r]};
     }

@@ -1,6 +1,7 @@
 // From a tile's scores and dP = dout . v to its probabilities P and score gradients dS.
 #pragma once
 
+#include "cuda/common/across_lanes.h"
 #include "cuda/sm80/jobs.h"
 #include "cuda/sm80/scores.h"
 
@@ -54,11 +55,8 @@ AG_DEVICE void add_relative_gradient(const Problem& p, const BiasGradients& to, 
       add(p.radius + offset, gradients[m][n][i]);
     }
   });
-  AG_UNROLL
-  for (int lanes = 1; lanes < 32; lanes *= 2) {
-    before += ptx::exchange(before, lanes);
-    after += ptx::exchange(after, lanes);
-  }
+  before = sum_across(32, before);
+  after = sum_across(32, after);
   if (ptx::lane() < 2) add(ptx::lane() * 2 * p.radius, ptx::lane() == 0 ? before : after);
 }
 

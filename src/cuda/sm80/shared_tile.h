@@ -54,6 +54,12 @@ struct SlotRows {
   }
 };
 
+/// Returns when the copies that any thread of the block started have landed.
+AG_DEVICE void finish_copies() {
+  ptx::wait_for_copies();
+  __syncthreads();
+}
+
 /// Cut into panels 128 bytes wide. Within a panel's row, the 16-byte piece n lies at n ^ (row % 8),
 /// so that the eight rows that ldmatrix reads at once fall into different banks.
 template <DType kDType, int kRowCount, int kColumnCount>

@@ -11,6 +11,8 @@ namespace {
 
 using namespace backward;
 
+constexpr int kProducerRegisters = 56;  // With 40 it would spill.
+
 template <DType kType, int kWidth>
 __global__ void __launch_bounds__(kThreads, 1) differentiate(const __grid_constant__ Arguments a) {
   auto& shared = ptx::shared_memory<Shared<kWidth>>();
@@ -27,7 +29,7 @@ __global__ void __launch_bounds__(kThreads, 1) differentiate(const __grid_consta
     ptx::shrink_registers<kProducerRegisters>();
     produce(a, shared);
   } else {
-    ptx::grow_registers<kConsumerRegisters>();
+    ptx::grow_registers<kConsumerRegisters<kProducerRegisters>>();
     Consumer<kType, kWidth>(a, shared, warp - kProducerWarps).run();
   }
 }

@@ -122,8 +122,8 @@ class Consumer {
   AG_DEVICE void add_piece(const float (&dq)[32], int64_t index, int32_t earlier_visits) {
     Piece* sums = reinterpret_cast<Piece*>(a_.scratch.dq) + index;
     if (a_.visits != nullptr) {
-      unreported_ = a_.visits + index;
-      while (ptx::load_acquire(unreported_) != earlier_visits) {
+      unreported_ = static_cast<int32_t>(index);
+      while (ptx::load_acquire(a_.visits + index) != earlier_visits) {
       }
     }
     if constexpr (S::kStagesPieces) {
@@ -152,14 +152,14 @@ class Consumer {
   /// In deterministic mode, lets the next key tile add to the piece that this warp added to last.
   /// Called a while after add_piece(), when the sum has most likely landed.
   AG_DEVICE void report_visit() {
-    if (unreported_ == nullptr) return;
+    if (unreported_ < 0) return;
     if constexpr (S::kStagesPieces) {
       ptx::wait_bulk();
       ptx::fence_async_global();
     }
     ptx::sync_warp();
-    if (ptx::lane() == 0) ptx::increment_release(unreported_);
-    unreported_ = nullptr;
+    if (ptx::lane() == 0) ptx::increment_release(a_.visits + unreported_);
+    unreported_ = -1;
   }
 
   AG_DEVICE void store(const float (&sums)[S::kColumns / 2], float factor, const Strided& to,
@@ -186,7 +186,7 @@ class Consumer {
   S& shared_;
   Board<kWidth>& board_;
   const int warp_;
-  int32_t* unreported_ = nullptr;
+  int32_t unreported_ = -1;  ///< The index of a piece.
   float dk_[S::kColumns / 2];
   float dv_[S::kColumns / 2];
 };

@@ -61,7 +61,7 @@ AG_DEVICE int32_t load_keys(const Arguments& a, Shared<kWidth>& shared, const It
     const int32_t slot = item.tile * kBlockRows + ptx::fresh_thread();
     const RowSpans spans =
         tile && slot < plan.queries ? plan.row_spans(item.batch, item.head, slot) : RowSpans{};
-    AG_UNROLL
+    AG_NO_UNROLL
     for (int cell = 0; cell < S::kKeys / kCell; ++cell) {
       shared.visible[n % S::kStages][threadIdx.x][cell] = visible_bits(
           plan, item.batch, item.head, slot, spans, tile.index * (S::kKeys / kCell) + cell);
@@ -260,6 +260,8 @@ class Consumer {
   float out_[kWidth / 2];
 };
 
+constexpr int kProducerRegisters = 40;
+
 template <DType kType, int kWidth>
 __global__ void __launch_bounds__(kThreads, 1) forward(const __grid_constant__ Arguments a) {
   auto& shared = ptx::shared_memory<Shared<kWidth>>();
@@ -274,7 +276,7 @@ __global__ void __launch_bounds__(kThreads, 1) forward(const __grid_constant__ A
     ptx::shrink_registers<kProducerRegisters>();
     produce(a, shared);
   } else {
-    ptx::grow_registers<kConsumerRegisters>();
+    ptx::grow_registers<kConsumerRegisters<kProducerRegisters>>();
     Consumer<kType, kWidth>(a, shared, warp - kProducerWarps).run();
   }
 }

@@ -16,10 +16,9 @@ inline constexpr int kThreads = 32 * (kProducerWarps + kConsumerWarps);
 /// The rows, queries forward and keys backward, that a block keeps while the others stream by.
 inline constexpr int kBlockRows = 2 * kGroupRows;
 
-// A block starts with 168 registers for each thread, so the three warpgroups share 504. The
-// producer spills a few counters, off the path that the consumers wait for.
-inline constexpr int kProducerRegisters = 40;
-inline constexpr int kConsumerRegisters = 232;
+/// A block starts with 168 registers for each thread, so the three warpgroups share 504.
+template <int kProducerRegisters>
+inline constexpr int kConsumerRegisters = (504 - kProducerRegisters) / 2;
 
 inline constexpr int kProducerBarrier = 1;
 inline constexpr int kTurnBarriers = 2;

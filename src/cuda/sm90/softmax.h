@@ -1,6 +1,7 @@
 // The online softmax over a consumer thread's two rows of scores.
 #pragma once
 
+#include "cuda/common/across_lanes.h"
 #include "cuda/common/softmax.h"
 #include "cuda/sm90/tile.h"
 
@@ -49,10 +50,7 @@ class Softmax {
   }
 
   /// A warp-wide call.
-  AG_DEVICE RowStats stats(int r) const {
-    const float half = sum_[r] + ptx::exchange(sum_[r], 1);
-    return {top_[r], half + ptx::exchange(half, 2)};
-  }
+  AG_DEVICE RowStats stats(int r) const { return {top_[r], sum_across(kRowLanes, sum_[r])}; }
 
   /// 0, which the compiler cannot know before all weights are summed.
   AG_DEVICE uint32_t late_zero() const { return sum_[0] + sum_[1] < 0; }
@@ -65,8 +63,7 @@ class Softmax {
     bool large = false;
     AG_UNROLL
     for (int r = 0; r < 2; ++r) {
-      const float half = fmaxf(peak[r], ptx::exchange(peak[r], 1));
-      const float top = fmaxf(top_[r], fmaxf(half, ptx::exchange(half, 2)));
+      const float top = fmaxf(top_[r], max_across(kRowLanes, peak[r]));
       factors[r] = top == top_[r] ? 1 : ptx::exp2((top_[r] - top) * to_log2);
       sum_[r] *= factors[r];
       top_[r] = top;

@@ -31,7 +31,9 @@ bool can_compute(const Problem& p) {
 
 }  // namespace
 
-bool supports(const Problem& p) { return can_compute(p) && has_aligned_rows(p.out, p.value_width); }
+bool supports(const Problem& p) {
+  return can_compute(p) && p.out.dtype == p.q.dtype && has_aligned_rows(p.out, p.value_width);
+}
 
 bool supports(const Problem& p, const Gradients& g) {
   return can_compute(p) && can_read(g.out) && g.q && g.k && g.v && has_aligned_rows(g.k, p.width) &&

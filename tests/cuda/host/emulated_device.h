@@ -1,6 +1,8 @@
 // The GPU that the host runtime reports.
 #pragma once
 
+#include <functional>
+
 #include "cuda/runtime.h"
 
 namespace attention_grid::cuda::host {
@@ -8,5 +10,16 @@ namespace attention_grid::cuda::host {
 /// An A100's shared memory, and so few multiprocessors that small shapes fill them. Tests change it
 /// to reach the kernels that other cards and sizes would take.
 inline DeviceLimits emulated_limits{80, 8, 163 * 1024};
+
+struct Work {
+  enum class Kind : uint8_t { kernel, clearing, allocation };
+
+  Kind kind;
+  void* stream;
+  int current_device;
+};
+
+/// When set, it is told of all work, and no kernel or clearing runs.
+inline std::function<void(const Work&)> capture;
 
 }  // namespace attention_grid::cuda::host

@@ -19,14 +19,26 @@ namespace {
 constexpr std::align_val_t kAlignment{1024};  // That of shared memory.
 constexpr int kPoison = 0xFF;                 // NaN in each floating type, and -1 as an index.
 
+thread_local int current_device = -1;
+
+/// Whether the work was captured, and so must not run.
+bool is_captured(host::Work::Kind kind, void* stream) {
+  if (host::capture) host::capture({kind, stream, current_device});
+  return host::capture != nullptr;
+}
+
 }  // namespace
 
-DeviceGuard::DeviceGuard(Device device) : current_(device.index) {}
-DeviceGuard::~DeviceGuard() { current_ = previous_; }
+DeviceGuard::DeviceGuard(Device device) : previous_(current_device), current_(device.index) {
+  current_device = current_;
+}
+
+DeviceGuard::~DeviceGuard() { current_device = previous_; }
 
 DeviceLimits limits_of(Device /*device*/) { return host::emulated_limits; }
 
-void* allocate(std::size_t bytes, Device /*device*/, void* /*stream*/) {
+void* allocate(std::size_t bytes, Device /*device*/, void* stream) {
+  is_captured(host::Work::Kind::allocation, stream);
   return std::memset(operator new(bytes, kAlignment), kPoison, bytes);
 }
 
@@ -34,15 +46,18 @@ void release(void* block, Device /*device*/, void* /*stream*/) noexcept {
   operator delete(block, kAlignment);
 }
 
-void clear(void* data, std::size_t bytes, const Call& /*call*/) {
-  if (bytes > 0) std::memset(data, 0, bytes);
+void clear(void* data, std::size_t bytes, const Call& call) {
+  if (bytes > 0 && !is_captured(host::Work::Kind::clearing, call.stream()))
+    std::memset(data, 0, bytes);
 }
 
 void launch_untyped(void (*kernel)(), void (*invoke)(void (*)(), const void*), const void* argument,
-                    Grid grid, const Call& /*call*/) {
+                    Grid grid, const Call& call) {
+  if (current_device != call.device().index) host::fault("a launch without its device current");
   if (grid.shared_bytes > host::emulated_limits.shared_bytes) {
     throw std::runtime_error("a kernel asked for more shared memory than the device has");
   }
+  if (is_captured(host::Work::Kind::kernel, call.stream())) return;
   static std::mutex one_kernel_at_a_time;
   const std::lock_guard lock(one_kernel_at_a_time);
   const std::function<void()> body = [&] { invoke(kernel, argument); };

@@ -1,6 +1,8 @@
 // Hierarchical attention on CUDA: whole pyramids in memory, and one or two calls of the engine.
-#include "attention/passes.h"
 #include "core/scratch.h"
+#include "cuda/backend.h"
+#include "cuda/hierarchical/layout.h"
+#include "cuda/runtime.h"
 #include "hierarchical/problem.h"
 #include "portable/ops.h"
 
@@ -22,13 +24,11 @@ class Pooled {
   Pooled(const HierarchicalProblem& problem, Call& call)
       : given_(problem.attention),
         call_(call),
-        engine_(back_end(call)),
-        ops_(portable_ops(call.device()).hierarchical_ops()),
-        real_(accumulator_dtype(given_.q.dtype)),
+        guard_(call.device()),
         layout_(allocate_layout(problem)),
         on_slots_(given_),
         on_tokens_(given_) {
-    ops_.prepare(layout_, call);
+    hierarchical::prepare(layout_, call);
     on_slots_.plan.queries = layout_.queries;
     on_slots_.plan.keys = layout_.pyramid.slots;
     on_slots_.plan.spans = {layout_.spans.data, layout_.spans.batch, 0};
@@ -43,35 +43,38 @@ class Pooled {
   }
 
   void forward() {
-    if (layout_.pyramid.causal) return engine_.forward(on_slots_, call_);
-    engine_.forward(on_tokens_, call_);
+    if (layout_.pyramid.causal) return attention(on_slots_, call_);
+    attention(on_tokens_, call_);
     if (layout_.pyramid.slots == 0) return;
     on_slots_.out = slots(given_.q.dtype, given_.heads, given_.value_width);
     on_slots_.stats = stats_of_slots();
-    engine_.forward(on_slots_, call_);
-    ops_.share(layout_, given_.heads, on_tokens_.stats, engine_.stats_unit(on_slots_), shares(),
-               call_);
-    ops_.spread(layout_, {shares(), given_.out, on_slots_.out, given_.heads, given_.value_width},
-                call_);
+    attention(on_slots_, call_);
+    hierarchical::share(layout_, given_.heads, on_tokens_.stats,
+                        static_cast<float>(stats_unit(on_slots_)), shares(), call_);
+    hierarchical::spread(
+        layout_, {shares(), given_.out, on_slots_.out, given_.heads, given_.value_width}, call_);
   }
 
   void backward(const Gradients& given) {
     Gradients gradients = given;
     if (!layout_.pyramid.causal) {
-      engine_.backward(on_tokens_, given, call_);
+      attention_backward(on_tokens_, given, call_);
       if (layout_.pyramid.slots == 0) return;
       gradients.q = slots(given_.q.dtype, given_.heads, given_.width);
       pool_upstream(gradients);
     }
     gradients.k = slots(given_.q.dtype, given_.kv_heads, given_.width);
     gradients.v = slots(given_.q.dtype, given_.kv_heads, given_.value_width);
-    engine_.backward(on_slots_, gradients, call_);
+    attention_backward(on_slots_, gradients, call_);
     const Strided& means = layout_.means;
     if (!layout_.pyramid.causal) {
-      ops_.spread(layout_, {means, given.q, gradients.q, given_.heads, given_.width}, call_);
+      hierarchical::spread(layout_, {means, given.q, gradients.q, given_.heads, given_.width},
+                           call_);
     }
-    ops_.spread(layout_, {means, given.k, gradients.k, given_.kv_heads, given_.width}, call_);
-    ops_.spread(layout_, {means, given.v, gradients.v, given_.kv_heads, given_.value_width}, call_);
+    hierarchical::spread(layout_, {means, given.k, gradients.k, given_.kv_heads, given_.width},
+                         call_);
+    hierarchical::spread(layout_,
+                         {means, given.v, gradients.v, given_.kv_heads, given_.value_width}, call_);
   }
 
  private:
@@ -83,7 +86,7 @@ class Pooled {
       return Table<RowSpans>{call_.allocate<RowSpans>(tables * count), tables == 1 ? 0 : count, 0};
     };
     const auto bias = [&](int64_t count) {
-      return allocate_tensor(real_, {tables, 1, 1, count}, call_);
+      return allocate_tensor(DType::f32, {tables, 1, 1, count}, call_);
     };
     return {pyramid,
             given_.batch,
@@ -91,7 +94,7 @@ class Pooled {
             queries,
             problem.mask,
             call_.allocate<int32_t>(tables),
-            allocate_tensor(real_, {tables, 1, pyramid.nodes(), 3}, call_),
+            allocate_tensor(DType::f32, {tables, 1, pyramid.nodes(), 3}, call_),
             bias(pyramid.slots),
             spans(queries),
             problem.pyramid.causal ? Table<RowSpans>{} : spans(pyramid.length),
@@ -104,7 +107,7 @@ class Pooled {
 
   Strided pool(const Strided& weights, const Strided& tokens, int32_t heads, int32_t width) {
     const Strided result = slots(tokens.dtype, heads, width);
-    ops_.pool(layout_, {weights, tokens, result, heads, width}, call_);
+    hierarchical::pool(layout_, {weights, tokens, result, heads, width}, call_);
     return result;
   }
 
@@ -119,20 +122,18 @@ class Pooled {
   void pool_upstream(Gradients& gradients) {
     const Extents extents = {given_.batch, given_.heads, given_.plan.queries, given_.value_width};
     const Strided dots =
-        allocate_tensor(real_, {extents.batch, extents.heads, extents.rows, 1}, call_);
-    ops_.negative_dots(gradients.out, given_.out, extents, dots, call_);
+        allocate_tensor(DType::f32, {extents.batch, extents.heads, extents.rows, 1}, call_);
+    hierarchical::negative_dots(gradients.out, given_.out, extents, dots, call_);
     gradients.lse = pool(shares(), dots, given_.heads, 1);
     gradients.out = pool(shares(), gradients.out, given_.heads, given_.value_width);
     on_slots_.stats = stats_of_slots();
     on_slots_.out = allocate_tensor(given_.q.dtype, {1, 1, 1, extents.columns}, call_);
-    portable_ops(call_.device()).zero(on_slots_.out, {1, 1, 1, extents.columns}, call_);
+    portable_ops().zero(on_slots_.out, {1, 1, 1, extents.columns}, call_);
   }
 
   const Problem& given_;
   Call& call_;
-  BackEnd engine_;
-  const hierarchical::Ops& ops_;
-  DType real_;
+  DeviceGuard guard_;
   Layout layout_;
   Problem on_slots_;
   Problem on_tokens_;

@@ -1,10 +1,13 @@
-// The work of linear cost around the engine's call, for either back end.
+// The work of linear cost around the engine's calls. Tables, weights and stats are fp32.
 #pragma once
 
 #include "core/call.h"
 #include "hierarchical/pyramid.h"
 
-namespace attention_grid::hierarchical {
+namespace attention_grid::cuda::hierarchical {
+
+using attention_grid::hierarchical::kNoNode;
+using attention_grid::hierarchical::Pyramid;
 
 /// The columns of a table of weights, which has a row for each node.
 inline constexpr int kOwn = 0;    ///< Of its slots in the node.
@@ -49,28 +52,23 @@ struct Transfer {
   int32_t width;
 };
 
-class Ops {
- public:
-  virtual ~Ops() = default;
+/// Fills the tables of `layout`.
+void prepare(const Layout& layout, const Call& call);
 
-  /// Fills the tables of `layout`.
-  virtual void prepare(const Layout& layout, Call& call) const = 0;
+/// A node is the weighted sum of its children, and a slot holds its node.
+void pool(const Layout& layout, const Transfer& transfer, Call& call);
 
-  /// A node is the weighted sum of its children, and a slot holds its node.
-  virtual void pool(const Layout& layout, const Transfer& transfer, Call& call) const = 0;
+/// Each node, down to the tokens, is the weighted sum of its slots and its parent. Overwrites the
+/// slots too.
+void spread(const Layout& layout, const Transfer& transfer, Call& call);
 
-  /// Each node, down to the tokens, is the weighted sum of its slots and its parent. Overwrites the
-  /// slots too.
-  virtual void spread(const Layout& layout, const Transfer& transfer, Call& call) const = 0;
+/// Given the engine's `stats` for each node, writes the weights under which spread() joins the
+/// results of a token's nodes into one softmax, and replaces them by those of that softmax.
+void share(const Layout& layout, int32_t heads, const Strided& stats, float unit,
+           const Strided& weights, const Call& call);
 
-  /// Given the engine's `stats` for each node, writes the weights under which spread() joins the
-  /// results of a token's nodes into one softmax, and replaces them by those of that softmax.
-  virtual void share(const Layout& layout, int32_t heads, const Strided& stats, double unit,
-                     const Strided& weights, Call& call) const = 0;
+/// Minus the product of each row of `a` and `b`.
+void negative_dots(const Strided& a, const Strided& b, Extents extents, const Strided& dots,
+                   const Call& call);
 
-  /// Minus the product of each row of `a` and `b`, in their accumulator dtype.
-  virtual void negative_dots(const Strided& a, const Strided& b, Extents extents,
-                             const Strided& dots, Call& call) const = 0;
-};
-
-}  // namespace attention_grid::hierarchical
+}  // namespace attention_grid::cuda::hierarchical
