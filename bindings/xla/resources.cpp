@@ -13,6 +13,7 @@ namespace attention_grid::python::xla {
 namespace {
 
 constexpr std::size_t kDeviceAlignment = 256;
+constexpr std::size_t kXlaAlignment = 16;  // XLA refuses a request for more.
 
 // A thread of the pool may get to a job after its caller has returned, and then finds no work.
 class Job {
@@ -68,9 +69,11 @@ void* DeviceScratch::allocate(std::size_t bytes, Device /*device*/) {
     if (fits && (best == nullptr || block.bytes < best->bytes)) best = &block;
   }
   if (best == nullptr) {
-    const std::optional<void*> data = source_.Allocate(bytes, kDeviceAlignment);
+    std::size_t room = bytes + kDeviceAlignment;
+    std::optional<void*> data = source_.Allocate(room, kXlaAlignment);
     if (!data) throw std::bad_alloc();
-    best = &blocks_.emplace_back(Block{*data, bytes, true});
+    best =
+        &blocks_.emplace_back(Block{std::align(kDeviceAlignment, bytes, *data, room), bytes, true});
   }
   best->is_free = false;
   return best->data;
