@@ -29,7 +29,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   xla/invocation.cpp
   xla/resources.cpp
   xla/samples.cpp)
-target_include_directories(_native PRIVATE .)
+target_include_directories(_native PRIVATE . ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(_native SYSTEM PRIVATE "${jaxlib_root}/include")
 target_compile_definitions(_native PRIVATE ATTENTION_GRID_VERSION="${PROJECT_VERSION}")
 target_link_libraries(_native PRIVATE attention_grid ${CMAKE_DL_LIBS})

@@ -1,13 +1,11 @@
 #include "core/call.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <atomic>
-#include <memory>
 #include <new>
 #include <stdexcept>
 
+#include "core/huge_pages.h"
 #include "core/thread_pool.h"
 #include "cuda/backend.h"
 
@@ -21,15 +19,7 @@ constexpr double kLeastCostPerWorker = 100'000;
 
 void* allocate_on_host(std::size_t bytes) {
   void* block = ::operator new(bytes, kCacheLine);
-#ifdef MADV_HUGEPAGE
-  // A large block comes fresh from the system, and a fault for each small page costs more than
-  // filling it. The advice is only that, so a refusal does not matter.
-  constexpr std::size_t kHugePage = 1 << 21;
-  void* pages = block;
-  if (bytes >= 2 * kHugePage && std::align(kHugePage, kHugePage, pages, bytes) != nullptr) {
-    madvise(pages, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
-  }
-#endif
+  prefer_huge_pages(block, bytes);
   return block;
 }
 
