@@ -65,21 +65,19 @@ class Backward {
   struct Accumulator {
     Strided gradient;
     int width;
-    Real factor;
     Real* buffers;
   };
 
   void allocate(int64_t slots) {
     gradient_ = make_workers<Gradient>(call_, workers_, p_, g_, rule_, panels_);
-    const auto accumulator = [&](const Strided& gradient, int width, double factor) {
+    const auto accumulator = [&](const Strided& gradient, int width) {
       const bool in_place = runs_ == 1 || (gradient.dtype == kRealDType && gradient.column == 1 &&
                                            width % kLanes == 0);
       const int64_t size = slots * p_.plan.keys * round_up(width, kLanes);
-      return Accumulator{gradient, width, static_cast<Real>(factor),
-                         in_place ? nullptr : call_.allocate<Real>(size)};
+      return Accumulator{gradient, width, in_place ? nullptr : call_.allocate<Real>(size)};
     };
-    accumulators_[0] = accumulator(g_.k, p_.width, p_.scale);
-    accumulators_[1] = accumulator(g_.v, p_.value_width, 1);
+    accumulators_[0] = accumulator(g_.k, p_.width);
+    accumulators_[1] = accumulator(g_.v, p_.value_width);
     const auto zeros = [&](int64_t per_head) {
       const auto count = round_up<int64_t>(p_.batch * p_.heads * per_head, kLanes);
       Real* sums = count == 0 ? nullptr : call_.allocate<Real>(count);
@@ -118,15 +116,13 @@ class Backward {
   void write(Chain chain, int64_t slot, int index) const {
     const Span keys = stretch(index);
     for (const Accumulator& a : accumulators_) {
-      if (a.width == 0 || (a.buffers == nullptr && a.factor == 1)) continue;
+      if (a.width == 0 || a.buffers == nullptr) continue;
       int64_t offsets[kStretch];
-      Real factors[kStretch];
-      fill(factors, kStretch, a.factor);
       for (int key = keys.begin; key < keys.end; ++key) {
         offsets[key - keys.begin] = a.gradient.offset(chain.b, chain.kv_head, key);
       }
       store_rows(sums(a, chain, slot).from(keys.begin),
-                 {a.gradient, offsets, keys.end - keys.begin, a.width}, factors);
+                 {a.gradient, offsets, keys.end - keys.begin, a.width});
     }
   }
 

@@ -164,8 +164,7 @@ void Gradient::load_block(const Stack& stack) {
   pair_rows(finite_k_, finite_k_, count, q_.width);
   load_rows(keys_.rows_of(problem_.v, stack, dout_.width), v_);
   pair_columns(v_, v_, count, dout_.width);
-  fill(dk_.data, count * dk_.stride, 0);
-  fill(dv_.data, count * dv_.stride, 0);
+  summed_ = false;
 }
 
 void Gradient::deliver_block(const Stack& stack, const KeySums& sums) {
@@ -175,7 +174,7 @@ void Gradient::deliver_block(const Stack& stack, const KeySums& sums) {
     store_rows(dk_, keys_.rows_of(sums.k, stack, q_.width), scales);
     store_rows(dv_, keys_.rows_of(sums.v, stack, dout_.width));
   } else {
-    add_rows(dk_, keys_.rows_of(sums.k, stack, q_.width));
+    add_rows(dk_, keys_.rows_of(sums.k, stack, q_.width), static_cast<Real>(problem_.scale));
     add_rows(dv_, keys_.rows_of(sums.v, stack, dout_.width));
   }
 }
@@ -225,10 +224,18 @@ void Gradient::meet_band(int first_panel, int panel_count, const Span* parts) {
   const int queries = (panel_count - 1) * kPanel + panels_[first_panel + panel_count - 1].count;
   const int first_row = first_panel * kPanel / kPair;
   const int first_key = keys_.index(slots.begin);
-  multiply_add(by_rows(pair_columns(weights_, weights_, keys, queries)), dout_.rows.from(first_row),
-               dv_.from(first_key), {keys, dout_.width, queries});
-  multiply_add(by_rows(pair_columns(slopes_, slopes_, keys, queries)), q_.rows.from(first_row),
-               dk_.from(first_key), {keys, q_.width, queries});
+  const auto sum = [&](Tile factors, const Operand& operand, Tile to) {
+    const Broadcast left = by_rows(pair_columns(factors, factors, keys, queries));
+    const Extent extent = {keys, operand.width, queries};
+    const Tile right = operand.rows.from(first_row);
+    if (summed_) return multiply_add(left, right, to.from(first_key), extent);
+    fill(to.data, first_key * to.stride, 0);
+    multiply(left, right, to.from(first_key), extent);
+    fill(to[first_key + keys], (keys_.count() - first_key - keys) * to.stride, 0);
+  };
+  sum(weights_, dout_, dv_);
+  sum(slopes_, q_, dk_);
+  summed_ = true;
 }
 
 // Leaves in `weights` the probabilities after dropout, and in `slopes` the gradient of the scaled

@@ -48,7 +48,7 @@ class Relay {
 
 /// Walks the same blocks as the forward pass, with five products for each. The gradient of q is
 /// complete at the end of the run; those of k and v are added to KeySums block by block.
-class Gradient {
+class alignas(kCacheLine) Gradient {
  public:
   /// The most queries in a run.
   static constexpr int kMembers = 256;
@@ -108,6 +108,7 @@ class Gradient {
   Real* bins_;
   Tile k_operand_ = {};
   Keys keys_;
+  bool summed_ = false;  // Whether dk_ and dv_ hold sums for `keys_` yet.
 };
 
 }  // namespace attention_grid::cpu::AG_TARGET

@@ -10,7 +10,7 @@ inline constexpr int kRunPanels = 512 / kPanel;
 
 /// Takes a run of panels through the blocks that they reach, with Tiled or Decode.
 template <class Kernel>
-class Walker {
+class alignas(kCacheLine) Walker {
  public:
   AG_INLINE Walker(Arena& arena, const Problem& problem, const Rule* rule, int max_panels)
       : problem_(problem),

@@ -341,11 +341,10 @@ class Backward : public Local {
       for (int first = 0; first < chunk_.summit(); first += kPanels * kPanel) {
         engine_.run(kStack, first, {as_tensor(dk_), as_tensor(dv_), false, nullptr, nullptr}, {});
       }
-      deliver(dq_, &Gradients::q, head, problem_.width, 1);
+      deliver(dq_, &Gradients::q, head, problem_.width);
     });
-    const auto scale = static_cast<Real>(stage_->level == 0 ? problem_.scale : 1);
-    deliver(dk_, &Gradients::k, chunk_.site.kv_head, problem_.width, scale);
-    deliver(dv_, &Gradients::v, chunk_.site.kv_head, problem_.value_width, 1);
+    deliver(dk_, &Gradients::k, chunk_.site.kv_head, problem_.width);
+    deliver(dv_, &Gradients::v, chunk_.site.kv_head, problem_.value_width);
   }
 
  private:
@@ -375,10 +374,10 @@ class Backward : public Local {
     chunk_.pool(dots_, 1, stats_[kInherited]);
   }
 
-  void deliver(Tile tile, Strided Gradients::*tensor, int32_t head, int width, Real factor) const {
+  void deliver(Tile tile, Strided Gradients::*tensor, int32_t head, int width) const {
     take_down([tensor](const Stage& next) { return next.gradients.*tensor; }, head, tile);
     chunk_.spread(tile, width, chunk_.shares);
-    chunk_.scatter(tile, stage_->gradients.*tensor, head, width, factor);
+    chunk_.scatter(tile, stage_->gradients.*tensor, head, width);
   }
 
   Tile dout_;

@@ -228,10 +228,9 @@ class Backward {
 
     if (index + 1 < chains_.chunks) inherit(chains_.uppers[chain]);
     const Strided tensors[] = {gradients_.k, gradients_.v};
-    const Real factors[] = {static_cast<Real>(local.problem.scale), 1};
     for (int i = 0; i < 2; ++i) {
       chunk.spread(sums_.tiles[i], local.width(i), chunk.shares);
-      chunk.scatter(sums_.tiles[i], tensors[i], chunk.site.kv_head, local.width(i), factors[i]);
+      chunk.scatter(sums_.tiles[i], tensors[i], chunk.site.kv_head, local.width(i));
     }
   }
 

@@ -89,8 +89,7 @@ Sequence sequence_of_tokens(const HierarchicalProblem& problem, Call& call) {
 Chunk::Chunk(Arena& arena, const Pyramid& pyramid)
     : Nodes(arena, pyramid),
       rows(arena.take<int32_t>(pyramid.length)),
-      offsets_(arena.take<int64_t>(pyramid.length)),
-      factors_(arena.take<Real>(pyramid.length)) {}
+      offsets_(arena.take<int64_t>(pyramid.length)) {}
 
 void Chunk::assign(const Sequence& sequence, const Site& at) {
   site = at;
@@ -127,9 +126,8 @@ void Chunk::gather(const Strided& tensor, int32_t head, int width, const Real* w
   pool(to, width, weights);
 }
 
-void Chunk::scatter(Tile from, const Strided& tensor, int32_t head, int width, Real factor) const {
-  fill(factors_, length, factor);
-  store_rows(from, rows_in(tensor, head, width), factors_);
+void Chunk::scatter(Tile from, const Strided& tensor, int32_t head, int width) const {
+  store_rows(from, rows_in(tensor, head, width));
 }
 
 }  // namespace attention_grid::cpu::AG_TARGET

@@ -73,8 +73,8 @@ class Chunk : public Nodes {
   /// Reads level 0 from a head of a tensor, and pools the others with `weights`.
   void gather(const Strided& tensor, int32_t head, int width, const Real* weights, Tile to) const;
 
-  /// Writes level 0 times `factor`.
-  void scatter(Tile from, const Strided& tensor, int32_t head, int width, Real factor = 1) const;
+  /// Writes level 0.
+  void scatter(Tile from, const Strided& tensor, int32_t head, int width) const;
 
   /// Reads level 0 alone.
   void load(const Strided& tensor, int32_t head, int width, Tile to) const;
@@ -87,7 +87,6 @@ class Chunk : public Nodes {
   Rows rows_in(const Strided& tensor, int32_t head, int width) const;
 
   int64_t* offsets_;
-  Real* factors_;
 };
 
 }  // namespace attention_grid::cpu::AG_TARGET

@@ -13,7 +13,8 @@ AG_INLINE Ints non_finite_bits(Vec x) {
 
 /// Visits the rows a vector at a time: `whole(row, column, pointer)` where the elements lie side by
 /// side, and else `part(row, column, count, at)`, in which at(i) is the element of lane i.
-template <class Element>
+/// If `Overlaps`, a row's last few elements go with those before them, after a part of none.
+template <class Element, bool Overlaps = true>
 AG_INLINE void for_each_vector(const Rows& rows, const auto& whole, const auto& part) {
   const int width = rows.width;
   const int count = rows.count;
@@ -26,8 +27,18 @@ AG_INLINE void for_each_vector(const Rows& rows, const auto& whole, const auto& 
   // Rows are short, so each kind of column gets a loop over the rows with nothing else in it.
   constexpr int kWays = 4;
   const int64_t unrolled = adjacent - adjacent % (kWays * kLanes);
+  // The processor runs ahead of adjacent rows by itself, but not of scattered ones.
+  constexpr int kAhead = 12;
+  const bool scattered =
+      count > 1 && offsets[count - 1] - offsets[0] != (count - 1) * int64_t{width};
   for (int64_t row = 0; row < count && adjacent > 0; ++row) {
     Element* start = data + offsets[row];
+    if (scattered && row + kAhead < count) {
+      const auto later = reinterpret_cast<intptr_t>(data + offsets[row + kAhead]);
+      for (int64_t byte = 0; byte < adjacent * int64_t{sizeof(Element)}; byte += kCacheLine) {
+        prefetch(later + byte);
+      }
+    }
     int64_t c = 0;
     for (; c < unrolled; c += kWays * kLanes) {
 #pragma GCC unroll 4
@@ -37,6 +48,11 @@ AG_INLINE void for_each_vector(const Rows& rows, const auto& whole, const auto& 
   }
   for (int row = 0; row < count && adjacent < width; ++row) {
     Element* start = data + offsets[row];
+    if (Overlaps && adjacent > 0) {
+      part(row, adjacent, 0, [start](int /*lane*/) -> Element& { return *start; });
+      whole(row, width - kLanes, start + width - kLanes);
+      continue;
+    }
     for (int c = adjacent; c < width; c += kLanes) {
       part(row, c, lesser(kLanes, width - c), [&](int lane) -> Element& {
         return start[(columns == nullptr ? c + lane : columns[c + lane]) * step];
@@ -84,11 +100,12 @@ __attribute__((flatten)) void store_rows(Tile from, const Rows& rows, const Real
   });
 }
 
-__attribute__((flatten)) void add_rows(Tile from, const Rows& rows) {
-  for_each_vector<Real>(
-      rows, [from](int64_t row, int64_t c, Real* to) { store(to, load(to) + load(from[row] + c)); },
-      [from](int row, int c, int count, const auto& at) {
-        for (int lane = 0; lane < count; ++lane) at(lane) += from[row][c + lane];
+__attribute__((flatten)) void add_rows(Tile from, const Rows& rows, Real factor) {
+  for_each_vector<Real, false>(
+      rows,
+      [=](int64_t row, int64_t c, Real* to) { store(to, load(to) + load(from[row] + c) * factor); },
+      [=](int row, int c, int count, const auto& at) {
+        for (int lane = 0; lane < count; ++lane) at(lane) += from[row][c + lane] * factor;
       });
 }
 

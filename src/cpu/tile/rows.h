@@ -24,8 +24,8 @@ bool load_rows(const Rows& rows, Tile to);
 /// Multiplies row i by factors[i], if given.
 void store_rows(Tile from, const Rows& rows, const Real* factors = nullptr);
 
-/// Adds to a tensor of Real.
-void add_rows(Tile from, const Rows& rows);
+/// Adds a multiple of the rows to a tensor of Real.
+void add_rows(Tile from, const Rows& rows, Real factor = 1);
 
 /// Copies whole vectors.
 void copy_rows(Tile from, Tile to, int rows, int columns);

@@ -44,7 +44,8 @@ class Arena {
   int64_t used_ = 0;
 };
 
-/// Builds `count` objects as T(arena, arguments...). They need no destruction.
+/// Builds `count` objects as T(arena, arguments...). They need no destruction. One that writes
+/// its own members often should be aligned to a cache line, which it else shares with the next.
 template <class T, class... Arguments>
 AG_INLINE T* make_workers(Call& call, int64_t count, const Arguments&... arguments) {
   Arena sizes;
