@@ -17,6 +17,12 @@ struct Rotary {
   std::optional<std::int64_t> rotary_dim;  ///< Even; the head width by default.
   double base = 10000;
   bool interleaved = false;  ///< Pairs channel 2p with 2p + 1, and not p with p + rotary_dim / 2.
+
+  /// Optional [positions, pairs], in f32 or the dtype of x: the factors of each position and pair,
+  /// in place of the formula's. They set `rotary_dim`. A position that they lack is refused on the
+  /// CPU, and gets their nearest row on CUDA.
+  View cosines{};
+  View sines{};
 };
 
 /// `x` and `out` are [B, H, N, D], and may be the same view.

@@ -24,7 +24,8 @@ struct RotatePair {
       return;
     }
     const auto units = static_cast<Real>(leading_bits<Real>(r.position(b, i) * r.steps[column]));
-    const auto angle = cosine_and_sine<Real>(units * kTurnsPerUnit<Real>);
+    const auto angle = r.tables.rows > 0 ? r.tables.at<Real>(r.position(b, i), column)
+                                         : cosine_and_sine<Real>(units * kTurnsPerUnit<Real>);
     const int32_t c = r.first_channel(static_cast<int32_t>(column));
     for (int64_t h = 0; h < r.extents.heads; ++h) {
       const Real x = load_real<Real>(r.x, r.x.offset(b, h, i, c));

@@ -3,12 +3,34 @@
 
 #include "attention/problem.h"
 #include "core/portable.h"
+#include "portable/reals.h"
 
 namespace attention_grid {
 
 /// An angle in units of 2^-64 turns. Its products wrap around exactly, so the millionth position is
 /// as accurate as the first with no double-precision arithmetic.
 using Phase = uint64_t;
+
+template <class Number>
+struct CosineAndSine {
+  Number cosine;
+  Number sine;
+};
+
+/// The caller's factors, by position and pair.
+struct AngleTables {
+  Strided cosines;
+  Strided sines;
+  int64_t rows = 0;
+  bool reversed = false;
+
+  template <class Real>
+  AG_INLINE CosineAndSine<Real> at(uint64_t position, int64_t pair) const {
+    const int64_t row = clamped<int64_t>(static_cast<int64_t>(position), 0, rows - 1);
+    const Real sine = load_real<Real>(sines, sines.offset(0, 0, row, pair));
+    return {load_real<Real>(cosines, cosines.offset(0, 0, row, pair)), reversed ? -sine : sine};
+  }
+};
 
 struct Rotation {
   Strided x;
@@ -19,6 +41,7 @@ struct Rotation {
   int32_t pairs = 0;
   bool interleaved = false;
   Phase steps[kMaxWidth / 2] = {};  ///< How far each pair turns from one position to the next.
+  AngleTables tables;               ///< If they have rows, they replace `steps`.
 
   AG_INLINE uint64_t position(int64_t b, int64_t i) const {
     return static_cast<uint64_t>(offset) + (positions ? positions.integer(b, 0, i) : i);
@@ -27,12 +50,6 @@ struct Rotation {
   /// The distance between the two channels of a pair.
   AG_INLINE int32_t gap() const { return interleaved ? 1 : pairs; }
   AG_INLINE int32_t first_channel(int32_t pair) const { return interleaved ? 2 * pair : pair; }
-};
-
-template <class Number>
-struct CosineAndSine {
-  Number cosine;
-  Number sine;
 };
 
 /// For `turns` within [-1/2, 1/2]: a Real, or a vector of them.

@@ -56,6 +56,25 @@ TEST(Rotary, MatchesTheFormulaInBothDirections) {
   });
 }
 
+TEST(Rotary, TakesItsFactorsFromTables) {
+  for_each_kernel_set([] {
+    const Tensor x(DType::f32, {1, 1, 2, 3}, {1, 2, 9, 3, 4, 9});
+    const Tensor cosines(DType::f32, {3, 1}, {7, 2, 0});
+    const Tensor sines(DType::f32, {3, 1}, {7, 1, -1});
+    const Tensor out(DType::f32, {1, 1, 2, 3});
+    Rotary rotary;
+    rotary.offset = 1;
+    rotary.cosines = cosines;
+    rotary.sines = sines;
+    rotary_embedding(rotary, x, out, test_context());
+    synchronize();
+    EXPECT_TRUE(holds(out, {0, 5, 9, 4, -3, 9}));
+    rotary_embedding_backward(rotary, x, out, test_context());
+    synchronize();
+    EXPECT_TRUE(holds(out, {4, 3, 9, -4, 3, 9}));
+  });
+}
+
 TEST(Rotary, WorksInPlace) {
   const Tensor x(DType::f32, {1, 1, 2, 2}, {1, 0, 1, 0});
   rotary_embedding({}, x, x, test_context());

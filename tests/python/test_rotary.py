@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -55,6 +57,27 @@ def test_matches_the_formula(
     )
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("pairs", "width"), [(16, 32), (5, 13), (16, 48)])
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_tables_give_the_angles(pairs, width, interleaved, dtype, backend):
+    angles = torch.arange(90.0).double()[:, None] * 7.0 ** -(torch.arange(pairs).double() / pairs)
+    tables = tuple(y.float().to(backend) for y in (angles.cos(), angles.sin().T.contiguous().T))
+    for positions in (70, torch.randint(90, (2, 20), device=backend)):
+        assert_matches(
+            partial(rotary_embedding, positions=positions, interleaved=interleaved, tables=tables),
+            partial(
+                formula, positions=positions, rotary_dim=2 * pairs, base=7, interleaved=interleaved
+            ),
+            x=torch.randn(2, 3, 20, width).to(backend, dtype),
+        )
+
+
+def test_tables_that_also_scale_have_the_exact_gradient():
+    x, tables = torch.randn(1, 2, 3, 7).double(), tuple(torch.randn(2, 4, 3).double())
+    assert torch.autograd.gradcheck(partial(rotary_embedding, tables=tables), x.requires_grad_())
+
+
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_double_precision(interleaved):
     x = torch.randn(2, 3, 300, 10, dtype=torch.float64)
@@ -83,6 +106,12 @@ def test_vmap(device):
         (7, {}, "must be even, got 7"),
         (8, {"rotary_dim": 10}, "rotary_dim must be between 0 and 8, got 10"),
         (8, {"base": 0.0}, "base must be finite and at least 1"),
+        (8, {"tables": tuple(torch.ones(2, 2, 4))}, "each position .* between 0 and 1, got 2"),
+        (8, {"tables": tuple(torch.ones(2, 3, 5))}, "columns in cosines .* 0 and 4, got 5"),
+        (8, {"tables": (torch.ones(3, 4), torch.ones(3, 2))}, "sines must have shape"),
+        (8, {"tables": tuple(torch.ones(2, 3, 4).half())}, "cosines must be float32"),
+        (8, {"tables": tuple(torch.ones(2, 3, 4).requires_grad_())}, "must be constant"),
+        (8, {"tables": tuple(torch.ones(2, 3, 4)), "base": 5.0}, "must come alone"),
         (8, {"positions": torch.arange(4)}, "positions must have shape"),
         (8, {"positions": torch.zeros(3)}, "positions must be int32 or int64"),
     ],

@@ -81,7 +81,25 @@ class Rotator {
 
  private:
   AG_INLINE void find_angles(uint64_t position) {
-    if (!has_angles_ || position != position_) compute_angles(position);
+    if (has_angles_ && position == position_) return;
+    if (r_.tables.rows > 0) {
+      read_angles(position);
+    } else {
+      compute_angles(position);
+    }
+    position_ = position;
+    has_angles_ = true;
+  }
+
+  void read_angles(uint64_t position) {
+    for (int32_t pair = 0; pair < r_.pairs; ++pair) {
+      const auto angle = r_.tables.at<Real>(position, pair);
+      const int32_t first = r_.first_channel(pair);
+      cosines_[first] = cosines_[first + r_.gap()] = angle.cosine;
+      sines_[first] = -angle.sine;
+      sines_[first + r_.gap()] = angle.sine;
+    }
+    for (int c = 2 * r_.pairs; c % kLanes != 0; ++c) cosines_[c] = sines_[c] = 0;
   }
 
   void compute_angles(uint64_t position) {
@@ -96,8 +114,6 @@ class Rotator {
       store(cosines_ + c, angle.cosine);
       store(sines_ + c, angle.sine);
     }
-    position_ = position;
-    has_angles_ = true;
   }
 
   template <class Element>
