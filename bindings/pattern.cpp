@@ -21,6 +21,7 @@ constexpr std::pair<const char*, Pattern::Kind> kKinds[] = {
     {"dilated", Pattern::Kind::dilated},     {"branches", Pattern::Kind::branches},
     {"blocks", Pattern::Kind::blocks},       {"mask", Pattern::Kind::mask},
     {"packed", Pattern::Kind::packed},       {"ragged", Pattern::Kind::ragged},
+    {"intervals", Pattern::Kind::intervals},
 };
 
 void dense(const Items& tensor_items, const Items& option_items, const Items& results) {

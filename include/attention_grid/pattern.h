@@ -32,6 +32,7 @@ class Pattern {
     mask,           ///< Views: mask.
     packed,         ///< Views: offsets.
     ragged,         ///< Numbers: left, right. Views: q_offsets, k_offsets.
+    intervals,      ///< Views: begin, end.
   };
 
   struct Node {
@@ -96,6 +97,9 @@ Pattern packed(const View& offsets);
 /// k_offsets[b, s + 1] - q_offsets[b, s + 1]. Both offsets are [B, S + 1] and never fall.
 Pattern ragged(const View& q_offsets, const View& k_offsets, std::int64_t left = INT64_MAX,
                std::int64_t right = INT64_MAX);
+
+/// begin[b, h, r] <= j < end[b, h, r], for any integers [B, H, Nq].
+Pattern intervals(const View& begin, const View& end);
 
 /// is_global[b, i] or is_global[b, j], for is_global [B, Nk].
 Pattern global_tokens(const View& is_global);

@@ -83,6 +83,19 @@ AG_INLINE Coverage of_range(const Rule& rule, const Patch& patch) {
                                                                           : Coverage::unknown;
 }
 
+AG_INLINE Coverage of_intervals(const Rule& rule, const Patch& patch) {
+  if (patch.bottom.row - patch.top.row >= kMostEntries) return Coverage::unknown;
+  bool some = false;
+  bool all = true;
+  for (Query query = patch.top; query.row <= patch.bottom.row; ++query.row) {
+    const Span seen = rule.range(query);
+    some |= !overlap(seen, patch.keys).empty();
+    all &= contains(seen, patch.keys);
+  }
+  if (!some) return Coverage::none;
+  return all ? Coverage::all : Coverage::unknown;
+}
+
 }  // namespace coverage_detail
 
 AG_INLINE Coverage coverage(const Rule& rule, const Patch& patch) {
@@ -102,6 +115,8 @@ AG_INLINE Coverage coverage(const Rule& rule, const Patch& patch) {
       return among_keys ? of_group(rule, patch, patch.positions()) : Coverage::unknown;
     case Rule::Kind::blocks:
       return of_blocks(rule, patch);
+    case Rule::Kind::intervals:
+      return of_intervals(rule, patch);
     default:
       return of_range(rule, patch);
   }

@@ -21,7 +21,7 @@ void require_positive(const char* rule, const char* argument, int64_t value) {
 }
 
 void check_numbers(const Pattern::Node& node) {
-  if (node.kind > Kind::ragged) {
+  if (node.kind > Kind::intervals) {
     throw std::invalid_argument("Pattern: a node's kind must be one of Pattern::Kind, got " +
                                 std::to_string(static_cast<int>(node.kind)));
   }
@@ -100,6 +100,7 @@ Pattern packed(const View& offsets) { return rule(Kind::packed, offsets); }
 Pattern global_tokens(const View& is_global) { return rule(Kind::global_tokens, is_global); }
 Pattern buckets(const View& q_ids, const View& k_ids) { return rule(Kind::buckets, q_ids, k_ids); }
 Pattern keep(const View& q_keep, const View& k_keep) { return rule(Kind::keep, q_keep, k_keep); }
+Pattern intervals(const View& begin, const View& end) { return rule(Kind::intervals, begin, end); }
 Pattern from_mask(const View& mask) { return rule(Kind::mask, mask); }
 
 Pattern ragged(const View& q_offsets, const View& k_offsets, int64_t left, int64_t right) {

@@ -41,6 +41,9 @@ class RuleReader {
         return packed();
       case Kind::ragged:
         return ragged();
+      case Kind::intervals:
+        return make(Rule::Kind::intervals, per_query("begin of intervals", 0, kIntegers),
+                    per_query("end of intervals", 1, kIntegers));
       case Kind::blocks:
         return blocks();
       default:
@@ -78,11 +81,14 @@ class RuleReader {
     return check_.broadcast(name, node_.views[0], dtypes, {batch_, Axis::column("Nk", keys_)}, 1);
   }
 
-  Rule per_head(Rule::Kind kind, const char* q_name, const char* k_name, DTypes dtypes) const {
+  Strided per_query(const char* name, int view, DTypes dtypes) const {
     const Axis queries = Axis::column("Nq", scores_.extents.rows);
+    return check_.broadcast(name, node_.views[view], dtypes, {batch_, heads_, queries}, 1);
+  }
+
+  Rule per_head(Rule::Kind kind, const char* q_name, const char* k_name, DTypes dtypes) const {
     const Axis keys = Axis::column("Nk", keys_);
-    return make(kind,
-                check_.broadcast(q_name, node_.views[0], dtypes, {batch_, heads_, queries}, 1),
+    return make(kind, per_query(q_name, 0, dtypes),
                 check_.broadcast(k_name, node_.views[1], dtypes, {batch_, heads_, keys}, 1));
   }
 

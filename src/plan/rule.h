@@ -21,6 +21,7 @@ struct Rule {
     band,       ///< Numbers: left, right.
     prefix,     ///< Numbers: length. Or first: lengths.
     ragged,     ///< Numbers: left, right. First: offsets of query rows. Second: of keys.
+    intervals,  ///< First: where the keys of each query row begin. Second: where they end.
     packed,     ///< First: offsets.
     dilated,    ///< Numbers: segment size, rate. First: origins, optional.
     keep,       ///< First: flags of query rows. Second: flags of keys. Either is optional.
@@ -44,7 +45,7 @@ struct Rule {
   /// Whether it asks for equal ids.
   AG_INLINE bool is_group() const { return kind == Kind::buckets || kind == Kind::documents; }
 
-  /// The keys outside are hidden. Neither end falls as the position rises.
+  /// The keys outside are hidden. Except in `intervals`, neither end falls as the position rises.
   AG_INLINE Span range(const Query& query) const {
     switch (kind) {
       case Kind::band:
@@ -53,6 +54,8 @@ struct Rule {
         return {0, prefix_length(query.b)};
       case Kind::ragged:
         return ragged_range(query);
+      case Kind::intervals:
+        return {bound(first, query), bound(second, query)};
       case Kind::packed:
         return packed_range(query);
       case Kind::dilated:
@@ -120,6 +123,11 @@ struct Rule {
   // An entry of `first` that counts keys. On a device it has not been checked.
   AG_INLINE int32_t key_row(int64_t b, int32_t index) const {
     return static_cast<int32_t>(clamped<int64_t>(first.integer(b, 0, 0, index), 0, keys));
+  }
+
+  AG_INLINE int32_t bound(const Strided& bounds, const Query& query) const {
+    const int64_t key = bounds.integer(query.b, query.h, 0, query.row);
+    return static_cast<int32_t>(clamped<int64_t>(key, 0, keys));
   }
 
   AG_INLINE Span packed_range(const Query& query) const {

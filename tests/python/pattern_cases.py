@@ -78,6 +78,13 @@ class Grid:
         q, k = (x.flatten().to(self.device) for x in (q, k))
         return patterns.ragged(q, k, left, right), inside.any(0)
 
+    def intervals(self):
+        begin = torch.randint(-9, self.nk + 9, (self.size_or_one(self.batch), 1, self.nq))
+        begin = begin.sort().values if self.number(0, 1) else begin
+        end = begin + torch.randint(-5, 150, (self.size_or_one(self.heads), self.nq))
+        inside = (begin[..., None] <= self.j) & (self.j < end[..., None])
+        return patterns.intervals(begin.int().to(self.device), end.to(self.device)), inside
+
     def global_tokens(self):
         chosen = self.flags(self.nk, rates=(0.02, 0.1, 0.5))
         either = (self.at_queries(chosen) & (self.i >= 0)) | chosen[:, None, None]

@@ -86,6 +86,13 @@ def ragged(
     )
 
 
+def intervals(begin: AnyArray, end: AnyArray) -> Pattern:
+    """begin[b, h, r] <= j < end[b, h, r] for the query in row r, for any integers [B, H, Nq]."""
+    return rule(
+        "intervals", _integers("intervals: begin", begin, 3), _integers("intervals: end", end, 3)
+    )
+
+
 def global_tokens(is_global: AnyArray) -> Pattern:
     """is_global[b, i] or is_global[b, j], for flags [B, Nk]."""
     return rule("global_tokens", _flags("global_tokens: is_global", is_global, 2))

@@ -77,6 +77,24 @@ class RuleMaker {
             }};
   }
 
+  Visibility intervals() {
+    const int reach = distance();
+    const bool scattered = random_.chance(0.5);
+    const auto bounds = [&](int side) {
+      return integers({batch(), heads(), sizes_.queries}, [] { return 0; })
+          .fill([&](const Index& i) {
+            return scattered ? random_.between(-9, sizes_.keys + 9)
+                             : i[3] / 50 * 50 + side * (reach + i[1] + 7 * i[2]);
+          });
+    };
+    const Tensor begin = bounds(-1);
+    const Tensor end = bounds(1);
+    return {
+        patterns::intervals(begin, end), [=](const Pair& p) {
+          return begin.get({0, p.b, p.h, p.row}) <= p.key && p.key < end.get({0, p.b, p.h, p.row});
+        }};
+  }
+
   Visibility global() {
     const Tensor is_global = flags({batch(), sizes_.keys}, random_.pick({0.005, 0.03, 0.4}));
     return {patterns::global_tokens(is_global), [=, keys = sizes_.keys](const Pair& p) {
@@ -180,19 +198,13 @@ class RuleMaker {
 
 const std::map<std::string, Visibility (RuleMaker::*)()>& makers() {
   static const std::map<std::string, Visibility (RuleMaker::*)()> by_name = {
-      {"causal", &RuleMaker::causal},
-      {"window", &RuleMaker::window},
-      {"prefix", &RuleMaker::prefix},
-      {"padding", &RuleMaker::padding},
-      {"documents", &RuleMaker::documents},
-      {"packed", &RuleMaker::packed},
-      {"global", &RuleMaker::global},
-      {"buckets", &RuleMaker::buckets},
-      {"keep", &RuleMaker::keep},
-      {"dilated", &RuleMaker::dilated},
-      {"branches", &RuleMaker::branches},
-      {"blocks", &RuleMaker::blocks},
-      {"mask", &RuleMaker::mask}};
+      {"causal", &RuleMaker::causal},       {"window", &RuleMaker::window},
+      {"prefix", &RuleMaker::prefix},       {"padding", &RuleMaker::padding},
+      {"documents", &RuleMaker::documents}, {"packed", &RuleMaker::packed},
+      {"intervals", &RuleMaker::intervals}, {"global", &RuleMaker::global},
+      {"buckets", &RuleMaker::buckets},     {"keep", &RuleMaker::keep},
+      {"dilated", &RuleMaker::dilated},     {"branches", &RuleMaker::branches},
+      {"blocks", &RuleMaker::blocks},       {"mask", &RuleMaker::mask}};
   return by_name;
 }
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ... import patterns
 from ...ops.paged import paged_attention
-from ...ops.tensors import accumulator_dtype
+from ...ops.rotary import rotary_embedding
 from .conventions import Result, band, check_axes, check_integers, logits
 
 _OP = "flash_attn_with_kvcache"
@@ -26,16 +26,11 @@ def _read_angles(cos: Tensor | None, sin: Tensor | None, capacity: int, width: i
 
 
 def _rotate(x: Tensor, angles: list[Tensor], positions: Tensor, interleaved: bool) -> Tensor:
-    """Turns x [B, N, H, D] by the caller's tables, which need not follow any formula."""
-    rows = positions.clamp(0, len(angles[0]) - 1)
-    cos, sin = (table[rows][:, :, None].to(accumulator_dtype(x.dtype)) for table in angles)
-    pairs = cos.shape[-1]
-    first = slice(0, 2 * pairs, 2) if interleaved else slice(pairs)
-    second = slice(1, 2 * pairs, 2) if interleaved else slice(pairs, 2 * pairs)
-    out = x.clone()
-    out[..., first] = x[..., first] * cos - x[..., second] * sin
-    out[..., second] = x[..., second] * cos + x[..., first] * sin
-    return out
+    """Turns x [B, N, H, D] at positions [B, N or 1]. One out of range is the cache's to refuse."""
+    rows = positions.clamp(0, len(angles[0]) - 1).expand(x.shape[:2])
+    cos, sin = (y if y.dtype is x.dtype else y.float() for y in angles)
+    x = rotary_embedding(x.transpose(1, 2), rows, interleaved=interleaved, tables=(cos, sin))
+    return x.transpose(1, 2)
 
 
 @torch.no_grad()
@@ -115,8 +110,8 @@ def flash_attn_with_kvcache(
 
     pattern = band(_OP, causal, window_size)
     if cache_leftpad is not None:
-        slots = torch.arange(capacity, device=q.device)
-        pattern &= patterns.padding(slots >= cache_leftpad[:, None])
+        first = cache_leftpad[:, None, None].expand(-1, 1, q.shape[1])
+        pattern &= patterns.intervals(first, torch.full_like(first, capacity))
     q, k_cache, v_cache = (x.transpose(1, 2) for x in (q, k_cache, v_cache))
     options = logits(softmax_scale, softcap, alibi_slopes)
     out, lse = paged_attention(
