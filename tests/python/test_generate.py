@@ -50,6 +50,7 @@ def test_tokens_come_with_their_probabilities(options, weights):
 def test_padding_follows_the_end_and_the_last_end_stops():
     count_up = torch.eye(6).roll(1, 1)
     assert generate(count_up, torch.tensor([[3], [1]]), 9, 4).tolist() == [[4, -7, -7], [2, 3, 4]]
+    assert generate(count_up, torch.tensor([[3], [0]]), 9, [4, 2]).tolist() == [[4, -7], [1, 2]]
     assert generate(count_up, torch.tensor([4]), 7).tolist() == [5, 0, 1, 2, 3, 4, 5]
     assert generate(count_up, torch.tensor([[4]]), 0).shape == (1, 0)
 
@@ -91,6 +92,11 @@ def test_a_cached_step_reads_one_token():
 def test_bad_arguments_are_named(prompt, options, message):
     with pytest.raises(ValueError, match=message):
         generate(torch.eye(2), torch.tensor(prompt), 3, **options)
+
+
+def test_a_list_is_no_prompt():
+    with pytest.raises(TypeError, match="prompt is a list; expected a tensor"):
+        generate(torch.eye(2), [1], 3)
 
 
 def test_an_encoder_is_no_language_model():

@@ -75,6 +75,8 @@ def test_a_class_of_ones_own_must_be_given(path):
     with pytest.raises(ValueError, match=r"pass custom=\[Stripes\]"):
         load_model(path)
     assert load_model(path, custom=[Stripes])(IDS) == model(IDS)
+    with pytest.raises(TypeError, match="given as into="):
+        load_model(path, model)
 
 
 def test_any_module_loads_into_one_like_it(path):

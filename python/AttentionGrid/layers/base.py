@@ -6,7 +6,14 @@ from typing import Any, TypedDict
 from torch import Tensor, nn
 
 from .cache import KVCache
-from .checks import check_cache, check_count, check_divides, check_probability, check_sequences
+from .checks import (
+    check_cache,
+    check_count,
+    check_divides,
+    check_probability,
+    check_sequences,
+    check_switch,
+)
 from .padding import token_positions, without_padding
 from .paged import PagedKVCache
 from .rotary import Rotary
@@ -105,7 +112,7 @@ class ProjectedAttention(AbstractAttention):
         check_divides(self, "num_kv_heads", kv_heads, "num_heads", num_heads)
         self.num_kv_heads = int(kv_heads)
         self.head_dim = check_count(self, "head_dim", head_dim)
-        self.causal = causal
+        self.causal = check_switch(self, "causal", causal)
         self.dropout = check_probability(self, "dropout", dropout)
 
         self.q_proj = nn.Linear(d_model, num_heads * head_dim, bias)
@@ -134,7 +141,7 @@ class ProjectedAttention(AbstractAttention):
         return KVCache(capacity, self.reach)
 
     def use_rotary(self, rotary: Rotary) -> None:
-        if not callable(rotary):
+        if isinstance(rotary, type) or not callable(rotary):
             raise TypeError(f"{type(self).__name__}: rotary is {rotary!r}; expected a Rotary()")
         self.rotary = rotary
 

@@ -36,6 +36,12 @@ def check_probability(owner: object, name: str, value: float) -> float:
     return float(value)
 
 
+def check_switch(owner: object, name: str, value: bool) -> bool:
+    if value not in (False, True):
+        raise ValueError(f"{_name(owner)}: {name} is {value!r}; expected True or False")
+    return bool(value)
+
+
 def check_tensor(owner: object, name: str, x: Any) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"{_name(owner)}: {name} is a {type(x).__name__}; expected a tensor")

@@ -93,10 +93,12 @@ def insert_landmarks(
     """
     op = "insert_landmarks"
     check_tensor(op, "ids", ids)
-    if ids.ndim != 2 or ids.is_floating_point():
+    if ids.ndim != 2 or ids.is_floating_point() or ids.dtype is torch.bool:
         raise ValueError(
             f"{op}: ids is {ids.dtype} of shape {list(ids.shape)}; expected integers [B, N]"
         )
+    if not (landmark_id == int(landmark_id) and landmark_id <= torch.iinfo(ids.dtype).max):
+        raise ValueError(f"{op}: landmark_id is {landmark_id}; expected one that fits {ids.dtype}")
     check_flags(op, "mask", mask, *ids.shape)
     weave = Weave(ids, mask, check_count(op, "block_size", block_size, least=2))
     # The second channel marks the landmarks.

@@ -1,6 +1,6 @@
 """A causal transformer as a language model: its loss, and generation."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -86,7 +86,7 @@ class AutoregressiveWrapper(Recorded):
         self,
         prompt: Tensor,
         seq_len: int,
-        eos_token: int | None = None,
+        eos_token: int | Sequence[int] | None = None,
         temperature: float = 1.0,
         top_k: int | None = None,
         top_p: float | None = None,
@@ -103,7 +103,7 @@ class AutoregressiveWrapper(Recorded):
 
         Args:
             prompt: integers [B, N], or [N] for a result without B.
-            eos_token: ends a sequence; `pad_value` follows it.
+            eos_token: an id, or several, that end a sequence; `pad_value` follows it.
             temperature: divides the logits; 0 takes the likeliest token.
             top_k: keeps this many of the likeliest tokens.
             top_p: keeps the fewest of those whose probabilities add up to more than this.
@@ -117,6 +117,7 @@ class AutoregressiveWrapper(Recorded):
         options = {} if context is None else {"context": context}
         options |= {} if context_mask is None else {"context_mask": context_mask}
         ended = ids.new_zeros(len(ids), 1, dtype=torch.bool)
+        ends = None if eos_token is None else torch.as_tensor(eos_token, device=ids.device)
         new: list[Tensor] = []
         with _evaluating(self):
             steps = self._logits(ids, mask, new, use_cache, options)
@@ -124,17 +125,22 @@ class AutoregressiveWrapper(Recorded):
                 token = sample(next(steps))
                 # An ended sequence is fed valid tokens, whatever pad_value is.
                 new.append(token)
-                if eos_token is not None and (ended := ended | (token == eos_token)).all():
+                if ends is not None and (ended := ended | torch.isin(token, ends)).all():
                     break
         out = torch.cat([ids[:, :0], *new], 1)
-        if eos_token is not None:
-            is_end = out == eos_token
+        if ends is not None:
+            is_end = torch.isin(out, ends)
             out = out.where(is_end.cumsum(1) - is_end.long() == 0, self.pad_value)
         return out[0] if prompt.ndim == 1 else out
 
     def _aligned_at_the_end(
         self, prompt: Tensor, mask: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
+        if not isinstance(prompt, Tensor):
+            raise TypeError(
+                f"generate: prompt is a {type(prompt).__name__}; expected a tensor, "
+                "such as utils.pad_batch makes from prompts of different lengths"
+            )
         if prompt.ndim == 1:
             prompt, mask = prompt[None], None if mask is None else mask[None]
         check_ids(self, "prompt", prompt, mask)

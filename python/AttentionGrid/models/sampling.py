@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..layers.checks import check_count
 from ..ops.tensors import accumulator_dtype
 
 
@@ -19,12 +20,12 @@ class Sampler:
     generator: torch.Generator | None = None
 
     def __post_init__(self) -> None:
-        if not 0 <= self.temperature < torch.inf:
+        if self.temperature is None or not 0 <= self.temperature < torch.inf:
             raise ValueError(
                 f"generate: temperature is {self.temperature}; expected a finite value of 0 or more"
             )
-        if self.top_k is not None and not (isinstance(self.top_k, int) and self.top_k >= 1):
-            raise ValueError(f"generate: top_k is {self.top_k}; expected an integer of at least 1")
+        if self.top_k is not None:
+            check_count("generate", "top_k", self.top_k)
         if self.top_p is not None and not 0 < self.top_p <= 1:
             raise ValueError(f"generate: top_p is {self.top_p}; expected a value in (0, 1]")
 

@@ -63,6 +63,10 @@ class Stack(AbstractStack):
         self.cross_attend = bool(cross_attend or self.only_cross)
         self.has_positions = bool(rotary_pos_emb or alibi_pos_bias)
         check_count(self, "heads", heads)
+        if rotary_pos_emb not in (None, False, True) and not isinstance(rotary_pos_emb, Rotary):
+            raise TypeError(
+                f"{owner}: rotary_pos_emb is {rotary_pos_emb!r}; expected True, False or a Rotary()"
+            )
         check_probability(self, "residual_dropout", residual_dropout)
         attn, cross_attn, ff = split_keywords(owner, keywords, "attn_", "cross_attn_", "ff_")
         if cross_attn and not self.cross_attend:
@@ -167,6 +171,11 @@ class Stack(AbstractStack):
         return layer
 
     def _checked_feed_forward(self, layer: nn.Module) -> nn.Module:
+        if not isinstance(layer, nn.Module):
+            raise TypeError(
+                f"{type(self).__name__}: feed_forward made a {type(layer).__name__}; "
+                "expected an nn.Module"
+            )
         for part in layer.modules():
             if self.causal and not getattr(part, "causal", True):
                 raise ValueError(

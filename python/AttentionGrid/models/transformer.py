@@ -14,10 +14,14 @@ from .cache import ModelCache, PagedModelCache
 _POSITIONS = ("learned", "sinusoidal", "none")
 
 
+def _is_index(x: Tensor) -> bool:
+    return x.dtype in (torch.int64, torch.int32)
+
+
 def check_ids(owner: object, name: str, ids: Tensor, mask: Tensor | None) -> None:
     """`ids` must be integers [B, N], and `mask` None or their flags."""
     check_tensor(owner, name, ids)
-    if ids.ndim != 2 or ids.dtype not in (torch.int64, torch.int32):
+    if ids.ndim != 2 or not _is_index(ids):
         raise ValueError(
             f"{type(owner).__name__}: {name} is {ids.dtype} of shape {list(ids.shape)}; "
             "expected torch.int64 or torch.int32 of shape [B, N]"
@@ -160,10 +164,10 @@ class TransformerWrapper(AbstractTransformer):
         batch, length = ids.shape
         if given is not None:
             check_tensor(self, "positions", given)
-            if given.is_floating_point() or given.shape not in ((1, length), (batch, length)):
+            if not _is_index(given) or given.shape not in ((1, length), (batch, length)):
                 raise ValueError(
                     f"TransformerWrapper: positions is {given.dtype} of shape {list(given.shape)}; "
-                    f"expected integers of shape [{batch} or 1, {length}]"
+                    f"expected torch.int64 or torch.int32 of shape [{batch} or 1, {length}]"
                 )
             return given
         positions = token_positions(mask, 0 if cache is None else cache.next_position, ids)

@@ -145,13 +145,15 @@ def load_model(
     Raises:
         ValueError: for a file that is damaged, newer or another model's. `into` is then unchanged.
     """
+    if isinstance(device, nn.Module) or not (into is None or isinstance(into, nn.Module)):
+        raise TypeError("load_model: a model to fill must be an nn.Module, given as into=")
     path = Path(path).expanduser()
     if not path.is_file():
         raise FileNotFoundError(f"load_model: {path} is not a file")
     try:
         recipe, tensors = _read(path)
         if into is None:
-            model = _build(recipe, tensors, list(custom))
+            model = _build(recipe, tensors, [custom] if callable(custom) else list(custom))
         else:
             _check_fit(model := uncompiled(into), tensors)
     except ValueError as error:
