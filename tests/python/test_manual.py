@@ -113,6 +113,11 @@ def test_the_readme_links_every_page():
     assert set(PATHS) - linked == {ROOT / "README.md"}
 
 
+def test_a_new_pattern_takes_under_fifty_lines_with_its_test():
+    mechanism, test, *_ = read(ROOT / "docs/new_pattern.md").code("python")
+    assert len((mechanism + test).splitlines()) < 50
+
+
 def test_every_public_name_is_in_the_manual():
     words = set(re.findall(r"\w+", "".join(path.read_text("utf-8") for path in PATHS)))
     names = {*AttentionGrid._HOMES, *AttentionGrid.patterns.__all__, *AttentionGrid.utils.__all__}
