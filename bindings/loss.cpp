@@ -43,6 +43,7 @@ void bind_loss(nb::module_& module) {
   define(module, "cross_entropy", &forward);
   define(module, "log_softmax", &normalise);
   define(module, "log_softmax_backward", &normalise_backward);
+  module.def("prepare_pages", &prepare_pages);
 }
 
 }  // namespace attention_grid::python

@@ -11,7 +11,8 @@ Definitions& table() {
   return *table;
 }
 
-/// For the tensors that the Python side has just allocated for an op to fill.
+}  // namespace
+
 void prepare_pages(const nb::tuple& results) {
   for (const nb::handle result : results) {
     if (result.is_none()) continue;
@@ -22,8 +23,6 @@ void prepare_pages(const nb::tuple& results) {
     prefer_huge_pages(static_cast<char*>(tensor.data) + tensor.byte_offset, bytes);
   }
 }
-
-}  // namespace
 
 void define(nb::module_& module, const char* name, Forward forward) {
   table()[name] = forward;

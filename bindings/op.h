@@ -30,4 +30,7 @@ void launch(const Items& items, Device device, const Op& op) {
   launch(device, op);
 }
 
+/// For tensors, or None, that the Python side has just allocated to be filled.
+void prepare_pages(const nb::tuple& results);
+
 }  // namespace attention_grid::python

@@ -20,6 +20,9 @@ def use_isa(name: str) -> None:
 def built_with_cuda() -> bool:
     """Whether this build has the CUDA kernels."""
 
+def prepare_pages(tensors: _Items, /) -> None:
+    """Makes the first writes to large, new tensors on the CPU cheaper. Items may be None."""
+
 def probe_multiply_add(dtype: str, rounds: int) -> float:
     """Runs multiply-adds for "float32", "bfloat16", ... and returns the operations done."""
 

@@ -9,6 +9,9 @@ from torch.profiler import profile
 from torch.utils.checkpoint import checkpoint
 
 from AttentionGrid import linear_cross_entropy
+from AttentionGrid.bench.case import Settings
+from AttentionGrid.bench.families import loss as family
+from AttentionGrid.bench.workload import Shape, Spec
 from AttentionGrid.ops import chunked_head
 from reference import DTYPES, assert_matches, dtype_name
 
@@ -171,7 +174,7 @@ def test_many_chunks_add_no_rounding_to_16_bit_gradients(device, monkeypatch, na
 def test_float16_products_keep_small_probabilities(device, monkeypatch, reduction, scale):
     if device.type == "cpu":  # As on CUDA: float16 operands, and sums in float32.
         add = chunked_head._add_product
-        monkeypatch.setattr("AttentionGrid.ops.loss.product_dtype", lambda dtype, _: dtype)
+        monkeypatch.setattr(chunked_head, "product_dtype", lambda dtype, _: dtype)
         monkeypatch.setattr(
             chunked_head, "_add_product", lambda c, a, b, first: add(c, a.float(), b.float(), first)
         )
@@ -226,6 +229,18 @@ def test_gradients_per_sample_and_checkpointing(device):
     )
 
 
+def test_the_weights_gradient_is_never_copied(device):
+    inputs, targets = head(device)
+    del inputs["bias"]
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: saved.append(x.data_ptr()) or x.detach(), lambda x: x
+    ):
+        loss = linear_cross_entropy(targets=targets, **inputs)
+    (3 * loss).backward()
+    assert inputs["weight"].grad.data_ptr() in saved
+
+
 def test_no_tensor_holds_all_the_logits():
     inputs, targets = head("cpu", (256,), 1000)
     with profile(profile_memory=True) as seen:
@@ -265,3 +280,13 @@ def test_errors_name_the_argument(name, value, message):
     inputs, targets = head("cpu")
     with pytest.raises((ValueError, TypeError), match=f"linear_cross_entropy: {message}"):
         linear_cross_entropy(**inputs | {"targets": targets, name: value})
+
+
+def test_the_benchmark_checks_its_result_and_measures_memory(monkeypatch):
+    monkeypatch.undo()
+    spec = Spec("cpu", torch.float32, Shape(1, 1, 4096, 8), train=True)
+    result = family.measure(spec, 2048, True, Settings(sweep=True, without=frozenset({"chunked"})))
+    assert result.error < 1e-5
+    assert "eager" in result.ratios
+    assert result.eager_bytes > 2 * 4096 * 2048 * 4
+    assert family.MemoryShare(0.25).met(result)

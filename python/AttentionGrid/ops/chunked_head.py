@@ -5,13 +5,14 @@ first and the other two, one C++ pass turns the logits into their losses and, in
 gradient.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _native
-from .tensors import Items, accumulator_dtype
+from .tensors import Items, accumulator_dtype, cast
 
 # Each chunk reads the weight twice and updates its gradient. With this many rows that no longer
 # shows beside the products, and with this many logits neither do the calls.
@@ -29,15 +30,15 @@ _FLOAT16_LIFT = 2.0**14
 _MULTIPLIES_BFLOAT16 = "avx512_bf16" in _native.available_isas()
 
 
-def product_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+def product_dtype(dtype: torch.dtype, device: str) -> torch.dtype:
     """A processor without instructions for a 16-bit type is many times faster in float32."""
-    native = device.type == "cuda" or (dtype is torch.bfloat16 and _MULTIPLIES_BFLOAT16)
+    native = device == "cuda" or (dtype is torch.bfloat16 and _MULTIPLIES_BFLOAT16)
     return dtype if native else accumulator_dtype(dtype)
 
 
 def chunk_rows(rows: int, classes: int, width: int, device: str) -> int:
-    """A chunk much smaller than the weight's gradient would cost time and save little."""
-    enough = max(width // 2, _AMPLE_LOGITS[device] // classes, 1)
+    """A chunk smaller than the weight's gradient would cost time and save little."""
+    enough = max(min(width, _AMPLE_ROWS[device]), _AMPLE_LOGITS[device] // classes, 1)
     most = max(enough, min(rows // _LEAST_CHUNKS, _AMPLE_ROWS[device]))
     chunks = max(-(-rows // most), 1)
     return max(-(-rows // chunks), 1)
@@ -60,107 +61,122 @@ def _add_product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
         total.add_(term)
 
 
-@dataclass
-class Head:
-    """The logits are hidden @ weight.T + bias, with the products in `dtype`."""
+def _cut(x: Tensor | None, step: int, count: int, axis: int = 0) -> Sequence[Any]:
+    """`count` pieces. What is absent or a scalar belongs to each."""
+    return [x] * count if count == 1 or x is None or x.ndim == 0 else x.split(step, axis)
 
-    hidden: Tensor
-    weight: Tensor
-    bias: Tensor | None
-    targets: Tensor
-    ignore_index: int
-    dtype: torch.dtype
+
+class Head:
+    """The logits are hidden @ weight.T + bias, for inputs that count as `dtype`."""
+
+    def __init__(self, tensors: Items, ignore_index: int, dtype: torch.dtype) -> None:
+        hidden, weight, bias, targets = tensors
+        self.device = "cuda" if hidden.is_cuda else "cpu"
+        self.dtype, self.real = product_dtype(dtype, self.device), accumulator_dtype(dtype)
+        # A narrower copy is made once. A wider one would be the largest tensor here.
+        narrows = self.dtype.itemsize <= weight.dtype.itemsize
+        self.weight = cast(weight, self.dtype) if narrows else weight
+        self.hidden, self.bias, self.targets = hidden, cast(bias, self.dtype), targets
+        self.ignore_index = ignore_index
+        self.counts = targets != ignore_index
+        self.count = self.counts.count_nonzero()
+
+    def new_gradients(self, wanted: Sequence[int]) -> Items:
+        """Uninitialised sums for those of hidden, weight and bias whose indices are `wanted`."""
+        return tuple(
+            x.new_empty(size=x.shape, dtype=self.real) if i in wanted else None
+            for i, x in enumerate((self.hidden, self.weight, self.bias))
+        )
+
+    def share(self) -> Tensor:
+        """What each loss counts for in the mean."""
+        if self.device == "cpu":
+            return self.count.new_full((), 1 / max(int(self.count), 1), dtype=self.real)
+        return self.count.clamp(min=1).to(self.real).reciprocal_()
 
     def run(self, upstream: Tensor | None, gradients: Items) -> Tensor:
         """Returns the losses [N].
 
         Args:
             upstream: the gradient of each loss, [N] or [], or None for 1.
-            gradients: for hidden, weight and bias, None or a tensor of the accumulator's dtype to
-                overwrite.
+            gradients: from `new_gradients`; they are overwritten.
         """
-        ignored = self.targets == self.ignore_index
-        if not self.targets.is_cpu:
+        hidden, targets = self.hidden, self.targets
+        if self.device == "cuda":
             # Leaving rows out would make the host wait. Zeros keep a NaN there out of the sums.
-            hidden = self.hidden.masked_fill(ignored[:, None], 0)
-            return self._in_chunks(hidden, self.targets, upstream, gradients)
-        if not ignored.any():
-            return self._in_chunks(self.hidden, self.targets, upstream, gradients)
+            return self._lifted(hidden.where(self.counts[:, None], 0), targets, upstream, gradients)
+        if int(self.count) == targets.shape[0]:
+            return self._lifted(hidden, targets, upstream, gradients)
 
-        rows = (~ignored).nonzero()[:, 0]
+        rows = self.counts.nonzero()[:, 0]
         grad_hidden, *others = gradients
-        part = None if grad_hidden is None else grad_hidden.new_empty(len(rows), self.width)
+        part = None if grad_hidden is None else grad_hidden.new_empty(len(rows), hidden.shape[1])
         if upstream is not None and upstream.ndim:
             upstream = upstream[rows]
-        losses = self._in_chunks(self.hidden[rows], self.targets[rows], upstream, (part, *others))
+        losses = self._lifted(hidden[rows], targets[rows], upstream, (part, *others))
         if grad_hidden is not None:
             grad_hidden.zero_().index_copy_(0, rows, part)
-        return losses.new_zeros(len(ignored)).index_copy_(0, rows, losses)
+        return losses.new_zeros(len(targets)).index_copy_(0, rows, losses)
 
-    @property
-    def width(self) -> int:
-        return self.weight.shape[1]
-
-    def _in_chunks(
+    def _lifted(
         self, hidden: Tensor, targets: Tensor, upstream: Tensor | None, gradients: Items
     ) -> Tensor:
-        rows, classes = hidden.shape[0], self.weight.shape[0]
-        grad_hidden, grad_weight, grad_bias = gradients
         wanted = [x for x in gradients if x is not None]
-        losses = hidden.new_empty(rows, dtype=accumulator_dtype(self.dtype))
-        if rows == 0:
+        losses = hidden.new_empty(size=targets.shape, dtype=self.real)
+        if targets.shape[0] == 0:
             for gradient in wanted:
                 gradient.zero_()
-            return losses
-        lift = None
-        if wanted and self.dtype is torch.float16:
+        elif wanted and self.dtype is torch.float16:
             upstream = losses.new_ones(()) if upstream is None else upstream
             lift = _FLOAT16_LIFT / upstream.abs().max().clamp(min=2.0**-100)
-            upstream = upstream * lift
-
-        step = chunk_rows(rows, classes, self.width, hidden.device.type)
-        slabs = self._slabs()
-        # A narrower copy is made once. A wider one would be the largest tensor here.
-        narrows = self.dtype.itemsize <= self.weight.dtype.itemsize
-        weight = self.weight.to(self.dtype) if narrows else self.weight
-        bias = None if self.bias is None else self.bias.to(self.dtype)
-        # cuBLAS is fastest on rows that start at multiples of 16 bytes.
-        buffer = hidden.new_empty(step, -(-classes // 8) * 8, dtype=self.dtype)
-        for start in range(0, rows, step):
-            chunk, first = slice(start, start + step), start == 0
-            x = hidden[chunk].to(self.dtype)
-            logits = buffer[: x.shape[0], :classes]
-            for slab in slabs:
-                w = weight[slab].to(self.dtype).T
-                if bias is None:
-                    torch.mm(x, w, out=logits[:, slab])
-                else:
-                    torch.addmm(bias[slab], x, w, out=logits[:, slab])
-            scales = upstream[chunk] if upstream is not None and upstream.ndim else upstream
-            _native.cross_entropy(
-                (logits, targets[chunk], scales),
-                (self.ignore_index,),
-                (losses[chunk], logits if wanted else None),
-            )
-            for slab in slabs if wanted else ():
-                part = logits[:, slab]
-                if grad_hidden is not None:
-                    w = weight[slab].to(self.dtype)
-                    _add_product(grad_hidden[chunk], part, w, slab.start == 0)
-                if grad_weight is not None:
-                    _add_product(grad_weight[slab], part.T, x, first)
-                if grad_bias is not None:
-                    ones = x.new_ones(1, x.shape[0])
-                    _add_product(grad_bias[None, slab], ones, part, first)
-        if lift is not None:
+            self._in_chunks(hidden, targets, upstream * lift, losses, gradients)
             for gradient in wanted:
                 gradient.div_(lift)
+        else:
+            self._in_chunks(hidden, targets, upstream, losses, gradients)
         return losses
 
-    def _slabs(self) -> list[slice]:
-        """Runs of classes, which bound the temporaries that a second dtype needs."""
-        classes = self.weight.shape[0]
-        if self.weight.dtype is self.dtype is accumulator_dtype(self.dtype):
-            return [slice(0, classes)]
-        step = -(-_SLAB_WEIGHTS[self.weight.device.type] // (8 * max(self.width, 1))) * 8
-        return [slice(start, start + step) for start in range(0, classes, step)]
+    def _in_chunks(
+        self,
+        hidden: Tensor,
+        targets: Tensor,
+        upstream: Tensor | None,
+        losses: Tensor,
+        gradients: Items,
+    ) -> None:
+        rows, (classes, width), dtype = hidden.shape[0], self.weight.shape, self.dtype
+        grad_hidden, grad_weight, grad_bias = gradients
+        trains = not (grad_hidden is None and grad_weight is None and grad_bias is None)
+        step = chunk_rows(rows, classes, width, self.device)
+        # cuBLAS is fastest on rows that start at multiples of 16 bytes.
+        stride = -(-classes // 8) * 8
+        logits = hidden.new_empty(size=(step, stride), dtype=dtype)
+        _native.prepare_pages((logits, grad_weight))
+        logits = logits if stride == classes else logits[:, :classes]
+
+        # Slabs are runs of classes. They bound the temporaries that a second dtype needs.
+        slab = classes
+        if not (self.weight.dtype is dtype is self.real):
+            slab = -(-_SLAB_WEIGHTS[self.device] // (8 * max(width, 1))) * 8
+        slabs, chunks = -(-classes // slab), -(-rows // step)
+        by_slab = [_cut(x, slab, slabs) for x in (self.weight, self.bias, grad_weight, grad_bias)]
+        by_chunk = [_cut(x, step, chunks) for x in (hidden, targets, upstream, losses, grad_hidden)]
+
+        for chunk, (x, ids, scales, loss, grad_x) in enumerate(zip(*by_chunk, strict=True)):
+            x = cast(x, dtype)
+            logits = logits if x.shape[0] == step else logits[: x.shape[0]]
+            parts = list(zip(_cut(logits, slab, slabs, 1), *by_slab, strict=True))
+            for part, w, b, _, _ in parts:
+                if b is None:
+                    torch.mm(x, cast(w, dtype).t(), out=part)
+                else:
+                    torch.addmm(b, x, cast(w, dtype).t(), out=part)
+            results = loss, logits if trains else None
+            _native.cross_entropy((logits, ids, scales), (self.ignore_index,), results)
+            for place, (part, w, _, grad_w, grad_b) in enumerate(parts):
+                if grad_x is not None:
+                    _add_product(grad_x, part, cast(w, dtype), place == 0)
+                if grad_w is not None:
+                    _add_product(grad_w, part.t(), x, chunk == 0)
+                if grad_b is not None:
+                    _add_product(grad_b[None], x.new_ones(1, x.shape[0]), part, chunk == 0)

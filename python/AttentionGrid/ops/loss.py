@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from .checks import require_tensors
-from .chunked_head import Head, product_dtype
+from .chunked_head import Head
 from .internals import keeps_graph
 from .operator import Operator
-from .tensors import Items, accumulator_dtype
+from .tensors import Items, accumulator_dtype, cast
 
 _REDUCTIONS = ("mean", "sum", "none")
-_TARGETS = 3
 
 
 class LinearCrossEntropy(Operator):
@@ -29,11 +28,10 @@ class LinearCrossEntropy(Operator):
     batch_ranks: ClassVar = {}
 
     def allocate(self, tensors: Items, options: Items, count: int) -> Items:
-        _, reduction, dtype, early = options
-        hidden, real = tensors[0], accumulator_dtype(dtype)
+        hidden, (_, reduction, dtype, early) = tensors[0], options
         shapes = [hidden.shape[:1] if reduction == "none" else ()]
         shapes += [tensors[i].shape if i in early else (0,) for i in range(count - 1)]
-        return tuple(hidden.new_empty(shape, dtype=real) for shape in shapes)
+        return tuple(hidden.new_empty(shape, dtype=accumulator_dtype(dtype)) for shape in shapes)
 
     def allocate_gradient(self, tensors: Items, index: int) -> Tensor:
         return tensors[index].new_empty(tensors[index].shape)
@@ -42,28 +40,31 @@ class LinearCrossEntropy(Operator):
         return [index for index, need in enumerate(needed) if need]
 
     def run_forward(self, tensors: Items, options: Items, count: int) -> Items:
-        _, reduction, _, early = options
-        loss, *residuals = self.allocate(tensors, options, count)
-        gradients = tuple(residuals[i] if i in early and i < count - 1 else None for i in range(3))
-        share = self._share(tensors, options) if reduction == "mean" else None
-        losses = self._head(tensors, options).run(share, gradients)
-        if reduction == "none":
-            return losses, *residuals
-        torch.sum(losses, 0, out=loss)
-        return loss if share is None else loss.mul_(share), *residuals
+        early = options[-1] if count > 1 else ()
+        loss, *residuals = self.run_recorded(tensors, (*options[:-1], early), count)
+        return loss, *(loss.new_empty(0) if x is None else x for x in residuals[: count - 1])
+
+    def run_recorded(self, tensors: Items, options: Items, count: int) -> Items:
+        ignore_index, reduction, dtype, early = options
+        head = Head(tensors, ignore_index, dtype)
+        gradients = head.new_gradients(early)
+        share = head.share() if reduction == "mean" else None
+        loss = head.run(share, gradients)
+        if reduction != "none":
+            loss = loss.sum() if share is None else loss.sum().mul_(share)
+        return loss, *gradients
 
     def run_backward(
         self, tensors: Items, options: Items, results: Items, upstream: Items, selected: list[int]
     ) -> Items:
-        _, reduction, dtype, early = options
+        ignore_index, reduction, dtype, early = options
         (scale,) = upstream
         if set(selected) <= set(early):
-            return self._rounded(tensors, {i: results[1 + i] * scale for i in selected})
-        if reduction == "mean":
-            scale = scale * self._share(tensors, options)
-        real = accumulator_dtype(dtype)
-        sums = {i: tensors[i].new_empty(tensors[i].shape, dtype=real) for i in selected}
-        self._head(tensors, options).run(scale, tuple(map(sums.get, range(3))))
+            sums = tuple(results[1 + i] * scale if i in selected else None for i in range(3))
+        else:
+            head = Head(tensors, ignore_index, dtype)
+            sums = head.new_gradients(selected)
+            head.run(scale * head.share() if reduction == "mean" else scale, sums)
         return self._rounded(tensors, sums)
 
     def run_plain_backward(
@@ -73,30 +74,15 @@ class LinearCrossEntropy(Operator):
         if keeps_graph() or not set(selected) <= set(options[-1]):
             return self.run_backward(tensors, options, results, upstream, selected)
         (scale,) = upstream
-        sums = {i: results[1 + i].detach() for i in selected}
+        sums = tuple(results[1 + i] if i in selected else None for i in range(3))
         if not (scale.is_cpu and scale.item() == 1):
-            for x in sums.values():
-                x.mul_(scale)
+            for i in selected:
+                sums[i].mul_(scale)
         return self._rounded(tensors, sums)
 
     @staticmethod
-    def _head(tensors: Items, options: Items) -> Head:
-        hidden, weight, bias, targets = tensors
-        ignore_index, _, dtype, _ = options
-        return Head(
-            hidden, weight, bias, targets, ignore_index, product_dtype(dtype, hidden.device)
-        )
-
-    @staticmethod
-    def _share(tensors: Items, options: Items) -> Tensor:
-        """What each loss counts for in the mean."""
-        ignore_index, _, dtype, _ = options
-        count = (tensors[_TARGETS] != ignore_index).sum().clamp_(min=1)
-        return count.to(accumulator_dtype(dtype)).reciprocal_()
-
-    @staticmethod
-    def _rounded(tensors: Items, sums: dict[int, Tensor]) -> Items:
-        return tuple(sums[i].to(x.dtype) if i in sums else None for i, x in enumerate(tensors))
+    def _rounded(tensors: Items, sums: Items) -> Items:
+        return *(None if x is None else cast(x, tensors[i].dtype) for i, x in enumerate(sums)), None
 
 
 _linear_cross_entropy = LinearCrossEntropy()
