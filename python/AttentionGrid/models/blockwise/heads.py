@@ -56,6 +56,8 @@ class Mixer:
 class _Call:
     """Stands in for the operator, and keeps what its backward pass needs beside q, k, v and out."""
 
+    name = _attention.name
+
     def __call__(self, tensors: Items, options: Items, count: int) -> Items:
         out, *self.residuals = _attention(tensors, options, _attention.result_count)
         self.others, self.options = tensors[3:], options
@@ -63,7 +65,8 @@ class _Call:
 
     def gradients(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, grad_out: Tensor) -> Items:
         tensors, results = (q, k, v, *self.others), (out, *self.residuals)
-        return _attention.gradients(tensors, self.options, results, (grad_out, None), [0, 1, 2])[:3]
+        needed = (True,) * 3 + (False,) * len(self.others)
+        return _attention.gradients(tensors, self.options, results, (grad_out, None), needed)[:3]
 
 
 class _ProjectAndMix(torch.autograd.Function):
