@@ -7,13 +7,14 @@ import platform
 import random
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from AttentionGrid import __version__, available_isas, built_with_cuda, current_isa
-from AttentionGrid.bench import peers, report, runner
+from AttentionGrid.bench import peers, report, runner, scaling
 from AttentionGrid.bench.case import DTYPES, Case, Settings
 from AttentionGrid.bench.sweep import draws
 
@@ -78,6 +79,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     add_list("--interface", "with --sweep: only these interfaces", list(draws.INTERFACES))
     add_list("--case", "with --sweep and --seed: only the cases with these numbers or names")
+    bench.add_argument(
+        "--plot", type=Path, metavar="FILE", help="draw time and memory against length, and no more"
+    )
     return parser
 
 
@@ -98,6 +102,8 @@ def _chosen_cases(arguments: argparse.Namespace, seed: int) -> list[Case]:
     if arguments.case:
         if arguments.seed is None:
             raise ValueError("--case needs the --seed of the run that showed it")
+        if arguments.mechanism or arguments.dtype or arguments.match or arguments.interface:
+            raise ValueError("--case takes no filter")
         return [draws.find(name, seed) for name in arguments.case]
     if arguments.device == "cuda" and not arguments.list:
         if not built_with_cuda():
@@ -137,13 +143,35 @@ def _measure(cases: list[Case], settings: Settings) -> list[runner.Row]:
     return rows
 
 
+def _refuse(error: Exception) -> int:
+    print(f"attentiongrid bench: {error}", file=sys.stderr)
+    return 2
+
+
+def _plot(arguments: argparse.Namespace) -> int:
+    try:
+        if vars(arguments) | {"plot": None} != vars(_parser().parse_args(["bench"])):
+            raise ValueError("--plot takes no other option")
+        scaling.check_destination(arguments.plot)
+    except ValueError as error:
+        return _refuse(error)
+    curves = {}
+    for name in scaling.STEPS:
+        curves[name] = scaling.measure(name)
+        print(report.curve(name, curves[name]), flush=True)
+    try:
+        scaling.draw(curves, f"{current_isa()}, {torch.get_num_threads()} threads", arguments.plot)
+    except OSError as error:
+        return _refuse(error)
+    return 0
+
+
 def _bench(arguments: argparse.Namespace) -> int:
     seed = random.randrange(10**6) if arguments.seed is None else arguments.seed
     try:
         cases = _chosen_cases(arguments, seed)
     except ValueError as error:
-        print(f"attentiongrid bench: {error}", file=sys.stderr)
-        return 2
+        return _refuse(error)
     if arguments.list:
         names = [case.name for case in cases]
         print(json.dumps(names, indent=2) if arguments.json else "\n".join(names))
@@ -172,4 +200,6 @@ def _bench(arguments: argparse.Namespace) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
-    return _info(arguments) if arguments.command == "info" else _bench(arguments)
+    if arguments.command == "info":
+        return _info(arguments)
+    return _bench(arguments) if arguments.plot is None else _plot(arguments)

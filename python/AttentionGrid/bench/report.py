@@ -11,6 +11,7 @@ from rich.text import Text
 
 from AttentionGrid.bench.case import DTYPE_NAMES
 from AttentionGrid.bench.runner import Row, Verdict
+from AttentionGrid.bench.scaling import Point
 
 STYLES = {Verdict.MET: "green", Verdict.UNKNOWN: "yellow", Verdict.MISSED: "red"}
 
@@ -18,7 +19,7 @@ STYLES = {Verdict.MET: "green", Verdict.UNKNOWN: "yellow", Verdict.MISSED: "red"
 def _scaled(value: float, units: list[str]) -> str:
     """Three significant digits, in the fitting one of units that grow by thousands."""
     value = float(f"{value:.3g}")
-    step = min(max(int(math.log10(value) // 3), 0), len(units) - 1) if value else 0
+    step = min(max(int(math.log10(value) // 3), 0), len(units) - 1)
     return f"{value / 1000**step:g} {units[step]}"
 
 
@@ -39,12 +40,15 @@ def line(row: Row) -> str:
     result = row.measurement
     if result.seconds is None:
         return f"{row.case.name}: failed: {row.failure}"
-    parts = [f"{_duration(result.seconds)}, {_rate(result.work / result.seconds, result.unit)}"]
+
+    def pace(seconds: float) -> str:
+        return _rate(result.work / seconds, result.unit) if result.work else _duration(seconds)
+
+    parts = [_duration(result.seconds) + (f", {pace(result.seconds)}" if result.work else "")]
     for name, rate in result.limit_rates.items():
         parts.append(f"{result.shares[name]:.0%} of {name} ({_rate(rate, result.unit)})")
     for name, seconds in result.peer_seconds.items():
-        rate = result.work / seconds
-        parts.append(f"{result.ratios[name]:.2f}x {name} ({_rate(rate, result.unit)})")
+        parts.append(f"{result.ratios[name]:.2f}x {name} ({pace(seconds)})")
     parts += [f"no {name}" for name in result.missing]
     for name, seconds in result.attention_seconds.items():
         parts.append(f"{name} spends {_duration(seconds)} in attention")
@@ -67,7 +71,11 @@ def table(rows: list[Row], wide: bool) -> Table:
     )
     for row in rows:
         result, peer = row.measurement, row.measurement.best_peer
-        rate = _rate(result.work / result.seconds, result.unit) if result.seconds else ""
+        rate = (
+            _rate(result.work / result.seconds, result.unit)
+            if result.seconds and result.work
+            else ""
+        )
         grid.add_row(
             row.case.name,
             _duration(result.seconds),
@@ -92,6 +100,11 @@ def notes(rows: list[Row]) -> list[str]:
     ]
     verdicts = Counter(_verdict(row) for row in rows)
     return [*lines, ", ".join(f"{count} {verdict}" for verdict, count in verdicts.items())]
+
+
+def curve(name: str, points: list[Point]) -> str:
+    figures = (f"N{p.length} {_duration(p.seconds)} {p.peak_bytes / 2**20:.0f} MiB" for p in points)
+    return f"{name}: {'; '.join(figures)}"
 
 
 def record(row: Row) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The kinds of goal that a row can have."""
 
+import os
 from dataclasses import dataclass
 
 import torch
@@ -103,4 +104,5 @@ def cpu_speedup(factor: float, peer: str | None, train: bool) -> Speedup:
 
 def on_hopper() -> bool:
     """Whether the GPU runs the Hopper kernels, which have higher targets than the portable ones."""
-    return torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+    chosen = os.environ.get("ATTENTIONGRID_CUDA") == "hopper"
+    return chosen and torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)

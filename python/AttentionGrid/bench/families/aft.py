@@ -1,8 +1,6 @@
 """Training steps of the Attention Free Transformer, in fp32."""
 
-import multiprocessing
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
@@ -15,7 +13,7 @@ from AttentionGrid.bench import limits
 from AttentionGrid.bench.aft_workload import AftSpec, AftWorkload
 from AttentionGrid.bench.case import Call, Case, Limit, Measurement, Settings, Target, Trial
 from AttentionGrid.bench.dice import BARE, MOST_ELEMENTS, Dice, Swept
-from AttentionGrid.bench.families.memory import resident_bytes
+from AttentionGrid.bench.families.memory import in_new_process, resident_bytes
 from AttentionGrid.bench.race import race
 from AttentionGrid.bench.targets import MemoryUnder, Share, Speedup, cpu_speedup
 from AttentionGrid.bench.timing import Pace
@@ -72,12 +70,6 @@ def _measure_long(settings: Settings) -> Measurement:
     return replace(result, memory=added / (3 * work.dout.nbytes))
 
 
-def measure_long(settings: Settings) -> Measurement:
-    """In a new process, whose peak owes nothing to earlier rows."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-        return child.submit(_measure_long, settings).result()
-
-
 def cases(device: str, rng: Random) -> Iterator[Case]:
     def case(spec: AftSpec, *targets: Target, quick: bool = False) -> Case:
         run = partial(measure, spec, device)
@@ -105,7 +97,11 @@ def cases(device: str, rng: Random) -> Iterator[Case]:
     yield case(AftSpec("conv", (16, 14, 14, 384), size=11, heads=384), faster(4))
     yield case(AftSpec("conv", (4, 56, 56, 128), size=7, heads=16), faster(4))
     yield Case(
-        "aft-local", torch.float32, str(LONG), measure_long, [Share(0.5, SHORT), MemoryUnder(3)]
+        "aft-local",
+        torch.float32,
+        str(LONG),
+        partial(in_new_process, _measure_long),
+        [Share(0.5, SHORT), MemoryUnder(3)],
     )
 
 

@@ -1,33 +1,18 @@
 """The CoLT5 attention layer beside the `colt5-attention` package."""
 
 from collections.abc import Iterator
-from copy import deepcopy
 from random import Random
 
 import torch
-from torch import Tensor, nn
 
 from AttentionGrid import Colt5Attention
 from AttentionGrid.bench import limits
 from AttentionGrid.bench.case import Call, Case, Peer, Trial
 from AttentionGrid.bench.dice import Dice, Swept
-from AttentionGrid.bench.reference import worst_error
+from AttentionGrid.bench.layer_trial import error_against_float64, layer_step, random_tokens
 from AttentionGrid.bench.targets import Speedup
 from AttentionGrid.bench.trials import timed_case
-from AttentionGrid.bench.workload import Shape, Spec, Step
-
-
-def _step(layer: nn.Module, x: Tensor, dout: Tensor | None) -> Step:
-    layer.to(x).train(dout is not None).requires_grad_(dout is not None)
-    if dout is None:
-        return lambda: (layer(x),)
-    leaves = [x.detach().requires_grad_(), *layer.parameters()]
-
-    def train() -> tuple[Tensor, ...]:
-        out = layer(leaves[0])
-        return out.detach(), torch.autograd.grad(out, leaves, dout, allow_unused=True)[0]
-
-    return train
+from AttentionGrid.bench.workload import Shape, Spec
 
 
 def trial(spec: Spec) -> Trial:
@@ -40,18 +25,13 @@ def trial(spec: Spec) -> Trial:
         "light_heads": shape.heads // 4,
         "heavy_heads": shape.heads * 3 // 4,
     }
-    x = torch.randn(shape.batch, shape.length, dim, dtype=spec.dtype, device=spec.device)
-    dout = torch.randn_like(x) if spec.train else None
+    x, dout = random_tokens(spec)
     layer = Colt5Attention(dim, causal=False, **sizes)
-    ours = _step(layer, x, dout)
-    exact = _step(
-        deepcopy(layer).cpu(), x.cpu().double(), None if dout is None else dout.cpu().double()
-    )()
 
     def package() -> Call:
         from colt5_attention import ConditionalRoutedAttention
 
-        return _step(ConditionalRoutedAttention(dim, use_flash_attn=True, **sizes), x, dout)
+        return layer_step(ConditionalRoutedAttention(dim, use_flash_attn=True, **sizes), x, dout)
 
     limit = {"peak": limits.arithmetic(spec.device, spec.dtype)}
     peers = [Peer("colt5-attention", package, checked=False)]
@@ -60,7 +40,7 @@ def trial(spec: Spec) -> Trial:
     pairs = shape.length * (129 * sizes["light_heads"] + shape.length // 128 * sizes["heavy_heads"])
     flops = shape.batch * (2 * weights + 4 * 64 * pairs) * (3 if spec.train else 1)
     return Trial(
-        ours, peers, lambda got: worst_error(got, zip(got, exact, strict=True)), flops, limit
+        layer_step(layer, x, dout), peers, error_against_float64(layer, x, dout), flops, limit
     )
 
 

@@ -33,13 +33,13 @@ def rotate(steps: list[Step]) -> Step:
 def _paged(work: Workload, page_size: int) -> Step:
     """Our step on a copy of the cache in pages, which lie in a random order."""
     batch, _, length, _ = work.k.shape
-    table = torch.randperm(batch * -(-length // page_size))
+    table = torch.randperm(batch * -(-length // page_size), device=work.k.device)
 
     def pool(x: Tensor) -> Tensor:
         pages = pad(x, (0, 0, 0, -length % page_size)).unflatten(2, (-1, page_size))
         return pages.transpose(0, 1).flatten(1, 2)[:, table.argsort()].transpose(0, 1)
 
-    pages = (pool(work.k), pool(work.v), table.view(batch, -1), torch.full((batch,), length))
+    pages = (pool(work.k), pool(work.v), table.view(batch, -1), table.new_full((batch,), length))
     return work.step(lambda q, k, v: paged_attention(q, *pages, causal=True)[0])
 
 

@@ -16,7 +16,7 @@ from AttentionGrid.bench.peers.plain import forms, padded
 from AttentionGrid.bench.reference import error_against
 from AttentionGrid.bench.targets import Speedup
 from AttentionGrid.bench.trials import timed_case
-from AttentionGrid.bench.workload import Shape, Spec, Workload
+from AttentionGrid.bench.workload import Attend, Shape, Spec, Workload
 
 BLOCK = 16
 
@@ -72,6 +72,10 @@ def _whole_length(length: int) -> int:
     return max(1 << (length - 1).bit_length(), 2 * BLOCK)
 
 
+def form(length: int, causal: bool) -> Attend:
+    return padded(partial(plain, causal=causal), _whole_length(length))
+
+
 def _package(work: Workload, causal: bool) -> Call:
     """Its layer without the projections. It pools in its own way, so its result is not checked."""
     from h_transformer_1d.h_transformer_1d import CausalHAttention1D, HAttention1D
@@ -91,7 +95,7 @@ def _package(work: Workload, causal: bool) -> Call:
 
 def trial(spec: Spec, causal: bool) -> Trial:
     work, whole = Workload.random(spec), _whole_length(spec.shape.length)
-    formula = padded(partial(plain, causal=causal), whole)
+    formula = form(spec.shape.length, causal)
     peers = forms(work, formula)
     peers.append(Peer("h-transformer-1d", partial(_package, work, causal), checked=False))
     ours = work.step(partial(hierarchical_attention, block_size=BLOCK, causal=causal))

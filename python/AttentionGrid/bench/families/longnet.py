@@ -56,21 +56,23 @@ def _mixed(branch: Branch, thinned: int, *qkv: Tensor) -> Tensor:
     return total
 
 
-def trial(spec: Spec, thinned: int = THINNED) -> Trial:
-    def form(branch: Branch) -> Attend:
-        length = round_up(spec.shape.length, thinned * RATES[-1])
-        return padded(partial(_mixed, branch, thinned), length)
+def form(length: int, thinned: int, fused: bool) -> Attend:
+    mixed = partial(_mixed, _fused if fused else _by_products, thinned)
+    return padded(mixed, round_up(length, thinned * RATES[-1]))
 
+
+def trial(spec: Spec, thinned: int = THINNED) -> Trial:
+    plain = partial(form, spec.shape.length, thinned)
     work = Workload.random(spec)
     q, k, v = (x.detach().double().requires_grad_(spec.train) for x in work.inputs)
     dout = None if work.dout is None else work.dout.double()
-    exact = Workload(q, k, v, dout).step(form(_by_products))()
+    exact = Workload(q, k, v, dout).step(plain(fused=False))()
 
     pattern = patterns.dilated([thinned * rate for rate in RATES], RATES)
     pairs_per_row = sum((thinned + 1) / 2 / rate for rate in RATES)
     return Trial(
         ours=work.step(partial(attention, pattern=pattern, causal=True)),
-        peers=forms(work, form(_by_products if spec.train else _fused)),
+        peers=forms(work, plain(fused=not spec.train)),
         error=lambda result: worst_error(result, zip(result, exact, strict=True)),
         work=4 * work.q.numel() * pairs_per_row * (3.5 if spec.train else 1),
         limits={"peak": limits.arithmetic(spec.device, spec.dtype)},

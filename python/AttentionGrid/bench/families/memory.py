@@ -3,12 +3,13 @@
 import multiprocessing
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from random import Random
+from typing import Any, TypeVar
 
 import torch
 
@@ -19,11 +20,19 @@ from AttentionGrid.bench.reference import Reference
 from AttentionGrid.bench.targets import MemoryUnder
 from AttentionGrid.bench.workload import Shape, Spec, Workload
 
+Result = TypeVar("Result")
+
 
 def resident_bytes(field: str) -> int:
     """From Linux's own account: getrusage would report the parent's peak in a child."""
     (kilobytes,) = re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
     return int(kilobytes) * 1024
+
+
+def in_new_process(function: Callable[..., Result], *arguments: Any) -> Result:
+    """Whose peak memory owes nothing to earlier rows."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+        return child.submit(function, *arguments).result()
 
 
 def _train_once(spec: Spec, seed: int) -> Measurement:
@@ -45,9 +54,7 @@ def _train_once(spec: Spec, seed: int) -> Measurement:
 
 
 def measure(spec: Spec, settings: Settings) -> Measurement:
-    """In a new process, whose peak owes nothing to earlier rows."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-        return child.submit(_train_once, spec, settings.seed).result()
+    return in_new_process(_train_once, spec, settings.seed)
 
 
 def cases(device: str, rng: Random) -> Iterator[Case]:

@@ -1,9 +1,7 @@
 """A training step on a million tokens, per token, beside one on a tenth of them."""
 
-import multiprocessing
 import statistics
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from random import Random
 
@@ -11,7 +9,7 @@ import torch
 
 from AttentionGrid import attention, hierarchical_attention, patterns
 from AttentionGrid.bench.case import Case, Measurement, Settings
-from AttentionGrid.bench.families.memory import resident_bytes
+from AttentionGrid.bench.families.memory import in_new_process, resident_bytes
 from AttentionGrid.bench.reference import worst_error
 from AttentionGrid.bench.targets import Share
 from AttentionGrid.bench.timing import Pace, cpu_clock, median_ratio, time_in_turn
@@ -71,8 +69,7 @@ def _train(mechanism: str, seed: int) -> Measurement:
 
 
 def measure(mechanism: str, settings: Settings) -> Measurement:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-        return child.submit(_train, mechanism, settings.seed).result()
+    return in_new_process(_train, mechanism, settings.seed)
 
 
 def cases(device: str, rng: Random) -> Iterator[Case]:

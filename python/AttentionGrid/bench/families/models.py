@@ -13,6 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from AttentionGrid.bench.case import Case, Measurement, Peer, Settings, Trial
 from AttentionGrid.bench.dice import Dice, Swept
 from AttentionGrid.bench.race import race
+from AttentionGrid.bench.reference import distance
 from AttentionGrid.bench.stopwatch import Stopwatch
 from AttentionGrid.bench.targets import AttentionSpeedup, Speedup
 from AttentionGrid.bench.timing import Pace
@@ -29,6 +30,7 @@ class Job:
     length: int
     layers: int
     gpt2_heads: int = 12
+    batch: int = 1  # All sequences but the first are padded on the left, except in training.
 
     @property
     def model(self) -> str:
@@ -38,6 +40,7 @@ class Job:
         name = (
             f"{self.work} N{self.length} {self.layers}/{12 if self.work == 'train' else 30} layers"
         )
+        name += f" B{self.batch}" if self.batch > 1 else ""
         return name if self.gpt2_heads == 12 else f"{name} {self.gpt2_heads}/12 heads"
 
     def config(self) -> Any:
@@ -69,7 +72,9 @@ def _step(job: Job, model: Any) -> Callable[[], Tensor]:
     """Returns logits, or in training the gradient of the first layer's attention weights."""
     from transformers import DynamicCache
 
-    ids = torch.randint(model.config.vocab_size, (1, job.length), device=model.device)
+    ids = torch.randint(model.config.vocab_size, (job.batch, job.length), device=model.device)
+    starts = torch.arange(job.batch, device=ids.device)[:, None] * job.length // (2 * job.batch)
+    mask = (torch.arange(job.length, device=ids.device) >= starts).long() if job.batch > 1 else None
 
     def train() -> Tensor:
         model.zero_grad()
@@ -77,17 +82,17 @@ def _step(job: Job, model: Any) -> Callable[[], Tensor]:
         return model.transformer.h[0].attn.c_attn.weight.grad
 
     if job.work != "decode":
-        prefill = torch.no_grad()(lambda: model(ids, logits_to_keep=1).logits)
+        prefill = torch.no_grad()(lambda: model(ids, mask, logits_to_keep=1).logits)
         return train if job.work == "train" else prefill
 
     cache = DynamicCache(config=model.config)
     for layer in range(job.layers):
-        shape = (2, 1, model.config.num_key_value_heads, job.length - 1, _HEAD_WIDTH)
+        shape = (2, job.batch, model.config.num_key_value_heads, job.length - 1, _HEAD_WIDTH)
         cache.update(*torch.randn(shape, dtype=model.dtype, device=model.device), layer)
 
     @torch.no_grad()
     def decode() -> Tensor:
-        logits = model(ids[:, :1], cache=cache).logits
+        logits = model(ids[:, :1], mask, cache=cache).logits
         cache.crop(-1)
         return logits
 
@@ -103,17 +108,13 @@ def _flops(job: Job, model: Any) -> float:
     return float(3 * products + 3.5 * attention if job.work == "train" else products + attention)
 
 
-def _distance(x: Tensor, exact: Tensor) -> float:
-    return float((x.double() - exact).norm() / exact.norm())
-
-
 def _attention_error(q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> float:
     """Of the last rows of a causal call, against float64."""
-    q, k, v = (x.cpu().double() for x in (q[:, :, -32:], k, v))
+    q, k, v = (x.cpu().double() for x in (q[:1, :, -32:], k[:1], v[:1]))
     rows, keys = q.shape[2], k.shape[2]
     visible = torch.ones(rows, keys, dtype=torch.bool).tril(keys - rows)
     exact = scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
-    return _distance(out[:, -rows:].transpose(1, 2).cpu(), exact)
+    return distance(out[:1, -rows:].transpose(1, 2).cpu(), exact)
 
 
 def measure(job: Job, device: str, dtype: torch.dtype, settings: Settings) -> Measurement:
@@ -141,11 +142,11 @@ def measure(job: Job, device: str, dtype: torch.dtype, settings: Settings) -> Me
     expected = run("sdpa")[0] if dtype is torch.float32 else None
 
     def error(result: tuple[Tensor, list[Tensor]]) -> float:
-        whole = 0 if expected is None else _distance(result[0], expected)
+        whole = 0 if expected is None else distance(result[0], expected)
         return whole + _attention_error(*result[1])
 
     peers = [Peer("sdpa", lambda: partial(run, "sdpa"))]
-    trial = Trial(partial(run, "ours"), peers, error, _flops(job, model), limits={})
+    trial = Trial(partial(run, "ours"), peers, error, job.batch * _flops(job, model), limits={})
     result = race(trial, Pace.of(device, settings.quick), settings)
     result.attention_seconds = {name: watches[name].seconds() for name in ("ours", *result.ratios)}
     return result
@@ -166,13 +167,14 @@ def cases(device: str, rng: Random) -> Iterator[Case]:
 
 def draw(dice: Dice) -> Case:
     """One layer. Its projections limit the length, and more so in 16 bits."""
-    most = int(dice.budget / (1e7 if dice.dtype.itemsize > 2 else 6e7))
+    batch = 1 if dice.train or dice.chance(0.5) else dice.size(2, 8)
+    most = max(int(dice.budget / (1e7 if dice.dtype.itemsize > 2 else 6e7)) // batch, 2)
     if dice.train:
         job = Job("train", dice.length(2, min(most, 1024)), 1, gpt2_heads=dice.size(1, 4))
     elif dice.chance(0.5):
-        job = Job("prefill", dice.length(1, most), 1)
+        job = Job("prefill", dice.length(1, most), 1, batch=batch)
     else:
-        job = Job("decode", dice.length(2, 8192), 1)
+        job = Job("decode", dice.length(2, 8192), 1, batch=batch)
     run = partial(measure, job, "cpu", dice.dtype)
     return Case(job.model, dice.dtype, str(job), run, (), quick=True)
 

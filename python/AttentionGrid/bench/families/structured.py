@@ -6,18 +6,20 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from random import Random
 
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 
 from AttentionGrid import attention, patterns
 from AttentionGrid.bench.case import Case, Target, Trial
 from AttentionGrid.bench.dice import Dice, Swept
 from AttentionGrid.bench.peers import compiled, sdpa
-from AttentionGrid.bench.peers.plain import also_in_fp32
+from AttentionGrid.bench.peers.plain import also_in_fp32, forms
 from AttentionGrid.bench.targets import Speedup, cpu_speedup, on_hopper
 from AttentionGrid.bench.trials import attention_trial, timed_case
-from AttentionGrid.bench.workload import Shape, Spec, Visibility, Workload
+from AttentionGrid.bench.workload import Attend, Shape, Spec, Visibility, Workload
 from AttentionGrid.patterns import Pattern
 
 BLOCK = 128
@@ -58,6 +60,15 @@ def blocks(length: int, span: int, device: str) -> tuple[Pattern, Visibility]:
 MECHANISMS = {"window": window, "documents": documents, "global": global_tokens, "blocks": blocks}
 
 
+def _one_by_one(visible: Visibility, length: int) -> Attend:
+    """SDPA on each document. One begins at a token that does not see the token before it."""
+    i = torch.arange(1, length)
+    starts = [0, *i[~visible(i, i, i, i - 1)].tolist(), length]
+    sizes = [end - start for start, end in pairwise(starts)]
+    attend = partial(scaled_dot_product_attention, is_causal=True, enable_gqa=True)
+    return lambda *qkv: torch.cat(list(map(attend, *(x.split(sizes, 2) for x in qkv))), 2)
+
+
 def trial(mechanism: str, spec: Spec, span: int | None = None) -> Trial:
     length = spec.shape.length
     span = span or length // (16 if spec.device == "cuda" else 32)
@@ -68,6 +79,10 @@ def trial(mechanism: str, spec: Spec, span: int | None = None) -> Trial:
         peers = also_in_fp32(work, sdpa.masked)
     else:
         peers = [compiled.flex(work)]
+    if mechanism == "documents" and spec.device == "cpu" and not spec.compiled:
+        peers += [
+            replace(peer, on_request=True) for peer in forms(work, _one_by_one(visible, length))
+        ]
     return attention_trial(work, partial(attention, pattern=pattern), peers)
 
 

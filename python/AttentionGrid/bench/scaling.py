@@ -1,0 +1,122 @@
+"""`attentiongrid bench --plot`: the time and memory of a training step against its length."""
+
+import importlib.util
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from AttentionGrid import attention
+from AttentionGrid.bench.aft_workload import AftSpec, AftWorkload
+from AttentionGrid.bench.case import Call
+from AttentionGrid.bench.families.memory import in_new_process, resident_bytes
+from AttentionGrid.bench.families.million import MECHANISMS
+from AttentionGrid.bench.peers import sdpa
+from AttentionGrid.bench.timing import cpu_clock
+from AttentionGrid.bench.workload import Attend, Shape, Spec, Visibility, Workload
+
+HEADS, WIDTH = 2, 64
+LENGTHS = tuple(1 << power for power in range(10, 18))
+FORMATS = (".png", ".svg", ".pdf")
+
+# A curve ends with its first step that takes longer than this.
+LONGEST_SECONDS = 0.8
+
+
+@dataclass(frozen=True)
+class Point:
+    length: int
+    seconds: float
+    peak_bytes: int  # With the inputs.
+
+
+def _work(length: int, visible: Visibility | None = None) -> Workload:
+    return Workload.random(
+        Spec("cpu", torch.float32, Shape(1, HEADS, length, WIDTH), True), visible
+    )
+
+
+def _ours(attend: Attend, length: int) -> Call:
+    return _work(length).step(attend)
+
+
+def _masked_sdpa(length: int) -> Call:
+    return sdpa.masked(_work(length, lambda b, h, i, j: (j <= i) & (j >= i - 256))).build()
+
+
+def _aft(length: int) -> Call:
+    return AftWorkload(AftSpec("local", (1, length, HEADS * WIDTH), True, 32), "cpu").ours()
+
+
+STEPS: dict[str, Callable[[int], Call]] = {
+    "SDPA, window mask": _masked_sdpa,
+    "SDPA, causal": lambda length: sdpa.automatic(_work(length), is_causal=True).build(),
+    "causal": partial(_ours, partial(attention, causal=True)),
+    **{name: partial(_ours, attend) for name, (attend, _, _) in MECHANISMS.items()},
+    "AFT-local": _aft,
+}
+
+
+def _curve(name: str, lengths: Sequence[int]) -> list[Point]:
+    """The peak never falls, so the lengths rise."""
+    STEPS[name](64)()  # Loads the code and starts the threads.
+    before = resident_bytes("VmRSS")
+    points: list[Point] = []
+    for length in lengths:
+        step = STEPS[name](length)
+        times = [cpu_clock(step, 1)]
+        peak = resident_bytes("VmHWM") - before
+        while len(times) < 9 and sum(times) < LONGEST_SECONDS / 2:
+            times.append(cpu_clock(step, 1))
+        del step
+        points.append(Point(length, min(times), peak))
+        if min(times) > LONGEST_SECONDS:
+            break
+    return points
+
+
+def measure(name: str) -> list[Point]:
+    return in_new_process(_curve, name, LENGTHS)
+
+
+def check_destination(path: Path) -> None:
+    """Raises for what would otherwise fail only after all the measuring."""
+    if path.suffix.lower() not in FORMATS:
+        raise ValueError(
+            f"--plot: got {str(path)!r}; expected a name that ends in {', '.join(FORMATS)}"
+        )
+    if path.is_dir() or not path.parent.is_dir():
+        raise ValueError(f"--plot: got {str(path)!r}; expected a file in a folder that exists")
+    if sys.platform != "linux":
+        raise ValueError("--plot needs Linux, to read the peak memory")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise ValueError("--plot needs matplotlib; the `plots` extra installs it")
+
+
+def draw(curves: dict[str, list[Point]], hardware: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9.6, 3.8), dpi=100, layout="constrained")
+    time, memory = figure.subplots(1, 2)
+    peers = iter(("0.6", "0.15"))
+    for name, points in curves.items():
+        style = {"linestyle": "--", "color": next(peers)} if name.startswith("SDPA") else {}
+        lengths = [point.length for point in points]
+        time.plot(
+            lengths, [point.seconds * 1e3 for point in points], marker=".", label=name, **style
+        )
+        memory.plot(lengths, [point.peak_bytes / 2**20 for point in points], marker=".", **style)
+    for axes, label in ((time, "Time, ms"), (memory, "Peak memory with the inputs, MiB")):
+        axes.set(xscale="log", yscale="log", xlabel="Tokens", ylabel=label)
+        axes.set_xticks(LENGTHS, [f"{length // 1024}k" for length in LENGTHS])
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.minorticks_off()
+        axes.grid(color="0.9")
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside right center", frameon=False)
+    title = f"Forward and backward, fp32, {HEADS} heads of width {WIDTH} ({hardware})"
+    figure.suptitle(title, fontsize="medium")
+    figure.savefig(path)
