@@ -129,6 +129,17 @@ def test_channels_of_many_blocks(device, poisoned, form):
     check(*draw(form, length=12, heads=11, width=27), device)
 
 
+@pytest.mark.parametrize("form", ["conv1d", "conv2d"])
+def test_a_head_wider_than_a_block(device, poisoned, form):
+    check(*draw(form, batch=3, length=12, heads=1, width=520), device)
+
+
+@pytest.mark.parametrize("spread", [None, 200])
+@pytest.mark.parametrize("form", ["band", "conv1d", "bias"])
+def test_a_batch_of_short_sequences(device, poisoned, form, spread):
+    check(*draw(form, batch=4, length=200, heads=2, width=3, window=9, spread=spread), device)
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_float64_is_exact(form):
     check(*draw(form, length=140, causal=form.startswith("b")), "cpu", torch.float64)

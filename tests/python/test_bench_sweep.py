@@ -56,7 +56,7 @@ def test_the_cases_cover_what_is_promised():
     cases = draws.cases(seed=0, count=3000)
     text = "\n".join(case.name for case in cases)
     assert {case.mechanism for case in cases} == {s.swept.mechanism for s in draws.sources()}
-    assert {case.name.split()[-2] for case in cases} == set(draws.INTERFACES)
+    assert {case.name.split()[-2] for case in cases} == {s.interface for s in draws.sources()}
     words = ["fp32", "bf16", "fp16", "train", "forward", "1-thread", "token-major", "fused"]
     words += ["transposed", "N1", "N257", f"N{LONGEST}", "D33", "B1 H1", "Q2", "Q32"]
     words += ["avx2"] * ("avx2" in AttentionGrid.available_isas())

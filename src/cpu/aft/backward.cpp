@@ -171,6 +171,7 @@ class Worker {
     const AftProblem& p = tiling_.p;
     const Exponential exp;
     const Tokens window = gatherer.near.tokens;
+    const Queries& queries = gatherer.window(block);
     const Vec k = load(k_.tile[i] + c);
     const Vec v = load(v_.tile[i] + c);
     Vec dk = {};
@@ -185,7 +186,7 @@ class Worker {
     const Sums& far = gatherer.far[c / kLanes];
     add((far.x == 0) & (far.y == 0), k + far.top, far.x, far.y);
     for (int32_t t = greater(window.begin, p.causal ? j : 0); t < window.end; ++t) {
-      const Queries::Row query = gatherer.sources.row(t - window.begin);
+      const Queries::Row query = queries.row(t - window.begin);
       const AftQueryTerms<Vec> terms = query.terms(c, splat(1), exp);
       const Vec w = weights_of(p, block, c, t, j);
       const Vec pair = add((w == -kInfinity) | (load(query.scale + c) == 0),

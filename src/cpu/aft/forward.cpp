@@ -124,13 +124,14 @@ class Worker {
   }
 
   /// With an exponential for each pair, and a maximum over the keys that this query sees.
-  __attribute__((noinline)) Sums exact(Block block, int c, int32_t t) const {
+  __attribute__((noinline)) Sums exact(Block block, int c, int32_t t) {
     const AftProblem& p = tiling_.p;
     const Exponential exp;
     const Tokens window = gatherer.near.tokens;
+    const Keys& keys = gatherer.window(block);
     Sums sums = gatherer.far[c / kLanes];
     for (int32_t j = window.begin; j < lesser(window.end, p.causal ? t + 1 : p.length); ++j) {
-      const Keys::Row key = gatherer.sources.row(j - window.begin);
+      const Keys::Row key = keys.row(j - window.begin);
       if (key.hidden) continue;
       const Vec w = weights_of(p, block, c, t, j);
       const Ints hidden = w == -kInfinity;

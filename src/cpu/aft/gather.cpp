@@ -6,6 +6,11 @@ Carries::Carries(const Tiling& tiling, Call& call)
     : tiling_(tiling),
       vectors_(ceil_div(tiling.channels, kLanes)),
       boundaries_(ceil_div(tiling.p.length, tiling.granule) + 1) {
+  if (tiling.shared) {
+    shared_.stride = tile_stride(2 * tiling.width);
+    shared_.data = call.allocate<Real>(tiling.blocks * (tiling.p.length + 1) * shared_.stride);
+  }
+  if (tiling.whole) return;
   const int64_t count = tiling.blocks * boundaries_ * vectors_;
   after_ = call.allocate<Sums>(count);
   // With sources on one side only, the sums are scanned where they lie.
@@ -38,6 +43,10 @@ void Carries::scan(Block block) const {
 }
 
 void Carries::outside(Block block, Tokens window, Sums* sums) const {
+  if (tiling_.whole) {
+    for (int v = 0; v * kLanes < block.channels; ++v) sums[v] = no_sums();
+    return;
+  }
   const Exponential exp;
   const Sums* before = at(before_, block, window.begin);
   const Sums* after = at(after_, block, window.end);

@@ -10,6 +10,9 @@ constexpr int32_t kNarrowStrip = 6;
 constexpr int32_t kWideStrip = 66;
 constexpr int32_t kDepth = 192;
 
+// The sources of a wide band meet all targets this many at a time, from the second-level cache.
+constexpr int32_t kWideRows = 96;
+
 /// kVectors vectors that move along the tokens together.
 struct Running {
   Vec lanes[kVectors] = {};
@@ -26,21 +29,12 @@ struct Running {
   }
 };
 
-}  // namespace
-
-void exponentiate(Real* weights, int64_t count) {
-  const Exponential exp;
-  for (int64_t i = 0; i < count; i += kLanes) {
-    const Vec w = load(weights + i);
-    store(weights + i, w > kMostWeight ? splat(kInfinity) : exp(w));
-  }
-}
-
+/// Sets each `step` sums to `base` plus the sources out of their common reach.
 void add_far(Run sources, Run sums, int columns, AftReach reach, int32_t step, const Real* base) {
   const Tokens all = sums.tokens;
   for (int c = 0; c < columns; c += kVectors * kLanes) {
     Running before;
-    if (base != nullptr) before.add(base + c);
+    before.add(base + c);
     int32_t j = sources.tokens.begin;
     for (int32_t i = all.begin; i < all.end; i += step) {
       const int32_t end = reach.sees_before ? i - reach.before : 0;
@@ -63,17 +57,29 @@ void add_far(Run sources, Run sums, int columns, AftReach reach, int32_t step, c
   }
 }
 
+}  // namespace
+
+void exponentiate(Real* weights, int64_t count) {
+  const Exponential exp;
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Vec w = load(weights + i);
+    store(weights + i, w > kMostWeight ? splat(kInfinity) : exp(w));
+  }
+}
+
 BandMixer::BandMixer(Arena& arena, const Tiling& tiling) : tiling_(tiling) {
   const int32_t band = tiling.p.left + tiling.p.right + 1;
   const int32_t queries = tiling.backward ? tiling.most_tokens : tiling.chunk;
   const int32_t keys = tiling.backward ? tiling.chunk : tiling.most_tokens;
-  strip_ = band > 2 * kDepth ? kWideStrip : kNarrowStrip;
+  wide_ = band > 2 * kDepth || tiling.shared;
+  strip_ = tiling.shared ? tiling.chunk : (wide_ ? kWideStrip : kNarrowStrip);
   margin_ = greater(strip_, tiling.backward ? kPanel : 0);
   step_ = tile_stride(lesser(keys, band + 2 * margin_));
   const int64_t room = queries * step_ + keys + kLanes;
   weights_ = arena.take<Real>(room);
   gradient_ = arena.take<Real>(tiling.backward ? room : 0);
-  transposed_ = arena.tile(tiling.backward ? 2 * tiling.width : 0, tiling.chunk);
+  transposed_ =
+      arena.panel(tiling.backward ? 2 * tiling.width * (wide_ ? ceil_div(keys, kPanel) : 1) : 0);
 }
 
 void BandMixer::prepare(int64_t b, Tokens queries, Tokens keys) {
@@ -106,8 +112,9 @@ void BandMixer::mix(Block block, Run sources, Run sums, const Real* base) {
   const int columns = 2 * tiling_.width;
   prepare(block.b, (backward ? sources : sums).tokens, (backward ? sums : sources).tokens);
   add_far(sources, sums, columns, tiling_.reach, strip_, base);
-  for (int32_t first = sources.tokens.begin; first < sources.tokens.end; first += kDepth) {
-    const Tokens piece = sources.tokens.within({first, first + kDepth});
+  const int32_t depth = wide_ ? kDepth : sources.tokens.count();
+  for (int32_t first = sources.tokens.begin; first < sources.tokens.end; first += depth) {
+    const Tokens piece = sources.tokens.within({first, first + depth});
     for (int32_t i = sums.tokens.begin; i < sums.tokens.end; i += strip_) {
       const Run strip = sums.within({i, i + strip_});
       const Tokens near = piece.within(tiling_.reach.around(strip.tokens));
@@ -124,16 +131,22 @@ void BandMixer::correlate(Block block, Run sources, Run factors) {
   if (!correlating_) fill(gradient_, size(), 0);
   correlating_ = true;
   const int width = tiling_.width;
-  transpose(factors.tile, transposed_, keys_.count(), 2 * width);
-  // The halves of a full block lie side by side, and are one product.
-  const int depth = block.channels == width ? 2 * width : block.channels;
-  for (int32_t j = keys_.begin; j < keys_.end; j += kPanel) {
-    const Tokens panel = keys_.within({j, j + kPanel});
-    const Run near = sources.within(tiling_.reach.around(panel));
-    for (int c = 0; c < 2 * width; c += greater(depth, width)) {
-      multiply_add(by_rows(near.tile.from(0, c)), transposed_.from(c, j - keys_.begin),
-                   {gradient_ + index(near.tokens.begin, j), step_},
-                   {near.tokens.count(), panel.count(), depth});
+  // The halves of a full block lie side by side, and are one product if their panel is small.
+  const int depth = block.channels == width && width <= 128 ? 2 * width : block.channels;
+  const int32_t rows = wide_ ? kWideRows : sources.tokens.count();
+  for (int32_t first = sources.tokens.begin; first < sources.tokens.end; first += rows) {
+    for (int32_t j = keys_.begin; j < keys_.end; j += kPanel) {
+      const Run keys = factors.within({j, j + kPanel});
+      const Tile panel = transposed_.from(wide_ ? (j - keys_.begin) / kPanel * 2 * width : 0);
+      if (first == sources.tokens.begin)
+        transpose(keys.tile, panel, keys.tokens.count(), 2 * width);
+      const Run near =
+          sources.within({first, first + rows}).within(tiling_.reach.around(keys.tokens));
+      for (int c = 0; near.tokens.count() > 0 && c < 2 * width; c += greater(depth, width)) {
+        multiply_add(by_rows(near.tile.from(0, c)), panel.from(c),
+                     {gradient_ + index(near.tokens.begin, j), step_},
+                     {near.tokens.count(), keys.tokens.count(), depth});
+      }
     }
   }
 }

@@ -14,12 +14,20 @@ inline constexpr Real kMostWeight = 20;
 inline constexpr Real kMostRise = 24;
 inline constexpr Real kLeastSum = 0x1p-30;
 
+struct Terms {
+  Vec x;
+  Vec y;
+
+  AG_INLINE Terms operator+(const Terms& other) const { return {x + other.x, y + other.y}; }
+};
+
 /// A row for each of some tokens: x in the first Tiling::width columns, and y in as many more.
 struct Run {
   Tile tile;
   Tokens tokens;
 
   AG_INLINE Real* operator[](int32_t token) const { return tile[token - tokens.begin]; }
+  AG_INLINE Run from(int column) const { return {tile.from(0, column), tokens}; }
   AG_INLINE Run within(Tokens other) const {
     const Tokens part = tokens.within(other);
     return {tile.from(part.begin - tokens.begin), part};
@@ -34,9 +42,6 @@ template <class T>
 AG_INLINE T weight_gradient(T factor, T gradient) {
   return factor == 0 || gradient == 0 ? T{} : factor * gradient;
 }
-
-/// Sets each `step` sums to `base`, if given, plus the sources out of their common reach.
-void add_far(Run sources, Run sums, int columns, AftReach reach, int32_t step, const Real* base);
 
 /// For weights that all channels share: matrix products along the band.
 class BandMixer {
@@ -62,19 +67,21 @@ class BandMixer {
   }
 
   const Tiling& tiling_;
+  bool wide_;
   int32_t strip_;
   int32_t margin_;
   int64_t step_;
   Real* weights_;
   Real* gradient_;
-  Tile transposed_;
+  Tile transposed_;  // Panels of the targets' factors, one below the other.
   int64_t b_ = -1;
   Tokens queries_;
   Tokens keys_;
   bool correlating_ = false;
 };
 
-/// For a kernel, whose weights differ by lane: a depthwise convolution, line by line.
+/// For a kernel, whose weights differ by lane: a depthwise convolution, a vector of channels at a
+/// time. A sequence is an image of one line.
 class KernelMixer {
  public:
   KernelMixer(Arena& arena, const Tiling& tiling);
@@ -84,15 +91,28 @@ class KernelMixer {
   void flush(const Strided& slab);
 
  private:
+  /// The lines of a window that are within the kernel of a chunk's targets.
+  struct Lines {
+    Tokens tokens;
+    int32_t length;
+    int32_t count;
+  };
+
+  Lines lines_of(Tokens window, Tokens targets) const;
   void for_taps(const Strided& kernel, const auto& body) const;
-  void for_lines(Run sources, Run targets, const auto& body) const;
+  void lay_out(Run sources, Lines lines, const Real* base);
+  void for_lines(Lines lines, Tokens targets, const auto& body) const;
 
   const Tiling& tiling_;
   int32_t across_;  // The taps in a line.
   int64_t taps_;
-  Tile weights_;  // By the offset from a target to its source.
-  Tile ends_;     // For each place in a line, the sum of the line outside the kernel.
-  Tile gradient_;
+  int64_t pitch_;  // Of a line with its margins.
+  Vec* weights_;   // By vector of channels, then by the offset from a target to its source.
+  Vec* gradient_;  // Likewise.
+  Terms* plane_;   // The lines side by side, between margins of zeros as wide as the kernel.
+  Terms* ends_;    // For each place in a line, the sum of the line outside the kernel.
+  Terms* above_;   // For each line, the sum of all sources before it,
+  Terms* below_;   // and of those from it on.
   Block block_ = {0, -1, 0};
   bool correlating_ = false;
 };

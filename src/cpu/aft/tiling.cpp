@@ -6,11 +6,13 @@ namespace attention_grid::cpu::AG_TARGET::aft {
 namespace {
 
 constexpr int32_t kChunk = 128;
+constexpr int32_t kFullChunk = 96;  // Whole register blocks, both as rows and as columns.
 
-// Whole rows are read from memory twice as fast as pieces of 256 bytes. An image's tile has many
-// lines that are each read many times, so it is kept narrow enough for the second-level cache.
+// With this many blocks to share out, a short sequence is one chunk, which needs no carries.
+constexpr int64_t kFewBlocks = 4;
+
+// Whole rows are read from memory twice as fast as pieces of 256 bytes.
 constexpr int32_t kBlockChannels = 256;
-constexpr int32_t kImageChannels = 64;
 
 constexpr int32_t kGranule = 32;
 constexpr int64_t kEnoughTasks = 64;
@@ -19,8 +21,9 @@ int64_t count_groups(const Tiling& t) {
   const Extents& weights = t.p.weight_extents;
   if (weights.batch > 1) return weights.batch;
   // Each group pays for the chunk's weights, and for a slab of their gradient.
-  const int64_t affordable = lesser(t.p.weights ? t.blocks * t.channels / kBlockChannels : t.blocks,
-                                    2 * t.p.batch * t.p.channels / weights.columns);
+  const int64_t whole_blocks = t.blocks * lesser(t.channels, kBlockChannels) / kBlockChannels;
+  const int64_t affordable =
+      lesser(t.p.weights ? whole_blocks : t.blocks, 2 * t.p.batch * t.p.channels / weights.columns);
   return greater<int64_t>(1, lesser(ceil_div(kEnoughTasks, t.chunks), affordable));
 }
 
@@ -28,16 +31,25 @@ int64_t count_groups(const Tiling& t) {
 
 Tiling::Tiling(const AftProblem& problem, bool is_backward)
     : p(problem), backward(is_backward), reach(p.reach(backward)) {
+  const bool dense = p.form == AftForm::dense;
+  const bool full = dense && !p.causal;
   granule = p.uniform() ? kChunk : kGranule;
-  chunk = p.line == p.length ? kChunk : greater(ceil_div(kChunk, p.line), 4 * p.lines) * p.line;
+  const int32_t even = round_up(ceil_div(p.channels, ceil_div(p.channels, kBlockChannels)), 32);
+  channels = lesser(greater(even / p.head_width, 1) * p.head_width, p.channels);
+  width = round_up(channels, kVectors * kLanes / 2);
+  blocks = p.batch * ceil_div(p.channels, channels);
+  if (p.line != p.length) {
+    chunk = greater(ceil_div(kChunk, p.line), 4 * p.lines) * p.line;
+  } else if (p.weights && !dense && p.length <= 2 * kChunk && blocks >= kFewBlocks) {
+    chunk = p.length;
+  } else {
+    chunk = full ? kFullChunk : kChunk;
+  }
   chunk = lesser(chunk, p.length);
   most_tokens = lesser(p.length, chunk + p.left + p.right + 2 * (p.lines * p.line + kGranule));
-  const int32_t most = p.line == p.length ? kBlockChannels : kImageChannels;
-  const int32_t even = round_up(ceil_div(p.channels, ceil_div(p.channels, most)), 32);
-  channels = lesser(greater(even / p.head_width, 1) * p.head_width, p.channels);
-  width = round_up(channels, kVectors * kLanes);
   chunks = ceil_div(p.length, chunk);
-  blocks = p.batch * ceil_div(p.channels, channels);
+  whole = !p.uniform() && (full || chunks == 1);
+  shared = whole && chunks > 1;
   groups = count_groups(*this);
   const double taps = (p.left + p.right + 1.0) * (2 * p.lines + 1);
   cost = static_cast<double>(p.batch) * p.length * p.channels * (2 * taps + 50);

@@ -74,11 +74,13 @@ struct Tiling {
   int32_t chunk;        ///< Targets in a task: whole granules, or whole lines of an image.
   int32_t most_tokens;  ///< In a chunk or its window.
   int32_t channels;     ///< In a block.
-  int32_t width;        ///< The same, rounded up to kVectors vectors.
+  int32_t width;        ///< The same, rounded up to half of kVectors vectors.
   int64_t chunks;
   int64_t blocks;
   int64_t groups;
   double cost;
+  bool whole;   ///< Each window is the whole sequence, so there are no carries.
+  bool shared;  ///< Several chunks have that window, and its terms are scaled once for all.
 };
 
 /// Presents the tokens of a block as a tile: in place where the tensor is laid out like one, and
