@@ -102,9 +102,8 @@ def test_a_layer_names_a_wrong_kind_of_argument(mechanism):
         layer(x.numpy())
     with pytest.raises(TypeError, match="mask is a list; expected a tensor"):
         layer(x, mask=[[True, True]])
-    if mechanism.name != "colt5":
-        with pytest.raises(ValueError, match="got a ModelCache; expected the cache that new_cache"):
-            layer(x, cache=ag.ModelCache([]))
+    with pytest.raises(ValueError, match="got a ModelCache; expected the cache that new_cache"):
+        layer(x, cache=ag.ModelCache([]))
 
 
 def test_a_window_that_is_widened_widens_the_cache(device):

@@ -12,7 +12,7 @@ from ..ops.routing import Routes, route
 from ..ops.tensors import accumulator_dtype
 from .base import AbstractAttention, ProjectedAttention, token_positions, without_padding
 from .cache import KVCache
-from .checks import check_count, check_flags, check_tokens
+from .checks import check_cache, check_count, check_flags, check_tokens
 from .local import LocalAttention
 from .rotary import Rotary
 
@@ -53,8 +53,10 @@ def _weighed(rows: Tensor, routes: Routes) -> Tensor:
 
 
 def _add_rows(to: Tensor, routes: Routes, rows: Tensor) -> Tensor:
-    index = routes.indices.flatten(1).clamp(min=0)[..., None].expand_as(rows)
-    return to.scatter_add(1, index, _weighed(rows, routes).to(to.dtype))
+    starts = torch.arange(to.shape[0], device=to.device)[:, None] * to.shape[1]
+    index = (routes.indices.flatten(1).clamp(min=0) + starts).flatten()
+    terms = _weighed(rows, routes).to(to.dtype).flatten(0, 1)
+    return to.flatten(0, 1).index_add(0, index, terms).view(to.shape)
 
 
 class RoutedAttention(ProjectedAttention):
@@ -187,10 +189,11 @@ class Colt5Attention(AbstractAttention):
 
     def forward(self, x: Tensor, mask: Tensor | None = None, *, cache: Any = None) -> Tensor:
         check_tokens(self, "x", x, self.light.d_model)
+        check_cache(self, cache, Colt5Cache, causal=self.causal)
         if cache is None:
             return self.heavy.add_to(self.light(x, mask), x, mask, None)
         # The heavy cache is the first to fill up, and refuses before either has changed.
-        heavy = self.heavy.add_to(x.new_zeros(()), x, mask, cache.heavy) if self.causal else 0
+        heavy = self.heavy.add_to(x.new_zeros(()), x, mask, cache.heavy)
         return self.light(x, mask, cache=cache.light) + heavy
 
     def new_cache(self, capacity: int | None = None) -> Colt5Cache:
