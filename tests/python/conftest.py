@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -49,6 +51,22 @@ def pytest_collection_modifyitems(config, items):
 def device(request):
     """Each device, with its fastest kernels."""
     return torch.device(request.param)
+
+
+@pytest.fixture
+def on_device(device):
+    """Runs a test that names no device once on each, as PyTorch's default."""
+    with device if device.type != "cpu" else contextlib.nullcontext():
+        yield
+
+
+@pytest.fixture
+def jax_device(device):
+    """Each device as JAX's default, with products at the full accuracy of their dtype."""
+    import jax
+
+    with jax.default_device(jax.devices(device.type)[0]), jax.default_matmul_precision("highest"):
+        yield device
 
 
 @pytest.fixture

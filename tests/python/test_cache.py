@@ -98,6 +98,7 @@ def test_a_refused_piece_leaves_the_cache_intact(k, v, options, message):
     assert key_mask is None
 
 
+@pytest.mark.usefixtures("on_device")
 def test_select_reorders_the_sequences_and_clear_forgets_them():
     cache, x = KVCache(), torch.randn(2, 1, 3, 4)
     cache.append(x, x, torch.tensor([[False, True, True], [True, True, True]]))

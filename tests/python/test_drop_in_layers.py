@@ -118,6 +118,7 @@ def test_a_swapped_transformer_runs_our_kernels(training, device, monkeypatch):
     assert len(calls) == 3
 
 
+@pytest.mark.usefixtures("on_device")
 def test_a_swapped_subclass_keeps_its_forward():
     class ImageBindStyle(nn.MultiheadAttention):
         def forward(self, x, attn_mask):

@@ -38,8 +38,8 @@ def test_parameters_of_the_models_dtype_get_gradients_in_it(device):
     assert all(x.grad.dtype is torch.bfloat16 and x.grad.any() for x in learned.values())
 
 
-def test_second_and_forward_derivatives_raise():
-    q, k, v = leaves("cpu")
+def test_second_and_forward_derivatives_raise(device):
+    q, k, v = leaves(device)
     (gradient,) = torch.autograd.grad(attention(q, k, v).sum(), q, create_graph=True)
     with pytest.raises(NotImplementedError, match="attention: second derivatives"):
         gradient.square().sum().backward()

@@ -41,12 +41,14 @@ def generate(table, *arguments, **options):
         ({"top_k": 3, "top_p": 0.75}, [0, 4, 0, 3]),
     ],
 )
+@pytest.mark.usefixtures("on_device")
 def test_tokens_come_with_their_probabilities(options, weights):
     table = torch.tensor([0.1, 0.4, 0.2, 0.3]).expand(4, 4)
     counts = generate(table, torch.zeros(20000, 1).long(), 1, **options)[:, 0].bincount(minlength=4)
     assert_close(counts / 20000, torch.tensor(weights) / sum(weights), rtol=0.08, atol=0)
 
 
+@pytest.mark.usefixtures("on_device")
 def test_padding_follows_the_end_and_the_last_end_stops():
     count_up = torch.eye(6).roll(1, 1)
     assert generate(count_up, torch.tensor([[3], [1]]), 9, 4).tolist() == [[4, -7, -7], [2, 3, 4]]
@@ -71,6 +73,7 @@ def test_ragged_prompts_continue_as_they_do_alone(options, device):
     assert [block.training for block in layers.layers] == [False, True]
 
 
+@pytest.mark.usefixtures("on_device")
 def test_a_cached_step_reads_one_token():
     net = ag.TransformerWrapper(num_tokens=5, max_seq_len=6, attn_layers=ag.Decoder(8, 1, 1))
     lengths = []

@@ -26,6 +26,8 @@ from jax_support import (
 )
 from pattern_cases import Grid, expressions
 
+pytestmark = pytest.mark.usefixtures("jax_device")
+
 
 def qkv(dtype=torch.float32, nq=37, nk=70, value_width=24):
     shapes = {"q": (2, 6, nq, 19), "k": (2, 2, nk, 19), "v": (2, 2, nk, value_width)}
@@ -53,7 +55,9 @@ def test_attention_with_every_option(dtype):
     reference.assert_matches(ours, formula, **qkv(dtype), **learned)
 
 
-def test_float64():
+def test_float64(jax_device):
+    if jax_device.type != "cpu":
+        pytest.skip("CUDA has no float64")
     with jax.enable_x64():
         ours = in_torch(agj.attention, kv_lengths=torch.tensor([70, 9]))
         formula = partial(reference.attention, kv_lengths=torch.tensor([70, 9]))

@@ -13,6 +13,8 @@ from AttentionGrid import patterns
 from jax_support import assert_close, assert_equal, normal, with_gradients
 from test_process import run
 
+pytestmark = pytest.mark.usefixtures("jax_device")
+
 SHAPE = (2, 4, 40, 8)
 
 
@@ -153,7 +155,9 @@ def test_the_other_ops_name_a_bad_argument(call, message):
         jax.eval_shape(call)
 
 
-def test_a_bad_value_in_one_sample_is_an_error_at_run_time():
+def test_a_bad_value_in_one_sample_is_an_error_at_run_time(jax_device):
+    if jax_device.type != "cpu":
+        pytest.skip("values are checked on the CPU only")
     attend = jax.jit(jax.vmap(lambda lengths: agj.attention(X, X, X, kv_lengths=lengths)))
     lengths = jnp.ones((8, 2), int)
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=r"kv_lengths must.*41"):
@@ -185,7 +189,7 @@ assert ag.patterns.causal().density(3, 3) == 6 / 9
 assert ag.patterns.causal().to_dense(3, 3).sum() == 6
 assert "torch" not in sys.modules
 """
-    run(code, JAX_NUM_CPU_DEVICES="2")
+    run(code, JAX_NUM_CPU_DEVICES="2", JAX_PLATFORMS="cpu")
 
 
 def test_torch_users_import_no_jax():

@@ -53,6 +53,7 @@ def test_extreme_and_empty_parts(device, first, second, expected):
         assert values.grad.isfinite().all()
 
 
+@pytest.mark.usefixtures("on_device")
 def test_compiled_vmap_of_grad():
     outputs, lses = torch.randn(3, 2, 1, 2, 5, 4), torch.randn(3, 2, 1, 2, 5)
 

@@ -126,6 +126,7 @@ def test_a_block_mask_with_a_function(device, size, block):
     assert torch.equal(patterns.from_block_mask(block_mask).to_dense(*size), expected)
 
 
+@pytest.mark.usefixtures("on_device")
 def test_a_block_mask_of_whole_blocks_stays_compact():
     counts, indices = torch.tensor([[[1, 2]]]), torch.tensor([[[[1, 0], [0, 1]]]])
     pattern = patterns.from_block_mask(flex.BlockMask.from_kv_blocks(counts, indices, BLOCK_SIZE=4))
@@ -146,6 +147,7 @@ def test_a_pattern_prints_as_its_expression():
     assert repr(pattern) == "((window(3, 0) | prefix(2)) & padding([1, 9]))"
 
 
+@pytest.mark.usefixtures("on_device")
 def test_a_pattern_as_an_argument_of_export_and_vmap():
     class Model(torch.nn.Module):
         def forward(self, x, pattern):

@@ -87,6 +87,7 @@ def test_more_queries_than_keys_under_the_causal_rule(device):
 
 
 @pytest.mark.parametrize(("bias", "diagonal"), [(causal_upper_left, 0), (causal_lower_right, 2)])
+@pytest.mark.usefixtures("on_device")
 def test_causal_bias_objects(bias, diagonal):
     q, k = torch.randn(2, 3, 5, 8), torch.randn(2, 3, 7, 8)
     mask = torch.ones(5, 7, dtype=torch.bool).tril(diagonal)
@@ -94,6 +95,7 @@ def test_causal_bias_objects(bias, diagonal):
     torch.testing.assert_close(scaled_dot_product_attention(q, k, k, bias(5, 7)), expected)
 
 
+@pytest.mark.usefixtures("on_device")
 def test_dropout_is_the_fifth_argument():
     x = torch.randn(1, 1, 4, 8)
     assert scaled_dot_product_attention(x, x, x, None, 1.0).count_nonzero() == 0

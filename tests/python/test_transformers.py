@@ -225,6 +225,7 @@ def test_cross_attention_trains_and_generates(device, cache):
 
 
 @pytest.mark.parametrize("nq", [1, 5, 9])
+@pytest.mark.usefixtures("on_device")
 def test_no_mask_means_what_it_does_under_sdpa(nq):
     q, k = torch.randn(2, 2, nq, 8), torch.randn(2, 2, 9, 8)
     expected, _ = hf.AttentionInterface()["sdpa"](None, q, k, k, None)
@@ -238,18 +239,18 @@ def test_what_cannot_be_honoured_raises(name):
         attention_forward(None, x, x, x, None, **{name: 2})
 
 
-def test_a_model_that_reads_its_mask_needs_dense_masks():
+def test_a_model_that_reads_its_mask_needs_dense_masks(device):
     config = hf.BloomConfig(vocab_size=50, hidden_size=32, n_layer=1, n_head=4)
-    inputs = batch("cpu")
+    inputs = batch(device)
     with pytest.raises(TypeError, match="compact_masks=False"):
-        pair(copy.deepcopy(config), "cpu")[0](**inputs)
+        pair(copy.deepcopy(config), device)[0](**inputs)
     for each in (config, DECODERS["mistral: window"]()):
-        assert_same_outputs(*pair(each, "cpu", implementation="attentiongrid_dense"), inputs)
+        assert_same_outputs(*pair(each, device, implementation="attentiongrid_dense"), inputs)
 
 
-def test_dropout_acts_in_training_only():
-    model, _ = pair(hf.LlamaConfig(**GROUPED, attention_dropout=0.5), "cpu")
-    ids = batch("cpu")["input_ids"]
+def test_dropout_acts_in_training_only(device):
+    model, _ = pair(hf.LlamaConfig(**GROUPED, attention_dropout=0.5), device)
+    ids = batch(device)["input_ids"]
     assert torch.equal(model(ids).logits, model(ids).logits)
     assert not torch.equal(model.train()(ids).logits, model(ids).logits)
 

@@ -48,11 +48,11 @@ def test_one_compiled_graph_serves_every_size(device):
         assert_same_training(compiled, *arguments(device, 7, 30, 20))
 
 
-def test_a_pattern_as_the_argument_of_a_compiled_function():
-    inputs = SMALL.draw("cpu")
+def test_a_pattern_as_the_argument_of_a_compiled_function(device):
+    inputs = SMALL.draw(device)
     compiled = torch.compile(attention, fullgraph=True, backend="aot_eager")
     for left in (1, 2, 3):
-        pattern = patterns.window(left) & patterns.padding(torch.rand(2, 9) < 0.8)
+        pattern = patterns.window(left) & patterns.padding(torch.rand(2, 9, device=device) < 0.8)
         torch.testing.assert_close(compiled(*inputs, pattern), attention(*inputs, pattern))
 
 
@@ -81,9 +81,9 @@ def test_an_exported_program_loads_resizes_and_trains(device, strict):
     assert_same_training(torch.export.load(file).module(), *arguments(device, 3, 20, 33))
 
 
-def test_make_fx_records_the_op():
-    traced = torch.fx.experimental.proxy_tensor.make_fx(model)(*arguments("cpu"))
-    assert_same_training(traced, *arguments("cpu"))
+def test_make_fx_records_the_op(device):
+    traced = torch.fx.experimental.proxy_tensor.make_fx(model)(*arguments(device))
+    assert_same_training(traced, *arguments(device))
 
 
 def test_opcheck(device):
@@ -160,8 +160,8 @@ def test_vmap_is_one_call():
     ],
     ids=["jacrev", "vjp", "grad of vmap", "jacobian", "functionalize", "compiled vmap of grad"],
 )
-def test_transforms_agree_with_the_formula(transform):
-    q, k, v = Shape(1, 2, 1, 2, 4, 3).draw("cpu")
+def test_transforms_agree_with_the_formula(transform, device):
+    q, k, v = Shape(1, 2, 1, 2, 4, 3).draw(device)
     ours, expected = (
         transform(lambda x, f=f: f(x, k, v, causal=True))(q)
         for f in (attention, reference.attention)
@@ -170,7 +170,7 @@ def test_transforms_agree_with_the_formula(transform):
 
 
 @pytest.mark.parametrize("randomness", ["same", "different"])
-def test_dropout_under_vmap(randomness):
-    q, k, v = SMALL.draw("cpu")
+def test_dropout_under_vmap(randomness, device):
+    q, k, v = SMALL.draw(device)
     mapped = vmap(lambda x: attention(x, k, v, dropout=0.5), randomness=randomness)
     assert torch.equal(*mapped(torch.stack([q, q]))) == (randomness == "same")

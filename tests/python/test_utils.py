@@ -210,8 +210,8 @@ def test_other_files_are_refused(path):
 
 
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=6), st.sampled_from(["left", "right"]))
-def test_padding_and_unpadding_undo_each_other(lengths, side):
-    rows = [torch.randn(n, 3, requires_grad=True) for n in lengths]
+def test_padding_and_unpadding_undo_each_other(device, lengths, side):
+    rows = [torch.randn(n, 3, device=device, requires_grad=True) for n in lengths]
     x, mask = pad_batch(rows, 7, side)
     assert torch.equal(x, torch.nn.utils.rnn.pad_sequence(rows, True, 7, side))
     tokens, offsets = unpad(x, mask)

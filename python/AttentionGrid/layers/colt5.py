@@ -31,7 +31,7 @@ class Router(nn.Module):
     def scores(self, x: Tensor) -> Tensor:
         """[B, N], not in 16 bits, where many would tie."""
         dtype = accumulator_dtype(x.dtype)
-        with torch.autocast(x.device.type, enabled=False):
+        with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
             return x.to(dtype) @ self.weight.to(dtype)
 
     def forward(
