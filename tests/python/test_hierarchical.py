@@ -158,3 +158,41 @@ def test_bad_arguments_are_named():
         ag.hierarchical_attention(x, x, x, key_mask=torch.ones(1, 8, dtype=torch.bool))
     with pytest.raises(ValueError, match="hierarchical_attention: q"):
         ag.hierarchical_attention(x[0], x, x)
+
+
+@pytest.mark.parametrize("block_size", [1, 3])
+@pytest.mark.parametrize("is_ragged", [False, True])
+@torch.no_grad()
+def test_steps_from_pooled_means_equal_the_full_pass(block_size, is_ragged, device):
+    dtype = torch.float64 if device.type == "cpu" else torch.float32
+    layer = ag.HierarchicalAttention(8, 4, block_size, True, num_kv_heads=2).to(device, dtype)
+    x = torch.randn(3, 140, 8).to(device, dtype)
+    mask = torch.ones(3, 140, dtype=torch.bool, device=device)
+    if is_ragged:  # Sequences that start late, and one with holes.
+        mask[0, :20], mask[1, :7], mask[2, 3:17:2], mask[2, 8:14] = False, False, False, False
+    expected, cache, rows = layer(x, mask), layer.new_cache(), torch.arange(3, device=device)
+    first = 20 * is_ragged
+    if is_ragged:
+        layer(x[:, :first], mask[:, :first], cache=cache)
+    for size in [1] * 50 + [9] + [1] * (81 - first):
+        piece = slice(len(cache), len(cache) + size)
+        assert_close(layer(x[rows, piece], cache=cache), expected[rows, piece])
+        if len(cache) == 101:
+            cache.select(rows := rows[[2, 0, 0, 1]])
+
+
+@torch.no_grad()
+def test_steps_read_few_keys_on_average(monkeypatch):
+    layer, lengths = ag.HierarchicalAttention(4, 1, 2, causal=True), []
+    cache, x = layer.new_cache(), torch.ones(1, 1, 4)
+    layer(x.expand(1, 5000, 4), cache=cache)
+    layer(x, cache=cache)
+
+    def counting(q, k, *rest, **options):
+        lengths.append(k.shape[2])
+        return ag.attention(q, k, *rest, **options)
+
+    monkeypatch.setattr("AttentionGrid.layers.pooled_cache.attention", counting)
+    for _ in range(256):
+        layer(x, cache=cache)
+    assert 256 * 4 < sum(lengths) < 256 * 100

@@ -1,6 +1,6 @@
 """Hierarchical attention as a layer."""
 
-from typing import Unpack
+from typing import Any, Unpack
 
 from torch import Tensor
 from torch.nn.functional import dropout as drop
@@ -8,6 +8,7 @@ from torch.nn.functional import dropout as drop
 from ..ops.hierarchical import hierarchical_attention
 from .base import ProjectedAttention, ProjectionOptions
 from .checks import check_count
+from .pooled_cache import PooledCache
 
 
 class HierarchicalAttention(ProjectedAttention):
@@ -28,6 +29,17 @@ class HierarchicalAttention(ProjectedAttention):
     ) -> None:
         super().__init__(d_model, num_heads, causal, dropout, bias, **options)
         self.block_size = check_count(self, "block_size", block_size)
+
+    def new_cache(self, capacity: int | None = None) -> Any:
+        return PooledCache(capacity)
+
+    def forward(self, x: Tensor, mask: Tensor | None = None, *, cache: Any = None) -> Tensor:
+        q, k, v = self.project(x, mask, cache)
+        is_step = isinstance(cache, PooledCache) and mask is None and x.shape[1] == 1 and len(x) > 0
+        if not is_step or type(self).attend is not HierarchicalAttention.attend:
+            return self.mix(q, k, v, mask, cache)
+        heads = cache.step(q, k, v, self.block_size)
+        return self.output(drop(heads, self.dropout, self.training), None)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> Tensor:
         heads = hierarchical_attention(
