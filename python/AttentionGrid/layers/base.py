@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any, TypedDict
 
+import torch
 from torch import Tensor, nn
 
 from .cache import KVCache
@@ -200,7 +201,7 @@ class ProjectedAttention(AbstractAttention):
 
     def split_heads(self, x: Tensor) -> Tensor:
         """[B, N, H * D] as [B, H, N, D]."""
-        return x.unflatten(2, (x.shape[2] // self.head_dim, self.head_dim)).transpose(1, 2)
+        return torch.unflatten(x, 2, (x.shape[2] // self.head_dim, self.head_dim)).transpose(1, 2)
 
     def output(self, heads: Tensor, mask: Tensor | None) -> Tensor:
         """[B, H, N, D] projected to [B, N, C]."""

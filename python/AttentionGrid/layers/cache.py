@@ -113,14 +113,11 @@ class KVCache:
         names = self._storage.keys() - {"mask"}
         if names and names != pieces.keys():
             raise ValueError(f"KVCache: got {sorted(pieces)}; expected {sorted(names)}, as before")
+        batch, count = self._storage.get("k", k).shape[0], k.shape[2]
         for name, piece in pieces.items():
             model = self._storage.get(name, piece)
-            shape = (
-                len(self._storage.get("k", k)),
-                *model.shape[1:2],
-                k.shape[2],
-                *model.shape[3:],
-            )
+            sizes = tuple(model.shape)
+            shape = (batch, *sizes[1:2], count, *sizes[3:])
             if (piece.shape, piece.dtype, piece.device) != (shape, model.dtype, model.device):
                 raise ValueError(
                     f"KVCache: {name} is {piece.dtype} of shape {list(piece.shape)} on "

@@ -167,10 +167,13 @@ def _check_mask(name: str, mask: Tensor | None, *shapes: tuple[int, ...]) -> Non
 def _weights(q: Tensor, k: Tensor, mask: Tensor | None, bias: Tensor | None) -> Tensor:
     """The probabilities with their gradient, which PyTorch's callers may put in a loss."""
     logits = (q * q.shape[3] ** -0.5) @ k.mT
-    if mask is None and bias is None:
-        return logits.softmax(-1)
-    if bias is not None:
-        logits = logits + bias
+    if bias is None:
+        if mask is None:
+            return logits.softmax(-1)
+        # The mask is often far smaller than the logits. Empty rows are left as they are until last.
+        seen = mask.any(-1, keepdim=True)
+        return logits.masked_fill(~mask & seen, -torch.inf).softmax(-1).where(seen, 0).to(q.dtype)
+    logits = logits + bias
     if mask is not None:
         logits = logits.masked_fill(~mask, -torch.inf)
     empty = logits.isneginf().all(-1, keepdim=True)

@@ -34,6 +34,7 @@ class PagedKVCache:
         # Pages are handed out on the host, so that a step reads nothing back from a device.
         self._lengths = torch.zeros(0, dtype=torch.int64)
         self._table = torch.zeros(0, 0, dtype=torch.int64)
+        self._room = 0  # Every sequence can take this many tokens without a new page.
 
     def __len__(self) -> int:
         """The number of tokens in the longest sequence."""
@@ -72,15 +73,13 @@ class PagedKVCache:
             pattern: and `options` are those of `paged_attention`.
         """
         batch, count = self._check(q, k, v, mask)
-        added = torch.full((batch,), count) if mask is None else mask.sum(1).cpu()
-        lengths = self._lengths + added if len(self._lengths) else added
-        table = self._table if len(self._lengths) else self._table.new_zeros(batch, 0)
-        pools = self._pools or tuple(self._new_pool(x, self.num_pages or 0) for x in (k, v))
-
-        pages = (lengths + self.page_size - 1) // self.page_size
-        width = int(pages.max()) if batch else 0
-        table = pad(table, (0, width - table.shape[1]), value=_NO_PAGE)
-        pools = self._assign(table, (torch.arange(width) < pages[:, None]) & (table < 0), pools)
+        if mask is None and 0 < count <= self._room:
+            pools, table, lengths = self._pools, self._table, self._lengths + count
+            room = self._room - count
+        else:
+            added = torch.full((batch,), count) if mask is None else mask.sum(1).cpu()
+            pools, table, lengths = self._extended(added, k, v)
+            room = int((-lengths % self.page_size).min()) if batch else 0
 
         if mask is not None:
             # The engine puts the last query at the last key, so the tokens move behind the padding.
@@ -91,13 +90,14 @@ class PagedKVCache:
         out, _ = paged_attention(
             q, pools[0], pools[1], next(places), next(places), pattern, new_k=k, new_v=v, **options
         )
-        self._pools, self._table, self._lengths = pools, table, lengths
+        self._pools, self._table, self._lengths, self._room = pools, table, lengths, room
         return out if mask is None else out.take_along_dim(order.argsort(2), 2)
 
     def add(self, count: int = 1) -> None:
         """Adds empty sequences to the end of the batch."""
         self._lengths = pad(self._lengths, (0, check_count(self, "count", count)))
         self._table = torch.cat([self._table, torch.full((count, self._table.shape[1]), _NO_PAGE)])
+        self._room = 0
 
     def select(self, sequences: Tensor) -> None:
         """Keeps the sequences with these indices, in this order, and frees the pages of the rest.
@@ -118,18 +118,33 @@ class PagedKVCache:
             for pool in self._pools:
                 pool[table[wanted]] = pool[sources]
         self._table, self._lengths = table, lengths
+        self._room = self._room if len(lengths) else 0
 
     def _check(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[int, int]:
         """B and n. `paged_attention` checks the other axes."""
+        batch = self._lengths.shape[0] or len(q)
         for name, x in (("q", q), ("k", k), ("v", v)):
-            batch = len(self._lengths) or len(q)
-            if x.ndim != 4 or (len(x), x.shape[2]) != (batch, q.shape[2]):
+            if x.ndim != 4 or (x.shape[0], x.shape[2]) != (batch, q.shape[2]):
                 raise ValueError(
                     f"PagedKVCache: {name} has shape {list(x.shape)}; expected "
                     f"[{batch}, heads, n, width] with the same n for q, k and v"
                 )
         check_flags(self, "mask", mask, batch, q.shape[2])
         return batch, q.shape[2]
+
+    def _extended(
+        self, added: Tensor, k: Tensor, v: Tensor
+    ) -> tuple[tuple[Tensor, ...], Tensor, Tensor]:
+        """The pools, table and lengths once each sequence has pages for `added` more tokens."""
+        lengths = self._lengths + added if len(self._lengths) else added
+        table = self._table if len(self._lengths) else self._table.new_zeros(len(added), 0)
+        pools = self._pools or tuple(self._new_pool(x, self.num_pages or 0) for x in (k, v))
+
+        pages = (lengths + self.page_size - 1) // self.page_size
+        width = int(pages.max()) if len(added) else 0
+        table = pad(table, (0, width - table.shape[1]), value=_NO_PAGE)
+        wanted = (torch.arange(width) < pages[:, None]) & (table < 0)
+        return self._assign(table, wanted, pools), table, lengths
 
     def _new_pool(self, like: Tensor, pages: int) -> Tensor:
         """Heads lie outermost, so that a head's rows in neighbouring pages form one stream."""

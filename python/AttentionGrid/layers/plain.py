@@ -1,5 +1,6 @@
 """Self-attention over all tokens, and the base of every mechanism that is only a pattern."""
 
+import functools
 from typing import Any, Unpack
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from .. import patterns
 from ..ops.attention import attention
+from ..ops.internals import is_observed
 from ..patterns import Pattern
 from .base import HeadOptions, ProjectedAttention
 from .paged import PagedKVCache
@@ -18,6 +20,13 @@ def alibi_slopes(num_heads: int, device: torch.device | None = None) -> Tensor:
     n = 1 << (num_heads.bit_length() - 1)
     rank = torch.arange(1, num_heads + 1, dtype=torch.float64, device=device)
     return torch.exp2(rank.where(rank <= n, rank - (n + 0.5)) * (-8 / n))
+
+
+@functools.cache
+def _kept_slopes(num_heads: int) -> Tensor:
+    """On the CPU, where computing them takes longer than the attention of a small call."""
+    with torch.inference_mode(False):
+        return alibi_slopes(num_heads, torch.device("cpu"))
 
 
 def both(first: Pattern | None, second: Pattern | None) -> Pattern | None:
@@ -89,7 +98,10 @@ class SelfAttention(ProjectedAttention):
         if key_mask is not None:
             pattern = both(pattern, patterns.padding(key_mask))
         # Not a buffer, which casting the model to 16 bits would round.
-        slopes = alibi_slopes(self.num_heads, device) if self.alibi else None
+        slopes = None
+        if self.alibi:
+            plain = device.type == "cpu" and not is_observed()
+            slopes = _kept_slopes(self.num_heads) if plain else alibi_slopes(self.num_heads, device)
         options = {"causal": self.causal, "alibi_slopes": slopes, "dropout": self.active_dropout}
         return pattern, options
 
