@@ -10,6 +10,7 @@
 #include <new>
 #include <stdexcept>
 
+#include "core/huge_pages.h"
 #include "module.h"
 #include "xla/invocation.h"
 #include "xla/resources.h"
@@ -76,6 +77,10 @@ ffi::Error run_on_cpu(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Re
                       std::string_view op, Codes codes, std::int64_t rank) {
   const int threads = std::max(1, static_cast<int>(pool.num_threads()));
   const auto body = [&](const Invocation& invocation, const Samples& samples) {
+    for (std::size_t i = 0; i < results.size(); ++i) {
+      ffi::Result<ffi::AnyBuffer> result = results.get<ffi::AnyBuffer>(i).value();
+      prefer_huge_pages(result->untyped_data(), result->size_bytes());
+    }
     const std::int64_t whole = samples.count() / threads * threads;
     run_samples(invocation, samples, pool, threads, 0, whole);
     run_samples(invocation, samples, pool, threads, whole, samples.count());

@@ -15,6 +15,11 @@ if TYPE_CHECKING:
     from . import jax as jax
     from . import patterns as patterns
     from . import utils as utils
+    from .jax.blockwise import Blockwise_LM_Head as Blockwise_LM_Head
+    from .jax.blockwise import BlockwiseParallelJax as BlockwiseParallelJax
+    from .jax.blockwise import blockwise_compute_attn as blockwise_compute_attn
+    from .jax.blockwise import blockwise_compute_ffn as blockwise_compute_ffn
+    from .jax.blockwise import blockwise_cross_entropy as blockwise_cross_entropy
     from .layers.aft import AFTAttention as AFTAttention
     from .layers.aft import AFTConv1d as AFTConv1d
     from .layers.aft import AFTConv2d as AFTConv2d
@@ -83,6 +88,14 @@ if TYPE_CHECKING:
 
 # These load on first use, so that importing the package imports no framework.
 _SUBMODULES = ("distributed", "integrations", "ops", "patterns", "utils")
+# Not in dir(), since help() and completion would then import JAX, or fail without it.
+_JAX_NAMES = (
+    "BlockwiseParallelJax",
+    "Blockwise_LM_Head",
+    "blockwise_compute_attn",
+    "blockwise_compute_ffn",
+    "blockwise_cross_entropy",
+)
 _HOMES = {
     "AFTAttention": "layers.aft",
     "AFTConv1d": "layers.aft",
@@ -155,6 +168,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name in _SUBMODULES or name == "jax":
         return import_module(f".{name}", __name__)
+    if name in _JAX_NAMES:
+        return getattr(import_module(".jax.blockwise", __name__), name)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     globals()[name] = getattr(import_module(f".{_HOMES[name]}", __name__), name)

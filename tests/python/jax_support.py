@@ -7,11 +7,16 @@ import torch
 
 from AttentionGrid import patterns
 
+# The tests spend their time in XLA's compiler, and not in what it makes.
+jax.config.update("jax_disable_most_optimizations", True)
+
 
 def to_jax(x):
-    """Converts a tensor or a pattern, and leaves anything else as it is."""
+    """Converts a tensor, a pattern or a tuple, and leaves anything else as it is."""
     if isinstance(x, patterns.Pattern):
         return patterns.Pattern(x.codes, tuple(map(to_jax, x.tensors)))
+    if isinstance(x, tuple):
+        return tuple(map(to_jax, x))
     if not isinstance(x, torch.Tensor):
         return x
     if x.dtype is torch.bfloat16:

@@ -114,6 +114,10 @@ SAME_KERNEL = {
         {"x": torch.randn(2, 3, 9, 16)},
         {"positions": torch.randint(99, (2, 9)), "rotary_dim": 8, "interleaved": True},
     ),
+    "rotary_embedding, tables": lambda: (
+        {"x": torch.randn(2, 3, 9, 16)},
+        {"positions": 2, "tables": tuple(torch.randn(2, 11, 4))},
+    ),
     # XLA's threads flush denormals, which must not reach the small values of float16.
     "rotary_embedding, tiny": lambda: (
         {"x": (torch.randn(2, 3, 9, 16) * 1e-5).half()},

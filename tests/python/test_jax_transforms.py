@@ -187,6 +187,7 @@ for ours, theirs in zip(gradient(sharded)(x, sinks), expected):
 
 assert ag.patterns.causal().density(3, 3) == 6 / 9
 assert ag.patterns.causal().to_dense(3, 3).sum() == 6
+ag.BlockwiseParallelJax, ag.blockwise_cross_entropy(x, jnp.zeros(x.shape[:3], int))
 assert "torch" not in sys.modules
 """
     run(code, JAX_NUM_CPU_DEVICES="2", JAX_PLATFORMS="cpu")

@@ -8,7 +8,7 @@ from .arrays import accumulator_dtype, as_array, widen
 from .operator import Operator, Shapes
 
 
-def _allocate(q: Any, k: Any, v: Any, *others: Any, causal: bool, **_: Any) -> Shapes:
+def _allocate(q: Any, k: Any, v: Any, *others: Any, causal: bool) -> Shapes:
     uniform = not causal and all(weights is None for weights in others[:3])
     stats = (*q.shape[:1], 2, *((1,) if uniform else q.shape[1:2]), *q.shape[2:3])
     return (q.shape, q.dtype), (stats, accumulator_dtype(q))
@@ -19,7 +19,14 @@ def _allocate_decode(q: Any, k: Any, v: Any, state: Any, band: Any, key_mask: An
     return (q.shape, q.dtype), ((*q.shape[:1], taps + 2, *q.shape[2:3]), accumulator_dtype(q))
 
 
-_aft = Operator("aft", _allocate, ("q", "k", "v"), ("bias", "band", "kernel"), ("key_mask",))
+_aft = Operator(
+    "aft",
+    _allocate,
+    ("q", "k", "v"),
+    ("bias", "band", "kernel"),
+    ("key_mask",),
+    shaping_flags=("causal",),
+)
 _decode = Operator(
     "aft_decode", _allocate_decode, ("q", "k", "v"), (), ("state", "band", "key_mask"), results=0
 )

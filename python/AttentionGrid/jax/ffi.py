@@ -99,6 +99,12 @@ def vary(x: Array, axes: frozenset[Any]) -> Array:
     return jax.lax.pcast(x, tuple(missing), to="varying") if missing else x
 
 
+def vary_alike(arrays: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Makes each vary wherever one does, so that JAX sums the gradient of one that did not."""
+    axes = frozenset().union(*map(varying_axes, jax.tree.leaves(arrays)))
+    return jax.tree.map(partial(vary, axes=axes), arrays)
+
+
 def call(
     op: str,
     tensors: Sequence[Operand | None],

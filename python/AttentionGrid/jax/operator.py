@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
 from . import ffi
@@ -24,7 +25,7 @@ class Operator:
     """Also the name of the C++ function."""
     allocate: Callable[..., Shapes]
     """The shape and dtype of each result, and then of what else the backward function needs, from
-    the options by name and those of the tensors, in the layout BHND."""
+    those of the tensors in the layout BHND, and from `shaping_flags` by name."""
     required: tuple[str, ...]
     """The first tensors. The backward function always computes their gradients."""
     learned: tuple[str, ...] = ()
@@ -36,6 +37,8 @@ class Operator:
     saves_input: bool = True
     """Otherwise the backward function gets the first upstream gradient for the first tensor."""
     saves_results: bool = True
+    shaping_flags: tuple[str, ...] = ()
+    """The options on which a shape depends."""
 
     def __call__(
         self, tensors: Items, options: dict[str, Any], count: int = 1, layout: Layout = "BHND"
@@ -52,8 +55,8 @@ class Operator:
                     f"{self.name}: {name} must have shape [B, N, H, D], got {list(x.shape)}"
                 )
         codes = ffi.encode_options(self.name, options)
-        plain = {name: x.item() if hasattr(x, "item") else x for name, x in options.items()}
-        return _run(_Call(self, codes, tuple(plain.items()), count, swapped), tuple(arrays))
+        flags = tuple((name, bool(options[name])) for name in self.shaping_flags)
+        return _run(_Call(self, codes, flags, count, swapped), tuple(arrays))
 
     def name_of(self, index: int) -> str:
         names = self.required + self.learned + self.constant
@@ -65,7 +68,7 @@ class _Call(NamedTuple):
 
     op: Operator
     codes: tuple[int, ...]
-    options: tuple[tuple[str, Any], ...]
+    flags: tuple[tuple[str, bool], ...]
     count_wanted: int
     swapped: bool
 
@@ -88,7 +91,7 @@ class _Call(NamedTuple):
             x and jax.ShapeDtypeStruct(swap(x.array.shape, x.swapped), x.array.dtype)
             for x in operands
         ]
-        (shape, dtype), *others = self.op.allocate(*inputs, **dict(self.options))[:count]
+        (shape, dtype), *others = self.op.allocate(*inputs, **dict(self.flags))[:count]
         results = [ffi.Result(swap(shape, self.swapped), dtype, self.swapped)]
         results += [ffi.Result(*x) for x in others]
         return tuple(ffi.call(self.op.name, operands, self.codes, results))
@@ -96,8 +99,7 @@ class _Call(NamedTuple):
 
 @partial(jax.jit, static_argnums=0, inline=True)
 def _run(call: _Call, tensors: Items) -> Items:
-    axes = frozenset().union(*(ffi.varying_axes(x) for x in tensors if x is not None))
-    return _differentiable(call, jax.tree.map(lambda x: ffi.vary(x, axes), tensors))
+    return _differentiable(call, ffi.vary_alike(tensors))
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -120,7 +122,7 @@ def _forward(call: _Call, primals: Items) -> tuple[Items, Items]:
                 "differentiated (pass it through jax.lax.stop_gradient)"
             )
         selected.append(() if needs else None)
-    results = call.forward(tensors, None)
+    results = tuple(checkpoint_name(x, op.name) for x in call.forward(tensors, None))
     saved = tensors if op.saves_input else (None, *tensors[1:])
     return results[: call.count_wanted], (saved, results if op.saves_results else (), selected)
 

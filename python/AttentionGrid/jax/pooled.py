@@ -9,11 +9,11 @@ from .operator import Operator, Shapes
 from .softmax import allocate_attention
 
 
-def _allocate_landmark(*tensors: Any, **_: Any) -> Shapes:
+def _allocate_landmark(*tensors: Any) -> Shapes:
     return allocate_attention(*tensors)[::2]
 
 
-def _allocate_hierarchical(q: Any, *others: Any, causal: bool, **__: Any) -> Shapes:
+def _allocate_hierarchical(q: Any, *others: Any, causal: bool) -> Shapes:
     out, _, stats = allocate_attention(q, *others)
     if causal or q.ndim != 4:
         return out, stats
@@ -22,7 +22,14 @@ def _allocate_hierarchical(q: Any, *others: Any, causal: bool, **__: Any) -> Sha
 
 _QKV = ("q", "k", "v")
 _landmark = Operator("landmark_attention", _allocate_landmark, _QKV, (), ("is_mem", "key_mask"))
-_hierarchical = Operator("hierarchical_attention", _allocate_hierarchical, _QKV, (), ("key_mask",))
+_hierarchical = Operator(
+    "hierarchical_attention",
+    _allocate_hierarchical,
+    _QKV,
+    (),
+    ("key_mask",),
+    shaping_flags=("causal",),
+)
 
 
 def fused_landmark_attention(

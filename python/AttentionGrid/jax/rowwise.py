@@ -1,6 +1,7 @@
 """Ops that map each row to one of the same shape: rotary embedding and soft top-k."""
 
 import math
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
@@ -11,7 +12,7 @@ from .arrays import Layout, as_array
 from .operator import Operator, Shapes
 
 
-def allocate_alike(x: Any, *_: Any, **__: Any) -> Shapes:
+def allocate_alike(x: Any, *_: Any) -> Shapes:
     return ((x.shape, x.dtype),)
 
 
@@ -23,6 +24,7 @@ _rotary = Operator(
     saves_input=False,
     saves_results=False,
 )
+_by_tables = replace(_rotary, name="rotary_by_tables", constant=("positions", "cosines", "sines"))
 _soft_top_k = Operator(
     "soft_top_k", allocate_alike, required=("scores",), constant=("mask",), saves_results=False
 )
@@ -35,6 +37,7 @@ def rotary_embedding(
     rotary_dim: int | None = None,
     base: float = 10000.0,
     interleaved: bool = False,
+    tables: tuple[Array, Array] | None = None,
     layout: Layout = "BHND",
 ) -> Array:
     """`AttentionGrid.rotary_embedding` on a JAX array; `layout` is as for `attention`.
@@ -46,10 +49,17 @@ def rotary_embedding(
     table, offset = (None, positions) if isinstance(positions, Integral) else (positions, 0)
     if getattr(table, "ndim", None) == 0 and x.ndim == 4:
         table = table + jnp.arange(x.shape[1 if layout == "BNHD" else 2])
+    options: dict[str, Any] = {"positions": offset}
+    if tables is not None:
+        if len(tables) != 2 or any(y is None for y in tables):
+            raise TypeError("rotary_embedding: tables must be a pair of arrays (cos, sin)")
+        if rotary_dim is not None or base != 10000.0:
+            raise ValueError("rotary_embedding: tables must come alone, got rotary_dim or base too")
+        options["interleaved"] = interleaved
+        return _by_tables((x, table, *tables), options, layout=layout)[0]
     if rotary_dim is None:
         rotary_dim = x.shape[-1] if x.ndim else 0
-    options = {"positions": offset, "rotary_dim": rotary_dim}
-    options |= {"base": base, "interleaved": interleaved}
+    options |= {"rotary_dim": rotary_dim, "base": base, "interleaved": interleaved}
     return _rotary((x, table), options, layout=layout)[0]
 
 

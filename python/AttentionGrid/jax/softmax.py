@@ -13,13 +13,13 @@ from .arrays import Layout, accumulator_dtype, as_array, widen
 from .operator import Operator, Shapes
 
 
-def allocate_attention(q: Any, k: Any, v: Any, *_: Any, **__: Any) -> Shapes:
+def allocate_attention(q: Any, k: Any, v: Any, *_: Any) -> Shapes:
     """The output, the log-sum-exp and the statistics for the backward pass."""
     rows, accumulator = q.shape[:3], accumulator_dtype(q)
     return ((*rows, *v.shape[-1:]), q.dtype), (rows, accumulator), ((*rows, 2), accumulator)
 
 
-def _allocate_weights(q: Any, k: Any, *_: Any, **__: Any) -> Shapes:
+def _allocate_weights(q: Any, k: Any, *_: Any) -> Shapes:
     return (((*q.shape[:3], *k.shape[2:3]), accumulator_dtype(q)),)
 
 

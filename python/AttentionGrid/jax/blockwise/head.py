@@ -1,0 +1,125 @@
+"""A language model's head and its loss, on the C++ softmax."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from ..arrays import as_array
+from ..loss import cross_entropy, log_softmax
+from .checks import as_rngs, check_count, check_dtype, check_tokens, refusal
+from .chunks import Policy, check_policy, efficient_step, map_chunks
+
+_HEAD = "Blockwise_LM_Head"
+
+
+class Blockwise_LM_Head(nnx.Module):
+    """A linear map `lm_head` and a softmax, from [B, N, C] to log-probabilities [B, N, V].
+
+    Args:
+        chunk_size: it takes a multiple of this many tokens at a time.
+        hidden_size: C. Without it, the first call makes the parameters and must not be traced.
+        probabilities: returns probabilities, and not their logarithms.
+        rngs: seeds the weights: `nnx.Rngs`, a key or an integer.
+    """
+
+    def __init__(
+        self,
+        vocab_size: int,
+        chunk_size: int,
+        policy: Policy = "nothing_saveable",
+        dtype: Any = jnp.float32,
+        prevent_cse: bool = False,
+        *,
+        hidden_size: int | None = None,
+        probabilities: bool = False,
+        rngs: nnx.Rngs | Array | int = 0,
+    ) -> None:
+        self.vocab_size = check_count(_HEAD, "vocab_size", vocab_size)
+        self.chunk_size = check_count(_HEAD, "chunk_size", chunk_size)
+        self.policy, self.dtype = check_policy(_HEAD, policy), check_dtype(_HEAD, dtype)
+        self.prevent_cse, self.probabilities = prevent_cse, probabilities
+        self.hidden_size = hidden_size
+        self.rngs: Any = nnx.data(nnx.Rngs(as_rngs(rngs).params()))
+        if hidden_size is not None:
+            self._build(check_count(_HEAD, "hidden_size", hidden_size))
+
+    def forward(self, hidden_states: Array) -> Array:
+        x = check_tokens(_HEAD, "hidden_states", hidden_states, self.hidden_size)
+        if self.hidden_size is None:
+            # Parameters that were made under a transform would get no gradient, or be lost.
+            if isinstance(x, jax.core.Tracer):
+                expected = "be given unless the first call is outside jit and grad"
+                raise refusal(_HEAD, "hidden_size", expected, None)
+            self._build(x.shape[2])
+        return _apply(self, x)
+
+    __call__ = forward
+
+    def _build(self, hidden_size: int) -> None:
+        dtypes: Any = {"dtype": self.dtype}
+        dtypes["param_dtype"] = jnp.promote_types(self.dtype, jnp.float32)
+        self.lm_head = nnx.Linear(hidden_size, self.vocab_size, rngs=self.rngs, **dtypes)
+        self.hidden_size, self.rngs = hidden_size, None
+
+
+@jax.jit
+def _apply(head: Blockwise_LM_Head, x: Array) -> Array:
+    def one_chunk(rows: Array, _: Any) -> Array:
+        logs = log_softmax(head.lm_head(rows[0]))[None]
+        return jnp.exp(logs) if head.probabilities else logs
+
+    batch, length, width = x.shape
+    rows = x.reshape(1, batch * length, width)
+    step = efficient_step(head.chunk_size, 1)
+    result = map_chunks(one_chunk, rows, step, head.policy, head.prevent_cse)
+    return result.reshape(batch, length, head.vocab_size)
+
+
+def blockwise_cross_entropy(
+    logits: Array,
+    tokens: Array,
+    valid: Array | None = None,
+    chunk_size: int | None = None,
+    policy: Policy | None = None,
+    prevent_cse: bool | None = None,
+) -> tuple[Array, Array]:
+    """The mean loss and accuracy over the valid tokens, or 0 if there are none. Nothing is shifted.
+
+    The kernel holds one row at a time, so `chunk_size`, `policy` and `prevent_cse` have no effect.
+
+    Args:
+        logits: [..., V], or log-probabilities.
+        tokens: integers [...].
+        valid: broadcasts to `tokens`; a token counts where it is over 0. Others may hold anything.
+    """
+    op = "blockwise_cross_entropy"
+    if chunk_size is not None:
+        check_count(op, "chunk_size", chunk_size)
+    if policy is not None:
+        check_policy(op, policy)
+    logits, tokens = as_array(op, "logits", logits), as_array(op, "tokens", tokens)
+    if logits.ndim == 0 or not jnp.issubdtype(logits.dtype, jnp.floating):
+        got = f"{logits.dtype} {list(logits.shape)}"
+        raise refusal(op, "logits", "be floats of shape [..., V]", got)
+    if tokens.shape != logits.shape[:-1] or not jnp.isdtype(tokens.dtype, "integral"):
+        expected = f"be integers of shape {list(logits.shape[:-1])}"
+        raise refusal(op, "tokens", expected, f"{tokens.dtype} {list(tokens.shape)}")
+    valid = jnp.ones((), bool) if valid is None else as_array(op, "valid", valid)
+    try:
+        valid = jnp.broadcast_to(valid, tokens.shape)
+    except ValueError:
+        raise refusal(
+            op, "valid", f"broadcast to {list(tokens.shape)}", list(valid.shape)
+        ) from None
+    return _means(logits.reshape(tokens.size, logits.shape[-1]), tokens.ravel(), valid.ravel())
+
+
+@jax.jit
+def _means(logits: Array, tokens: Array, valid: Array) -> tuple[Array, Array]:
+    counts, tokens = valid > 0, tokens.astype(int)
+    losses, predictions = cross_entropy(logits, tokens, counts)
+    total = jnp.maximum(counts.sum(), 1).astype(losses.dtype)
+    return losses.sum() / total, (counts & (predictions == tokens)).sum() / total
