@@ -56,6 +56,7 @@ class Trial:
     work: float
     limits: Mapping[str, Limit]
     unit: Literal["FLOP", "B"] = "FLOP"
+    own_threads: bool = False  # Ours has a thread pool other than torch's.
 
 
 @dataclass

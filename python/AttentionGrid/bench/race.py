@@ -45,7 +45,8 @@ def race(trial: Trial, pace: Pace, settings: Settings) -> Measurement:
     limits = {name: limit.call for name, limit in trial.limits.items()}
     for call in limits.values():
         call()
-    own_threads = [peer.name for peer in trial.peers if peer.own_threads] + ["ours"] * settings.cpp
+    own_threads = [peer.name for peer in trial.peers if peer.own_threads]
+    own_threads += ["ours"] * (settings.cpp or trial.own_threads)
     samples = time_in_turn({**limits, "ours": trial.ours, **peers}, pace, own_threads)
 
     ours = samples["ours"]
