@@ -10,6 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy
 import torch
@@ -24,6 +25,8 @@ from AttentionGrid.bench.families.memory import resident_bytes
 WIDTH, HEADS = 128, 4
 MIB = 2**20
 BUDGETS = (512, 1024, 4096)
+
+Measure = Callable[[str, int], tuple[float, float]]
 
 
 def materialised(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -70,9 +73,9 @@ def train_once(name: str, length: int) -> tuple[float, float]:
     return (resident_bytes("VmHWM") - before) / MIB, time.perf_counter() - start
 
 
-def in_new_process(name: str, length: int) -> float:
+def in_new_process(measure: Measure, name: str, length: int) -> float:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-        memory, seconds = child.submit(train_once, name, length).result()
+        memory, seconds = child.submit(measure, name, length).result()
     print(f"{name}, {length} tokens: {memory:.0f} MiB, {seconds:.1f} s", flush=True)
     return memory
 
@@ -81,15 +84,16 @@ def longest(fit: Polynomial, budget: float) -> float:
     return float((fit - budget).roots().real.max())
 
 
-def main() -> None:
+def main(blocks: dict[str, Any], measure: Measure) -> None:
+    """The last of `blocks` is compared with the others."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--picture", type=Path, help="where to write the curves")
     picture = parser.parse_args().picture
 
     figure, axes = pyplot.subplots(figsize=(6, 3.4), layout="constrained")
     fits = {}
-    for name, (_, degree, lengths) in BLOCKS.items():
-        memory = [in_new_process(name, length) for length in lengths]
+    for name, (_, degree, lengths) in blocks.items():
+        memory = [in_new_process(measure, name, length) for length in lengths]
         fits[name] = fit = Polynomial.fit(lengths, memory, degree).convert()
         terms = " + ".join(f"{c * MIB:.4g} N^{power}" for power, c in enumerate(fit.coef))
         worst = max(abs(fit(n) / m - 1) for n, m in zip(lengths, memory, strict=True))
@@ -99,7 +103,7 @@ def main() -> None:
         axes.loglog(curve, fit(curve), color=points.get_color(), linewidth=1)
     for budget in BUDGETS:
         reach = {name: longest(fit, budget) for name, fit in fits.items()}
-        ours = reach["BlockwiseParallel"]
+        ours = [*reach.values()][-1]
         parts = (f"{name} {n:,.0f} ({ours / n:.1f}x)" for name, n in reach.items())
         print(f"Tokens in {budget} MiB: {', '.join(parts)}")
     if picture:
@@ -110,4 +114,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(BLOCKS, train_once)
