@@ -46,22 +46,39 @@ AttentionGradients read_gradients(Reader upstream, Reader gradients) {
           .sinks = gradients.tensor("the gradient of sinks")};
 }
 
-template <auto kFunction>
 void forward(const Items& tensors, const Items& options, const Items& results) {
   const AttentionInputs inputs = read_inputs({kOp, tensors}, {kOp, options});
   const AttentionOutputs outputs = read_outputs({kOp, results});
   launch(tensors, inputs.q.device,
-         [&](const Context& context) { kFunction(inputs, outputs, context); });
+         [&](const Context& context) { attention(inputs, outputs, context); });
 }
 
-template <auto kFunction>
 void backward(const Items& tensors, const Items& options, const Items& results,
               const Items& upstream, const Items& gradients) {
   const AttentionInputs inputs = read_inputs({kOp, tensors}, {kOp, options});
   const AttentionOutputs outputs = read_outputs({kOp, results});
   const AttentionGradients views = read_gradients({kOp, upstream}, {kOp, gradients});
   launch(tensors, inputs.q.device,
-         [&](const Context& context) { kFunction(inputs, outputs, views, context); });
+         [&](const Context& context) { attention_backward(inputs, outputs, views, context); });
+}
+
+void accumulate(const nb::tuple& tensors, const nb::tuple& options, const nb::tuple& results,
+                bool first) {
+  const AttentionInputs inputs = read_inputs({kOp, tensors}, {kOp, options});
+  const AttentionOutputs running = read_outputs({kOp, results});
+  launch(inputs.q.device,
+         [&](const Context& context) { attention_accumulate(inputs, running, first, context); });
+}
+
+void accumulate_backward(const nb::tuple& tensors, const nb::tuple& options,
+                         const nb::tuple& results, const nb::tuple& upstream,
+                         const nb::tuple& gradients, bool first) {
+  const AttentionInputs inputs = read_inputs({kOp, tensors}, {kOp, options});
+  const AttentionOutputs outputs = read_outputs({kOp, results});
+  const AttentionGradients sums = read_gradients({kOp, upstream}, {kOp, gradients});
+  launch(inputs.q.device, [&](const Context& context) {
+    attention_accumulate_backward(inputs, outputs, sums, first, context);
+  });
 }
 
 void weights(const Items& tensors, const Items& options, const Items& results) {
@@ -75,10 +92,10 @@ void weights(const Items& tensors, const Items& options, const Items& results) {
 }  // namespace
 
 void bind_attention(nb::module_& module) {
-  define(module, "attention", &forward<attention>);
-  define(module, "attention_backward", &backward<attention_backward>);
-  define(module, "attention_accumulate", &forward<attention_accumulate>);
-  define(module, "attention_accumulate_backward", &backward<attention_accumulate_backward>);
+  define(module, "attention", &forward);
+  define(module, "attention_backward", &backward);
+  module.def("attention_accumulate", &accumulate);
+  module.def("attention_accumulate_backward", &accumulate_backward);
   define(module, "attention_weights", &weights);
 }
 

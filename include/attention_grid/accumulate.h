@@ -5,19 +5,21 @@
 
 namespace attention_grid {
 
-/// Makes `running` the result over the keys that it holds and those of `inputs` together.
+/// Makes `running` the result over the keys that it holds and those of `inputs` together. With
+/// `first` it holds none, and is overwritten.
 ///
 /// Its `out` is in the accumulator dtype, so that rounding does not grow with the number of sets.
-/// `out` and `stats` start as zeros; the optional `lse` is overwritten. All calls for a row must
-/// have the same scale and softcap, and leave out the same of the biases, slopes and sinks. Sinks
-/// count in each call, so all calls but one pass -inf.
+/// It needs `stats`; `lse` is optional. All calls for a row must have the same scale and softcap,
+/// and leave out the same of the biases, slopes and sinks. Sinks count in each call, so all calls
+/// but one pass -inf.
 void attention_accumulate(const AttentionInputs& inputs, const AttentionOutputs& running,
-                          const Context& context = {});
+                          bool first, const Context& context = {});
 
-/// Adds the share of one set of keys to `gradients`, whose results are all in the accumulator
-/// dtype. `outputs` holds the `stats` after the last set, and that `out` rounded to q's dtype.
+/// Adds the share of one set of keys to `gradients`, or with `first` overwrites them. They are all
+/// in the accumulator dtype. `outputs` holds the `stats` after the last set, and that `out` rounded
+/// to q's dtype.
 void attention_accumulate_backward(const AttentionInputs& inputs, const AttentionOutputs& outputs,
-                                   const AttentionGradients& gradients,
+                                   const AttentionGradients& gradients, bool first,
                                    const Context& context = {});
 
 }  // namespace attention_grid

@@ -33,26 +33,30 @@ void attention_backward(const AttentionInputs& inputs, const AttentionOutputs& o
 }
 
 void attention_accumulate(const AttentionInputs& inputs, const AttentionOutputs& running,
-                          const Context& context) {
+                          bool first, const Context& context) {
   const Checker check("attention_accumulate", inputs.q.device);
-  const Problem problem = validate(inputs, running, check, true);
+  Problem problem = validate(inputs, running, check, true);
   if (!running.stats) check.fail("stats", "be a tensor", "none");
   const Planner planner(inputs, score_extents(problem), check);
   if (has_no_queries(problem)) return;
   Call call(context, check.device());
-  accumulate_passes(problem, planner, call);
+  accumulate_passes(problem, first, planner, call);
 }
 
 void attention_accumulate_backward(const AttentionInputs& inputs, const AttentionOutputs& outputs,
-                                   const AttentionGradients& gradients, const Context& context) {
+                                   const AttentionGradients& gradients, bool first,
+                                   const Context& context) {
   const Checker check("attention_accumulate_backward", inputs.q.device, Checker::Pass::backward);
   Problem problem = validate(inputs, outputs, check);
   if (!outputs.stats) check.fail("stats", "be the tensor that attention_accumulate wrote", "none");
   const Gradients sums = validate_gradients(inputs, gradients, problem, check, true);
   const Planner planner(inputs, score_extents(problem), check);
-  if (has_no_queries(problem)) return;
   Call call(context, check.device());
-  accumulate_passes_backward(problem, sums, planner, call);
+  if (!has_no_queries(problem)) {
+    accumulate_passes_backward(problem, sums, first, planner, call);
+  } else if (first) {
+    zero_gradients(problem, sums, call);
+  }
 }
 
 void attention_weights(const AttentionInputs& inputs, const View& weights, const Context& context) {

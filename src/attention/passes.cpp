@@ -123,9 +123,12 @@ void run_passes_backward(Problem& problem, const Gradients& gradients, const Pla
   }
 }
 
-void accumulate_passes(const Problem& problem, const Planner& planner, Call& call) {
-  const PortableOps& ops = portable_ops(call.device());
+void accumulate_passes(Problem& problem, bool first, const Planner& planner, Call& call) {
   const DType accumulator = problem.out.dtype;
+  if (first && widest_result(problem, call) == accumulator)
+    return run_passes(problem, planner, call);
+
+  const PortableOps& ops = portable_ops(call.device());
   const Extents extents{problem.batch, problem.heads, problem.plan.queries, problem.value_width};
   const Extents stats{extents.batch, extents.heads, extents.rows, 2};
   const auto wide_copy = [&](const Strided& tensor, Extents size) {
@@ -134,6 +137,10 @@ void accumulate_passes(const Problem& problem, const Planner& planner, Call& cal
     ops.add(copy, tensor, size, call);
     return copy;
   };
+  if (first) {
+    ops.zero(problem.out, extents, call);
+    ops.zero(problem.stats, stats, call);
+  }
   Problem part = problem;
   part.out = allocate_tensor(widest_result(problem, call), extents, call);
   part.stats = allocate_tensor(accumulator, stats, call);
@@ -148,8 +155,13 @@ void accumulate_passes(const Problem& problem, const Planner& planner, Call& cal
             as_part(problem.out, problem.stats), problem.lse, call);
 }
 
-void accumulate_passes_backward(Problem& problem, const Gradients& gradients,
+void accumulate_passes_backward(Problem& problem, const Gradients& gradients, bool first,
                                 const Planner& planner, Call& call) {
+  if (first && widest_result(problem, call) == gradients.q.dtype) {
+    return run_passes_backward(problem, gradients, planner, call);
+  }
+  if (first) zero_gradients(problem, gradients, call);
+
   const std::array<Sum, 5> sums = sums_of(problem, gradients);
   const Extents sinks{1, problem.heads};
   Gradients terms = gradients;

@@ -22,10 +22,11 @@ void run_passes_backward(Problem& problem, const Gradients& gradients, const Pla
                          Call& call);
 
 /// Folds the passes into the `out` and `stats` that `problem` holds. `out` is an accumulator.
-void accumulate_passes(const Problem& problem, const Planner& planner, Call& call);
+/// With `first`, here and in the next, the results hold nothing yet.
+void accumulate_passes(Problem& problem, bool first, const Planner& planner, Call& call);
 
 /// Adds to `gradients`, which are accumulators.
-void accumulate_passes_backward(Problem& problem, const Gradients& gradients,
+void accumulate_passes_backward(Problem& problem, const Gradients& gradients, bool first,
                                 const Planner& planner, Call& call);
 
 /// Zeroes what is summed over queries, for a problem that has none.

@@ -9,11 +9,8 @@
 namespace attention_grid::test {
 namespace {
 
-Tensor zeros_like(const Tensor& like, Layout layout = Layout::contiguous) {
-  if (!like) return {};
-  return Tensor(accumulator_dtype(like.view().dtype), like.shape(), layout).fill([](const Index&) {
-    return 0.0;
-  });
+Tensor sums_like(const Tensor& like, Layout layout = Layout::contiguous) {
+  return like ? Tensor(accumulator_dtype(like.view().dtype), like.shape(), layout) : Tensor();
 }
 
 // The keys are dealt into `sets` by the rule `padding`, and the sinks count in the first.
@@ -29,27 +26,27 @@ Results train_in_sets(const Instance& instance, int sets) {
       AttentionInputs inputs = instance.inputs();
       inputs.pattern = inputs.pattern & patterns::padding(flags);
       if (set > 0 && inputs.sinks) inputs.sinks = silent;
-      visit(inputs);
+      visit(inputs, set == 0);
       synchronize();
     }
   };
-  const Results r{zeros_like(instance.out_gradient, Layout::heads_inside),
+  const Results r{sums_like(instance.out_gradient, Layout::heads_inside),
                   Tensor(accumulator, {c.batch, c.heads, c.queries}),
-                  zeros_like(Tensor(accumulator, {c.batch, c.heads, c.queries, 2})),
-                  zeros_like(instance.q),
-                  zeros_like(instance.k, Layout::transposed),
-                  zeros_like(instance.v),
-                  zeros_like(instance.bias),
-                  zeros_like(instance.relative_bias),
-                  zeros_like(instance.sinks)};
-  for_each_set([&](const AttentionInputs& inputs) {
-    attention_accumulate(inputs, {r.out, r.lse, r.stats}, test_context());
+                  Tensor(accumulator, {c.batch, c.heads, c.queries, 2}),
+                  sums_like(instance.q),
+                  sums_like(instance.k, Layout::transposed),
+                  sums_like(instance.v),
+                  sums_like(instance.bias),
+                  sums_like(instance.relative_bias),
+                  sums_like(instance.sinks)};
+  for_each_set([&](const AttentionInputs& inputs, bool first) {
+    attention_accumulate(inputs, {r.out, r.lse, r.stats}, first, test_context());
   });
   const Tensor rounded(c.dtype, r.out.shape(), r.out.values());
-  for_each_set([&](const AttentionInputs& inputs) {
+  for_each_set([&](const AttentionInputs& inputs, bool first) {
     attention_accumulate_backward(
         inputs, {rounded, {}, r.stats},
-        {instance.out_gradient, {}, r.q, r.k, r.v, r.bias, r.relative_bias, r.sinks},
+        {instance.out_gradient, {}, r.q, r.k, r.v, r.bias, r.relative_bias, r.sinks}, first,
         test_context());
   });
   return r;
@@ -87,13 +84,14 @@ TEST(Accumulate, KeepsTheSumBesideAHugeMaximum) {
 TEST(Accumulate, RefusesNarrowSumsAndMissingStats) {
   const Instance instance({.dtype = DType::bf16});
   const Results narrow = instance.train();
-  const Tensor wide = zeros_like(narrow.out);
-  EXPECT_THROW(attention_accumulate(instance.inputs(), {narrow.out, {}, narrow.stats}),
+  const Tensor wide = sums_like(narrow.out);
+  EXPECT_THROW(attention_accumulate(instance.inputs(), {narrow.out, {}, narrow.stats}, true),
                std::invalid_argument);
-  EXPECT_THROW(attention_accumulate(instance.inputs(), {wide, {}, {}}), std::invalid_argument);
+  EXPECT_THROW(attention_accumulate(instance.inputs(), {wide, {}, {}}, true),
+               std::invalid_argument);
   EXPECT_THROW(attention_accumulate_backward(
                    instance.inputs(), {narrow.out, {}, narrow.stats},
-                   {instance.out_gradient, {}, narrow.q, narrow.k, narrow.v, {}, {}, {}}),
+                   {instance.out_gradient, {}, narrow.q, narrow.k, narrow.v, {}, {}, {}}, true),
                std::invalid_argument);
 }
 

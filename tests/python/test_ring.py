@@ -1,6 +1,7 @@
 """Ring attention on several processes gives what one process gives."""
 
 import runpy
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -86,6 +87,14 @@ def draw_visibility(case):
     return tokens, mask[:, None]
 
 
+@contextmanager
+def poisoned_memory():
+    """In this mode PyTorch fills what it allocates with NaN."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
 def check_case(case, group=None, device="cpu"):
     cut = partial(shard, group=group, layout=case.layout)
     (heads, kv_heads), (width, v_width) = case.heads, case.widths
@@ -113,7 +122,7 @@ def check_case(case, group=None, device="cpu"):
         rows = positions(case.length, group, layout=case.layout, device=device)
         return out.new_zeros(*q.shape[:3], v_width).index_copy(2, rows, out)
 
-    with patch.object(schedule, "SHORTEST_PARCEL", case.parcel):
+    with patch.object(schedule, "SHORTEST_PARCEL", case.parcel), poisoned_memory():
         ours = reference.differentiate(own_rows, inputs)
     ours = {name: x.double().contiguous() for name, x in ours.items()}
     for x in ours.values():

@@ -24,7 +24,10 @@ def test_a_zigzag_gives_every_rank_the_same_causal_work_at_every_step(ranks):
         return sum(len(queries) * len(keys) for queries, keys in meetings)
 
     work = {
-        (pairs(x.own), *(sum(pairs(p.meetings) for p in step.incoming) for step in x.steps))
+        (
+            pairs(x.diagonal + x.crossing),
+            *(sum(pairs(p.meetings) for p in step.incoming) for step in x.steps),
+        )
         for x in schedules(ranks)
     }
     assert len(work) == 1

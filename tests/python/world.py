@@ -15,7 +15,13 @@ PATIENCE = 300
 # Importing torch takes seconds, and forking a process that has it takes none.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["AttentionGrid.distributed", "hypothesis.strategies", "pytest", "torch._dynamo"]
+    [
+        "AttentionGrid.distributed",
+        "hypothesis.strategies",
+        "pytest",
+        "torch._dynamo",
+        "torch._inductor.config",
+    ]
 )
 
 

@@ -18,8 +18,8 @@ Pair = Sequence[Tensor]
 """Keys and values, or their gradients."""
 
 
-def _zeros_like(x: Tensor) -> Tensor:
-    return torch.zeros_like(x, dtype=accumulator_dtype(x.dtype))
+def _room_for_sums(x: Tensor, width: int | None = None) -> Tensor:
+    return torch.empty_like(empty_like(x, width), dtype=accumulator_dtype(x.dtype))
 
 
 def _take(tensors: Sequence[Tensor], rows: slice) -> tuple[Tensor, ...]:
@@ -57,20 +57,20 @@ class Ring:
 
     def forward(self, q: Tensor, kv: Pair, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
         """The output, and the maximum and sum of each row."""
-        out = _zeros_like(empty_like(q, kv[1].shape[3]))
-        stats = out.new_zeros(*q.shape[:3], 2)
+        out = _room_for_sums(q, kv[1].shape[3])
+        stats = out.new_empty(*q.shape[:3], 2)
 
         def meet(meeting: Meeting, pair: Pair) -> None:
             rows, sums, row_stats = _take((q, out, stats), self._rows(meeting.queries))
             inputs = self._inputs(meeting, rows, pair, sinks)
-            _native.attention_accumulate(*inputs, (sums, None, row_stats))
+            _native.attention_accumulate(*inputs, (sums, None, row_stats), meeting.is_diagonal)
 
         def visit(step: Step, arrived: Sequence[Tensor]) -> None:
             for meeting, pair in _unpack(step.incoming, arrived):
                 meet(meeting, pair)
 
         first = self._fetch(0, kv)
-        for meeting in self._sink_meetings(sinks) + self.schedule.own:
+        for meeting in self.schedule.diagonal + self.schedule.crossing:
             meet(meeting, _take(kv, self._rows(meeting.keys)))
         self._circle(first, kv, visit)
         return out.to(q.dtype), stats
@@ -80,20 +80,24 @@ class Ring:
     ) -> Items:
         """The gradients of q, k, v and sinks. Those of a parcel go straight back to its owner."""
         first = self._fetch(0, kv)
-        dq, *dkv = map(_zeros_like, (q, *kv))
-        dsinks = None if sinks is None else _zeros_like(sinks)
+        dq, *dkv = map(_room_for_sums, (q, *kv))
+        dsinks = None if sinks is None else torch.zeros_like(sinks)
         returning: list[tuple[Step, Transfer]] = []
 
         def meet(meeting: Meeting, pair: Pair, sums: Pair) -> None:
             rows, outs, row_stats, upstream, row_sums = _take(
                 (q, out, stats, dout, dq), self._rows(meeting.queries)
             )
+            term = torch.empty_like(sinks) if sinks is not None and meeting.is_diagonal else None
             _native.attention_accumulate_backward(
                 *self._inputs(meeting, rows, pair, sinks),
                 (outs, None, row_stats),
                 (upstream,),
-                (row_sums, *sums, None, None, None if meeting.keys else dsinks),
+                (row_sums, *sums, None, None, term),
+                meeting.is_diagonal,
             )
+            if dsinks is not None and term is not None:
+                dsinks.add_(term)
 
         def meet_own(meetings: list[Meeting]) -> None:
             for meeting in meetings:
@@ -109,7 +113,7 @@ class Ring:
                     total += term
 
         def visit(step: Step, arrived: Sequence[Tensor]) -> None:
-            sums = [_zeros_like(x) for x in arrived]
+            sums = [torch.zeros_like(x, dtype=dq.dtype) for x in arrived]
             for (meeting, pair), (_, pair_sums) in zip(
                 _unpack(step.incoming, arrived), _unpack(step.incoming, sums), strict=True
             ):
@@ -119,11 +123,9 @@ class Ring:
             returning.append((step, self.ranks.exchange(step.source, sums, step.target, room)))
 
         # The work on this rank's own keys hides the first transfer and the last.
-        own = self.schedule.own
-        early = (len(own) + 1) // 2
-        meet_own(self._sink_meetings(sinks) + own[:early])
+        meet_own(self.schedule.diagonal)
         self._circle(first, kv, visit)
-        meet_own(own[early:])
+        meet_own(self.schedule.crossing)
         add_returned()
         return *(x.to(q.dtype) for x in (dq, *dkv)), dsinks
 
@@ -148,17 +150,12 @@ class Ring:
     def _rows(self, tokens: range) -> slice:
         return self.split.rows(self.ranks.rank, tokens)
 
-    def _sink_meetings(self, sinks: Tensor | None) -> list[Meeting]:
-        """Sinks count once in each row: in a meeting of their own, which has no keys."""
-        chunks = [] if sinks is None else self.split.chunks(self.ranks.rank)
-        return [Meeting(chunk, chunk[:0]) for chunk in chunks]
-
     def _inputs(
         self, meeting: Meeting, q: Tensor, kv: Pair, sinks: Tensor | None
     ) -> tuple[Items, Items]:
         """The tensors and options of `ops.attention.Attention`."""
-        if sinks is not None and meeting.keys:
-            sinks = torch.full_like(sinks, -torch.inf)
+        if sinks is not None and not meeting.is_diagonal:
+            sinks = torch.full_like(sinks, -torch.inf)  # They count once in each row.
         # Dropout counts rows from the corner of a meeting, so each meeting has a seed of its own.
         corner = meeting.queries.start * self.split.length + meeting.keys.start
         seed = None if self.seed is None else self.seed + corner

@@ -1,6 +1,7 @@
 """Which keys travel between which ranks, and which queries meet them there."""
 
 from dataclasses import dataclass
+from itertools import permutations, starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,10 @@ class Meeting(NamedTuple):
 
     queries: range
     keys: range
+
+    @property
+    def is_diagonal(self) -> bool:
+        return self.queries == self.keys
 
 
 class Parcel(NamedTuple):
@@ -97,7 +102,12 @@ class Schedule:
         count = min(max(longest // SHORTEST_PARCEL, 1), MOST_PARCELS)
         size = -(-longest // count)
 
-        self.own = [meeting for parcel in self._parcels(rank, rank) for meeting in parcel.meetings]
+        chunks = split.chunks(rank)
+        self.diagonal = [Meeting(chunk, chunk) for chunk in chunks if chunk]
+        """Each chunk with itself. These cover every token of the shard once, so they go first
+        and overwrite the sums that the others add to."""
+        self.crossing = list(filter(all, starmap(self._meet, permutations(chunks, 2))))
+        """The other meetings within the shard."""
         self.steps = []
         for shift in range(1, split.ranks):
             source, target = (rank - shift) % split.ranks, (rank + shift) % split.ranks
