@@ -24,7 +24,7 @@ class Invocation {
   };
 
   /// Throws if the op is unknown or the codes are malformed.
-  Invocation(std::string_view op, std::span<const std::int64_t> codes);
+  Invocation(std::string_view op, std::span<const std::int64_t> integers);
 
   /// In the order of the codes, which is also that of XLA's operands and that of its results.
   const std::vector<Tensor>& tensors() const { return tensors_; }
