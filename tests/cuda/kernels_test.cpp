@@ -1,4 +1,6 @@
 // Takes each compiled kernel through each of its paths, which the shared suite reaches by chance.
+#include <cmath>
+
 #include "one_kernel.h"
 
 namespace attention_grid::test {
@@ -21,6 +23,18 @@ TEST_P(Kernels, EveryModifier) {
 
 TEST_P(Kernels, SplitKeysAndFoldedHeads) {
   EXPECT_TRUE(matches_reference(sized(3, 2, 400, "nan sinks causal", "padding")));
+}
+
+TEST_P(Kernels, NanInQueriesThatSeeNothingHasNoEffect) {
+  const Instance instance(sized(1, 70, 30, "causal"));
+  for_each_kernel_set([&] {
+    const Results clean = instance.train();
+    for (const std::int64_t row : {0, 39}) instance.q.set({0, 0, row, 1}, NAN);
+    const Results dirty = instance.train();
+    for (const auto result : {&Results::out, &Results::q, &Results::k, &Results::v}) {
+      EXPECT_EQ((dirty.*result).values(), (clean.*result).values());
+    }
+  });
 }
 
 TEST_P(Kernels, DeterministicGradientsRepeatAndAreRight) {

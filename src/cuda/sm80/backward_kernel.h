@@ -83,6 +83,7 @@ class BackwardBlock {
     }
     for (int stage = 0; step.tile; stage = (stage + 1) % kStages) {
       finish_copies();
+      if (!is_sliced() && (K::kGeneral || hides(step))) clear_idle_queries(stage);
       stage_score_gradients(step, stage);
       const Step done = step;
       advance(step);
@@ -127,6 +128,15 @@ class BackwardBlock {
     finish_copies();
     shared_.k.template rewrite<kThreads>(
         [](uint32_t /*row*/, uint32_t word) { return finite_or_zero<K::kType>(word); });
+  }
+
+  /// Likewise a query that sees nothing, such as padding, would bring its NaN into dK.
+  AG_DEVICE void clear_idle_queries(int stage) {
+    const auto is_idle = [&](uint32_t row) { return shared_.terms[row].log_sum == kInfinity; };
+    if (ptx::ballot(is_idle(ptx::lane()) || is_idle(ptx::lane() + 32)) == 0) return;
+    shared_.q[stage].template rewrite<kThreads>(
+        [&](uint32_t row, uint32_t word) { return is_idle(row) ? 0 : word; });
+    __syncthreads();
   }
 
   /// Whether the heads are wider than the tiles. Each block then finds S and dP from all slices of
@@ -231,6 +241,7 @@ class BackwardBlock {
     load_queries(step, 0, column);
     finish_key_copies();
     __syncthreads();
+    clear_idle_queries(0);
   }
 
   AG_DEVICE void differentiate_with_options(Step step, const QueryTerms* terms, Scores& scores,
