@@ -53,6 +53,15 @@ void in_branches(Supplier& s, std::int64_t batch, const Context& context) {
   train(s, in, context);
 }
 
+void accumulated(Supplier& s, std::int64_t batch, const Context& context) {
+  const AttentionInputs in = qkv(s, batch);
+  const auto sums = [&] { return s.result(DType::f32, rows(batch)); };
+  const View stats = s.result(DType::f32, rows(batch, 2));
+  attention_accumulate(in, {sums(), {}, stats}, context);
+  attention_accumulate_backward(in, {s.halves(rows(batch)), {}, stats},
+                                {s.halves(rows(batch)), {}, sums(), sums(), sums()}, context);
+}
+
 void paged(Supplier& s, std::int64_t batch, const Context& context) {
   AttentionInputs in = qkv(s, batch);
   in.q = s.halves({batch, kHeads, 1, kWidth});
@@ -78,6 +87,9 @@ void rotated(Supplier& s, std::int64_t batch, const Context& context) {
   const View x = s.halves(rows(batch));
   rotary_embedding(rotary, x, s.like(x), context);
   rotary_embedding_backward(rotary, x, s.like(x), context);
+  Rotary tables{s.integers({batch, kLength}, 30)};
+  tables.cosines = tables.sines = s.floats({30, kWidth / 2});
+  rotary_embedding(tables, x, s.like(x), context);
 }
 
 template <bool kRetrieves>
@@ -165,6 +177,7 @@ const std::vector<Op>& every_op() {
       {"modifiers", with_modifiers},
       {"patterns", with_patterns},
       {"branches", in_branches},
+      {"accumulate", accumulated},
       {"paged", paged},
       {"merge", merged},
       {"rotary", rotated},

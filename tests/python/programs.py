@@ -110,6 +110,9 @@ FUNCTIONS = {
     "bfloat16 128": lambda x, mask: ag.attention(*halves(x, 128), patterns.padding(mask)),
     "bfloat16 256": lambda x, mask: ag.attention(*halves(x, 256), patterns.window(30)),
     "weights": lambda x, mask: ag.attention_weights(*heads(x)[:2], patterns.padding(mask)),
+    "intervals": lambda x, mask: ag.attention(
+        *heads(x), patterns.intervals(runs(mask, 2)[:, None], runs(mask, 1)[:, None])
+    ),
     "sdpa": lambda x, mask: ag.scaled_dot_product_attention(*heads(x), mask[:, None, None]),
     "merge": merged,
     "paged": paged,
