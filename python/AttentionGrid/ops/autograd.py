@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from .. import _native
 from . import internals
 from .tensors import Items
 
@@ -77,10 +78,18 @@ def _needs_node(tensors: Items) -> bool:
     return reverse or internals.has_tangents()
 
 
+def _is_plain(tensors: Items) -> bool:
+    """Whether a second trip through the dispatcher would only reach the kernel, as it does when a
+    compiled graph runs."""
+    return not internals.is_observed() and _native.plain_requires_grad(tensors, 0) is not None
+
+
 def record_forward(op: "Operator", function: Any, keys: Any, *arguments: Any) -> list[Tensor]:
     """The dispatcher's autograd kernel for `op.forward_op`. It alone asks for the residuals."""
     tensors, options = op.unpack(arguments[:-1])
     if not (op.results and _needs_node(tensors)):
+        if _is_plain(tensors):
+            return list(op.run_forward(tensors, options, arguments[-1])[: arguments[-1]])
         return list(internals.below_autograd(op.forward_op, keys, arguments)())
     run = internals.below_autograd(op.forward_op, keys, (*arguments[:-1], op.result_count))
     with internals.allow_single_level_functions():
@@ -89,9 +98,13 @@ def record_forward(op: "Operator", function: Any, keys: Any, *arguments: Any) ->
 
 def record_backward(op: "Operator", keys: Any, *arguments: Any) -> list[Tensor]:
     """The dispatcher's autograd kernel for `op.backward_op`."""
-    tensors, _, _, upstream, _ = op.unpack_backward(arguments)
+    tensors, options, results, upstream, selected = op.unpack_backward(arguments)
+    needs_node = _needs_node(tensors + upstream)
+    if not needs_node and _is_plain(tensors + results + upstream):
+        gradients = op.run_backward(tensors, options, results, upstream, selected)
+        return [gradients[index] for index in selected]
     run = internals.below_autograd(op.backward_op, keys, arguments)
-    if not _needs_node(tensors + upstream):
+    if not needs_node:
         return list(run())
     function: Any = _FirstDerivative
     with internals.allow_single_level_functions():
