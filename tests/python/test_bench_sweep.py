@@ -99,7 +99,9 @@ def test_impossible_requests_are_explained(sweep, monkeypatch, arguments, messag
 def test_rows_go_by_ratio_and_tell_behind_from_missed():
     def row(ratio, target, error=0):
         case = Case("dense", torch.float32, "", None, [KeepsUp(), Speedup(target)])
-        return Row(case, Measurement(error, ratios={"best": ratio, "other": 9}))
+        return Row(
+            case, Measurement(error, ratios={"best": ratio, "other": 9, "ours in torch": 0.1})
+        )
 
     rows = [row(5, 1, error=1), row(0.94, 2), row(0.96, 0.5), row(1.5, 2), row(3, 2)]
     assert [each.verdict.name for each in rows] == ["WRONG", "BEHIND", "MET", "MISSED", "MET"]
@@ -112,8 +114,6 @@ SOURCES = [each for each in draws.sources() if each.interface not in ("cpp", "co
 
 @pytest.mark.parametrize("source", SOURCES, ids=lambda s: f"{s.swept.mechanism}-{s.interface}")
 def test_each_mechanism_and_its_peers_are_right(small, source):
-    if source.interface == "jax":
-        pytest.importorskip("jax")
     drawn = (draws.draw(source, 3, number) for number in range(100))
     case = next(case for case in drawn if case.quick and case.dtype is torch.float32)
     row = runner.run(case, Settings())

@@ -78,7 +78,9 @@ class Measurement:
 
     @property
     def best_peer(self) -> str | None:
-        return min(self.ratios, key=self.ratios.__getitem__, default=None)
+        """Our own kernels under another framework are a yardstick, not a rival."""
+        rivals = [name for name in self.ratios if not name.startswith("ours ")]
+        return min(rivals, key=self.ratios.__getitem__, default=None)
 
 
 class Target(Protocol):

@@ -107,6 +107,6 @@ def worst_first(rows: list[Row], by_ratio: bool = False) -> list[Row]:
 
     def key(row: Row) -> tuple[Verdict, float]:
         verdict = min(row.verdict, Verdict.BEHIND) if by_ratio else row.verdict
-        return verdict, min(row.measurement.ratios.values(), default=float("inf"))
+        return verdict, row.measurement.ratios.get(row.measurement.best_peer or "", float("inf"))
 
     return sorted(rows, key=key)
