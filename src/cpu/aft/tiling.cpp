@@ -27,6 +27,18 @@ int64_t count_groups(const Tiling& t) {
   return greater<int64_t>(1, lesser(ceil_div(kEnoughTasks, t.chunks), affordable));
 }
 
+bool lies_like_a_tile(const Strided& tensor, int head_width, int32_t channels) {
+  return tensor.dtype == kRealDType && tensor.column == 1 && head_width == 1 &&
+         channels % kLanes == 0;
+}
+
+/// None where no block needs a copy: in a huge page, scratch that is never used is still cleared.
+int32_t spare_rows(const Tiling& t, const Strided& tensor, int head_width) {
+  const bool in_place =
+      lies_like_a_tile(tensor, head_width, t.channels) && t.p.channels % kLanes == 0;
+  return in_place ? 0 : t.most_tokens;
+}
+
 }  // namespace
 
 Tiling::Tiling(const AftProblem& problem, bool is_backward)
@@ -67,15 +79,14 @@ Block Tiling::block_at(int64_t index) const {
 Port::Port(Arena& arena, const Tiling& tiling, const Strided& tensor, int head_width)
     : tensor_(tensor),
       head_width_(head_width),
-      spare_(arena.tile(tiling.most_tokens, tiling.width + kLanes)),
+      spare_(arena.tile(spare_rows(tiling, tensor, head_width), tiling.width + kLanes)),
       heads_(head_width == 1 ? spare_ : arena.tile(tiling.most_tokens, tiling.width / head_width)) {
 }
 
 void Port::open(Block block, Tokens tokens) {
   block_ = block;
   tokens_ = tokens;
-  const bool in_place = tensor_.dtype == kRealDType && tensor_.column == 1 && head_width_ == 1 &&
-                        block.channels % kLanes == 0;
+  const bool in_place = lies_like_a_tile(tensor_, head_width_, block.channels);
   tile = in_place ? Tile{tensor_.at<Real>(block.b, 0, tokens.begin, block.first), tensor_.row}
                   : spare_;
 }
