@@ -27,9 +27,9 @@ class Reference:
     """
 
     def __init__(self, work: Workload, dropout: DropoutFactors | None = None) -> None:
-        batch, heads, queries, _ = work.q.shape
+        batch, all_heads, queries, _ = work.q.shape
         _, kv_heads, keys, _ = work.k.shape
-        group = heads // kv_heads
+        group = all_heads // kv_heads
         b, kv_head = int(torch.randint(batch, ())), int(torch.randint(kv_heads, ()))
         whole = queries * keys <= work.most_scores
         rows = torch.arange(queries) if whole else torch.randperm(queries)[:SAMPLED_ROWS]

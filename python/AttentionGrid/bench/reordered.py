@@ -44,7 +44,7 @@ def put(x: Tensor, index: Tensor, length: int) -> Tensor:
 def trial(spec: Spec, work: Workload, ours: Attend, plain: Attend, flex: Attend) -> Trial:
     """Each contender does its own sorting and mask building in every call."""
     peers = forms(work, plain)
-    if spec.shape.length <= SHORT:
+    if spec.shape.length <= SHORT and work.visible is not None:
         peers += forms(work, partial(sdpa.with_new_mask, visible=work.visible), "sdpa")
     if spec.device == "cuda":
         peers += [compiled.plain_form(work, plain), Peer("flex", partial(work.step, flex))]

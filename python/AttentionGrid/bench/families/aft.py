@@ -107,7 +107,8 @@ def cases(device: str, rng: Random) -> Iterator[Case]:
 
 def _drawn_spec(dice: Dice) -> AftSpec:
     batch, channels = dice.size(1, 32), dice.size(8, 512)
-    tokens, causal = (dice.length(),), dice.chance(0.5)
+    tokens: tuple[int, ...] = (dice.length(),)
+    causal = dice.chance(0.5)
     if dice.mechanism == "aft-conv":
         heads = dice.rng.choice([h for h in range(1, channels + 1) if channels % h == 0])
         size = 2 * dice.size(1, 16) + 1
@@ -137,7 +138,9 @@ def draw(dice: Dice) -> Case:
     while True:
         spec = replace(_drawn_spec(dice), dtype=dice.dtype, train=dice.train)
         elements, length = prod(spec.shape), spec.shape[1]
-        operations = 100 * elements * (prod(spec.weights[1:]) / 4 if spec.form == "conv" else 1)
+        operations = (
+            100 * elements * (spec.size ** (len(spec.shape) - 2) / 4 if spec.form == "conv" else 1)
+        )
         if spec.dense:
             operations += (4 * elements + 200 * length) * length
         if spec.form == "local":

@@ -170,9 +170,11 @@ def cached(spec: Spec, paged: bool) -> Trial:
         .tril(past)
         .repeat(shape.heads // kv_heads, 1)
     )
-    ready = cache(
-        lambda dtype: (*buffers.to(dtype), sdpa.additive(later, dtype) if new > 1 else None)
-    )
+
+    @cache
+    def ready(dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor | None]:
+        keys, values = buffers.to(dtype)
+        return keys, values, sdpa.additive(later, dtype) if new > 1 else None
 
     def form(q: Tensor, new_k: Tensor, new_v: Tensor) -> Tensor:
         keys, values, mask = ready(q.dtype)
