@@ -203,6 +203,15 @@ def test_autocast(device, float32_logits, policy):
     assert 1e-4 < max(errors) < 0.03
 
 
+def test_the_meta_device_and_inference_mode():
+    x = torch.randn(2, 23, WIDTH)
+    assert step(make("meta"), x.to("meta"))[1].shape == x.shape
+    block = make()
+    with torch.inference_mode():
+        y = block(x)
+    assert torch.equal(y, block(x))
+
+
 def test_compiles_into_one_graph(device):
     block, x = make(device, q_chunk_size=8), torch.randn(2, 12, WIDTH, device=device)
     mask = torch.rand(2, 12, device=device) > 0.2

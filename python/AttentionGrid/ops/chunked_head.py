@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from .tensors import Items, accumulator_dtype, cast
+from .tensors import Items, accumulator_dtype, cast, device_kind
 
 # Each chunk reads the weight twice and updates its gradient. With this many rows that no longer
 # shows beside the products, and with this many logits neither do the calls.
@@ -71,7 +71,7 @@ class Head:
 
     def __init__(self, tensors: Items, ignore_index: int, dtype: torch.dtype) -> None:
         hidden, weight, bias, targets = tensors
-        self.device = "cuda" if hidden.is_cuda else "cpu"
+        self.device = device_kind(hidden)
         self.dtype, self.real = product_dtype(dtype, self.device), accumulator_dtype(dtype)
         # A narrower copy is made once. A wider one would be the largest tensor here.
         narrows = self.dtype.itemsize <= weight.dtype.itemsize

@@ -10,7 +10,7 @@ from .checks import require_tensors
 from .chunked_head import Head
 from .internals import keeps_graph
 from .operator import Operator
-from .tensors import Items, accumulator_dtype, cast
+from .tensors import Items, accumulator_dtype, cast, device_kind
 
 _REDUCTIONS = ("mean", "sum", "none")
 
@@ -113,7 +113,7 @@ def _check_layout(hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor 
 
 def _common_dtype(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
     """The dtype in which `linear` would multiply them."""
-    device = "cuda" if hidden.is_cuda else "cpu"
+    device = device_kind(hidden)
     lowered = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
     dtype = hidden.dtype if lowered is None or hidden.dtype is torch.float64 else lowered
     for name, x in (("hidden", hidden), ("weight", weight), ("bias", bias)):

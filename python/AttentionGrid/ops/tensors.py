@@ -42,11 +42,16 @@ def cast(x: Any, dtype: torch.dtype) -> Any:
     return x.to(dtype) if convertible else x
 
 
+def device_kind(x: Tensor) -> str:
+    """Whose autocast and sizes apply to `x`. The meta device has none of its own."""
+    return "cuda" if x.is_cuda else "cpu"
+
+
 def autocast(x: Any) -> Any:
     """`x` as autocast would hand it to a matrix product."""
     if not isinstance(x, Tensor) or x.dtype is torch.float64:
         return x
-    device = "cuda" if x.is_cuda else "cpu"
+    device = device_kind(x)
     return cast(x, torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
 
 

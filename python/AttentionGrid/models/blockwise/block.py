@@ -11,7 +11,7 @@ from torch.nn.functional import gelu, relu, silu
 from ...layers.cache import KVCache
 from ...layers.checks import check_count, check_divides, check_probability, check_tokens
 from ...ops.rotary import rotary_embedding
-from ...ops.tensors import accumulator_dtype
+from ...ops.tensors import accumulator_dtype, device_kind
 from ..recorded import Recorded
 from .heads import Mixer, project_and_mix
 from .inputs import read_mask, read_positions, refusal
@@ -153,7 +153,7 @@ class BlockwiseParallel(Recorded):
         positions = read_positions(self, position_ids, x, past)
         drops = self.training and not deterministic
 
-        tokens, least = batch * length, _LEAST_TOKENS["cuda" if x.is_cuda else "cpu"]
+        tokens, least = batch * length, _LEAST_TOKENS[device_kind(x)]
         step = max(least, -(-tokens // _MOST_CHUNKS))
         step = -(-step // self.q_chunk_size) * self.q_chunk_size
         # Dropout depends on the groups, so they do not depend on the chunk size or the policy.

@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from ... import patterns
 from ...ops.attention import _attention, attend
-from ...ops.tensors import Items
+from ...ops.tensors import Items, device_kind
 from .rows import Rows
 
 
@@ -47,7 +47,7 @@ class Mixer:
         pattern, mask = None, self.visible
         if mask is not None and mask.shape[2] == 1:
             pattern, mask = patterns.padding(mask[:, 0, 0]), None
-        with torch.autocast(q.device.type, enabled=False):  # The projections chose the dtype.
+        with torch.autocast(device_kind(q), enabled=False):  # The projections chose the dtype.
             return attend(
                 q, k, v, pattern, self.causal, False, None, mask, None, self.dropout, op=op
             )[0]

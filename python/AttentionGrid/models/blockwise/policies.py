@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+from ...ops.tensors import device_kind
+
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 
 # The operators whose results are kept. The products of attention, the only ones with batch axes,
@@ -65,9 +67,9 @@ class Recomputed:
         options: dict[str, Any] = {"use_reentrant": False}
         if self.kept:
             options["context_fn"] = partial(create_selective_checkpoint_contexts, self.kept)
-        if not torch.is_autocast_enabled(x.device.type):
+        if not torch.is_autocast_enabled(device_kind(x)):
             return checkpoint(self.method, x, *others, **options)
         # Calls that shared autocast's copy of a weight would add up its gradient in 16 bits, and
         # only the first would repeat the operators that it ran.
-        with torch.autocast(x.device.type, cache_enabled=False):
+        with torch.autocast(device_kind(x), cache_enabled=False):
             return checkpoint(self.method, x, *others, **options)

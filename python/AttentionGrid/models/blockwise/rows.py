@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import get_device_states, set_device_states
 
-from ...ops.tensors import accumulator_dtype
+from ...ops.tensors import accumulator_dtype, device_kind
 from .policies import call_with
 
 
@@ -28,7 +28,7 @@ class Rows:
     ) -> None:
         self.layer, self.method, self.step = layer, method, step
         self.parameters = dict(layer.named_parameters())
-        self.device = device = like.device.type
+        self.device = device = device_kind(like)
         self.autocast = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
         self.cpu_state, self.gpu_states = torch.get_rng_state(), get_device_states(like)
 
