@@ -18,6 +18,8 @@ from .tensors import Items, accumulator_dtype, cast, device_kind
 # shows beside the products, and with this many logits neither do the calls.
 _AMPLE_ROWS = {"cpu": 1024, "cuda": 8192}
 _AMPLE_LOGITS = {"cpu": 1 << 20, "cuda": 1 << 26}
+
+# A chunk takes at most this part of what all the logits would in the inputs' dtype.
 _LEAST_CHUNKS = 4
 
 # How many weights are converted at a time, or have a product that waits to be added.
@@ -36,10 +38,10 @@ def product_dtype(dtype: torch.dtype, device: str) -> torch.dtype:
     return dtype if native else accumulator_dtype(dtype)
 
 
-def chunk_rows(rows: int, classes: int, width: int, device: str) -> int:
+def chunk_rows(rows: int, classes: int, width: int, device: str, least_chunks: int) -> int:
     """A chunk smaller than the weight's gradient would cost time and save little."""
     enough = max(min(width, _AMPLE_ROWS[device]), _AMPLE_LOGITS[device] // classes, 1)
-    most = max(enough, min(rows // _LEAST_CHUNKS, _AMPLE_ROWS[device]))
+    most = max(enough, min(rows // least_chunks, _AMPLE_ROWS[device]))
     chunks = max(-(-rows // most), 1)
     return max(-(-rows // chunks), 1)
 
@@ -73,6 +75,7 @@ class Head:
         hidden, weight, bias, targets = tensors
         self.device = device_kind(hidden)
         self.dtype, self.real = product_dtype(dtype, self.device), accumulator_dtype(dtype)
+        self.least_chunks = _LEAST_CHUNKS * self.dtype.itemsize // dtype.itemsize
         # A narrower copy is made once. A wider one would be the largest tensor here.
         narrows = self.dtype.itemsize <= weight.dtype.itemsize
         self.weight = cast(weight, self.dtype) if narrows else weight
@@ -147,7 +150,7 @@ class Head:
         rows, (classes, width), dtype = hidden.shape[0], self.weight.shape, self.dtype
         grad_hidden, grad_weight, grad_bias = gradients
         trains = not (grad_hidden is None and grad_weight is None and grad_bias is None)
-        step = chunk_rows(rows, classes, width, self.device)
+        step = chunk_rows(rows, classes, width, self.device, self.least_chunks)
         # cuBLAS is fastest on rows that start at multiples of 16 bytes.
         stride = -(-classes // 8) * 8
         logits = hidden.new_empty(size=(step, stride), dtype=dtype)
