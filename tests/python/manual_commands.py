@@ -14,6 +14,7 @@ from functools import cache
 from pathlib import Path
 
 from AttentionGrid import cli
+from AttentionGrid.bench import scaling
 from manual import ROOT
 from manual_programs import run, run_python
 
@@ -35,6 +36,10 @@ def _check_setting(assignment):
 
 
 def _attentiongrid(*arguments):
+    if "--plot" in arguments:  # It takes no other option, so there are no rows to list.
+        scaling.check_destination(cli._parser().parse_args(arguments).plot)
+        assert len(arguments) == 3, f"attentiongrid refuses {arguments}"
+        return
     with contextlib.redirect_stdout(io.StringIO()):
         status = cli.main([*arguments, "--list"] if arguments[0] == "bench" else arguments)
     assert status == 0, f"attentiongrid refuses {arguments}"
