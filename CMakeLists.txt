@@ -25,6 +25,7 @@ add_library(attention_grid STATIC
   src/attention/attention.cpp
   src/attention/passes.cpp
   src/attention/validate.cpp
+  src/attention/weights.cpp
   src/core/call.cpp
   src/core/check.cpp
   src/core/footprint.cpp

@@ -9,6 +9,7 @@ namespace attention_grid::python {
 namespace {
 
 constexpr const char* kOp = "attention";
+constexpr const char* kWeights = "attention_weights";
 
 AttentionInputs read_inputs(Reader tensors, Reader options) {
   AttentionInputs inputs;
@@ -82,11 +83,20 @@ void accumulate_backward(const nb::tuple& tensors, const nb::tuple& options,
 }
 
 void weights(const Items& tensors, const Items& options, const Items& results) {
-  constexpr const char* kName = "attention_weights";
-  const AttentionInputs inputs = read_inputs({kName, tensors}, {kName, options});
-  const View out = Reader(kName, results).tensor("weights");
+  const AttentionInputs inputs = read_inputs({kWeights, tensors}, {kWeights, options});
+  const View out = Reader(kWeights, results).tensor("weights");
   launch(tensors, inputs.q.device,
          [&](const Context& context) { attention_weights(inputs, out, context); });
+}
+
+void weights_backward(const Items& tensors, const Items& options, const Items& results,
+                      const Items& upstream, const Items& gradients) {
+  const AttentionInputs inputs = read_inputs({kWeights, tensors}, {kWeights, options});
+  const View saved = Reader(kWeights, results).tensor("weights");
+  const AttentionGradients views = read_gradients({kWeights, upstream}, {kWeights, gradients});
+  launch(tensors, inputs.q.device, [&](const Context& context) {
+    attention_weights_backward(inputs, saved, views, context);
+  });
 }
 
 }  // namespace
@@ -97,6 +107,7 @@ void bind_attention(nb::module_& module) {
   module.def("attention_accumulate", &accumulate);
   module.def("attention_accumulate_backward", &accumulate_backward);
   define(module, "attention_weights", &weights);
+  define(module, "attention_weights_backward", &weights_backward);
 }
 
 }  // namespace attention_grid::python

@@ -62,9 +62,14 @@ void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs,
 void attention_backward(const AttentionInputs& inputs, const AttentionOutputs& outputs,
                         const AttentionGradients& gradients, const Context& context = {});
 
-/// Writes the probabilities before dropout to `weights`, an accumulator [B, H, Nq, Nk]. It is meant
-/// for inspection, and ignores `v`, `dropout` and `seed`.
+/// Writes the probabilities before dropout to `weights`, an accumulator [B, H, Nq, Nk]. It ignores
+/// `v`, `dropout` and `seed`.
 void attention_weights(const AttentionInputs& inputs, const View& weights,
                        const Context& context = {});
+
+/// `gradients.out` is the gradient of `weights`, and `gradients.lse` and `gradients.v` are left
+/// out.
+void attention_weights_backward(const AttentionInputs& inputs, const View& weights,
+                                const AttentionGradients& gradients, const Context& context = {});
 
 }  // namespace attention_grid

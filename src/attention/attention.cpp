@@ -3,7 +3,6 @@
 #include "attention/passes.h"
 #include "attention/validate.h"
 #include "attention_grid/accumulate.h"
-#include "portable/ops.h"
 
 namespace attention_grid {
 
@@ -57,20 +56,6 @@ void attention_accumulate_backward(const AttentionInputs& inputs, const Attentio
   } else if (first) {
     zero_gradients(problem, sums, call);
   }
-}
-
-void attention_weights(const AttentionInputs& inputs, const View& weights, const Context& context) {
-  const Checker check("attention_weights", inputs.q.device);
-  Problem problem = validate_logits(inputs, check);
-  const Extents scores = score_extents(problem);
-  problem.out = check.output("weights", weights, {accumulator_dtype(inputs.q.dtype)},
-                             {Axis::batch(scores.batch), Axis::head("H", scores.heads),
-                              Axis::row("Nq", scores.rows), Axis::column("Nk", scores.columns)});
-  const Planner planner(inputs, scores, check);
-  if (has_no_queries(problem)) return;
-  Call call(context, check.device());
-  problem.plan = planner.write_dense(problem.out, call);
-  portable_ops(call.device()).weights(problem, call);
 }
 
 }  // namespace attention_grid

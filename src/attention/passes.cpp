@@ -4,6 +4,8 @@
 #include <cmath>
 #include <utility>
 
+#include "attention/validate.h"
+#include "core/broadcast.h"
 #include "core/scratch.h"
 #include "cpu/backend.h"
 #include "cpu/stats.h"
@@ -35,15 +37,11 @@ struct Sum {
 
 // The gradients that every pass adds to.
 std::array<Sum, 5> sums_of(const Problem& p, const Gradients& gradients) {
-  const Strided& bias = gradients.bias;
-  const auto own = [](int64_t stride, int64_t size) { return stride == 0 ? 1 : size; };
   return {{{&Gradients::q, {p.batch, p.heads, p.plan.queries, p.width}},
            {&Gradients::k, {p.batch, p.kv_heads, p.plan.keys, p.width}},
            {&Gradients::v, {p.batch, p.kv_heads, p.plan.keys, p.value_width}},
            {&Gradients::relative_bias, {1, p.heads, 1, 2 * p.radius + 1}},
-           {&Gradients::bias,
-            {own(bias.batch, p.batch), own(bias.head, p.heads), own(bias.row, p.plan.queries),
-             own(bias.column, p.plan.keys)}}}};
+           {&Gradients::bias, own_extents(gradients.bias, score_extents(p))}}};
 }
 
 // Only the CPU kernels write accumulators beside 16-bit inputs.
@@ -99,11 +97,12 @@ void run_passes(Problem& problem, const Planner& planner, Call& call) {
 
 // Given the merged output and stats, a pass finds the true gradient of each of its logits.
 void run_passes_backward(Problem& problem, const Gradients& gradients, const Planner& planner,
-                         Call& call) {
+                         Call& call, BackEnd::Backward backward) {
+  if (backward == nullptr) backward = back_end(call).backward;
   const auto run = [&](int pass, const Gradients& results) {
     const Call::Scope scope(call);
     problem.plan = planner.plan(pass, call);
-    back_end(call).backward(problem, results, call);
+    backward(problem, results, call);
   };
   run(0, gradients);
   if (planner.passes() == 1) return;

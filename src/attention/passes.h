@@ -7,8 +7,10 @@
 namespace attention_grid {
 
 struct BackEnd {
+  using Backward = void (*)(const Problem&, const Gradients&, Call&);
+
   void (*forward)(const Problem&, Call&);
-  void (*backward)(const Problem&, const Gradients&, Call&);
+  Backward backward;
   double (*stats_unit)(const Problem&);
 };
 
@@ -18,8 +20,9 @@ BackEnd back_end(const Call& call);
 /// `problem` has at least one query. Its plan is replaced, here and in the next.
 void run_passes(Problem& problem, const Planner& planner, Call& call);
 
+/// `backward`, if given, takes the place of the back end's.
 void run_passes_backward(Problem& problem, const Gradients& gradients, const Planner& planner,
-                         Call& call);
+                         Call& call, BackEnd::Backward backward = nullptr);
 
 /// Folds the passes into the `out` and `stats` that `problem` holds. `out` is an accumulator.
 /// With `first`, here and in the next, the results hold nothing yet.

@@ -129,24 +129,17 @@ Problem validate(const AttentionInputs& inputs, const AttentionOutputs& outputs,
   return problem;
 }
 
-Gradients validate_gradients(const AttentionInputs& inputs, const AttentionGradients& gradients,
-                             const Problem& problem, const Checker& check, bool wide) {
+Gradients validate_logit_gradients(const AttentionInputs& inputs,
+                                   const AttentionGradients& gradients, const Problem& problem,
+                                   const Checker& check, bool wide) {
   const DType dtype = problem.q.dtype;
   const DType accumulator = accumulator_dtype(dtype);
   const ProblemAxes axes(problem);
   Gradients result;
-  result.out = check.input("the gradient of out", gradients.out, {dtype},
-                           {axes.batch, axes.heads, axes.queries, axes.value_width});
-  if (gradients.lse) {
-    result.lse = check.input("the gradient of lse", gradients.lse, {accumulator},
-                             {axes.batch, axes.heads, axes.queries});
-  }
   result.q = check.output("the gradient of q", gradients.q, {wide ? accumulator : dtype},
                           {axes.batch, axes.heads, axes.queries, axes.width});
   result.k = check.output("the gradient of k", gradients.k, {wide ? accumulator : dtype},
                           {axes.batch, axes.kv_heads, axes.keys, axes.width});
-  result.v = check.output("the gradient of v", gradients.v, {wide ? accumulator : dtype},
-                          {axes.batch, axes.kv_heads, axes.keys, axes.value_width});
   if (gradients.bias) {
     result.bias = check.gradient("the gradient of bias", gradients.bias, {accumulator}, inputs.bias,
                                  {axes.batch, axes.heads, axes.queries, axes.key_columns});
@@ -160,6 +153,23 @@ Gradients validate_gradients(const AttentionInputs& inputs, const AttentionGradi
     result.sinks = check.gradient("the gradient of sinks", gradients.sinks, {accumulator},
                                   inputs.sinks, {axes.heads});
   }
+  return result;
+}
+
+Gradients validate_gradients(const AttentionInputs& inputs, const AttentionGradients& gradients,
+                             const Problem& problem, const Checker& check, bool wide) {
+  const DType dtype = problem.q.dtype;
+  const DType accumulator = accumulator_dtype(dtype);
+  const ProblemAxes axes(problem);
+  Gradients result = validate_logit_gradients(inputs, gradients, problem, check, wide);
+  result.out = check.input("the gradient of out", gradients.out, {dtype},
+                           {axes.batch, axes.heads, axes.queries, axes.value_width});
+  if (gradients.lse) {
+    result.lse = check.input("the gradient of lse", gradients.lse, {accumulator},
+                             {axes.batch, axes.heads, axes.queries});
+  }
+  result.v = check.output("the gradient of v", gradients.v, {wide ? accumulator : dtype},
+                          {axes.batch, axes.kv_heads, axes.keys, axes.value_width});
   return result;
 }
 

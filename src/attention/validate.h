@@ -24,6 +24,12 @@ Problem validate_logits(const AttentionInputs& inputs, const Checker& check);
 Problem validate(const AttentionInputs& inputs, const AttentionOutputs& outputs,
                  const Checker& check, bool wide = false);
 
+/// Those of q, k, the biases and the sinks.
+Gradients validate_logit_gradients(const AttentionInputs& inputs,
+                                   const AttentionGradients& gradients, const Problem& problem,
+                                   const Checker& check, bool wide = false);
+
+/// The same with those of v and of the outputs.
 Gradients validate_gradients(const AttentionInputs& inputs, const AttentionGradients& gradients,
                              const Problem& problem, const Checker& check, bool wide = false);
 

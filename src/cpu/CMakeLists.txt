@@ -13,6 +13,7 @@ set(kernel_sources
   rotary/rotate.cpp
   tile/product.cpp
   tile/rows.cpp
+  weights/weights.cpp
   attention/backward.cpp
   attention/decode.cpp
   attention/forward.cpp

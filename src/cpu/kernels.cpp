@@ -8,6 +8,7 @@
 #include "cpu/loss/entry.h"
 #include "cpu/rotary/rotate.h"
 #include "cpu/tile/product.h"
+#include "cpu/weights/weights.h"
 
 namespace attention_grid::cpu::AG_TARGET {
 namespace {
@@ -42,6 +43,8 @@ extern const Kernels kernels = {aft::kKernels,
                                 landmark_attention_backward,
                                 choose_blocks,
                                 rotate,
+                                add_weights,
+                                weights_backward,
                                 multiply_add_probe,
                                 read_probe};
 

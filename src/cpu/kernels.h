@@ -22,6 +22,8 @@ struct Kernels {
   void (*landmark_attention_backward)(const LandmarkProblem&, const Gradients&, Call&);
   void (*choose_blocks)(const LandmarkProblem&, const Choices&, Call&);
   void (*rotate)(const Rotation&, Call&);
+  void (*add_weights)(const Problem&, Call&);
+  void (*weights_backward)(const Problem&, const Gradients&, Call&);
   double (*multiply_add_probe)(int64_t rounds);
   double (*read_probe)(const void* data, int64_t count);
 };

@@ -20,6 +20,9 @@ class Planner {
   /// For scores with at least one query. The plan's tables belong to `call`.
   Plan plan(int pass, Call& call) const;
 
+  /// The part of each plan that gives the queries' positions.
+  Plan band(Call& call) const;
+
   /// Writes out every pair, as WriteDense says. Returns a plan that gives the queries' positions.
   Plan write_dense(const Strided& target, Call& call) const;
 
@@ -27,8 +30,6 @@ class Planner {
   Expression definition(int pass) const;
 
  private:
-  Plan band(Call& call) const;
-
   Extents scores_;
   Plan band_;
   Strided lengths_;

@@ -6,13 +6,15 @@
 
 namespace attention_grid {
 
+template <class RowChunk>
 struct Fill {
   Strided tensor;
   Extents extents;
   double value;
 
-  AG_INLINE void operator()(int64_t row, int64_t column) const {
-    store_real(tensor, RowIndex(extents, row).in(tensor, column), value);
+  AG_INLINE void operator()(int64_t row, int64_t piece) const {
+    const auto real = static_cast<typename RowChunk::Real>(value);
+    RowChunk(extents, row, piece).write(tensor, [real](int /*column*/) { return real; });
   }
 };
 

@@ -49,6 +49,8 @@ class PortableOps {
 
   /// See attention/weights.h.
   virtual void weights(const Problem& problem, Call& call) const = 0;
+  virtual void weights_backward(const Problem& problem, const Gradients& gradients,
+                                Call& call) const = 0;
 
   /// The arrays of parts are the host's. `lse` and the `top` and `sum` of `result` are optional.
   virtual void merge(const Merge& merge, const MergePart& result, const Strided& lse,

@@ -1,7 +1,7 @@
 // PortableOps for one policy. Each back end includes this in one translation unit.
 #pragma once
 
-#include "attention/weights.h"
+#include "attention/weight_gradients.h"
 #include "landmark/ops_on.h"
 #include "merge/rows.h"
 #include "plan/build.h"
@@ -44,7 +44,11 @@ class PortableOpsOn final : public PortableOps {
   }
 
   void fill(const Strided& tensor, Extents extents, double value, Call& call) const override {
-    Policy(call).for_each(extents.row_count(), extents.columns, 100, Fill{tensor, extents, value});
+    with_dtype(tensor.dtype, [&]<DType kDType>() {
+      using RowChunk = Chunk<kDType, Policy::kOnHost>;
+      Policy(call).for_each(extents.row_count(), RowChunk::per_row(extents), 500,
+                            Fill<RowChunk>{tensor, extents, value});
+    });
   }
 
   void add(const Strided& sum, const Strided& term, Extents extents, Call& call) const override {
@@ -77,11 +81,18 @@ class PortableOpsOn final : public PortableOps {
 
   void weights(const Problem& problem, Call& call) const override {
     const int64_t rows = problem.batch * problem.heads * problem.plan.queries;
-    with_dtype(problem.q.dtype, [&]<DType kDType>() {
+    with_weights_dtype(problem, [&]<DType kDType>() {
       Policy policy(call);
       policy.for_each(rows, problem.plan.keys, 1000, WriteLogits<kDType>{problem});
       policy.for_each_team(rows, problem.plan.keys, 200.0 * problem.plan.keys,
                            NormaliseLogits<RealFor<kDType>>{problem});
+    });
+  }
+
+  void weights_backward(const Problem& problem, const Gradients& gradients,
+                        Call& call) const override {
+    with_weights_dtype(problem, [&]<DType kDType>() {
+      differentiate_weights<Policy, kDType>(problem, gradients, call);
     });
   }
 
@@ -93,6 +104,17 @@ class PortableOpsOn final : public PortableOps {
   void merge_backward(const Merge& merge, const MergePart& gradient, const MergePart* results,
                       Call& call) const override {
     merge_rows_backward<Policy>(merge, gradient, results, call);
+  }
+
+ private:
+  /// On the CPU, the engine takes the other dtypes.
+  template <class Function>
+  static void with_weights_dtype(const Problem& problem, const Function& function) {
+    if constexpr (Policy::kOnHost) {
+      function.template operator()<DType::f64>();
+    } else {
+      with_dtype(problem.q.dtype, function);
+    }
   }
 };
 

@@ -138,11 +138,16 @@ def test_results_and_gradients_equal_those_under_pytorch(case):
         exactly(ours(**inputs)[0], theirs(**inputs))
 
 
-def test_weights_are_those_of_the_formula_and_carry_no_gradient():
+def test_weights_and_their_gradients_are_those_of_the_formula():
     q, k, _ = qkv().values()
-    weights = partial(agj.attention_weights, k=to_jax(k), pattern=patterns.causal(), softcap=3.0)
-    exact, _ = reference.weights(q.double(), k.double(), causal=True, softcap=3.0)
-    assert_close(with_gradients(weights)(to_jax(q)), (exact.numpy(), (jnp.zeros(q.shape),)))
+    weights = partial(agj.attention_weights, pattern=patterns.causal(), softcap=3.0)
+    leaves = [x.double().requires_grad_() for x in (q, k)]
+    exact, _ = reference.weights(*leaves, causal=True, softcap=3.0)
+    gradients = torch.autograd.grad(
+        exact, leaves, to_torch(normal(exact.shape, seed=1)[0]).double()
+    )
+    expected = exact.detach().numpy(), tuple(x.numpy() for x in gradients)
+    assert_close(with_gradients(weights)(to_jax(q), to_jax(k)), expected)
 
 
 def test_aft_decodes_what_the_full_pass_gives():

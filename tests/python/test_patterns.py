@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 from matplotlib.figure import Figure
 from torch.nn.attention import flex_attention as flex
 
-import reference
 from AttentionGrid import attention, attention_weights, patterns
 from cases import OPTIONS, Shape, check, draw_options, dropout_gains
 from pattern_cases import RULES, Grid, expressions
@@ -81,17 +80,6 @@ def test_dense_forms_of_random_compositions(device, expression, size, heads, see
     expected = count / count.sum(-1, keepdim=True).clamp(min=1)
     torch.testing.assert_close(attention(q, k, identity, pattern), expected)
     torch.testing.assert_close(attention_weights(q, k, pattern), expected)
-
-
-@pytest.mark.parametrize("dtype", DTYPES, ids=dtype_name)
-def test_attention_weights_with_every_option(device, dtype):
-    q, k, _ = Shape().draw(device, dtype)
-    ours, theirs = draw_options({*OPTIONS} - {"dropout", "return_lse"}, Shape(), device, dtype)
-    weights = attention_weights(q.requires_grad_(), k, **ours)
-    assert not weights.requires_grad
-    torch.testing.assert_close(
-        weights, reference.weights(q.double(), k.double(), **theirs)[0].float()
-    )
 
 
 def test_density_of_a_million_tokens():

@@ -31,13 +31,20 @@ _attention = Operator(
     constant=("mask", "kv_lengths", "alibi_slopes", "seed"),
     results=2,
 )
-_weights = replace(_attention, name="attention_weights", allocate=_allocate_weights, results=0)
+_weights = replace(
+    _attention,
+    name="attention_weights",
+    allocate=_allocate_weights,
+    required=("q", "k"),
+    learned=("v", *_attention.learned),  # It keeps its place, and is None.
+    results=1,
+)
 
 
 def attend(
     q: Array,
     k: Array,
-    v: Array,
+    v: Array | None,
     pattern: Pattern | None = None,
     *,
     causal: bool = False,
@@ -133,15 +140,10 @@ def attention(
 
 
 def attention_weights(q: Array, k: Array, pattern: Pattern | None = None, **options: Any) -> Array:
-    """The probabilities [B, H, Nq, Nk] that `attention` applies to v. They carry no gradient.
+    """The probabilities [B, H, Nq, Nk] that `attention` applies to v.
 
     The options are those of `attention` from `causal` to `kv_lengths`.
     """
     for name in options.keys() & {"dropout", "dropout_rng", "layout", "count", "op"}:
         raise TypeError(f"attention_weights: got an unexpected keyword argument {name!r}")
-
-    def constant(x: Any) -> Any:
-        return jax.lax.stop_gradient(x) if isinstance(x, Array) else x
-
-    q, k, options = jax.tree.map(constant, (q, k, options))
-    return attend(q, k, k, pattern, **options, op=_weights)[0]
+    return attend(q, k, None, pattern, **options, op=_weights)[0]

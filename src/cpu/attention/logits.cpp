@@ -1,5 +1,6 @@
 #include "cpu/attention/logits.h"
 
+#include "cpu/attention/entries.h"
 #include "cpu/simd/math.h"
 #include "cpu/stats.h"
 
@@ -9,14 +10,6 @@ namespace {
 /// The key's position less the query's.
 AG_INLINE Ints distance(const Meeting& m, int key, int lane) {
   return m.keys.row[m.first() + key] - load<Ints>(m.panel.position + lane);
-}
-
-/// The entries of a tensor shaped like the scores.
-AG_INLINE Rows entries(const Meeting& m, const Strided& tensor, int64_t* offsets, int rows) {
-  m.panel.offsets(tensor, offsets);
-  const int32_t* columns = m.keys.row + m.first();
-  if (m.keys.consecutive) return {tensor, offsets, rows, m.count(), columns[0]};
-  return {tensor, offsets, rows, m.count(), 0, columns};
 }
 
 /// Whether all queries of the panel share a row of such a tensor, as they do of a padding mask.

@@ -5,7 +5,7 @@
 namespace attention_grid::cpu::AG_TARGET {
 namespace {
 
-AG_INLINE bool has_16_bits(const Problem& problem) { return size_of(problem.q.dtype) == 2; }
+AG_INLINE bool has_16_bits(const Problem& problem) { return size_of(problem.v.dtype) == 2; }
 
 /// Updates one vector of lanes. `across(x, combine)` joins the lanes that belong to one query.
 AG_INLINE void update_lanes(Softmax& softmax, int lane, Tile column, int count,
