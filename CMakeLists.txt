@@ -61,6 +61,15 @@ add_subdirectory(src/cpu)
 add_subdirectory(src/cuda)
 include(cmake/install.cmake)
 
+# Only the baseline kernels are instrumented: all instruction sets share their threads' logic.
+option(ATTENTION_GRID_SANITIZE_THREADS "Build with the thread sanitizer" OFF)
+if(ATTENTION_GRID_SANITIZE_THREADS)
+  foreach(target attention_grid attention_grid_baseline)
+    target_compile_options(${target} PRIVATE -fsanitize=thread -O1 -g1)
+  endforeach()
+  target_link_options(attention_grid INTERFACE -fsanitize=thread)
+endif()
+
 option(ATTENTION_GRID_PYTHON "Build the Python extension" OFF)
 if(ATTENTION_GRID_PYTHON)
   add_subdirectory(bindings)

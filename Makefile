@@ -19,7 +19,7 @@ all_cpp_files = $(call cpp_files,bindings examples include src tests)
 configure = cmake -S . -B $(BUILD)/$(1) --log-level=WARNING -DATTENTION_GRID_TESTS=ON -DATTENTION_GRID_CUDA=OFF
 ctest = ctest --test-dir $(BUILD)/$(1) --parallel $(JOBS) --output-on-failure --no-tests=error
 
-.PHONY: help demo bench test test-cpp test-python test-slow test-sanitize test-neon build-cpp \
+.PHONY: help demo bench test test-cpp test-python test-slow test-sanitize test-threads test-neon build-cpp \
         cuda-check lint lint-python lint-cpp format wheel-time clean
 .NOTPARALLEL:
 
@@ -56,6 +56,13 @@ test-sanitize: ## Run the C++ tests under AddressSanitizer and UndefinedBehavior
 	cmake --build $(BUILD)/sanitize
 	$(call ctest,sanitize) --label-exclude slow
 
+test-threads: ## Run the thread pool and every op's workers under ThreadSanitizer
+	@$(need) $(test_packages)
+	$(call configure,threads) -DATTENTION_GRID_SANITIZE_THREADS=ON -DCMAKE_BUILD_TYPE=Release
+	cmake --build $(BUILD)/threads --target attention_grid_tests
+	ATTENTIONGRID_ISA=baseline $(BUILD)/threads/tests/cpp/attention_grid_tests \
+	    --gtest_filter='Thread*:-*Forked*'
+
 test-neon: ## Cross-build the C++ tests for aarch64 and run them under qemu-user
 	@$(need) cmake ninja-build g++-aarch64-linux-gnu qemu-user googletest
 	scripts/test_neon.sh $(BUILD)/aarch64 --parallel $(JOBS)
@@ -90,7 +97,7 @@ wheel-time: $(VENV)/.build ## Time a cold build of the CPU wheel, or with CUDA=O
 	scripts/time_wheel.sh $(python) $(or $(CUDA),OFF)
 
 clean: ## Remove the builds
-	rm -rf $(addprefix $(BUILD)/,release sanitize aarch64 cuda tidy python)
+	rm -rf $(addprefix $(BUILD)/,release sanitize threads aarch64 cuda tidy python)
 
 # The build requirements stay in the environment, so that rebuilding the extension is incremental.
 $(VENV)/.build: pyproject.toml

@@ -15,7 +15,10 @@ LogitRows read_rows(const char* name, const View& view, const Checker& check) {
   LogitRows p;
   p.input = check.input(name, view, kFloats, {Axis::row("N"), Axis::column("V")});
   p.rows = view.shape[0];
-  p.classes = check.within("the number of classes", view.shape[1], 1, kMaxClasses);
+  if (view.shape[1] < 1 || view.shape[1] > kMaxClasses) {
+    check.fail(name, "have between 1 and 2^30 classes", describe_shape(view));
+  }
+  p.classes = static_cast<int32_t>(view.shape[1]);
   check.refuse_f64_on_cuda(name, view);
   return p;
 }

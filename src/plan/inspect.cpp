@@ -1,4 +1,5 @@
 // to_dense and density.
+#include <algorithm>
 #include <bit>
 #include <vector>
 
@@ -53,6 +54,8 @@ void to_dense(const Pattern& pattern, const View& visible, const Context& contex
   const Strided target =
       check.output("visible", visible, {DType::boolean, DType::f32, DType::f64},
                    {Axis::batch(), Axis::head("H"), Axis::row("Nq"), Axis::column("Nk")});
+  check.within("each axis of visible", *std::max_element(visible.shape, visible.shape + 4), 0,
+               kMaxLength);
   const Planner planner = planner_for(
       pattern, {visible.shape[0], visible.shape[1], visible.shape[2], visible.shape[3]}, check);
   Call call(context, check.device());

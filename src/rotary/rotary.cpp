@@ -29,7 +29,8 @@ AngleTables read_tables(const Rotary& rotary, const Rotation& r, const Checker& 
   const int64_t sequences = r.positions ? r.extents.batch : lesser<int64_t>(r.extents.batch, 1);
   for (int64_t b = 0; !is_empty && (check.on_host() || !r.positions) && b < sequences; ++b) {
     for (int64_t i = 0; i < r.extents.rows; ++i) {
-      check.within("each position in the tables", static_cast<int64_t>(r.position(b, i)), 0,
+      check.within("each of positions, as a row of the tables,",
+                   static_cast<int64_t>(r.position(b, i)), 0,
                    static_cast<int32_t>(tables.rows - 1));
     }
   }

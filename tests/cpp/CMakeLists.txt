@@ -25,16 +25,21 @@ target_include_directories(attention_grid_suite
   PUBLIC . ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(attention_grid_suite PUBLIC GTest::gtest_main)
 
-add_executable(attention_grid_tests resources_test.cpp validation_test.cpp support/cpu_device.cpp)
+set(cpu_tests bad_input_test.cpp memory_test.cpp threads_test.cpp validation_test.cpp
+  support/arguments.cpp support/cpu_device.cpp support/op_table.cpp)
+add_executable(attention_grid_tests ${cpu_tests})
 target_link_libraries(attention_grid_tests PRIVATE attention_grid_suite attention_grid)
 
 # Optimising these would take far longer than running them.
 set_source_files_properties(accumulate_test.cpp faults_test.cpp inspect_test.cpp loss_test.cpp
-  merge_test.cpp paged_test.cpp resources_test.cpp validation_test.cpp
+  merge_test.cpp paged_test.cpp ${cpu_tests}
   PROPERTIES COMPILE_OPTIONS -O0)
 
 include(GoogleTest)
-gtest_discover_tests(attention_grid_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
+gtest_discover_tests(attention_grid_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
+  TEST_FILTER -Of/BadInput.*)
+# In one process, since starting one for each op would take longer than the tests.
+add_test(NAME BadInput COMMAND attention_grid_tests --gtest_filter=Of/BadInput.*)
 
 # The example is built twice: on request here, for the linters, and as a test against the
 # installed package.

@@ -106,7 +106,7 @@ def test_vmap(device):
         (7, {}, "must be even, got 7"),
         (8, {"rotary_dim": 10}, "rotary_dim must be between 0 and 8, got 10"),
         (8, {"base": 0.0}, "base must be finite and at least 1"),
-        (8, {"tables": tuple(torch.ones(2, 2, 4))}, "each position .* between 0 and 1, got 2"),
+        (8, {"tables": tuple(torch.ones(2, 2, 4))}, "each of positions.* between 0 and 1, got 2"),
         (8, {"tables": tuple(torch.ones(2, 3, 5))}, "columns in cosines .* 0 and 4, got 5"),
         (8, {"tables": (torch.ones(3, 4), torch.ones(3, 2))}, "sines must have shape"),
         (8, {"tables": tuple(torch.ones(2, 3, 4).half())}, "cosines must be float32"),

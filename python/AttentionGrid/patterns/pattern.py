@@ -11,7 +11,9 @@ if TYPE_CHECKING:
 
 _KINDS = {name: code for code, name in enumerate(_native.PATTERN_KINDS)}
 _SIGNS = {"both": "&", "either": "|", "branches": "+"}
-_MOST_NODES = 4096  # As in C++, which would refuse more only once they had all been joined.
+# As in C++, which would refuse more only once the nodes were joined or the pairs allocated.
+_MOST_NODES = 4096
+_LONGEST = 2**30 - 1024
 _LONGEST_PLOT = 8192
 _PLOT_PIXELS = 1024
 
@@ -83,10 +85,9 @@ class Pattern:
 
     def _extents(self, caller: str, nq: int, nk: int, heads: int) -> tuple[int, int]:
         """B and H. C++ refuses a tensor that does not fit them."""
-        if min(nq, nk, heads) < 0:
-            raise ValueError(
-                f"{caller}: nq, nk and heads must not be negative, got {nq}, {nk} and {heads}"
-            )
+        for name, size in (("nq", nq), ("nk", nk), ("heads", heads)):
+            if not 0 <= whole_number(f"{caller}: {name}", size) <= _LONGEST:
+                raise ValueError(f"{caller}: {name} must be between 0 and {_LONGEST}, got {size}")
         batch = 1
         for x in self.tensors:
             batch = x.shape[0] if batch == 1 else batch
@@ -100,6 +101,13 @@ def _shrink(image: Any) -> Any:
 
     runs = np.array_split(image, min(len(image), _PLOT_PIXELS))
     return np.stack([run.mean(0) for run in runs])
+
+
+def whole_number(name: str, x: Any) -> Any:
+    """An integer of any type, also a symbolic one."""
+    if not isinstance(x, int) and not (hasattr(x, "__index__") and getattr(x, "ndim", 0) == 0):
+        raise TypeError(f"{name} must be an integer, got {x!r}")
+    return x
 
 
 def rule(kind: str, *tensors: AnyArray, numbers: tuple[int, int] = (0, 0)) -> Pattern:

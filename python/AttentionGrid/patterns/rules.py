@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .frameworks import AnyArray, framework_of
-from .pattern import Pattern, join, rule
+from .pattern import Pattern, join, rule, whole_number
 
 
 def _whole_numbers(name: str, x: Any, rank: int) -> Any:
@@ -27,13 +27,6 @@ def _integers(name: str, x: AnyArray, rank: int) -> AnyArray:
     return framework_of(x).integers(x)
 
 
-def _number(name: str, x: Any) -> Any:
-    """An integer of any type, also a symbolic one."""
-    if not isinstance(x, int) and not (hasattr(x, "__index__") and getattr(x, "ndim", 0) == 0):
-        raise TypeError(f"{name} must be an integer, got {x!r}")
-    return x
-
-
 def causal() -> Pattern:
     """j <= i."""
     return rule("causal")
@@ -41,7 +34,9 @@ def causal() -> Pattern:
 
 def window(left: int, right: int = 0) -> Pattern:
     """i - left <= j <= i + right."""
-    return rule("window", numbers=(_number("window: left", left), _number("window: right", right)))
+    return rule(
+        "window", numbers=(whole_number("window: left", left), whole_number("window: right", right))
+    )
 
 
 def prefix(length: "int | AnyArray") -> Pattern:
@@ -49,7 +44,7 @@ def prefix(length: "int | AnyArray") -> Pattern:
     value: Any = length
     if framework_of(value) is not None:
         return rule("prefix", _integers("prefix: length", value, 1))
-    return rule("prefix", numbers=(_number("prefix: length", value), 0))
+    return rule("prefix", numbers=(whole_number("prefix: length", value), 0))
 
 
 def padding(key_mask: AnyArray) -> Pattern:
@@ -80,8 +75,8 @@ def ragged(
         _integers("ragged: q_offsets", q_offsets, 2),
         _integers("ragged: k_offsets", k_offsets, 2),
         numbers=(
-            2**31 if left is None else _number("ragged: left", left),
-            2**31 if right is None else _number("ragged: right", right),
+            2**31 if left is None else whole_number("ragged: left", left),
+            2**31 if right is None else whole_number("ragged: right", right),
         ),
     )
 
@@ -135,7 +130,10 @@ def dilated(
         rule(
             "dilated",
             *tensors,
-            numbers=(_number("dilated: segment_size", size), _number("dilated: rate", step)),
+            numbers=(
+                whole_number("dilated: segment_size", size),
+                whole_number("dilated: rate", step),
+            ),
         )
         for size, step in zip(sizes, rates, strict=True)
     ]
@@ -146,7 +144,7 @@ def dilated(
 
 def blocks(layout: AnyArray, block_size: int) -> Pattern:
     """layout[b, h, i // block_size, j // block_size], for flags that cover every position."""
-    numbers = (_number("blocks: block_size", block_size), 0)
+    numbers = (whole_number("blocks: block_size", block_size), 0)
     return rule("blocks", _flags("blocks: layout", layout, 4), numbers=numbers)
 
 

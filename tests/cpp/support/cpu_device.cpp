@@ -1,3 +1,4 @@
+#include <cstdlib>
 #include <new>
 
 #include "attention_grid/machine.h"
@@ -19,7 +20,12 @@ void* allocate_memory(std::size_t bytes) { return ::operator new(bytes, kAlignme
 void free_memory(void* block) { ::operator delete(block, kAlignment); }
 void synchronize() {}
 bool supports(DType /*dtype*/) { return true; }
-std::vector<std::string> kernel_sets() { return available_isas(); }
+
+std::vector<std::string> kernel_sets() {
+  const char* forced = std::getenv("ATTENTIONGRID_ISA");
+  return forced == nullptr || *forced == 0 ? available_isas() : std::vector<std::string>{forced};
+}
+
 void use_kernel_set(const std::string& name) { use_isa(name); }
 
 }  // namespace attention_grid::test
