@@ -38,8 +38,8 @@ class FlashAttention(nn.Module):
             causal: hides later tokens from each token.
             cu_seqlens: [S + 1]: where each packed sequence starts, and where the last one ends.
             max_s: the longest sequence, which the kernels do not need to be told.
-            need_weights: also returns the weights before dropout and without a gradient,
-                [B, H, N, N] or [H, total, total].
+            need_weights: also returns the weights before dropout, [B, H, N, N] or
+                [H, total, total].
 
         Returns:
             The output [B, N, H, D] or [total, H, D], and the weights or None.

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..ops.attention import attend
+from ..ops.weights import attention_weights
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -54,7 +55,9 @@ class MultiheadAttention(nn.MultiheadAttention):
         mask, bias = self._join_masks(key_padding_mask, attn_mask, added)
 
         dropout = self.dropout if self.training else 0.0
-        weights = F.dropout(_weights(q, k, mask, bias), dropout) if need_weights else None
+        weights = None
+        if need_weights:
+            weights = F.dropout(attention_weights(q, k, mask=mask, bias=bias).to(q.dtype), dropout)
         if weights is not None and (dropout or not weights.requires_grad):
             heads = weights @ v
         else:
@@ -162,19 +165,3 @@ def _check_mask(name: str, mask: Tensor | None, *shapes: tuple[int, ...]) -> Non
             f"MultiheadAttention: {name} is {mask.dtype} of shape {list(mask.shape)}; expected "
             f"bool or floating point of shape {' or '.join(str(list(x)) for x in shapes)}"
         )
-
-
-def _weights(q: Tensor, k: Tensor, mask: Tensor | None, bias: Tensor | None) -> Tensor:
-    """The probabilities with their gradient, which PyTorch's callers may put in a loss."""
-    logits = (q * q.shape[3] ** -0.5) @ k.mT
-    if bias is None:
-        if mask is None:
-            return logits.softmax(-1)
-        # The mask is often far smaller than the logits. Empty rows are left as they are until last.
-        seen = mask.any(-1, keepdim=True)
-        return logits.masked_fill(~mask & seen, -torch.inf).softmax(-1).where(seen, 0).to(q.dtype)
-    logits = logits + bias
-    if mask is not None:
-        logits = logits.masked_fill(~mask, -torch.inf)
-    empty = logits.isneginf().all(-1, keepdim=True)
-    return logits.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0).to(q.dtype)
