@@ -2,6 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BUILD ?= build
+DIST ?= dist
+WAYS ?= wheel oldest-torch sdist git
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 CLANG_FORMAT ?= clang-format-14
 CLANG_TIDY ?= clang-tidy-14
@@ -19,8 +21,9 @@ all_cpp_files = $(call cpp_files,bindings examples include src tests)
 configure = cmake -S . -B $(BUILD)/$(1) --log-level=WARNING -DATTENTION_GRID_TESTS=ON -DATTENTION_GRID_CUDA=OFF
 ctest = ctest --test-dir $(BUILD)/$(1) --parallel $(JOBS) --output-on-failure --no-tests=error
 
-.PHONY: help demo bench test test-cpp test-python test-slow test-sanitize test-threads test-neon build-cpp \
-        cuda-check lint lint-python lint-cpp format wheel-time clean
+.PHONY: help demo bench test test-cpp test-python test-slow test-sanitize test-threads test-clang \
+        test-neon test-install build-cpp cuda-check lint lint-python lint-cpp format dist \
+        wheel-time clean
 .NOTPARALLEL:
 
 help:
@@ -63,6 +66,12 @@ test-threads: ## Run the thread pool and every op's workers under ThreadSanitize
 	ATTENTIONGRID_ISA=baseline $(BUILD)/threads/tests/cpp/attention_grid_tests \
 	    --gtest_filter='Thread*:-*Forked*'
 
+test-clang: ## Build the CPU's C++ tests with clang 14 and run them
+	@$(need) $(test_packages) clang-14
+	$(call configure,clang) -DCMAKE_CXX_COMPILER=clang++-14
+	cmake --build $(BUILD)/clang --target attention_grid_tests
+	$(call ctest,clang) --label-exclude slow --exclude-regex '^Cuda'
+
 test-neon: ## Cross-build the C++ tests for aarch64 and run them under qemu-user
 	@$(need) cmake ninja-build g++-aarch64-linux-gnu qemu-user googletest
 	scripts/test_neon.sh $(BUILD)/aarch64 --parallel $(JOBS)
@@ -93,11 +102,20 @@ format: $(VENV)/.dev ## Format all sources in place
 	$(python) -m ruff check --select I --fix .
 	$(python) -m ruff format .
 
+dist: $(VENV)/.build ## Build an sdist, and from it a wheel, into dist/
+	$(python) -m pip install --quiet build
+	rm -f $(DIST)/attentiongrid-*.whl $(DIST)/attentiongrid-*.tar.gz
+	$(python) -m build --outdir $(DIST) .
+
+test-install: dist ## Install the wheel, the sdist and the git URL in new environments, and run each
+	@$(need) git unzip
+	scripts/test_install.sh $(python) $(DIST) '$(WAYS)' $(ARGS)
+
 wheel-time: $(VENV)/.build ## Time a cold build of the CPU wheel, or with CUDA=ON of the CUDA one
 	scripts/time_wheel.sh $(python) $(or $(CUDA),OFF)
 
 clean: ## Remove the builds
-	rm -rf $(addprefix $(BUILD)/,release sanitize threads aarch64 cuda tidy python)
+	rm -rf $(addprefix $(BUILD)/,release clang sanitize threads aarch64 cuda tidy python)
 
 # The build requirements stay in the environment, so that rebuilding the extension is incremental.
 $(VENV)/.build: pyproject.toml
