@@ -48,15 +48,16 @@ class Attention(Operator):
             return empty_like(x)
         return x.new_empty(x.shape, dtype=accumulator_dtype(tensors[0].dtype))
 
-    # In a small training step each Python call costs as much as 10,000 multiply-adds, so the
-    # commonest case is spelled out: q, k and v of one shape, and no log-sum-exp.
+    # A small training step is bound by Python calls, so the commonest case is spelled out:
+    # contiguous q, k and v of one shape, and no log-sum-exp.
 
     def run_recorded(self, tensors: Items, options: Items, count: int) -> Items:
         q = tensors[0]
         shape = q.shape
         if count > 1 or len(shape) != 4 or shape != tensors[2].shape or not q.is_contiguous():
             return self.run_forward(tensors, options, self.result_count)
-        stats = q.new_empty(size=(*shape[:3], 2), dtype=accumulator_dtype(q.dtype))
+        batch, heads, length, _ = shape
+        stats = q.new_empty(size=(batch, heads, length, 2), dtype=accumulator_dtype(q.dtype))
         results = (torch.empty_like(q), None, stats)
         self._forward(tensors, options, results)
         return results
@@ -64,9 +65,9 @@ class Attention(Operator):
     def run_plain_backward(
         self, tensors: Items, options: Items, results: Items, upstream: Items, selected: list[int]
     ) -> Items:
-        if len(tensors) > 3:
+        if len(tensors) > 3 or not all(map(Tensor.is_contiguous, tensors)):
             return self.run_backward(tensors, options, results, upstream, selected)
-        gradients = tuple(map(empty_like, tensors))
+        gradients = tuple(map(torch.empty_like, tensors))
         self._backward(tensors, options, results, upstream, gradients)
         return gradients
 

@@ -77,7 +77,7 @@ class LinearCrossEntropy(Operator):
         sums = tuple(results[1 + i] if i in selected else None for i in range(3))
         if not (scale.is_cpu and scale.item() == 1):
             for i in selected:
-                sums[i].mul_(scale)
+                results[1 + i].mul_(scale)
         return self._rounded(tensors, sums)
 
     @staticmethod

@@ -118,7 +118,8 @@ class Operator:
         if (
             is_observed()
             or torch.is_grad_enabled()
-            or _native.plain_requires_grad(tensors + results + upstream, 0) is None
+            # The results are plain if the inputs are.
+            or _native.plain_requires_grad(tensors + upstream, 0) is None
         ):
             found = self.backward_op(*results, *upstream, selected, *self.pack(tensors, options))
             return tuple(map(dict(zip(selected, found, strict=True)).get, range(len(tensors))))
