@@ -114,24 +114,34 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
-def open_run(args: argparse.Namespace, identity: dict[str, Any]) -> dict[str, Any]:
+def load_run(args: argparse.Namespace) -> dict[str, Any]:
+    """The checkpoint to resume, or else a run that has not started."""
     path = args.out / "checkpoint.pt"
     if not args.resume:
-        if path.exists():
-            raise ValueError(f"{path} exists; continue it with --resume, or choose another --out")
-        args.out.mkdir(parents=True, exist_ok=True)
-        return {"identity": identity, "train": [], "validation": {}}
+        return {"identity": {}, "train": [], "validation": {}}
     if not path.exists():
         raise ValueError(f"{path} does not exist; start the run without --resume")
     try:
         run = torch.load(path, map_location="cpu", weights_only=True)
-        saved = run["identity"]
+        return run | {"identity": dict(run["identity"])}
     except Exception as error:  # torch.load raises whatever its readers do.
         raise ValueError(f"{path} is damaged, or no checkpoint of this program") from error
-    for name, value in saved.items():
+
+
+def claim_run(args: argparse.Namespace, run: dict[str, Any], identity: dict[str, Any]) -> None:
+    """Makes sure that the folder is free, or holds the checkpoint of the same run."""
+    path = args.out / "checkpoint.pt"
+    if not args.resume and path.exists():
+        raise ValueError(f"{path} exists; continue it with --resume, or choose another --out")
+    for name, value in run["identity"].items():
         if identity[name] != value:
             raise ValueError(f"{path} has {name}={value}, but this run has {identity[name]}")
-    return run
+    run["identity"] = identity
+    args.out.mkdir(parents=True, exist_ok=True)
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def main() -> None:
@@ -139,6 +149,9 @@ def main() -> None:
     config = Config(**{field.name: getattr(args, field.name) for field in fields(Config)})
     try:
         text = read_text(args.text) if args.text else "\n".join(topics.values())
+        run = load_run(args)
+        if run["identity"].get("text") == digest("\ufeff" + text):
+            text = "\ufeff" + text  # A checkpoint of 0.1.0 has a token for a byte order mark.
         if len(text) < (least := 10 * (config.seq_len + 1)):
             raise ValueError(f"the text has {len(text)} characters; expected at least {least}")
         alphabet = sorted(set(text))
@@ -148,8 +161,7 @@ def main() -> None:
         model = build_model(config, len(alphabet))
         if args.labml:
             use_labml(model, config)
-        digest = hashlib.sha256(text.encode()).hexdigest()[:16]
-        run = open_run(args, asdict(config) | {"text": digest, "labml": args.labml})
+        claim_run(args, run, asdict(config) | {"text": digest(text), "labml": args.labml})
     except (ImportError, NotImplementedError, OSError, ValueError) as error:
         sys.exit(f"train_lm: {error}")
 

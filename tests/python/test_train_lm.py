@@ -62,6 +62,17 @@ def test_a_text_gives_the_same_run_however_it_was_saved(train, capsys):
         train("--out wide")
 
 
+def test_a_run_that_learned_a_byte_order_mark_resumes(train):
+    text = Path("text").read_text()
+    Path("text").write_text("\ufeff" + text, "utf-8-sig")  # As 0.1.0 read a file with one mark.
+    train("--steps 2 --out whole")
+    train("--steps 1 --out parts")
+    Path("text").write_text(text, "utf-8-sig")
+    train("--steps 2 --out parts --resume")
+    whole, parts = (torch.load(f"{name}/checkpoint.pt") for name in ("whole", "parts"))
+    assert parts["train"] == pytest.approx(whole["train"])
+
+
 def test_bad_arguments_are_named_before_anything_is_written(train, capsys):
     with pytest.raises(SystemExit):
         train("--device tpu")
