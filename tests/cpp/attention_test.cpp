@@ -75,7 +75,7 @@ TEST_P(Features, FewQueriesOverManyKeys) {
     c.kv_heads = random.between(1, 2);
     c.heads = c.kv_heads * random.pick({1, 3, 4, 8});
     c.queries = random.pick({1, 1, 2, 4});
-    c.keys = index == 0 ? random.between(1000, 2200) : random.between(1, 500);
+    c.keys = index == 0 ? random.between(1540, 2400) : random.between(1, 500);
     EXPECT_TRUE(matches_reference(c));
   }
 }
@@ -101,6 +101,23 @@ TEST_P(Features, WithNanInKeysThatNoQuerySees) {
 
 INSTANTIATE_TEST_SUITE_P(Attention, Features, testing::Range(0, kFeatureCount),
                          [](const auto& test) { return kFeatures[test.param].name; });
+
+TEST(Attention, SeveralRunsOfQueriesOverPiecesOfKeys) {
+  for (const char* pattern : {"", "padding", "buckets"}) {
+    const Case c{.seed = 1,
+                 .dtype = *pattern == 0 ? DType::f32 : DType::bf16,
+                 .batch = 1,
+                 .heads = 2,
+                 .kv_heads = 1,
+                 .queries = 130,
+                 .keys = 4300,
+                 .width = 5,
+                 .value_width = 8,
+                 .options = "causal sinks",
+                 .pattern = pattern};
+    EXPECT_TRUE(matches_reference(c));
+  }
+}
 
 TEST(Attention, ManyFeaturesAtOnce) {
   for (int seed = 60'000; seed < 60'030; ++seed) {

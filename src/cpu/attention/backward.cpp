@@ -3,6 +3,8 @@
 // A *chain* is all the runs of queries that add to one KV head of one sequence. A *team* is all the
 // chains that add to the same entries of a broadcast bias; they go one after another. Workers take
 // whole teams while there is one for each, and share the runs of the last few through a Relay.
+// Where few queries see many keys, there are too few of either, and chains are cut along the keys.
+#include "core/scratch.h"
 #include "cpu/attention/entry.h"
 #include "cpu/attention/gradient.h"
 
@@ -34,21 +36,84 @@ class Backward {
         bins_(g_.relative_bias ? 2 * int64_t{p_.radius} + 1 : 0) {}
 
   void run() {
+    const int32_t piece = piece_length();
+    piece < p_.plan.keys ? run_pieces(piece) : run_teams();
+    add_over_batch(sums_of_bins_, bins_, g_.relative_bias);
+    add_over_batch(sums_of_sinks_, g_.sinks ? 1 : 0, g_.sinks);
+  }
+
+ private:
+  /// It depends on the shape alone. Pieces must have no sum in common: neither that of a bias nor,
+  /// where the heads of a group order the keys differently, those of k and v.
+  int32_t piece_length() const {
+    constexpr int64_t kWantedTasks = 32;
+    constexpr int64_t kShortestPiece = 768;
+    const int64_t chains = p_.batch * p_.kv_heads;
+    const bool disjoint =
+        !g_.bias && !g_.relative_bias && (p_.group() == 1 || p_.plan.key_rows.head == 0);
+    if (rule_ != nullptr || !disjoint || chains * runs_ >= kWantedTasks) return p_.plan.keys;
+    const int64_t shortest = greater(kShortestPiece, int64_t{8} * p_.group() * p_.plan.queries);
+    const auto pieces =
+        clamped<int64_t>(p_.plan.keys / shortest, 1, ceil_div(kWantedTasks, chains));
+    return round_up(ceil_div(p_.plan.keys, static_cast<int32_t>(pieces)), kBlock);
+  }
+
+  /// Pieces share no key. Each has a gradient of q of its own, and these are added in order.
+  void run_pieces(int32_t length) {
+    const int64_t chains = p_.batch * p_.kv_heads;
+    const int64_t pieces = ceil_div(p_.plan.keys, length);
+    workers_ = call_.workers_for(chains * pieces, cost());
+    allocate(chains);
+    const Strided terms = allocate_tensor(
+        kRealDType, {pieces * p_.batch, p_.heads, p_.plan.queries, round_up(p_.width, kLanes)},
+        call_);
+    call_.for_each(workers_, chains * stretches_, [&](int, int64_t task) {
+      clear(chain_of(task % chains, 0), task % chains, static_cast<int>(task / chains));
+    });
+    call_.for_each(workers_, chains * pieces, [&](int worker, int64_t task) {
+      const auto index = static_cast<int32_t>(task % pieces);
+      Piece piece = {overlap({index * length, (index + 1) * length}, {0, p_.plan.keys}), terms};
+      piece.q.data = terms.at<Real>(index * p_.batch, 0);
+      for (int64_t run = 0; run < runs_; ++run) {
+        work(worker, chain_of(task / pieces, 0), task / pieces, run, {}, piece);
+      }
+    });
+    call_.for_each(workers_, chains * stretches_, [&](int, int64_t task) {
+      write(chain_of(task % chains, 0), task % chains, static_cast<int>(task / chains));
+    });
+    const int64_t rows = p_.batch * p_.heads * p_.plan.queries;
+    const double additions = static_cast<double>(rows * pieces) * (p_.width + 16);
+    for_each_in_batches(
+        call_, call_.workers_for(rows, additions), rows, additions, [&](int, int64_t task) {
+          const int64_t row = task % p_.plan.queries;
+          const int64_t head = task / p_.plan.queries % p_.heads;
+          const int64_t b = task / p_.plan.queries / p_.heads;
+          Real* sum = terms.at<Real>(b, head, row);
+          for (int64_t piece = 1; piece < pieces; ++piece) {
+            mix_rows(sum, 1, sum, 1, terms.at<Real>(piece * p_.batch + b, head, row), p_.width);
+          }
+          const int64_t offset = g_.q.offset(b, head, row);
+          store_rows({sum, 0}, {g_.q, &offset, 1, p_.width});
+        });
+  }
+
+  double cost() const { return 2.5 * forward_cost(p_); }
+
+  void run_teams() {
     const int64_t members = team_batch_ * team_heads_;
     const int64_t teams = p_.batch * p_.kv_heads / members;
     // The relay orders additions by key, and a bias that is broadcast along keys has no such order.
     const bool shares_runs = runs_ > 1 && !(g_.bias && g_.bias.column == 0);
-    const double cost = 2.5 * forward_cost(p_);
-    workers_ = call_.workers_for(shares_runs ? teams * runs_ : teams, cost);
+    workers_ = call_.workers_for(shares_runs ? teams * runs_ : teams, cost());
     const int64_t shared = shares_runs ? teams % workers_ : 0;
     allocate(lesser<int64_t>(teams, workers_));
     if (g_.bias) clear_bias();
 
-    for_each_in_batches(call_, workers_, teams - shared, cost, [&](int worker, int64_t team) {
+    for_each_in_batches(call_, workers_, teams - shared, cost(), [&](int worker, int64_t team) {
       for (int64_t member = 0; member < members; ++member) {
         const Chain chain = chain_of(team, member);
         for (int i = 0; i < stretches_; ++i) clear(chain, worker, i);
-        for (int64_t run = 0; run < runs_; ++run) work(worker, chain, worker, run, {});
+        for (int64_t run = 0; run < runs_; ++run) work(worker, chain, worker, run, {}, whole_);
         for (int i = 0; i < stretches_; ++i) write(chain, worker, i);
       }
     });
@@ -56,11 +121,8 @@ class Backward {
     for (int64_t member = 0; shared > 0 && member < members; ++member) {
       share(teams - shared, shared, member, progress);
     }
-    add_over_batch(sums_of_bins_, bins_, g_.relative_bias);
-    add_over_batch(sums_of_sinks_, g_.sinks ? 1 : 0, g_.sinks);
   }
 
- private:
   /// The sums for k or v: the gradient itself if it is of Real, else one buffer for each slot.
   struct Accumulator {
     Strided gradient;
@@ -128,7 +190,8 @@ class Backward {
 
   // Runs go from the last queries to the first. Under a causal rule that is longest first, and
   // under a window each run starts behind the one before it, and need not wait.
-  void work(int worker, Chain chain, int64_t slot, int64_t run, const Relay& relay) const {
+  void work(int worker, Chain chain, int64_t slot, int64_t run, const Relay& relay,
+            const Piece& piece) const {
     const int64_t first_head = chain.b * p_.heads + int64_t{chain.kv_head} * stacks_.group;
     const auto by_key = [&](const Accumulator& a) {
       if (runs_ == 1 || a.width == 0 || p_.plan.keys == 0) return a.gradient;
@@ -137,9 +200,10 @@ class Backward {
     };
     const KeySums to = {by_key(accumulators_[0]), by_key(accumulators_[1]), runs_ == 1,
                         g_.relative_bias ? sums_of_bins_ + first_head * bins_ : nullptr,
-                        g_.sinks ? sums_of_sinks_ + first_head : nullptr};
+                        g_.sinks && piece.slots.begin == 0 ? sums_of_sinks_ + first_head : nullptr};
     gradient_[worker].run(stacks_[first_head / stacks_.fold + run / stack_runs_],
-                          (stack_runs_ - 1 - run % stack_runs_) * panels_ * kPanel, to, relay);
+                          (stack_runs_ - 1 - run % stack_runs_) * panels_ * kPanel, to, relay,
+                          piece);
   }
 
   /// All workers together do one chain of each of `count` teams.
@@ -153,7 +217,7 @@ class Backward {
       const int64_t run = task / count;
       const Relay relay(run == 0 ? nullptr : progress + task - count, progress + task,
                         run % stack_runs_ != 0);
-      work(worker, chain(task), task % count, run, relay);
+      work(worker, chain(task), task % count, run, relay, whole_);
     });
     call_.for_each(workers_, count * stretches_, [&](int, int64_t task) {
       write(chain(task), task % count, static_cast<int>(task / count));
@@ -195,6 +259,7 @@ class Backward {
   int64_t team_heads_;
   int stretches_;  // None when a chain has one run, which writes the gradients itself.
   int64_t bins_;
+  Piece whole_ = {{0, p_.plan.keys}, g_.q};
   int workers_ = 1;
   Gradient* gradient_ = nullptr;
   Accumulator accumulators_[2] = {};

@@ -48,11 +48,12 @@ Gradient::Gradient(Arena& arena, const Problem& problem, const Gradients& gradie
 }
 
 void Gradient::run(const Stack& stack, int64_t first_member, const KeySums& sums,
-                   const Relay& relay) {
+                   const Relay& relay, const Piece& piece) {
   [[maybe_unused]] const FlushToZero flush;
   const int count = assign_panels(problem_, stack, first_member, max_panels_, panels_);
   Reach reach = {};
   for (int i = 0; i < count; ++i) reach.include(panels_[i].reach);
+  reach = {overlap(reach.near, piece.slots), overlap(reach.fixed, piece.slots)};
   const bool idle = reach.empty() && sums.sinks == nullptr && tile_rule_ == nullptr;
   for (int i = 0; i < count && !idle; ++i) start(i);
   fill(bins_, bin_count_, 0);
@@ -60,7 +61,7 @@ void Gradient::run(const Stack& stack, int64_t first_member, const KeySums& sums
 
   const Blocks blocks = rule_ == nullptr ? Blocks(reach) : rule_->blocks(stack, reach);
   Span parts[kMembers / kPanel];
-  int32_t delivered = 0;
+  int32_t delivered = piece.slots.begin;
   for (int block = 0; block < blocks.count(); ++block) {
     const Span slots = blocks[block];
     if (!keys_.assign(problem_, slots, panels_, count, parts)) continue;
@@ -75,8 +76,8 @@ void Gradient::run(const Stack& stack, int64_t first_member, const KeySums& sums
     delivered = keys_.slots.end;
     relay.pass(slots.end);
   }
-  deliver_zeros(stack, sums, {delivered, problem_.plan.keys});
-  for (int i = 0; i < count; ++i) finish(i, idle);
+  deliver_zeros(stack, sums, {delivered, piece.slots.end});
+  for (int i = 0; i < count; ++i) finish(i, idle, piece.q);
 
   relay.wait(Relay::kEnd);
   const int32_t group_start = stack.kv_head * problem_.group();
@@ -283,14 +284,14 @@ void Gradient::meet(int panel, const Meeting& m, Tile weights, Tile slopes) {
                {q_.width, lanes, count});
 }
 
-void Gradient::finish(int index, bool idle) {
+void Gradient::finish(int index, bool idle, const Strided& to) {
   const Panel& panel = panels_[index];
   int64_t offsets[kPanel];
   Real scales[kPanel];
-  panel.offsets(gradients_.q, offsets);
+  panel.offsets(to, offsets);
   fill(scales, kPanel, static_cast<Real>(problem_.scale));
   if (!idle) transpose(dq_.columns_of(index), rows_, dq_.width, panel.lanes);
-  store_rows(idle ? kZeros : rows_, {gradients_.q, offsets, panel.count, dq_.width}, scales);
+  store_rows(idle ? kZeros : rows_, {to, offsets, panel.count, dq_.width}, scales);
 }
 
 }  // namespace attention_grid::cpu::AG_TARGET

@@ -14,6 +14,12 @@ struct KeySums {
   Real* sinks;  ///< [head in the group], or null.
 };
 
+/// The whole blocks of keys that a run meets, and where it writes the gradient of q from them.
+struct Piece {
+  Span slots;
+  Strided q;
+};
+
 /// Orders the additions of runs that are worked on at once. A run adds to a block of keys only when
 /// the run before it has passed that block, so the sums are those of a single thread, bit for bit.
 class Relay {
@@ -56,7 +62,14 @@ class alignas(kCacheLine) Gradient {
   Gradient(Arena& arena, const Problem& problem, const Gradients& gradients, const Rule* rule,
            int max_panels);
 
-  void run(const Stack& stack, int64_t first_member, const KeySums& sums, const Relay& relay);
+  void run(const Stack& stack, int64_t first_member, const KeySums& sums, const Relay& relay,
+           const Piece& piece);
+
+  /// Over all keys.
+  AG_INLINE void run(const Stack& stack, int64_t first_member, const KeySums& sums,
+                     const Relay& relay = {}) {
+    run(stack, first_member, sums, relay, {{0, problem_.plan.keys}, gradients_.q});
+  }
 
  private:
   /// The products for k and v sum over this many queries at a time.
@@ -81,7 +94,7 @@ class alignas(kCacheLine) Gradient {
   void deliver_zeros(const Stack& stack, const KeySums& sums, Span slots);
   void meet_band(int first_panel, int panel_count, const Span* parts);
   void meet(int panel, const Meeting& meeting, Tile weights, Tile slopes);
-  void finish(int index, bool idle);
+  void finish(int index, bool idle, const Strided& to);
 
   const Problem& problem_;
   const Gradients& gradients_;

@@ -339,7 +339,7 @@ class Backward : public Local {
     for_each_head([&](int32_t head) {
       gather_upstream(head);
       for (int first = 0; first < chunk_.summit(); first += kPanels * kPanel) {
-        engine_.run(kStack, first, {as_tensor(dk_), as_tensor(dv_), false, nullptr, nullptr}, {});
+        engine_.run(kStack, first, {as_tensor(dk_), as_tensor(dv_), false, nullptr, nullptr});
       }
       deliver(dq_, &Gradients::q, head, problem_.width);
     });

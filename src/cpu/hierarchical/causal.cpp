@@ -215,7 +215,7 @@ class Backward {
     const KeySums to = {as_tensor(sums_.tiles[0]), as_tensor(sums_.tiles[1]), false, nullptr,
                         nullptr};
     for (int64_t first = 0; first < members; first += Gradient::kMembers) {
-      engine_.run(local.stack(), first, to, {});
+      engine_.run(local.stack(), first, to);
     }
 
     relay.wait(Relay::kEnd);

@@ -164,7 +164,7 @@ void Gates::differentiate(int panel, const Meeting& m, const RowTerms& terms, Ti
       if (!m.slots.holds(segments_[i].end)) break;
       const int landmark = segments_[i].end - m.slots.begin;
       store(weights[landmark], Vec{});
-      store(slopes[landmark], inner.past & (sum != 0) ? share * (mean - delta) : Vec{});
+      store(slopes[landmark], (inner.past & (sum != 0)) ? share * (mean - delta) : Vec{});
     }
   }
 }
