@@ -147,7 +147,9 @@ class Example {
     };
 
     const auto groups = groups_of(head / s_.heads, row % s_.queries + s_.keys - s_.queries, logit);
-    if (groups.empty()) return;
+    if (groups.empty()) {
+      return tensors_[kQ].set({head / s_.heads, head % s_.heads, row % s_.queries, 0}, NAN);
+    }
     Values gates;
     for (const Group& group : groups) gates.push_back(logit(group.gate));
     const Values outer = softmax(gates);

@@ -123,6 +123,7 @@ class Backward {
     }
     while (h < end_head) {
       stage_score_gradients(h, first);
+      clear_idle_queries(h, first);
       __syncthreads();
       multiply<kQueries>(dv, left_factor<Depth::down>(shared_.probabilities, quarter_row()),
                          right_factor<Depth::down>(in_.dout, quarter_column()));
@@ -151,6 +152,15 @@ class Backward {
     __syncthreads();
     in_.k.template rewrite<kThreads>(
         [](uint32_t row, uint32_t word) { return row == kPieceTokens ? 0 : word; });
+  }
+
+  /// Likewise a query that sees nothing would bring its NaN into dK. Such queries come first.
+  AG_DEVICE void clear_idle_queries(int32_t h, int32_t first_query) {
+    const QueryTerms* terms = job_.scratch.terms_of(at_.b, h) + first_query;
+    if (terms[0].log_sum != kInfinity) return;
+    __syncthreads();
+    in_.q.template rewrite<kThreads>(
+        [&](uint32_t row, uint32_t word) { return terms[row].log_sum == kInfinity ? 0 : word; });
   }
 
   AG_DEVICE void stage_score_gradients(int32_t h, int32_t first_query) {
