@@ -57,9 +57,10 @@ void accumulated(Supplier& s, std::int64_t batch, const Context& context) {
   const AttentionInputs in = qkv(s, batch);
   const auto sums = [&] { return s.result(DType::f32, rows(batch)); };
   const View stats = s.result(DType::f32, rows(batch, 2));
-  attention_accumulate(in, {sums(), {}, stats}, context);
+  attention_accumulate(in, {sums(), {}, stats}, false, context);
   attention_accumulate_backward(in, {s.halves(rows(batch)), {}, stats},
-                                {s.halves(rows(batch)), {}, sums(), sums(), sums()}, context);
+                                {s.halves(rows(batch)), {}, sums(), sums(), sums()}, false,
+                                context);
 }
 
 void paged(Supplier& s, std::int64_t batch, const Context& context) {
