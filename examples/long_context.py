@@ -10,6 +10,10 @@ from pydoc_data.topics import topics
 
 import torch
 import torch.distributed as dist
+
+# Its default arguments hold the process group that exists when it is first imported. Imported any
+# later, it keeps gloo's threads alive into the interpreter's shutdown, where they can abort.
+import torch.distributed.nn
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
