@@ -139,7 +139,7 @@ class Grid:
 
 RULES = (
     *("causal", "window", "prefix", "padding", "documents", "packed", "global_tokens"),
-    *("buckets", "keep", "dilated", "blocks", "from_mask"),
+    *("buckets", "keep", "dilated", "blocks", "from_mask", "intervals"),
 )
 _unbranched = st.recursive(
     st.sampled_from(RULES), lambda x: st.tuples(x, st.sampled_from("&|"), x), max_leaves=4

@@ -222,3 +222,9 @@ def test_a_single_key_gives_its_logit_no_gradient(isa):
     finally:
         AttentionGrid.use_isa(previous)
     assert dq.count_nonzero() == dk.count_nonzero() == 0
+
+
+def test_a_lone_key_gives_no_gradient_to_its_query_under_dropout():
+    q, k, v = torch.randn(3, 2, 4, 40, 16, requires_grad=True).unbind()
+    out = attention(q, k, v, patterns.window(0), dropout=0.3)
+    assert not any(x.any() for x in torch.autograd.grad(out, (q, k), torch.randn_like(out)))

@@ -15,7 +15,6 @@ from reference import DTYPES, dtype_name
 lengths = st.integers(2, 200)
 sizes = st.one_of(lengths.map(lambda n: (n, n)), st.tuples(st.integers(1, 3) | lengths, lengths))
 seeds = st.integers(0, 2**16)
-with_intervals = st.tuples(st.just("intervals"), st.sampled_from("&|"), st.sampled_from(RULES))
 COMMON = [
     *RULES,
     "branches",
@@ -23,7 +22,6 @@ COMMON = [
     ("ragged", "&", "padding"),
     ("ragged", "|", "buckets"),
     (("ragged", "|", "global_tokens"), "&", "keep"),
-    "intervals",
     (("intervals", "|", "global_tokens"), "&", "padding"),
     ("window", "|", "global_tokens"),
     ("causal", "|", "prefix"),
@@ -66,7 +64,7 @@ def test_attention_under_random_compositions(backend, expression, size, options,
 
 
 @settings(max_examples=300)
-@given(expressions | with_intervals, sizes, st.integers(1, 3), seeds)
+@given(expressions, sizes, st.integers(1, 3), seeds)
 def test_dense_forms_of_random_compositions(device, expression, size, heads, seed):
     torch.manual_seed(seed)
     pattern, count = Grid(2, heads, *size, device).build(expression)

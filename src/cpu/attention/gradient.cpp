@@ -252,6 +252,7 @@ void Gradient::meet(int panel, const Meeting& m, Tile weights, Tile slopes) {
 
   const Exponential exp(logits_.unit());
   const RowTerms& terms = terms_[panel];
+  const Vec whole = splat(gradients_.lse ? kInfinity : 1);
   const auto differentiate = [&](const auto& dropout_factor) {
     for (int lane = 0; lane < lanes; lane += kLanes) {
       const Vec top = load(terms.top + lane);
@@ -262,7 +263,11 @@ void Gradient::meet(int panel, const Meeting& m, Tile weights, Tile slopes) {
         const Vec logit = load(weights[key] + lane);
         const Vec p = exp(logit - top) * inverse;
         const auto factor = dropout_factor(key, lane);
-        const Vec slope = p * (load(slopes[key] + lane) * factor - delta);
+        Vec slope = p * (load(slopes[key] + lane) * factor - delta);
+        // The gain of dropout is rounded into `delta` otherwise than here, so the two no longer
+        // cancel by themselves where one key has all the weight.
+        if constexpr (std::is_same_v<decltype(factor), const Vec>)
+          slope = p == whole ? Vec{} : slope;
         store(weights[key] + lane, logit == -kInfinity ? Vec{} : p * factor);
         store(slopes[key] + lane, logit == -kInfinity ? Vec{} : slope);
       }
