@@ -21,7 +21,7 @@ struct Run {
   Tile upstream;  ///< The gradient of out in the same form; null in the forward pass.
 };
 
-/// One worker's state. Neither dropout nor sinks apply under a rule.
+/// One worker's state. Dropout does not apply under a rule.
 class TileRule {
  public:
   virtual void start(const Run& run) = 0;
