@@ -15,7 +15,7 @@ wheel=$(echo "$dist"/*.whl)
 
 # Those that lean on PyTorch's internals, and one for each kind of op.
 tests=(test_{aft_layers,cache,errors,faults,framework,layers,merge,process,ring,ring_faults}.py
-  test_{rotary,sdpa,transforms}.py)
+  test_{blockwise,loss,rotary,sdpa,transforms}.py)
 
 scratch=$(mktemp --directory)
 trap 'rm -rf "$scratch"' EXIT

@@ -14,7 +14,7 @@ from ...ops.tensors import Items, device_kind
 from .rows import Rows
 
 
-@dataclass(frozen=True)
+@dataclass  # Not frozen: the compiler of torch 2.11 loses such fields inside a checkpoint.
 class Mixer:
     """Attention between tensors [B, N, C], or [1, B * N, C], in calls of `group` heads each."""
 
