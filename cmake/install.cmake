@@ -7,6 +7,6 @@ install(TARGETS attention_grid EXPORT attention_grid)
 install(DIRECTORY include/attention_grid DESTINATION include)
 install(EXPORT attention_grid NAMESPACE attention_grid:: FILE attention_grid-targets.cmake
   DESTINATION ${package_directory})
-write_basic_package_version_file(attention_grid-config-version.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(attention_grid-config-version.cmake COMPATIBILITY SameMajorVersion)
 install(FILES cmake/attention_grid-config.cmake
   ${PROJECT_BINARY_DIR}/attention_grid-config-version.cmake DESTINATION ${package_directory})

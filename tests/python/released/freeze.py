@@ -51,6 +51,7 @@ CrossAttender(8, 1)
 TransformerWrapper(num_tokens=7, max_seq_len=5, attn_layers=Encoder(8, 1), logits_bias=True)
 TransformerWrapper(num_tokens=7, max_seq_len=5, attn_layers=Decoder(8, 1), tie_embedding=True)
 AutoregressiveWrapper(TransformerWrapper(num_tokens=7, max_seq_len=5, attn_layers=Decoder(8, 1)))
+BlockwiseParallel(4, 4, 8, 2, 2, 12)
 """
 
 
@@ -80,6 +81,9 @@ def models():
     ]
     wrap = partial(ag.TransformerWrapper, num_tokens=3, max_seq_len=16)
     decoder = ag.Decoder(4, len(causal), 2, attention=causal, ff_mult=1, ff_glu=True)
+    for layer in decoder.modules():
+        if isinstance(layer, ag.LandmarkAttention):
+            layer.top_k = 1  # A setting that changes after construction.
     routed = partial(ag.Colt5FeedForward, num_heavy_tokens=5, heavy_mult=1)
     encoder = ag.Encoder(
         *(4, len(both), 2),
