@@ -87,6 +87,15 @@ def test_masks_groups_and_last_queries(
 
 
 @pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("block_size", [5, 260])
+def test_masks_and_groups_across_chunks(device, causal, block_size):
+    mask = torch.rand(2, 1100) < 0.7
+    mask[0, :37] = mask[1, 100:700] = False
+    options = {"block_size": block_size, "causal": causal, "key_mask": mask.to(device)}
+    check(device, torch.float32, 1100, heads=(2, 1), widths=(5, 3), **options)
+
+
+@pytest.mark.parametrize("causal", [False, True])
 def test_two_blocks_are_exact(device, causal):
     q, k, v = torch.randn(3, 1, 2, 32, 8, device=device)
     assert_close(

@@ -26,9 +26,9 @@ AG_INLINE void for_each_parent(const Nodes& nodes, const auto& body) {
 }  // namespace
 
 Pyramid chunk_shape(const Pyramid& whole, int tokens) {
+  const int most = whole.causal ? lesser(whole.levels, hierarchical::kNearLevels) : whole.levels;
   int levels = 1;
-  while (levels < lesser(whole.levels, hierarchical::kNearLevels) && whole.block << levels < tokens)
-    ++levels;
+  while (levels < most && whole.block << levels < tokens) ++levels;
   return {whole.block << levels, whole.block, whole.causal};
 }
 

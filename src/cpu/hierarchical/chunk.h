@@ -68,7 +68,7 @@ class Chunk : public Nodes {
   Chunk(Arena& arena, const Pyramid& pyramid);
 
   /// Finds the rows, counts and shares.
-  void assign(const Sequence& sequence, const Site& site);
+  void assign(const Sequence& sequence, const Site& at);
 
   /// Reads level 0 from a head of a tensor, and pools the others with `weights`.
   void gather(const Strided& tensor, int32_t head, int width, const Real* weights, Tile to) const;

@@ -26,7 +26,7 @@ struct Stage {
 
 /// What the workers share.
 struct Stages {
-  static constexpr int kChunkTokens = 128;
+  static constexpr int kChunkTokens = 512;
 
   Stages(const HierarchicalProblem& problem, const Gradients* gradients, Call& call)
       : given(problem.attention), whole(problem.pyramid), shape(chunk_shape(whole, kChunkTokens)) {
