@@ -8,6 +8,7 @@
 #include "core/broadcast.h"
 #include "core/scratch.h"
 #include "cpu/backend.h"
+#include "cpu/kernels.h"
 #include "cpu/stats.h"
 #include "cuda/backend.h"
 #include "portable/ops.h"
@@ -48,6 +49,21 @@ std::array<Sum, 5> sums_of(const Problem& p, const Gradients& gradients) {
 DType widest_result(const Problem& problem, const Call& call) {
   const DType dtype = problem.q.dtype;
   return call.device().kind == DeviceKind::cpu ? accumulator_dtype(dtype) : dtype;
+}
+
+// Adds the passes from `first` on straight to the gradients, if the back end can.
+bool add_passes_in_place(Problem& problem, const Gradients& gradients, int first,
+                         const Planner& planner, Call& call) {
+  if (call.device().kind != DeviceKind::cpu || gradients.bias || gradients.relative_bias ||
+      gradients.sinks || gradients.q.dtype != accumulator_dtype(problem.q.dtype)) {
+    return false;
+  }
+  for (int pass = first; pass < planner.passes(); ++pass) {
+    const Call::Scope scope(call);
+    problem.plan = planner.plan(pass, call);
+    cpu::kernels_for(problem.q.dtype).add_attention_gradients(problem, gradients, call);
+  }
+  return true;
 }
 
 }  // namespace
@@ -98,7 +114,8 @@ void run_passes(Problem& problem, const Planner& planner, Call& call) {
 // Given the merged output and stats, a pass finds the true gradient of each of its logits.
 void run_passes_backward(Problem& problem, const Gradients& gradients, const Planner& planner,
                          Call& call, BackEnd::Backward backward) {
-  if (backward == nullptr) backward = back_end(call).backward;
+  const bool of_attention = backward == nullptr;
+  if (of_attention) backward = back_end(call).backward;
   const auto run = [&](int pass, const Gradients& results) {
     const Call::Scope scope(call);
     problem.plan = planner.plan(pass, call);
@@ -110,6 +127,7 @@ void run_passes_backward(Problem& problem, const Gradients& gradients, const Pla
   const std::array<Sum, 5> sums = sums_of(problem, gradients);
   Gradients terms = gradients;
   terms.sinks = {};
+  if (of_attention && add_passes_in_place(problem, terms, 1, planner, call)) return;
   for (const auto& [tensor, extents] : sums) {
     if (terms.*tensor) terms.*tensor = allocate_tensor((terms.*tensor).dtype, extents, call);
   }
@@ -160,6 +178,7 @@ void accumulate_passes_backward(Problem& problem, const Gradients& gradients, bo
     return run_passes_backward(problem, gradients, planner, call);
   }
   if (first) zero_gradients(problem, gradients, call);
+  if (add_passes_in_place(problem, gradients, 0, planner, call)) return;
 
   const std::array<Sum, 5> sums = sums_of(problem, gradients);
   const Extents sinks{1, problem.heads};

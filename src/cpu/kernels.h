@@ -16,6 +16,8 @@ struct Kernels {
   const LossKernels* loss;
   void (*attention)(const Problem&, Call&);
   void (*attention_backward)(const Problem&, const Gradients&, Call&);
+  /// Adds to gradients of q, k and v that are accumulators. It takes no others.
+  void (*add_attention_gradients)(const Problem&, const Gradients&, Call&);
   void (*hierarchical_attention)(const HierarchicalProblem&, Call&);
   void (*hierarchical_attention_backward)(const HierarchicalProblem&, const Gradients&, Call&);
   void (*landmark_attention)(const LandmarkProblem&, Call&);

@@ -21,10 +21,12 @@ struct Chain {
 
 class Backward {
  public:
-  Backward(const Problem& problem, const Gradients& gradients, const Rule* rule, Call& call)
+  Backward(const Problem& problem, const Gradients& gradients, const Rule* rule, bool adds,
+           Call& call)
       : p_(problem),
         g_(gradients),
         rule_(rule),
+        adds_(adds),
         call_(call),
         stacks_(problem),
         stack_runs_(ceil_div<int64_t>(stacks_.members, Gradient::kMembers)),
@@ -32,7 +34,7 @@ class Backward {
         panels_(static_cast<int>(ceil_div(stacks_.members, stack_runs_ * kPanel))),
         team_batch_(g_.bias && g_.bias.batch == 0 ? p_.batch : 1),
         team_heads_(g_.bias && g_.bias.head == 0 ? p_.kv_heads : 1),
-        stretches_(runs_ == 1 ? 0 : ceil_div(p_.plan.keys, kStretch)),
+        stretches_(is_direct() ? 0 : ceil_div(p_.plan.keys, kStretch)),
         bins_(g_.relative_bias ? 2 * int64_t{p_.radius} + 1 : 0) {}
 
   void run() {
@@ -93,9 +95,13 @@ class Backward {
             mix_rows(sum, 1, sum, 1, terms.at<Real>(piece * p_.batch + b, head, row), p_.width);
           }
           const int64_t offset = g_.q.offset(b, head, row);
-          store_rows({sum, 0}, {g_.q, &offset, 1, p_.width});
+          const Rows to = {g_.q, &offset, 1, p_.width};
+          adds_ ? add_rows({sum, 0}, to) : store_rows({sum, 0}, to);
         });
   }
+
+  /// Whether the runs work on the gradients of k and v as they are, with nothing to clear or copy.
+  bool is_direct() const { return runs_ == 1 || adds_; }
 
   double cost() const { return 2.5 * forward_cost(p_); }
 
@@ -133,8 +139,8 @@ class Backward {
   void allocate(int64_t slots) {
     gradient_ = make_workers<Gradient>(call_, workers_, p_, g_, rule_, panels_);
     const auto accumulator = [&](const Strided& gradient, int width) {
-      const bool in_place = runs_ == 1 || (gradient.dtype == kRealDType && gradient.column == 1 &&
-                                           width % kLanes == 0);
+      const bool in_place = is_direct() || (gradient.dtype == kRealDType && gradient.column == 1 &&
+                                            width % kLanes == 0);
       const int64_t size = slots * p_.plan.keys * round_up(width, kLanes);
       return Accumulator{gradient, width, in_place ? nullptr : call_.allocate<Real>(size)};
     };
@@ -194,11 +200,11 @@ class Backward {
             const Piece& piece) const {
     const int64_t first_head = chain.b * p_.heads + int64_t{chain.kv_head} * stacks_.group;
     const auto by_key = [&](const Accumulator& a) {
-      if (runs_ == 1 || a.width == 0 || p_.plan.keys == 0) return a.gradient;
+      if (is_direct() || a.width == 0 || p_.plan.keys == 0) return a.gradient;
       const Tile tile = sums(a, chain, slot);
       return Strided{tile.data, kRealDType, 0, 0, tile.stride, 1};
     };
-    const KeySums to = {by_key(accumulators_[0]), by_key(accumulators_[1]), runs_ == 1,
+    const KeySums to = {by_key(accumulators_[0]), by_key(accumulators_[1]), runs_ == 1 && !adds_,
                         g_.relative_bias ? sums_of_bins_ + first_head * bins_ : nullptr,
                         g_.sinks && piece.slots.begin == 0 ? sums_of_sinks_ + first_head : nullptr};
     gradient_[worker].run(stacks_[first_head / stacks_.fold + run / stack_runs_],
@@ -250,6 +256,7 @@ class Backward {
   const Problem& p_;
   const Gradients& g_;
   const Rule* rule_;
+  bool adds_;
   Call& call_;
   Stacks stacks_;
   int64_t stack_runs_;
@@ -257,9 +264,9 @@ class Backward {
   int panels_;    // In a run.
   int64_t team_batch_;
   int64_t team_heads_;
-  int stretches_;  // None when a chain has one run, which writes the gradients itself.
+  int stretches_;
   int64_t bins_;
-  Piece whole_ = {{0, p_.plan.keys}, g_.q};
+  Piece whole_ = {{0, p_.plan.keys}, g_.q, adds_};
   int workers_ = 1;
   Gradient* gradient_ = nullptr;
   Accumulator accumulators_[2] = {};
@@ -270,12 +277,16 @@ class Backward {
 }  // namespace
 
 void attention_backward(const Problem& problem, const Gradients& gradients, Call& call) {
-  Backward(problem, gradients, nullptr, call).run();
+  Backward(problem, gradients, nullptr, false, call).run();
+}
+
+void add_attention_gradients(const Problem& problem, const Gradients& gradients, Call& call) {
+  Backward(problem, gradients, nullptr, true, call).run();
 }
 
 void attention_backward_under(const Rule& rule, const Problem& problem, const Gradients& gradients,
                               Call& call) {
-  Backward(problem, gradients, &rule, call).run();
+  Backward(problem, gradients, &rule, false, call).run();
 }
 
 }  // namespace attention_grid::cpu::AG_TARGET

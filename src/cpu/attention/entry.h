@@ -8,6 +8,7 @@ namespace attention_grid::cpu::AG_TARGET {
 
 void attention(const Problem& problem, Call& call);
 void attention_backward(const Problem& problem, const Gradients& gradients, Call& call);
+void add_attention_gradients(const Problem& problem, const Gradients& gradients, Call& call);
 
 /// About how many multiply-adds the forward pass takes.
 AG_INLINE double forward_cost(const Problem& p) {

@@ -77,7 +77,7 @@ void Gradient::run(const Stack& stack, int64_t first_member, const KeySums& sums
     relay.pass(slots.end);
   }
   deliver_zeros(stack, sums, {delivered, piece.slots.end});
-  for (int i = 0; i < count; ++i) finish(i, idle, piece.q);
+  for (int i = 0; i < count; ++i) finish(i, idle, piece);
 
   relay.wait(Relay::kEnd);
   const int32_t group_start = stack.kv_head * problem_.group();
@@ -289,14 +289,18 @@ void Gradient::meet(int panel, const Meeting& m, Tile weights, Tile slopes) {
                {q_.width, lanes, count});
 }
 
-void Gradient::finish(int index, bool idle, const Strided& to) {
+void Gradient::finish(int index, bool idle, const Piece& piece) {
+  if (idle && piece.adds) return;
   const Panel& panel = panels_[index];
+  const auto scale = static_cast<Real>(problem_.scale);
   int64_t offsets[kPanel];
-  Real scales[kPanel];
-  panel.offsets(to, offsets);
-  fill(scales, kPanel, static_cast<Real>(problem_.scale));
+  panel.offsets(piece.q, offsets);
+  const Rows to = {piece.q, offsets, panel.count, dq_.width};
   if (!idle) transpose(dq_.columns_of(index), rows_, dq_.width, panel.lanes);
-  store_rows(idle ? kZeros : rows_, {to, offsets, panel.count, dq_.width}, scales);
+  if (piece.adds) return add_rows(rows_, to, scale);
+  Real scales[kPanel];
+  fill(scales, kPanel, scale);
+  store_rows(idle ? kZeros : rows_, to, scales);
 }
 
 }  // namespace attention_grid::cpu::AG_TARGET

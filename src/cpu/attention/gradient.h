@@ -18,6 +18,7 @@ struct KeySums {
 struct Piece {
   Span slots;
   Strided q;
+  bool adds = false;  ///< Whether to add to `q`, which is then of Real.
 };
 
 /// Orders the additions of runs that are worked on at once. A run adds to a block of keys only when
@@ -94,7 +95,7 @@ class alignas(kCacheLine) Gradient {
   void deliver_zeros(const Stack& stack, const KeySums& sums, Span slots);
   void meet_band(int first_panel, int panel_count, const Span* parts);
   void meet(int panel, const Meeting& meeting, Tile weights, Tile slopes);
-  void finish(int index, bool idle, const Strided& to);
+  void finish(int index, bool idle, const Piece& piece);
 
   const Problem& problem_;
   const Gradients& gradients_;
