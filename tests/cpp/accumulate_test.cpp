@@ -30,15 +30,15 @@ Results train_in_sets(const Instance& instance, int sets) {
       synchronize();
     }
   };
-  const Results r{sums_like(instance.out_gradient, Layout::heads_inside),
-                  Tensor(accumulator, {c.batch, c.heads, c.queries}),
-                  Tensor(accumulator, {c.batch, c.heads, c.queries, 2}),
-                  sums_like(instance.q),
-                  sums_like(instance.k, Layout::transposed),
-                  sums_like(instance.v),
-                  sums_like(instance.bias),
-                  sums_like(instance.relative_bias),
-                  sums_like(instance.sinks)};
+  Results r{sums_like(instance.out_gradient, Layout::heads_inside),
+            Tensor(accumulator, {c.batch, c.heads, c.queries}),
+            Tensor(accumulator, {c.batch, c.heads, c.queries, 2}),
+            sums_like(instance.q),
+            sums_like(instance.k, Layout::transposed),
+            sums_like(instance.v),
+            sums_like(instance.bias),
+            sums_like(instance.relative_bias),
+            sums_like(instance.sinks)};
   for_each_set([&](const AttentionInputs& inputs, bool first) {
     attention_accumulate(inputs, {r.out, r.lse, r.stats}, first, test_context());
   });

@@ -36,11 +36,11 @@ TEST_P(CudaRouting, EqualsTheCpus) {
 
   const auto results_on = [&, k = k, run = run](Device device, const Context& context) {
     const auto on = [&](View view) { return view.device = device, view; };
-    const std::vector<Tensor> results = {{DType::f32, ranks},
-                                         {DType::i64, ranks},
-                                         {DType::i64, tokens},
-                                         {DType::f32, tokens},
-                                         {DType::f32, tokens}};
+    std::vector<Tensor> results = {{DType::f32, ranks},
+                                   {DType::i64, ranks},
+                                   {DType::i64, tokens},
+                                   {DType::f32, tokens},
+                                   {DType::f32, tokens}};
     const Router router{{on(scores), on(mask), k * 1.0}, k + 3, run, kLength};
     route(router, {on(results[0]), on(results[1]), on(results[2])}, context);
     route_backward(router, on(upstream), on(results[3]), context);
