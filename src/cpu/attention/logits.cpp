@@ -199,7 +199,16 @@ bool Logits::hide_unset_bits(const Meeting& m, Tile scores) const {
 
 void Logits::backward(const Meeting& m, Tile gradient, const Strided& bias, Real* bins) {
   const Panel& panel = m.panel;
-  if (bias) {
+  if (bias && bias.column == 0) {
+    // Sums over the keys come first: added one by one, each term would round the running total.
+    int64_t offsets[kPanel];
+    Real totals[kPanel] = {};
+    panel.offsets(bias, offsets);
+    m.for_each([gradient, &totals](int key, int lane) {
+      store(totals + lane, load(totals + lane) + load(gradient[key] + lane));
+    });
+    add_rows({totals, 1}, {bias, offsets, panel.count, 1});
+  } else if (bias) {
     int64_t offsets[kPanel];
     transpose(gradient, bias_rows_, m.count(), panel.lanes);
     add_rows(bias_rows_, entries(m, bias, offsets, panel.count));
