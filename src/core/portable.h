@@ -95,14 +95,6 @@ struct Strided {
   }
 };
 
-/// The first column in which sequence b of an optional mask is true, or 0 if there is none.
-AG_INLINE int32_t first_true(const Strided& mask, int64_t b, int32_t length) {
-  for (int32_t column = 0; mask && column < length; ++column) {
-    if (mask.flag(b, 0, 0, column)) return column;
-  }
-  return 0;
-}
-
 /// The sizes of the four axes of a Strided.
 struct Extents {
   int64_t batch = 1;

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .. import patterns
 from ..ops.attention import attention
 from ..ops.routing import Routes, route
-from ..ops.tensors import accumulator_dtype
+from ..ops.tensors import accumulator_dtype, device_kind
 from .base import AbstractAttention, ProjectedAttention, token_positions, without_padding
 from .cache import KVCache
 from .checks import check_cache, check_count, check_flags, check_tokens
@@ -31,7 +31,7 @@ class Router(nn.Module):
     def scores(self, x: Tensor) -> Tensor:
         """[B, N], not in 16 bits, where many would tie."""
         dtype = accumulator_dtype(x.dtype)
-        with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
+        with torch.autocast(device_kind(x), enabled=False):
             return x.to(dtype) @ self.weight.to(dtype)
 
     def forward(

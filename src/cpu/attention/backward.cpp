@@ -69,9 +69,7 @@ class Backward {
     const Strided terms = allocate_tensor(
         kRealDType, {pieces * p_.batch, p_.heads, p_.plan.queries, round_up(p_.width, kLanes)},
         call_);
-    call_.for_each(workers_, chains * stretches_, [&](int, int64_t task) {
-      clear(chain_of(task % chains, 0), task % chains, static_cast<int>(task / chains));
-    });
+    for_each_stretch(&Backward::clear, 0, chains, 0);
     call_.for_each(workers_, chains * pieces, [&](int worker, int64_t task) {
       const auto index = static_cast<int32_t>(task % pieces);
       Piece piece = {overlap({index * length, (index + 1) * length}, {0, p_.plan.keys}), terms};
@@ -80,9 +78,7 @@ class Backward {
         work(worker, chain_of(task / pieces, 0), task / pieces, run, {}, piece);
       }
     });
-    call_.for_each(workers_, chains * stretches_, [&](int, int64_t task) {
-      write(chain_of(task % chains, 0), task % chains, static_cast<int>(task / chains));
-    });
+    for_each_stretch(&Backward::write, 0, chains, 0);
     const int64_t rows = p_.batch * p_.heads * p_.plan.queries;
     const double additions = static_cast<double>(rows * pieces) * (p_.width + 16);
     for_each_in_batches(
@@ -194,6 +190,15 @@ class Backward {
     }
   }
 
+  /// All workers together clear or write one chain of each of `count` teams.
+  void for_each_stretch(void (Backward::*step)(Chain, int64_t, int) const, int64_t first_team,
+                        int64_t count, int64_t member) const {
+    call_.for_each(workers_, count * stretches_, [&](int, int64_t task) {
+      const int64_t slot = task % count;
+      (this->*step)(chain_of(first_team + slot, member), slot, static_cast<int>(task / count));
+    });
+  }
+
   // Runs go from the last queries to the first. Under a causal rule that is longest first, and
   // under a window each run starts behind the one before it, and need not wait.
   void work(int worker, Chain chain, int64_t slot, int64_t run, const Relay& relay,
@@ -214,20 +219,15 @@ class Backward {
 
   /// All workers together do one chain of each of `count` teams.
   void share(int64_t first_team, int64_t count, int64_t member, Relay::Progress* progress) const {
-    const auto chain = [&](int64_t task) { return chain_of(first_team + task % count, member); };
     for (int64_t i = 0; i < count * runs_; ++i) progress[i].passed = 0;
-    call_.for_each(workers_, count * stretches_, [&](int, int64_t task) {
-      clear(chain(task), task % count, static_cast<int>(task / count));
-    });
+    for_each_stretch(&Backward::clear, first_team, count, member);
     call_.for_each(workers_, count * runs_, [&](int worker, int64_t task) {
       const int64_t run = task / count;
       const Relay relay(run == 0 ? nullptr : progress + task - count, progress + task,
                         run % stack_runs_ != 0);
-      work(worker, chain(task), task % count, run, relay, whole_);
+      work(worker, chain_of(first_team + task % count, member), task % count, run, relay, whole_);
     });
-    call_.for_each(workers_, count * stretches_, [&](int, int64_t task) {
-      write(chain(task), task % count, static_cast<int>(task / count));
-    });
+    for_each_stretch(&Backward::write, first_team, count, member);
   }
 
   void clear_bias() const {

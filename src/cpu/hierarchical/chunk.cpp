@@ -1,6 +1,7 @@
 #include "cpu/hierarchical/chunk.h"
 
 #include "cpu/simd/math.h"
+#include "portable/team.h"
 
 namespace attention_grid::cpu::AG_TARGET {
 namespace {
@@ -80,9 +81,8 @@ Sequence sequence_of_tokens(const HierarchicalProblem& problem, Call& call) {
   const int32_t length = problem.pyramid.length;
   if (!problem.mask) return {length, {}, nullptr, {}};
   auto* origins = call.allocate<int32_t>(problem.attention.batch);
-  for (int64_t b = 0; b < problem.attention.batch; ++b) {
-    origins[b] = first_true(problem.mask, b, length);
-  }
+  const FindOrigin find = {problem.mask, length, origins};
+  for (int64_t b = 0; b < problem.attention.batch; ++b) find(TeamOfOne{}, b);
   return {length, problem.mask, origins, {}};
 }
 
