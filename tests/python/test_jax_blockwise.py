@@ -291,5 +291,5 @@ X = jnp.zeros((2, 5, 16))
     ],
 )
 def test_a_bad_argument_is_named(call, name):
-    with pytest.raises(ValueError, match=f"{name} must"):
+    with pytest.raises(ValueError, match=f"{name} (must|is .*; expected)"):
         call()

@@ -6,15 +6,9 @@ from typing import Any, TypedDict
 import torch
 from torch import Tensor, nn
 
+from ..checks import check_count, check_divides, check_probability, check_switch
 from .cache import KVCache
-from .checks import (
-    check_cache,
-    check_count,
-    check_divides,
-    check_probability,
-    check_sequences,
-    check_switch,
-)
+from .checks import check_cache, check_sequences
 from .padding import token_positions, without_padding
 from .paged import PagedKVCache
 from .rotary import Rotary

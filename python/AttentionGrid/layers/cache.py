@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from .checks import check_count, check_flags
+from ..checks import check_count
+from .checks import check_flags
 from .padding import trailing_padding
 
 _LEAST_SLOTS = 16

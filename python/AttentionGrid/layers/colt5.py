@@ -7,12 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from .. import patterns
+from ..checks import check_count
 from ..ops.attention import attention
 from ..ops.routing import Routes, route
 from ..ops.tensors import accumulator_dtype, device_kind
 from .base import AbstractAttention, ProjectedAttention, token_positions, without_padding
 from .cache import KVCache
-from .checks import check_cache, check_count, check_flags, check_tokens
+from .checks import check_cache, check_flags, check_tokens
 from .local import LocalAttention
 from .rotary import Rotary
 

@@ -6,9 +6,9 @@ from typing import Unpack
 from torch import Tensor, nn
 
 from .. import patterns
+from ..checks import check_count, check_probability
 from ..patterns import Pattern
 from .base import ProjectionOptions
-from .checks import check_count, check_probability
 from .padding import leading_padding
 from .plain import SelfAttention
 

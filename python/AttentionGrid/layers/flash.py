@@ -4,9 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from .. import patterns
+from ..checks import check_divides, check_probability
 from ..ops.attention import attention
 from ..ops.weights import attention_weights
-from .checks import check_divides, check_flags, check_probability, check_tensor, check_tokens
+from .checks import check_flags, check_tensor, check_tokens
 
 
 class FlashAttention(nn.Module):

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from .. import patterns
+from ..checks import check_count
 from ..ops.buckets import lsh_directions, project_to_buckets
 from ..patterns import Pattern
 from .base import ProjectionOptions
-from .checks import check_count
 from .plain import SelfAttention, both
 
 

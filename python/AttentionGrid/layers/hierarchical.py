@@ -5,9 +5,9 @@ from typing import Any, Unpack
 from torch import Tensor
 from torch.nn.functional import dropout as drop
 
+from ..checks import check_count
 from ..ops.hierarchical import hierarchical_attention
 from .base import ProjectedAttention, ProjectionOptions
-from .checks import check_count
 from .pooled_cache import PooledCache
 
 

@@ -5,11 +5,12 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor, nn
 
+from ..checks import check_count
 from ..ops.landmark import fused_landmark_attention
 from ..ops.tensors import accumulator_dtype
 from .base import ProjectedAttention, ProjectionOptions
 from .cache import KVCache
-from .checks import check_cache, check_count, check_flags, check_sequences, check_tensor
+from .checks import check_cache, check_flags, check_sequences, check_tensor
 from .weave import Weave
 
 

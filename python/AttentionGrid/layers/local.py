@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from .. import patterns
+from ..checks import check_count
 from ..patterns import Pattern
 from .base import ProjectionOptions
-from .checks import check_count, check_flags
+from .checks import check_flags
 from .plain import SelfAttention, both
 
 

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..checks import check_count
 from ..ops.paged import paged_attention
 from ..patterns import Pattern
-from .checks import check_count, check_flags
+from .checks import check_flags
 
 PAGE_SIZE = 384
 _NO_PAGE = -1

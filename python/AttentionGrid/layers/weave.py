@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from .checks import check_count, check_flags, check_tensor
+from ..checks import check_count
+from .checks import check_flags, check_tensor
 from .padding import without_padding
 
 

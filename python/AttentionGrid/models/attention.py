@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from .. import patterns
+from ..checks import check_count
 from ..layers.cache import KVCache
-from ..layers.checks import check_count, check_sequences
+from ..layers.checks import check_sequences
 from ..layers.cross import CrossAttention
 from ..layers.padding import without_padding
 from ..layers.plain import both

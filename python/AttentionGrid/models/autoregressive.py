@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
-from ..layers.checks import check_count
+from ..checks import check_count
 from ..ops.loss import linear_cross_entropy
 from .base import AbstractTransformer, Recorded
 from .sampling import Sampler

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..layers.checks import check_count
+from ..checks import check_count
 
 
 class ModelCache:

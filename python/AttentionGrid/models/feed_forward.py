@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from ..layers.checks import check_count, check_probability
+from ..checks import check_count, check_probability
 
 _ACTIVATIONS = {"gelu": nn.GELU, "relu": nn.ReLU, "silu": nn.SiLU}
 

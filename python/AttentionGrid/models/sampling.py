@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..layers.checks import check_count
+from ..checks import check_count
 from ..ops.tensors import accumulator_dtype
 
 

@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..checks import check_count, check_probability
 from ..layers.base import AbstractAttention
-from ..layers.checks import check_cache, check_count, check_probability, check_sequences
+from ..layers.checks import check_cache, check_sequences
 from ..layers.padding import without_padding
 from ..layers.paged import PAGE_SIZE, PagedKVCache
 from ..layers.rotary import Rotary

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..layers.checks import check_cache, check_count, check_flags, check_probability, check_tensor
+from ..checks import check_count, check_probability
+from ..layers.checks import check_cache, check_flags, check_tensor
 from ..layers.padding import token_positions
 from ..layers.paged import PAGE_SIZE
 from .base import AbstractDecoder, AbstractStack, AbstractTransformer

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from .. import patterns
-from ..layers.checks import check_count, check_tensor
+from ..checks import check_count
+from ..layers.checks import check_tensor
 from ..patterns import Pattern
 
 Sequences = Sequence[Tensor | Sequence[Any]]

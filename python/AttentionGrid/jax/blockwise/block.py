@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from ...checks import check_count, check_probability
 from ..arrays import as_array
 from . import sublayers
 from .cache import Slots
-from .checks import as_rngs, check_count, check_dtype, check_probability, check_tokens, refusal
+from .checks import as_rngs, check_dtype, check_tokens, refusal
 from .chunks import Policy, check_policy
 
 _OP = "BlockwiseParallelJax"

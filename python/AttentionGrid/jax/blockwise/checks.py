@@ -1,6 +1,5 @@
 """Checks of the arguments that the blockwise names share. `op` names the caller in an error."""
 
-from numbers import Integral, Real
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,18 +11,6 @@ from ..arrays import as_array
 
 def refusal(op: str, name: str, expected: str, got: object) -> ValueError:
     return ValueError(f"{op}: {name} must {expected}, got {got}")
-
-
-def check_count(op: str, name: str, value: Any, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise refusal(op, name, f"be an integer of at least {least}", repr(value))
-    return int(value)
-
-
-def check_probability(op: str, name: str, value: Any) -> float:
-    if not (isinstance(value, Real) and 0 <= float(value) <= 1):
-        raise refusal(op, name, "be between 0 and 1", repr(value))
-    return float(value)
 
 
 def check_dtype(op: str, dtype: Any) -> Any:

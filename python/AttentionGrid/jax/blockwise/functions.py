@@ -9,11 +9,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from ...checks import check_count, check_probability
 from ..arrays import as_array
 from ..softmax import attention
 from . import sublayers
 from .block import BlockwiseParallelJax
-from .checks import check_count, check_dtype, check_probability, check_tokens
+from .checks import check_dtype, check_tokens
 from .chunks import Policy, check_policy, recomputed, scan_chunks
 
 

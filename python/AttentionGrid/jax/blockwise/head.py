@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from ...checks import check_count
 from ..arrays import as_array
 from ..loss import cross_entropy, log_softmax
-from .checks import as_rngs, check_count, check_dtype, check_tokens, refusal
+from .checks import as_rngs, check_dtype, check_tokens, refusal
 from .chunks import Policy, check_policy, efficient_step, map_chunks
 
 _HEAD = "Blockwise_LM_Head"

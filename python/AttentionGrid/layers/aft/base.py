@@ -4,8 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from ...checks import check_count
 from ...ops.aft import aft, aft_decode
-from ..checks import check_cache, check_count, check_tensor
+from ..checks import check_cache, check_tensor
 from .masks import recognise
 from .state import AFTState
 

@@ -4,16 +4,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from ...checks import check_count, check_divides
 from ...ops.aft import aft_conv, aft_decode
 from ..base import AbstractAttention
-from ..checks import (
-    check_cache,
-    check_count,
-    check_divides,
-    check_flags,
-    check_sequences,
-    check_tokens,
-)
+from ..checks import check_cache, check_flags, check_sequences, check_tokens
 from ..padding import without_padding
 from .state import AFTState
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from ..checks import check_count
+from ...checks import check_count
 from .base import AFTLayer
 
 

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu, relu, silu
 
+from ...checks import check_count, check_divides, check_probability
 from ...layers.cache import KVCache
-from ...layers.checks import check_count, check_divides, check_probability, check_tokens
+from ...layers.checks import check_tokens
 from ...ops.rotary import rotary_embedding
 from ...ops.tensors import accumulator_dtype, device_kind
 from ..recorded import Recorded
