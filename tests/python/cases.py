@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import torch
 
 import AttentionGrid
-import reference
-from AttentionGrid import patterns
+from AttentionGrid import patterns, reference
 
 DIFFERENTIABLE = ("bias", "relative_bias", "sinks")
 OPTIONS = (

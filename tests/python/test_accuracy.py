@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import AttentionGrid
+from AttentionGrid.reference import DTYPES, dtype_name
 from cases import (
     DIFFERENTIABLE,
     OPTIONS,
@@ -17,7 +18,6 @@ from cases import (
     draw_options,
     seeded_attention,
 )
-from reference import DTYPES, dtype_name
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=dtype_name)

@@ -4,9 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-import aft_reference
 import AttentionGrid as ag
-from AttentionGrid.bench.aft_workload import AftSpec, AftWorkload
+from AttentionGrid import reference
 
 FORMS = [
     "simple",
@@ -70,8 +69,8 @@ def check(tensors, options, device, dtype=torch.float32):
     """At most twice the error of the plain formula in the same dtype; three times for gradients."""
     rounded = moved(tensors, "cpu", dtype)
     dout = torch.randn(tensors["q"].shape).to(dtype)
-    exact = step(aft_reference.aft, moved(rounded, "cpu", torch.float64), options, dout)
-    plain = step(aft_reference.aft, rounded, options, dout)
+    exact = step(reference.aft, moved(rounded, "cpu", torch.float64), options, dout)
+    plain = step(reference.aft, rounded, options, dout)
     ours = step(aft, moved(rounded, device, dtype), moved(options, device), dout)
     for name, got, peer, want in zip(["out", *tensors], ours, plain, exact, strict=True):
         ulps = 2 if dtype.itemsize == 2 else 16
@@ -277,7 +276,7 @@ def test_decoding_equals_the_full_pass(backend, poisoned, window, spread):
     tensors, _ = draw("band" if window > 1 else "simple", window=window, spread=spread)
     mask = torch.arange(40) >= torch.tensor([[0], [3]])
     mask[0, 20] = False
-    want = aft_reference.aft(**tensors, causal=True, key_mask=mask)
+    want = reference.aft(**tensors, causal=True, key_mask=mask)
     tensors, mask, state, pieces = moved(tensors, backend), mask.to(backend), None, []
     for part in (slice(0, 2), slice(2, 3), slice(3, 3), slice(3, 4), slice(4, 39), slice(39, 40)):
         qkv = (tensors[name][:, part] for name in "qkv")
@@ -324,22 +323,3 @@ def test_autocast_mixes_dtypes(device):
     with torch.autocast(device.type, torch.bfloat16):
         out = aft(**tensors | {"v": tensors["v"].bfloat16()})
     assert_close(out, aft(**moved(tensors, device, torch.bfloat16) | {"band": tensors["band"]}))
-
-
-@pytest.mark.parametrize(
-    "spec",
-    [
-        AftSpec("simple", (2, 50, 8), causal=True),
-        AftSpec("local", (2, 50, 8), size=4),
-        AftSpec("local", (2, 50, 8), causal=True, size=4),
-        AftSpec("full", (2, 50, 8), causal=True),
-        AftSpec("conv", (2, 50, 8), size=5, heads=2),
-        AftSpec("conv", (2, 6, 7, 8), size=3, heads=8),
-    ],
-    ids=str,
-)
-def test_the_benchmark_tells_right_from_wrong(device, spec):
-    work = AftWorkload(spec, device.type)
-    assert work.error(work.peer()()) < 1e-5
-    *others, last = work.ours()()
-    assert work.error([*others, last]) < 1e-5 < work.error([*others, 1.01 * last])

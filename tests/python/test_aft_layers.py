@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-import aft_reference
 import AttentionGrid as ag
+from AttentionGrid import reference
 from AttentionGrid.layers.aft.masks import recognise
 
 T, B, C = 13, 3, 8
@@ -31,13 +31,13 @@ def dense_weights(layer):
         return w if isinstance(layer, ag.AFTFull) else w * layer.create_local_mask(T, 3).to(w)
     if isinstance(layer, ag.AFTFull):
         return layer.pos_bias[:T, :T]
-    return aft_reference.dense_band(layer.band[:T], T)
+    return reference.dense_band(layer.band[:T], T)
 
 
 def formula(layer, w, query, key, value, mask):
     q, k, v = (x.transpose(0, 1) for x in (layer.query(query), layer.key(key), layer.value(value)))
     bias = w if mask is None else w.where(mask.permute(2, 0, 1), -torch.inf)
-    return layer.output(aft_reference.aft(q, k, v, bias=bias)).transpose(0, 1)
+    return layer.output(reference.aft(q, k, v, bias=bias)).transpose(0, 1)
 
 
 def masks(device):
@@ -162,7 +162,7 @@ def test_conv_layers_standardise_their_kernel(device, shape):
     taps = layer.weight.flatten(1).T
     taps = (taps - taps.mean(0)) / (taps.var(0, correction=0) + 1e-5).sqrt()
     kernel = (layer.gamma * taps + layer.beta).T.reshape(layer.weight.shape)
-    want = aft_reference.aft(layer.query(x), layer.key(x), layer.value(x), kernel=kernel)
+    want = reference.aft(layer.query(x), layer.key(x), layer.value(x), kernel=kernel)
     assert_close(layer(x), layer.output(want))
 
 

@@ -9,11 +9,10 @@ from torch.func import functional_call
 from torch.nn.functional import gelu, layer_norm, linear, relu, silu
 from torch.profiler import profile
 
-import reference
-from AttentionGrid import BlockwiseParallel
+from AttentionGrid import BlockwiseParallel, reference
 from AttentionGrid.models.blockwise.policies import POLICIES
+from AttentionGrid.reference import DTYPES, assert_matches, dtype_name
 from AttentionGrid.utils import load_model, save_model
-from reference import DTYPES, assert_matches, dtype_name
 
 WIDTH, HEADS = 24, 3
 ACTIVATIONS = {
@@ -35,15 +34,6 @@ def make(device="cpu", **options):
     return block.to(device)
 
 
-def rotated(x, positions, width):
-    steps = 10000.0 ** -(torch.arange(0, width, 2, device=x.device).double() / max(width, 1))
-    angles = positions[:, None, :, None] * steps
-    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
-    a, b = x[..., 0:width:2], x[..., 1:width:2]
-    pairs = torch.stack([a * cos - b * sin, a * sin + b * cos], -1)
-    return torch.cat([pairs.flatten(3), x[..., width:]], 3)
-
-
 def formula(block, mask, positions, x, **p):
     """The whole block at once, in the dtype of x, with the parameters `p`."""
 
@@ -57,7 +47,9 @@ def formula(block, mask, positions, x, **p):
         dense(f"{name}_proj", norm("attn_norm", x)).unflatten(2, (HEADS, -1)).transpose(1, 2)
         for name in "qkv"
     )
-    q, k = (rotated(y, positions, block.rotary_dim) for y in (q, k))
+    q, k = (
+        reference.rotary_embedding(y, positions, block.rotary_dim, interleaved=True) for y in (q, k)
+    )
     if mask is not None:
         mask = (mask[:, None, None] if mask.ndim == 2 else mask) > 0
     mixed = reference.attention(q, k, v, causal=block.causal, mask=mask)

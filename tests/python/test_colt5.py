@@ -9,34 +9,15 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import AttentionGrid as ag
+from AttentionGrid import reference
 from AttentionGrid.ops.routing import route
-from reference import assert_matches
-
-
-def soft_top_k(scores, k, epsilon=1.0):
-    """One row. Bisection finds which weights are 1, and the rest is a softmax."""
-    if k >= len(scores):
-        return 1 + 0 * scores
-    exact = scores.detach().double()
-    low, high = -float(exact.max()) - 50 * epsilon, -float(exact.min())
-    for _ in range(70):
-        shift = (low + high) / 2
-        below = ((exact + shift).clamp(max=0) / epsilon).exp().sum() < k
-        low, high = (shift, high) if below else (low, shift)
-    full = exact + low >= 0
-    rest = (scores / epsilon).masked_fill(full, -torch.inf).softmax(0) * (k - full.sum())
-    return rest.masked_fill(full, 1)
-
-
-def masked_soft_top_k(scores, k, epsilon, mask):
-    rows = [soft_top_k(row[kept], k, epsilon) for row, kept in zip(scores, mask, strict=True)]
-    return torch.zeros_like(scores).masked_scatter(mask, torch.cat(rows))
+from AttentionGrid.reference import assert_matches
 
 
 def choose(scores, tokens, k, take):
     """The best of `tokens` and their weights."""
     order = scores[tokens].detach().argsort(descending=True, stable=True)[:take]
-    return tokens[order], soft_top_k(scores[tokens], k)[order]
+    return tokens[order], reference.soft_top_k(scores[tokens], k)[order]
 
 
 @settings(max_examples=30)
@@ -51,7 +32,7 @@ def test_soft_top_k_matches_the_formula(device, length, k, epsilon, dtype):
     options = {"k": k, "epsilon": epsilon, "mask": mask}
     scores = (2 * torch.randn(length, 3)).to(device, dtype).T
     assert_matches(
-        partial(ag.soft_top_k, **options), partial(masked_soft_top_k, **options), scores=scores
+        partial(ag.soft_top_k, **options), partial(reference.soft_top_k, **options), scores=scores
     )
 
 

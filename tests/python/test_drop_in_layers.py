@@ -11,9 +11,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import AttentionGrid as ag
-import reference
+from AttentionGrid import reference
 from AttentionGrid.layers import multihead
-from reference import DTYPES, assert_matches, dtype_name
+from AttentionGrid.reference import DTYPES, assert_matches, dtype_name
 
 WIDTH, HEADS = 12, 3
 

@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import AttentionGrid as ag
-import reference
+from AttentionGrid import reference
 from AttentionGrid.ops.tokens import gather_tokens
-from reference import DTYPES, assert_matches, dtype_name
+from AttentionGrid.reference import DTYPES, assert_matches, dtype_name
 
 ORDERS = pytest.mark.parametrize(
     "order", [{"causal": c, "allow_self": s} for c in (True, False) for s in (True, False)], ids=str

@@ -8,8 +8,8 @@ import torch
 
 import AttentionGrid
 from AttentionGrid import attention, patterns, scaled_dot_product_attention
+from AttentionGrid.reference import DTYPES, dtype_name
 from cases import RATE, Shape, check, dropout_gains, seeded_attention
-from reference import DTYPES, dtype_name
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=dtype_name)

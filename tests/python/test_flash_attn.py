@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 import pytest
 import torch
 
-import reference
+from AttentionGrid import reference
 from AttentionGrid.integrations import flash_attn as flash
 
 SLOPES = torch.tensor([[0.5, 0.25, 0.1, 0.0], [0.1, 0.2, 0.3, 0.4]]).repeat(3, 1)

@@ -7,8 +7,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-import reference
-from AttentionGrid import attention, scaled_dot_product_attention
+from AttentionGrid import attention, reference, scaled_dot_product_attention
 from cases import Shape
 
 SMALL = Shape(nq=5, nk=9, width=8)

@@ -9,37 +9,8 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import AttentionGrid as ag
-from reference import assert_matches, differentiate
-
-
-def one_sequence(q, k, v, valid, block_size, causal, scale):
-    """[H, N, D] tensors that start at a valid token."""
-    tokens = torch.arange(len(valid), device=q.device)
-    apart = (tokens[:, None] // block_size) ^ (tokens // block_size)
-    levels = apart.clamp(min=1).double().log2().floor()
-    logits = 0
-    for level in range(int(levels.max()) + 1):
-        run = ((tokens[:, None] >> level == tokens >> level) & valid).to(q.dtype)
-        mean = run / run.sum(1, keepdim=True).clamp(min=1)
-        scores = (q if causal else mean @ q) @ (mean @ k).mT * scale
-        logits = logits + scores * (levels == level)
-    visible = valid & (tokens <= tokens[:, None] if causal else True)
-    return logits.masked_fill(~visible, -torch.inf).softmax(-1) @ v * valid[:, None]
-
-
-def formula(q, k, v, block_size, causal, key_mask=None, scale=None):
-    queries, length = q.shape[2], k.shape[2]
-    scale = q.shape[3] ** -0.5 if scale is None else scale
-    q = torch.nn.functional.pad(q, (0, 0, length - queries, 0))
-    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    out = []
-    for b in range(len(q)):
-        valid = q.new_ones(length, dtype=torch.bool) if key_mask is None else key_mask[b]
-        first = int(valid.int().argmax())
-        pieces = (x[b, :, first:].where(valid[first:, None], 0) for x in (q, k, v))
-        rows = one_sequence(*pieces, valid[first:], block_size, causal, scale)
-        out.append(torch.nn.functional.pad(rows, (0, 0, first, 0)))
-    return torch.stack(out)[:, :, length - queries :]
+from AttentionGrid import reference
+from AttentionGrid.reference import assert_matches, differentiate
 
 
 def check(device, dtype, length, queries=None, heads=(2, 2), widths=(16, 16), **options):
@@ -47,7 +18,7 @@ def check(device, dtype, length, queries=None, heads=(2, 2), widths=(16, 16), **
     k, v = (torch.randn(2, heads[1], length, width) for width in widths)
     q, k, v = (x.to(device, dtype) for x in (q, k, v))
     ours = partial(ag.hierarchical_attention, **options)
-    assert_matches(ours, partial(formula, **options), q=q, k=k, v=v)
+    assert_matches(ours, partial(reference.hierarchical_attention, **options), q=q, k=k, v=v)
 
 
 @pytest.mark.parametrize("causal", [False, True])

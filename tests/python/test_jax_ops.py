@@ -13,8 +13,7 @@ from matplotlib.figure import Figure
 
 import AttentionGrid
 import AttentionGrid.jax as agj
-import reference
-from AttentionGrid import patterns
+from AttentionGrid import patterns, reference
 from jax_support import (
     assert_close,
     assert_equal,

@@ -7,8 +7,13 @@ from hypothesis import strategies as st
 
 import AttentionGrid
 from AttentionGrid import FusedLandmarkAttention, fused_landmark_attention
-from landmark_reference import landmark_attention
-from reference import DTYPES, assert_matches, differentiate, dtype_name
+from AttentionGrid.reference import (
+    DTYPES,
+    assert_matches,
+    differentiate,
+    dtype_name,
+    landmark_attention,
+)
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 retrievals = pytest.mark.parametrize("top_k", [None, 2])

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from AttentionGrid import LandmarkAttention, insert_landmarks
-from landmark_reference import landmark_attention
+from AttentionGrid.reference import landmark_attention
 
 
 def formula(layer, x, is_mem):

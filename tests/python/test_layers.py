@@ -9,9 +9,9 @@ from torch.func import functional_call
 from torch.testing import assert_close
 
 import AttentionGrid as ag
-import reference
+from AttentionGrid import reference
 from AttentionGrid.layers.plain import alibi_slopes
-from reference import DTYPES, assert_matches, dtype_name
+from AttentionGrid.reference import DTYPES, assert_matches, dtype_name
 
 WIDTH, HEADS, LENGTH = 48, 6, 77
 POSITIONS = torch.arange(LENGTH)

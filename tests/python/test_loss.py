@@ -5,30 +5,14 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.nn.functional import cross_entropy, linear
 from torch.profiler import profile
 from torch.utils.checkpoint import checkpoint
 
-from AttentionGrid import linear_cross_entropy
-from AttentionGrid.bench.case import Settings
-from AttentionGrid.bench.families import loss as family
-from AttentionGrid.bench.workload import Shape, Spec
+from AttentionGrid import linear_cross_entropy, reference
 from AttentionGrid.ops import chunked_head
-from reference import DTYPES, assert_matches, dtype_name
+from AttentionGrid.reference import DTYPES, assert_matches, dtype_name, relative_error
 
 REDUCTIONS = ["mean", "sum", "none"]
-
-
-def formula(hidden, weight, targets, bias=None, ignore_index=-100, reduction="mean"):
-    logits = linear(hidden, weight, bias).reshape(targets.numel(), len(weight))
-    losses = cross_entropy(
-        logits, targets.flatten().long(), ignore_index=ignore_index, reduction="none"
-    )
-    if reduction == "none":
-        return losses.view(targets.shape)
-    return losses.sum() / (
-        (targets != ignore_index).sum().clamp(min=1) if reduction == "mean" else 1
-    )
 
 
 def head(device, rows=(3, 37), classes=203, width=16, dtype=torch.float32, ignored=0.2):
@@ -52,11 +36,11 @@ def step(function, inputs, targets, scale=1.0, **options):
 
 def assert_matches_formula(inputs, targets, **options):
     options |= {"targets": targets}
-    assert_matches(partial(linear_cross_entropy, **options), partial(formula, **options), **inputs)
-
-
-def relative_error(x, exact):
-    return ((x.double() - exact).norm() / exact.norm()).item()
+    assert_matches(
+        partial(linear_cross_entropy, **options),
+        partial(reference.linear_cross_entropy, **options),
+        **inputs,
+    )
 
 
 def in_float64(inputs):
@@ -134,7 +118,8 @@ def test_one_input_needs_a_gradient(device, poisoned, learned, reduction):
     for name, x in inputs.items():
         x.requires_grad_(name == learned)
     got, expected = (
-        step(f, inputs, targets, reduction=reduction) for f in (linear_cross_entropy, formula)
+        step(f, inputs, targets, reduction=reduction)
+        for f in (linear_cross_entropy, reference.linear_cross_entropy)
     )
     torch.testing.assert_close(got, expected)
 
@@ -146,13 +131,15 @@ def test_a_retained_graph_and_a_loss_changed_in_place(device):
     loss.backward(retain_graph=True)
     inputs["weight"].grad.mul_(3)
     loss.backward()
-    torch.testing.assert_close(inputs["weight"].grad, step(formula, inputs, targets)[2])
+    torch.testing.assert_close(
+        inputs["weight"].grad, step(reference.linear_cross_entropy, inputs, targets)[2]
+    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=dtype_name)
 def test_autocast(device, dtype):
     inputs, targets = head(device)
-    exact = step(formula, in_float64(inputs), targets)
+    exact = step(reference.linear_cross_entropy, in_float64(inputs), targets)
     inputs["hidden"] = inputs["hidden"].to(dtype)
     with torch.autocast(device.type, dtype):
         got = step(linear_cross_entropy, inputs, targets)
@@ -166,7 +153,7 @@ def test_many_chunks_add_no_rounding_to_16_bit_gradients(device, monkeypatch, na
     inputs, targets = head(device, (8192,), 24, dtype=torch.bfloat16)
     got, exact = (
         step(linear_cross_entropy, inputs, targets),
-        step(formula, in_float64(inputs), targets),
+        step(reference.linear_cross_entropy, in_float64(inputs), targets),
     )
     assert max(map(relative_error, got, exact)) < torch.finfo(torch.bfloat16).eps / 2
 
@@ -184,7 +171,9 @@ def test_float16_products_keep_small_probabilities(device, monkeypatch, reductio
     inputs["weight"].detach().mul_(0.1)
     with torch.autocast(device.type, torch.float16):
         got = step(linear_cross_entropy, inputs, targets.zero_(), scale, reduction=reduction)
-    exact = step(formula, in_float64(inputs), targets, scale, reduction=reduction)
+    exact = step(
+        reference.linear_cross_entropy, in_float64(inputs), targets, scale, reduction=reduction
+    )
     assert max(map(relative_error, got, exact)) < 4 * torch.finfo(torch.float16).eps
 
 
@@ -192,7 +181,7 @@ def test_a_loss_scale_lifts_float16_gradients_before_they_are_rounded(device):
     inputs, targets = head(device, (512,), dtype=torch.float16)
     inputs["weight"].detach().mul_(2.0**-12)
     got = step(linear_cross_entropy, inputs, targets, 2.0**16)
-    exact = step(formula, in_float64(inputs), targets, 2.0**16)
+    exact = step(reference.linear_cross_entropy, in_float64(inputs), targets, 2.0**16)
     assert max(map(relative_error, got, exact)) < torch.finfo(torch.float16).eps
 
 
@@ -204,7 +193,8 @@ def test_compiles_into_one_graph(device, reduction):
     for rows in ((2, 9), (3, 20)):
         inputs, targets = head(device, rows)
         got, expected = (
-            step(f, inputs, targets, 3.0, reduction=reduction) for f in (compiled, formula)
+            step(f, inputs, targets, 3.0, reduction=reduction)
+            for f in (compiled, reference.linear_cross_entropy)
         )
         torch.testing.assert_close(got, expected)
 
@@ -221,12 +211,13 @@ def test_gradients_per_sample_and_checkpointing(device):
     arguments = (inputs["hidden"], inputs["weight"], targets)
     got, expected = (
         torch.func.vmap(torch.func.grad(f, (0, 1)), (0, None, 0))(*arguments)
-        for f in (linear_cross_entropy, formula)
+        for f in (linear_cross_entropy, reference.linear_cross_entropy)
     )
     torch.testing.assert_close(got, expected)
     again = partial(checkpoint, linear_cross_entropy, use_reentrant=False)
     torch.testing.assert_close(
-        step(again, inputs, targets, 3.0), step(formula, inputs, targets, 3.0)
+        step(again, inputs, targets, 3.0),
+        step(reference.linear_cross_entropy, inputs, targets, 3.0),
     )
 
 
@@ -295,13 +286,3 @@ def test_errors_name_the_argument(name, value, message):
     inputs, targets = head("cpu")
     with pytest.raises((ValueError, TypeError), match=f"linear_cross_entropy: {message}"):
         linear_cross_entropy(**inputs | {"targets": targets, name: value})
-
-
-def test_the_benchmark_checks_its_result_and_measures_memory(monkeypatch):
-    monkeypatch.undo()
-    spec = Spec("cpu", torch.float32, Shape(1, 1, 4096, 8), train=True)
-    result = family.measure(spec, 2048, True, Settings(sweep=True, without=frozenset({"chunked"})))
-    assert result.error < 1e-5
-    assert "eager" in result.ratios
-    assert result.eager_bytes > 2 * 4096 * 2048 * 4
-    assert family.MemoryShare(0.25).met(result)

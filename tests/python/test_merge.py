@@ -1,17 +1,11 @@
 import pytest
 import torch
 
-import reference
-from AttentionGrid import attention, merge_attention
+from AttentionGrid import attention, merge_attention, reference
 from cases import Shape
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 EMPTY = (0, -torch.inf)
-
-
-def formula(outputs, lses):
-    lses = torch.stack(lses).to(outputs[0].dtype)
-    return (lses.softmax(0)[..., None] * torch.stack(outputs)).sum(0), lses.logsumexp(0)
 
 
 @pytest.mark.parametrize("dtype", reference.DTYPES, ids=reference.dtype_name)
@@ -25,7 +19,7 @@ def test_results_and_gradients(device, count, dtype):
     def through(merge):
         return lambda **x: merge(list(x.values())[:count], list(x.values())[count:])
 
-    reference.assert_matches(through(merge_attention), through(formula), **inputs)
+    reference.assert_matches(through(merge_attention), through(reference.merge_attention), **inputs)
 
 
 def test_attention_over_pieces_of_the_keys_equals_the_whole(device):
@@ -64,7 +58,9 @@ def test_compiled_vmap_of_grad():
         return torch.vmap(torch.func.grad(loss, argnums=(0, 1)))
 
     compiled = torch.compile(gradients(merge_attention), fullgraph=True, backend="aot_eager")
-    torch.testing.assert_close(compiled(outputs, lses), gradients(formula)(outputs, lses))
+    torch.testing.assert_close(
+        compiled(outputs, lses), gradients(reference.merge_attention)(outputs, lses)
+    )
 
 
 def test_parts_that_do_not_match():

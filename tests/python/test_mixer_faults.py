@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import AttentionGrid as ag
 from AttentionGrid import patterns
-from reference import DTYPES, dtype_name
+from AttentionGrid.reference import DTYPES, dtype_name
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=dtype_name)

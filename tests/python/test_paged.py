@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import AttentionGrid as ag
-import reference
+from AttentionGrid import reference
 
 
 @pytest.fixture(autouse=True)

@@ -8,9 +8,9 @@ from matplotlib.figure import Figure
 from torch.nn.attention import flex_attention as flex
 
 from AttentionGrid import attention, attention_weights, patterns
+from AttentionGrid.reference import DTYPES, dtype_name
 from cases import OPTIONS, Shape, check, draw_options, dropout_gains
 from pattern_cases import RULES, Grid, expressions
-from reference import DTYPES, dtype_name
 
 lengths = st.integers(2, 200)
 sizes = st.one_of(lengths.map(lambda n: (n, n)), st.tuples(st.integers(1, 3) | lengths, lengths))

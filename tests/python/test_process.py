@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import AttentionGrid
-import reference
+from AttentionGrid import reference
 from cases import Shape
 
 

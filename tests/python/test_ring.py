@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 import AttentionGrid
-import reference
+from AttentionGrid import reference
 from AttentionGrid.distributed import gather, positions, ring_attention, schedule, shard
 from world import World
 

@@ -6,26 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from AttentionGrid import rotary_embedding
-from reference import DTYPES, assert_matches
-
-
-def formula(x, positions=0, rotary_dim=None, base=10000.0, interleaved=False):
-    """The angles are always exact; the products are in the dtype of x."""
-    if isinstance(positions, int):
-        positions = positions + torch.arange(x.shape[2], device=x.device)
-    width = x.shape[3] if rotary_dim is None else rotary_dim
-    frequencies = base ** -(torch.arange(0, width, 2, device=x.device).double() / width)
-    angles = torch.atleast_2d(positions)[:, None, :, None] * frequencies
-    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
-    half = width // 2
-    a, b = (
-        (x[..., 0:width:2], x[..., 1:width:2])
-        if interleaved
-        else (x[..., :half], x[..., half:width])
-    )
-    turned = torch.stack([a * cos - b * sin, b * cos + a * sin], -1 if interleaved else -2)
-    return torch.cat([turned.flatten(-2), x[..., width:]], -1)
+from AttentionGrid import reference, rotary_embedding
+from AttentionGrid.reference import DTYPES, assert_matches
 
 
 @settings(max_examples=30)
@@ -52,7 +34,7 @@ def test_matches_the_formula(
     options = {"rotary_dim": 2 * pairs, "base": base, "interleaved": interleaved}
     assert_matches(
         lambda x: rotary_embedding(x, positions, **options),
-        lambda x: formula(x, positions, **options),
+        lambda x: reference.rotary_embedding(x, positions, **options),
         x=x,
     )
 
@@ -67,7 +49,11 @@ def test_tables_give_the_angles(pairs, width, interleaved, dtype, backend):
         assert_matches(
             partial(rotary_embedding, positions=positions, interleaved=interleaved, tables=tables),
             partial(
-                formula, positions=positions, rotary_dim=2 * pairs, base=7, interleaved=interleaved
+                reference.rotary_embedding,
+                positions=positions,
+                rotary_dim=2 * pairs,
+                base=7,
+                interleaved=interleaved,
             ),
             x=torch.randn(2, 3, 20, width).to(backend, dtype),
         )
@@ -82,7 +68,9 @@ def test_tables_that_also_scale_have_the_exact_gradient():
 def test_double_precision(interleaved):
     x = torch.randn(2, 3, 300, 10, dtype=torch.float64)
     options = {"rotary_dim": 6, "interleaved": interleaved}
-    assert_close(rotary_embedding(x, **options), formula(x, **options), rtol=0, atol=1e-12)
+    assert_close(
+        rotary_embedding(x, **options), reference.rotary_embedding(x, **options), rtol=0, atol=1e-12
+    )
     small = x[:1, :2, :3].requires_grad_()
     assert torch.autograd.gradcheck(lambda x: rotary_embedding(x, 5, **options), small)
 
@@ -96,7 +84,9 @@ def test_a_nan_stays_in_its_pair(backend):
 
 def test_vmap(device):
     x, positions = torch.randn(3, 2, 2, 5, 8).to(device), torch.randint(99, (3, 2, 5)).to(device)
-    expected = torch.stack([formula(*sample) for sample in zip(x, positions, strict=True)])
+    expected = torch.stack(
+        [reference.rotary_embedding(*sample) for sample in zip(x, positions, strict=True)]
+    )
     assert_close(torch.vmap(rotary_embedding)(x, positions), expected)
 
 

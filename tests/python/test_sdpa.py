@@ -6,8 +6,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
-import reference
-from AttentionGrid import scaled_dot_product_attention
+from AttentionGrid import reference, scaled_dot_product_attention
 
 
 def check(device, leading, mask=None, nq=5, nk=7, **options):

@@ -6,8 +6,7 @@ import pytest
 import torch
 from torch.func import grad, jacrev, vjp, vmap
 
-import reference
-from AttentionGrid import attention, patterns, scaled_dot_product_attention
+from AttentionGrid import attention, patterns, reference, scaled_dot_product_attention
 from cases import Shape
 
 SMALL = Shape(nq=5, nk=9, width=8)

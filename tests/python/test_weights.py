@@ -4,10 +4,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-import reference
-from AttentionGrid import attention_weights, patterns
+from AttentionGrid import attention_weights, patterns, reference
+from AttentionGrid.reference import DTYPES, dtype_name
 from cases import DIFFERENTIABLE, OPTIONS, Shape, draw_options
-from reference import DTYPES, dtype_name
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 ALL = [name for name in OPTIONS if name not in ("dropout", "return_lse")]

@@ -1,14 +1,14 @@
-"""Landmark attention as its formula reads, one sequence and one block at a time."""
+"""Landmark attention, one sequence and one block at a time."""
 
 import torch
+from torch import Tensor
+
+from .softmax import for_each_head, softmax_over
 
 
-def softmax_over(logits, visible):
-    empty = ~visible.any(-1, keepdim=True)
-    return logits.masked_fill(~visible, -torch.inf).masked_fill(empty, 0).softmax(-1) * ~empty
-
-
-def sequence_weights(logits, ranking, is_mem, valid, top_k):
+def _weights(
+    logits: Tensor, ranking: Tensor, is_mem: Tensor, valid: Tensor, top_k: int | None
+) -> Tensor:
     """[H, Nq, Nk] from the logits of one sequence. `ranking` orders the landmarks for `top_k`."""
     nq, nk = logits.shape[1:]
     j = torch.arange(nk, device=logits.device)
@@ -29,14 +29,25 @@ def sequence_weights(logits, ranking, is_mem, valid, top_k):
     return weights
 
 
-def landmark_attention(q, k, v, is_mem, sm_scale=None, block_size=64, *, key_mask=None, top_k=None):
-    (batch, heads, _, width), nk = q.shape, k.shape[2]
+def landmark_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    is_mem: Tensor | None,
+    sm_scale: float | None = None,
+    block_size: int = 64,
+    *,
+    key_mask: Tensor | None = None,
+    top_k: int | None = None,
+) -> Tensor:
+    (batch, _, _, head_dim), nk = q.shape, k.shape[2]
     valid = q.new_ones(nk, dtype=torch.bool) if key_mask is None else key_mask
     valid = valid.expand(batch, nk)
     is_mem = (valid.cumsum(1) % block_size == 0 if is_mem is None else is_mem).expand(batch, nk)
-    k, v = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (k, v))
-    scale = width**-0.5 if sm_scale is None else sm_scale
+    k, v = for_each_head(k, q), for_each_head(v, q)
+    scale = head_dim**-0.5 if sm_scale is None else sm_scale
+    logits = q @ k.mT * scale
     # Rounding must not change the choice of blocks.
     ranking = q.double() @ k.double().mT * scale
-    sequences = zip(q @ k.mT * scale, ranking, is_mem, valid, strict=True)
-    return torch.stack([sequence_weights(*x, top_k) for x in sequences]) @ v
+    rows = [_weights(logits[b], ranking[b], is_mem[b], valid[b], top_k) for b in range(batch)]
+    return torch.stack(rows) @ v
