@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, pad
+from torch.nn.functional import cross_entropy, pad
 
 from ..checks import check_count
+from ..layers.fusing import is_plain
 from ..ops.loss import linear_cross_entropy
+from ..ops.tensors import accumulator_dtype
 from .base import AbstractTransformer, Recorded
 from .sampling import Sampler
 from .transformer import check_ids
@@ -26,6 +28,13 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes:
             module.training = training
+
+
+def _mean_cross_entropy(logits: Tensor, targets: Tensor, ignore_index: int) -> Tensor:
+    """What `linear_cross_entropy` gives, from whole logits."""
+    logits = logits.flatten(0, 1).to(accumulator_dtype(logits.dtype))
+    total = cross_entropy(logits, targets.flatten(), ignore_index=ignore_index, reduction="sum")
+    return total / (targets != ignore_index).sum().clamp(min=1)
 
 
 class AutoregressiveWrapper(Recorded):
@@ -70,16 +79,22 @@ class AutoregressiveWrapper(Recorded):
         if mask is not None:
             targets = targets.where(mask[:, 1:] & mask[:, :-1], self.ignore_index)
         inputs = ids.where(ids != self.ignore_index, self.pad_value)
+        net = self.net
+        plain = is_plain(net, AbstractTransformer)
+        run = net.hidden_states if plain else net
         if all(x is None or name in _ABOUT_THE_CONTEXT for name, x in options.items()):
-            shorter = None if mask is None else mask[:, :-1]
-            hidden = self.net.hidden_states(inputs[:, :-1], shorter, **options)
+            out = run(inputs[:, :-1], None if mask is None else mask[:, :-1], **options)
         else:
             # The other options describe all N tokens.
-            hidden = self.net.hidden_states(inputs, mask, **options)[:, :-1]
+            out = run(inputs, mask, **options)[:, :-1]
         if (positions := options.get("positions")) is not None:
             targets = targets.where(positions[:, 1:] != 0, self.ignore_index)
-        weight, bias = self.net.projection()
-        return linear_cross_entropy(hidden, weight, targets, bias, ignore_index=self.ignore_index)
+        if not plain:
+            return _mean_cross_entropy(out, targets, self.ignore_index)
+        if (head := net._unfused_head()) is not None:
+            return _mean_cross_entropy(head(out), targets, self.ignore_index)
+        weight, bias = net.projection()
+        return linear_cross_entropy(out, weight, targets, bias, ignore_index=self.ignore_index)
 
     @torch.no_grad()
     def generate(
@@ -161,10 +176,13 @@ class AutoregressiveWrapper(Recorded):
     ) -> Iterator[Tensor]:
         """Those of the token after `ids` and `new`, to which the caller adds one at each step."""
         net, limit = self.net, self.max_seq_len
+        plain = is_plain(net, AbstractTransformer)
 
         def last(tokens: Tensor, flags: Tensor | None, **cache: Any) -> Tensor:
+            if not plain:
+                return net(tokens, flags, **cache, **options)[:, -1]
             hidden = net.hidden_states(tokens, flags, **cache, **options)
-            return linear(hidden[:, -1], *net.projection())
+            return net._apply_head(hidden[:, -1:].contiguous())[:, 0]
 
         if use_cache and ids.shape[1] < limit:
             cache = net.new_cache()

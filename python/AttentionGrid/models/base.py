@@ -1,6 +1,7 @@
 """What the models are built on, and what a model of your own extends."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -66,6 +67,14 @@ class AbstractTransformer(Recorded, ABC):
     def projection(self) -> tuple[Tensor, Tensor | None]:
         """The weight [tokens, C] and the bias that turn hidden states into logits."""
 
+    def _unfused_head(self) -> Callable[[Tensor], Tensor] | None:
+        """What turns hidden states into logits, if `projection` cannot stand in for it."""
+        return None
+
+    def _apply_head(self, hidden: Tensor) -> Tensor:
+        head = self._unfused_head()
+        return nn.functional.linear(hidden, *self.projection()) if head is None else head(hidden)
+
     def new_cache(self, capacity: int | None = None) -> Any:
         """An empty state to pass as `cache=`, for at most `capacity` tokens or any number."""
         raise NotImplementedError(f"{type(self).__name__} cannot decode from a cache")
@@ -80,4 +89,4 @@ class AbstractTransformer(Recorded, ABC):
     ) -> Tensor:
         """The logits [B, N, tokens], or with `return_embeddings` the hidden states."""
         hidden = self.hidden_states(ids, mask, **options)
-        return hidden if return_embeddings else nn.functional.linear(hidden, *self.projection())
+        return hidden if return_embeddings else self._apply_head(hidden)

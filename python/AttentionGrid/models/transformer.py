@@ -1,5 +1,6 @@
 """Embeddings and an output projection around a stack."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor, nn
 
 from ..checks import check_count, check_probability
 from ..layers.checks import check_cache, check_flags, check_tensor
+from ..layers.fusing import is_plain
 from ..layers.padding import token_positions
 from ..layers.paged import PAGE_SIZE
 from .base import AbstractDecoder, AbstractStack, AbstractTransformer
@@ -30,10 +32,12 @@ def check_ids(owner: object, name: str, ids: Tensor, mask: Tensor | None) -> Non
     check_flags(owner, "mask", mask, ids.shape[0], ids.shape[1])
 
 
-def _look_up(table: nn.Embedding, name: str, indices: Tensor) -> Tensor:
+def _look_up(table: nn.Module, name: str, indices: Tensor) -> Tensor:
     try:
         return table(indices)
     except IndexError:
+        if not isinstance(table, nn.Embedding):
+            raise
         raise IndexError(
             f"TransformerWrapper: {name} has values from {indices.min()} to {indices.max()}; "
             f"expected 0 to {table.num_embeddings - 1}"
@@ -139,8 +143,33 @@ class TransformerWrapper(AbstractTransformer):
         return x
 
     def projection(self) -> tuple[Tensor, Tensor | None]:
-        layer = self.token_emb if self.to_logits is None else self.to_logits
-        return layer.weight, self.logits_bias
+        head, bias = self.to_logits, self.logits_bias
+        if head is None:
+            return self._token_table(), bias
+        if type(head).forward is not nn.Linear.forward:
+            raise TypeError(
+                f"TransformerWrapper: to_logits is a {torch.typename(head)}, which no weight and "
+                "bias describe; expected an nn.Linear. Call the model for its logits"
+            )
+        if (own := head.bias) is not None:
+            bias = own if bias is None else own + bias
+        return head.weight, bias
+
+    def _unfused_head(self) -> Callable[[Tensor], Tensor] | None:
+        head = self.to_logits
+        overridden = type(self).projection is not TransformerWrapper.projection
+        if head is None or overridden or is_plain(head, nn.Linear):
+            return None
+        bias = self.logits_bias
+        return head if bias is None else lambda hidden: head(hidden) + bias
+
+    def _token_table(self) -> Tensor:
+        """[num_tokens, C]. A wrapped or quantised embedding shows its rows only when called."""
+        table: nn.Module = self.token_emb
+        if isinstance(table, nn.Embedding):
+            return table.weight
+        device = next((x.device for x in self.parameters()), None)
+        return table(torch.arange(self.num_tokens, device=device)[None])[0]
 
     def new_cache(self, capacity: int | None = None) -> ModelCache:
         return ModelCache([self._decoder().new_cache(capacity)], capacity)

@@ -1,6 +1,6 @@
 """The block's parameters, formula and cache."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -11,6 +11,7 @@ from torch.nn.functional import gelu, relu, silu
 from ...checks import check_count, check_divides, check_probability
 from ...layers.cache import KVCache
 from ...layers.checks import check_tokens
+from ...layers.fusing import is_plain
 from ...ops.rotary import rotary_embedding
 from ...ops.tensors import accumulator_dtype, device_kind
 from ..recorded import Recorded
@@ -38,6 +39,14 @@ _HEAD_GROUPS = 4
 
 # Its output is kept under every policy: that takes O(N) memory and saves O(N²) time.
 _ATTENTION = (torch.ops.attentiongrid.attention.default,)
+
+_BEFORE_ATTENTION = {"attn_norm": nn.LayerNorm} | {f"{x}_proj": nn.Linear for x in "qkv"}
+_AFTER_ATTENTION = {
+    "out_proj": nn.Linear,
+    "ffn_norm": nn.LayerNorm,
+    "fc_in": nn.Linear,
+    "fc_out": nn.Linear,
+}
 
 
 class BlockwiseParallel(Recorded):
@@ -143,7 +152,7 @@ class BlockwiseParallel(Recorded):
         check_tokens(self, "hidden_states", hidden_states, self.hidden_size)
         if not hidden_states.is_floating_point():
             raise refusal(self, "hidden_states", hidden_states.dtype, "a floating-point dtype")
-        x = hidden_states.to(self.attn_norm.weight.dtype)
+        x = hidden_states.to(self._dtype() or hidden_states.dtype)
         batch, length, _ = x.shape
         cache = KVCache(self.max_position_embeddings) if init_cache else self.cache
         past, slots = (0, None) if cache is None else (len(cache), self.max_position_embeddings)
@@ -164,11 +173,14 @@ class BlockwiseParallel(Recorded):
         mixer = Mixer(batch, self.num_heads, group, self.causal, dropout, visible)
         # A compiler plans the memory itself, and needs to see each operator.
         lean = long and self.policy == "nothing_saveable" and not torch.compiler.is_compiling()
+        saves_memory = long or torch.is_grad_enabled()
 
         flat = x.reshape(1, tokens, self.hidden_size)
         if cache is not None:
             mixed = self._attend_cached(x, positions, mixer, cache)
             self.cache = cache
+        elif not (saves_memory and self._are_plain(_BEFORE_ATTENTION)):
+            mixed = self._attend(x, positions, mixer)
         elif lean:
             positions = positions.expand(batch, length).reshape(1, tokens)
             mixed = project_and_mix(Rows(self, self._project, step, x), mixer, flat, positions)
@@ -179,6 +191,8 @@ class BlockwiseParallel(Recorded):
         flags = 2 * self.hidden_size if drops and self.resid_pdrop else 0
         kept = x.new_empty(1, tokens, flags, dtype=torch.bool)
         kept = kept.bernoulli_(1 - self.resid_pdrop) if flags else kept
+        if not (saves_memory and self._are_plain(_AFTER_ATTENTION)):
+            return self._finish(x, mixed.reshape(x.shape), kept.view(batch, length, flags))[0]
         parts = flat, mixed.reshape(flat.shape), kept
         finish = Recomputed(self, self._finish, self.policy)
         if step >= tokens:
@@ -196,6 +210,15 @@ class BlockwiseParallel(Recorded):
 
     def extra_repr(self) -> str:
         return f"num_heads={self.num_heads}, causal={self.causal}, policy={self.policy}"
+
+    def _dtype(self) -> torch.dtype | None:
+        for x in self.parameters():
+            if x.is_floating_point():
+                return x.dtype
+        return None
+
+    def _are_plain(self, kinds: Mapping[str, type[nn.Module]]) -> bool:
+        return all(is_plain(getattr(self, name), kind) for name, kind in kinds.items())
 
     def _project(self, x: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
         """q, k and v, each of the shape of x."""
