@@ -20,36 +20,10 @@ endif()
 
 find_package(Threads REQUIRED)
 
-add_library(attention_grid STATIC
-  src/aft/aft.cpp
-  src/attention/attention.cpp
-  src/attention/passes.cpp
-  src/attention/validate.cpp
-  src/attention/weights.cpp
-  src/core/call.cpp
-  src/core/check.cpp
-  src/core/footprint.cpp
-  src/core/thread_pool.cpp
-  src/core/view.cpp
-  src/hierarchical/hierarchical.cpp
-  src/landmark/landmark.cpp
-  src/landmark/retrieval.cpp
-  src/loss/loss.cpp
-  src/merge/merge.cpp
-  src/paged/paged.cpp
-  src/plan/inspect.cpp
-  src/plan/pattern.cpp
-  src/plan/planner.cpp
-  src/plan/recipe.cpp
-  src/plan/rule.cpp
-  src/plan/term.cpp
-  src/portable/cpu_ops.cpp
-  src/portable/cpu_policy.cpp
-  src/rotary/rotary.cpp
-  src/routing/routing.cpp
-  src/sparse/sparse.cpp)
+file(GLOB sources CONFIGURE_DEPENDS src/core/*.cpp src/plan/*.cpp src/ops/*.cpp)
+add_library(attention_grid STATIC ${sources} src/backend/cpu/policy.cpp src/backend/cpu/portable_ops.cpp)
 # GCC vectorises the float16 conversions only if it may compute both sides of a choice.
-set_source_files_properties(src/portable/cpu_ops.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
+set_source_files_properties(src/backend/cpu/portable_ops.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 add_library(attention_grid::attention_grid ALIAS attention_grid)
 target_compile_features(attention_grid PUBLIC cxx_std_20)
 target_include_directories(attention_grid
@@ -57,8 +31,8 @@ target_include_directories(attention_grid
   PRIVATE src)
 target_link_libraries(attention_grid PRIVATE Threads::Threads)
 
-add_subdirectory(src/cpu)
-add_subdirectory(src/cuda)
+add_subdirectory(src/backend/cpu)
+add_subdirectory(src/backend/cuda)
 include(cmake/install.cmake)
 
 # Only the baseline kernels are instrumented: all instruction sets share their threads' logic.

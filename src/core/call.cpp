@@ -5,9 +5,9 @@
 #include <new>
 #include <stdexcept>
 
+#include "backend/cuda/backend.h"
 #include "core/huge_pages.h"
 #include "core/thread_pool.h"
-#include "cuda/backend.h"
 
 namespace attention_grid {
 namespace {

@@ -1,8 +1,8 @@
 // A pattern written out pair by pair, straight from its definition.
 #pragma once
 
+#include "core/chunk.h"
 #include "plan/cells.h"
-#include "portable/chunk.h"
 
 namespace attention_grid {
 

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "core/call.h"
+#include "core/policy.h"
 #include "plan/recipe.h"
-#include "portable/policy.h"
 
 namespace attention_grid {
 

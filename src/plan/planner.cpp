@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "portable/ops.h"
+#include "backend/ops.h"
 
 namespace attention_grid {
 namespace {

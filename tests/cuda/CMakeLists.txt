@@ -15,10 +15,10 @@ target_compile_options(every_op PRIVATE -O0 -Wno-missing-field-initializers)
 target_sources(attention_grid_tests PRIVATE no_device_test.cpp $<TARGET_OBJECTS:every_op>)
 
 # cuda_host_tests needs no GPU and no nvcc. It compiles the kernels as C++ against host/, which
-# replaces src/cuda/ptx/ and the runtime, and links them ahead of the library's own CUDA back end.
-include(${PROJECT_SOURCE_DIR}/src/cuda/sources.cmake)
+# replaces src/backend/cuda/ptx/ and the runtime, and links them ahead of the library's own CUDA back end.
+include(${PROJECT_SOURCE_DIR}/src/backend/cuda/sources.cmake)
 set(kernels ${portable_sources} ${hopper_sources})
-list(TRANSFORM kernels PREPEND ${PROJECT_SOURCE_DIR}/src/cuda/)
+list(TRANSFORM kernels PREPEND ${PROJECT_SOURCE_DIR}/src/backend/cuda/)
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
 add_executable(cuda_host_tests ${kernels} host/capture_test.cpp host/device.cpp
   host/far_offsets_test.cpp host/fibres.cpp host/runtime.cpp host/small_card_test.cpp host/tensor_map.cpp)

@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <stdexcept>
 
-#include "cuda/backend.h"
+#include "backend/cuda/backend.h"
 #include "deterministic.h"
 #include "support/device.h"
 

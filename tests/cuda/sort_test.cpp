@@ -1,4 +1,4 @@
-#include "cuda/sort.h"
+#include "backend/cuda/sort.h"
 
 #include <gtest/gtest.h>
 

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "attention/dropout.h"
+#include "problem/attention/dropout.h"
 
 namespace attention_grid::test {
 namespace {

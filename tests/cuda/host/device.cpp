@@ -3,7 +3,7 @@
 
 #include <cstdlib>
 
-#include "cuda/backend.h"
+#include "backend/cuda/backend.h"
 #include "deterministic.h"
 #include "emulated_device.h"
 

@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "cuda/runtime.h"
+#include "backend/cuda/runtime.h"
 
 namespace attention_grid::cuda::host {
 

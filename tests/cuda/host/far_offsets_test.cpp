@@ -8,8 +8,8 @@
 #include <numeric>
 #include <random>
 
+#include "core/reals.h"
 #include "every_op.h"
-#include "portable/reals.h"
 
 namespace attention_grid::test {
 namespace {

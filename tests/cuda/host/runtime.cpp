@@ -1,4 +1,5 @@
-// cuda/runtime.h on the host: device memory is the heap, and a launch returns when it has run.
+// backend/cuda/runtime.h on the host: device memory is the heap, and a launch returns when it has
+// run.
 #include <cstring>
 #include <memory>
 #include <mutex>
@@ -6,7 +7,7 @@
 #include <stdexcept>
 
 #include "attention_grid/machine.h"
-#include "cuda/backend.h"
+#include "backend/cuda/backend.h"
 #include "emulated_device.h"
 
 namespace attention_grid {

@@ -1,5 +1,5 @@
-// cuda/sm90/tensor_map.h on the host.
-#include "cuda/sm90/tensor_map.h"
+// backend/cuda/sm90/tensor_map.h on the host.
+#include "backend/cuda/sm90/tensor_map.h"
 
 namespace attention_grid::cuda::sm90 {
 

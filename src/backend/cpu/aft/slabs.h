@@ -1,0 +1,27 @@
+// The gradient of the weights, summed in an order that does not depend on the threads.
+#pragma once
+
+#include "backend/cpu/aft/tiling.h"
+
+namespace attention_grid::cpu::AG_TARGET::aft {
+
+/// Tasks that would add to the same weights each add to a zeroed copy of the gradient.
+class Slabs {
+ public:
+  Slabs(const Tiling& tiling, const Strided& gradient, Call& call);
+
+  Strided of(int64_t task) const;
+
+  /// Adds up the copies, once all tasks are done.
+  void reduce(Call& call) const;
+
+ private:
+  const Tiling& tiling_;
+  const Strided& gradient_;
+  Strided first_;
+  int64_t size_ = 0;
+  int64_t count_ = 1;
+  int64_t tasks_per_copy_ = 1;
+};
+
+}  // namespace attention_grid::cpu::AG_TARGET::aft

@@ -1,0 +1,141 @@
+#include "backend/cpu/aft/tiling.h"
+
+#include "backend/cpu/tile/rows.h"
+
+namespace attention_grid::cpu::AG_TARGET::aft {
+namespace {
+
+constexpr int32_t kChunk = 128;
+constexpr int32_t kFullChunk = 96;  // Whole register blocks, both as rows and as columns.
+
+// With this many blocks to share out, a short sequence is one chunk, which needs no carries.
+constexpr int64_t kFewBlocks = 4;
+
+// Whole rows are read from memory twice as fast as pieces of 256 bytes.
+constexpr int32_t kBlockChannels = 256;
+
+constexpr int32_t kGranule = 32;
+constexpr int64_t kEnoughTasks = 64;
+
+int64_t count_groups(const Tiling& t) {
+  const Extents& weights = t.p.weight_extents;
+  if (weights.batch > 1) return weights.batch;
+  // Each group pays for the chunk's weights, and for a slab of their gradient.
+  const int64_t whole_blocks = t.blocks * lesser(t.channels, kBlockChannels) / kBlockChannels;
+  const int64_t affordable =
+      lesser(t.p.weights ? whole_blocks : t.blocks, 2 * t.p.batch * t.p.channels / weights.columns);
+  return greater<int64_t>(1, lesser(ceil_div(kEnoughTasks, t.chunks), affordable));
+}
+
+bool lies_like_a_tile(const Strided& tensor, int head_width, int32_t channels) {
+  return tensor.dtype == kRealDType && tensor.column == 1 && head_width == 1 &&
+         channels % kLanes == 0;
+}
+
+/// None where no block needs a copy: in a huge page, scratch that is never used is still cleared.
+int32_t spare_rows(const Tiling& t, const Strided& tensor, int head_width) {
+  const bool in_place =
+      lies_like_a_tile(tensor, head_width, t.channels) && t.p.channels % kLanes == 0;
+  return in_place ? 0 : t.most_tokens;
+}
+
+}  // namespace
+
+Tiling::Tiling(const AftProblem& problem, bool is_backward)
+    : p(problem), backward(is_backward), reach(p.reach(backward)) {
+  const bool dense = p.form == AftForm::dense;
+  const bool full = dense && !p.causal;
+  granule = p.uniform() ? kChunk : kGranule;
+  const int32_t even = round_up(ceil_div(p.channels, ceil_div(p.channels, kBlockChannels)), 32);
+  channels = lesser(greater(even / p.head_width, 1) * p.head_width, p.channels);
+  width = round_up(channels, kVectors * kLanes / 2);
+  blocks = p.batch * ceil_div(p.channels, channels);
+  if (p.line != p.length) {
+    chunk = greater(ceil_div(kChunk, p.line), 4 * p.lines) * p.line;
+  } else if (p.weights && !dense && p.length <= 2 * kChunk && blocks >= kFewBlocks) {
+    chunk = p.length;
+  } else {
+    chunk = full ? kFullChunk : kChunk;
+  }
+  chunk = lesser(chunk, p.length);
+  most_tokens = lesser(p.length, chunk + p.left + p.right + 2 * (p.lines * p.line + kGranule));
+  chunks = ceil_div(p.length, chunk);
+  whole = !p.uniform() && (full || chunks == 1);
+  shared = whole && chunks > 1;
+  groups = count_groups(*this);
+  const double taps = (p.left + p.right + 1.0) * (2 * p.lines + 1);
+  cost = static_cast<double>(p.batch) * p.length * p.channels * (2 * taps + 50);
+}
+
+Block Tiling::block_at(int64_t index) const {
+  // Neighbours share their weights: those of a kernel differ by channel, and others by sequence.
+  const int64_t across = blocks / p.batch;
+  const bool by_channel = p.form == AftForm::kernel;
+  const auto first = static_cast<int32_t>(by_channel ? index / p.batch : index % across) * channels;
+  return {by_channel ? index % p.batch : index / across, first,
+          lesser(channels, p.channels - first)};
+}
+
+Port::Port(Arena& arena, const Tiling& tiling, const Strided& tensor, int head_width)
+    : tensor_(tensor),
+      head_width_(head_width),
+      spare_(arena.tile(spare_rows(tiling, tensor, head_width), tiling.width + kLanes)),
+      heads_(head_width == 1 ? spare_ : arena.tile(tiling.most_tokens, tiling.width / head_width)) {
+}
+
+void Port::open(Block block, Tokens tokens) {
+  block_ = block;
+  tokens_ = tokens;
+  const bool in_place = lies_like_a_tile(tensor_, head_width_, block.channels);
+  tile = in_place ? Tile{tensor_.at<Real>(block.b, 0, tokens.begin, block.first), tensor_.row}
+                  : spare_;
+}
+
+void Port::copy(bool is_store) const {
+  int64_t offsets[kGranule];
+  for (int row = 0; row < tokens_.count(); row += kGranule) {
+    const Rows rows = {tensor_, offsets, lesser(kGranule, tokens_.count() - row),
+                       block_.channels / head_width_, block_.first / head_width_};
+    for (int i = 0; i < rows.count; ++i) {
+      offsets[i] = tensor_.offset(block_.b, 0, tokens_.begin + row + i);
+    }
+    if (is_store) {
+      store_rows(heads_.from(row), rows);
+    } else {
+      load_rows(rows, heads_.from(row));
+    }
+  }
+}
+
+void Port::read(Block block, Tokens tokens) {
+  open(block, tokens);
+  if (tile.data != spare_.data) return;
+  copy(false);
+  if (head_width_ == 1) return;
+  const int size = head_width_;
+  for (int row = 0; row < tokens.count(); ++row) {
+    const Real* head = heads_[row];
+    Real* to = spare_[row];
+    for (int c = 0; c < block.channels; c += size) fill(to + c, size, *head++);
+    store(to + block.channels, Vec{});
+  }
+}
+
+void Port::commit() {
+  if (tile.data != spare_.data) return;
+  const int size = head_width_;
+  for (int row = 0; size > 1 && row < tokens_.count(); ++row) {
+    Real* head = heads_[row];
+    for (const Real* from = spare_[row]; from < spare_[row] + block_.channels; from += size) {
+      Vec lanes = {};
+      int c = 0;
+      for (; c + kLanes <= size; c += kLanes) lanes += load(from + c);
+      Real total = c == 0 ? 0 : sum_lanes(lanes);
+      for (; c < size; ++c) total += from[c];
+      *head++ = total;
+    }
+  }
+  copy(true);
+}
+
+}  // namespace attention_grid::cpu::AG_TARGET::aft

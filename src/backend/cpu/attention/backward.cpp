@@ -1,0 +1,292 @@
+// Divides the backward pass among workers, so that every sum has one order whatever their number.
+//
+// A *chain* is all the runs of queries that add to one KV head of one sequence. A *team* is all the
+// chains that add to the same entries of a broadcast bias; they go one after another. Workers take
+// whole teams while there is one for each, and share the runs of the last few through a Relay.
+// Where few queries see many keys, there are too few of either, and chains are cut along the keys.
+#include "backend/cpu/attention/entry.h"
+#include "backend/cpu/attention/gradient.h"
+#include "core/scratch.h"
+
+namespace attention_grid::cpu::AG_TARGET {
+namespace {
+
+/// Keys are cleared and written out in stretches of this many.
+constexpr int kStretch = 256;
+
+struct Chain {
+  int64_t b;
+  int32_t kv_head;
+};
+
+class Backward {
+ public:
+  Backward(const Problem& problem, const Gradients& gradients, const Rule* rule, bool adds,
+           Call& call)
+      : p_(problem),
+        g_(gradients),
+        rule_(rule),
+        adds_(adds),
+        call_(call),
+        stacks_(problem),
+        stack_runs_(ceil_div<int64_t>(stacks_.members, Gradient::kMembers)),
+        runs_(stack_runs_ * (stacks_.group / stacks_.fold)),
+        panels_(static_cast<int>(ceil_div(stacks_.members, stack_runs_ * kPanel))),
+        team_batch_(g_.bias && g_.bias.batch == 0 ? p_.batch : 1),
+        team_heads_(g_.bias && g_.bias.head == 0 ? p_.kv_heads : 1),
+        stretches_(is_direct() ? 0 : ceil_div(p_.plan.keys, kStretch)),
+        bins_(g_.relative_bias ? 2 * int64_t{p_.radius} + 1 : 0) {}
+
+  void run() {
+    const int32_t piece = piece_length();
+    piece < p_.plan.keys ? run_pieces(piece) : run_teams();
+    add_over_batch(sums_of_bins_, bins_, g_.relative_bias);
+    add_over_batch(sums_of_sinks_, g_.sinks ? 1 : 0, g_.sinks);
+  }
+
+ private:
+  /// It depends on the shape alone. Pieces must have no sum in common: neither that of a bias nor,
+  /// where the heads of a group order the keys differently, those of k and v.
+  int32_t piece_length() const {
+    constexpr int64_t kWantedTasks = 32;
+    constexpr int64_t kShortestPiece = 768;
+    const int64_t chains = p_.batch * p_.kv_heads;
+    const bool disjoint =
+        !g_.bias && !g_.relative_bias && (p_.group() == 1 || p_.plan.key_rows.head == 0);
+    if (rule_ != nullptr || !disjoint || chains * runs_ >= kWantedTasks) return p_.plan.keys;
+    const int64_t shortest = greater(kShortestPiece, int64_t{8} * p_.group() * p_.plan.queries);
+    const auto pieces =
+        clamped<int64_t>(p_.plan.keys / shortest, 1, ceil_div(kWantedTasks, chains));
+    return round_up(ceil_div(p_.plan.keys, static_cast<int32_t>(pieces)), kBlock);
+  }
+
+  /// Pieces share no key. Each has a gradient of q of its own, and these are added in order.
+  void run_pieces(int32_t length) {
+    const int64_t chains = p_.batch * p_.kv_heads;
+    const int64_t pieces = ceil_div(p_.plan.keys, length);
+    workers_ = call_.workers_for(chains * pieces, cost());
+    allocate(chains);
+    const Strided terms = allocate_tensor(
+        kRealDType, {pieces * p_.batch, p_.heads, p_.plan.queries, round_up(p_.width, kLanes)},
+        call_);
+    for_each_stretch(&Backward::clear, 0, chains, 0);
+    call_.for_each(workers_, chains * pieces, [&](int worker, int64_t task) {
+      const auto index = static_cast<int32_t>(task % pieces);
+      Piece piece = {overlap({index * length, (index + 1) * length}, {0, p_.plan.keys}), terms};
+      piece.q.data = terms.at<Real>(index * p_.batch, 0);
+      for (int64_t run = 0; run < runs_; ++run) {
+        work(worker, chain_of(task / pieces, 0), task / pieces, run, {}, piece);
+      }
+    });
+    for_each_stretch(&Backward::write, 0, chains, 0);
+    const int64_t rows = p_.batch * p_.heads * p_.plan.queries;
+    const double additions = static_cast<double>(rows * pieces) * (p_.width + 16);
+    for_each_in_batches(
+        call_, call_.workers_for(rows, additions), rows, additions, [&](int, int64_t task) {
+          const int64_t row = task % p_.plan.queries;
+          const int64_t head = task / p_.plan.queries % p_.heads;
+          const int64_t b = task / p_.plan.queries / p_.heads;
+          Real* sum = terms.at<Real>(b, head, row);
+          for (int64_t piece = 1; piece < pieces; ++piece) {
+            mix_rows(sum, 1, sum, 1, terms.at<Real>(piece * p_.batch + b, head, row), p_.width);
+          }
+          const int64_t offset = g_.q.offset(b, head, row);
+          const Rows to = {g_.q, &offset, 1, p_.width};
+          adds_ ? add_rows({sum, 0}, to) : store_rows({sum, 0}, to);
+        });
+  }
+
+  /// Whether the runs work on the gradients of k and v as they are, with nothing to clear or copy.
+  bool is_direct() const { return runs_ == 1 || adds_; }
+
+  double cost() const { return 2.5 * forward_cost(p_); }
+
+  void run_teams() {
+    const int64_t members = team_batch_ * team_heads_;
+    const int64_t teams = p_.batch * p_.kv_heads / members;
+    // The relay orders additions by key, and a bias that is broadcast along keys has no such order.
+    const bool shares_runs = runs_ > 1 && !(g_.bias && g_.bias.column == 0);
+    workers_ = call_.workers_for(shares_runs ? teams * runs_ : teams, cost());
+    const int64_t shared = shares_runs ? teams % workers_ : 0;
+    allocate(lesser<int64_t>(teams, workers_));
+    if (g_.bias) clear_bias();
+
+    for_each_in_batches(call_, workers_, teams - shared, cost(), [&](int worker, int64_t team) {
+      for (int64_t member = 0; member < members; ++member) {
+        const Chain chain = chain_of(team, member);
+        for (int i = 0; i < stretches_; ++i) clear(chain, worker, i);
+        for (int64_t run = 0; run < runs_; ++run) work(worker, chain, worker, run, {}, whole_);
+        for (int i = 0; i < stretches_; ++i) write(chain, worker, i);
+      }
+    });
+    auto* progress = shared > 0 ? call_.allocate<Relay::Progress>(shared * runs_) : nullptr;
+    for (int64_t member = 0; shared > 0 && member < members; ++member) {
+      share(teams - shared, shared, member, progress);
+    }
+  }
+
+  /// The sums for k or v: the gradient itself if it is of Real, else one buffer for each slot.
+  struct Accumulator {
+    Strided gradient;
+    int width;
+    Real* buffers;
+  };
+
+  void allocate(int64_t slots) {
+    gradient_ = make_workers<Gradient>(call_, workers_, p_, g_, rule_, panels_);
+    const auto accumulator = [&](const Strided& gradient, int width) {
+      const bool in_place = is_direct() || (gradient.dtype == kRealDType && gradient.column == 1 &&
+                                            width % kLanes == 0);
+      const int64_t size = slots * p_.plan.keys * round_up(width, kLanes);
+      return Accumulator{gradient, width, in_place ? nullptr : call_.allocate<Real>(size)};
+    };
+    accumulators_[0] = accumulator(g_.k, p_.width);
+    accumulators_[1] = accumulator(g_.v, p_.value_width);
+    const auto zeros = [&](int64_t per_head) {
+      const auto count = round_up<int64_t>(p_.batch * p_.heads * per_head, kLanes);
+      Real* sums = count == 0 ? nullptr : call_.allocate<Real>(count);
+      fill(sums, count, 0);
+      return sums;
+    };
+    sums_of_bins_ = zeros(bins_);
+    sums_of_sinks_ = zeros(g_.sinks ? 1 : 0);
+  }
+
+  Chain chain_of(int64_t team, int64_t member) const {
+    const int64_t teams_in_batch = p_.kv_heads / team_heads_;
+    return {team / teams_in_batch + member / team_heads_,
+            static_cast<int32_t>(team % teams_in_batch + member % team_heads_)};
+  }
+
+  Tile sums(const Accumulator& a, Chain chain, int64_t slot) const {
+    if (a.buffers == nullptr) return {a.gradient.at<Real>(chain.b, chain.kv_head), a.gradient.row};
+    const int64_t stride = round_up(a.width, kLanes);
+    return {a.buffers + slot * p_.plan.keys * stride, stride};
+  }
+
+  Span stretch(int index) const {
+    return {index * kStretch, lesser((index + 1) * kStretch, p_.plan.keys)};
+  }
+
+  void clear(Chain chain, int64_t slot, int index) const {
+    const Span keys = stretch(index);
+    for (const Accumulator& a : accumulators_) {
+      if (a.width == 0) continue;
+      const Tile tile = sums(a, chain, slot);
+      for (int key = keys.begin; key < keys.end; ++key) fill(tile[key], a.width, 0);
+    }
+  }
+
+  void write(Chain chain, int64_t slot, int index) const {
+    const Span keys = stretch(index);
+    for (const Accumulator& a : accumulators_) {
+      if (a.width == 0 || a.buffers == nullptr) continue;
+      int64_t offsets[kStretch];
+      for (int key = keys.begin; key < keys.end; ++key) {
+        offsets[key - keys.begin] = a.gradient.offset(chain.b, chain.kv_head, key);
+      }
+      store_rows(sums(a, chain, slot).from(keys.begin),
+                 {a.gradient, offsets, keys.end - keys.begin, a.width});
+    }
+  }
+
+  /// All workers together clear or write one chain of each of `count` teams.
+  void for_each_stretch(void (Backward::*step)(Chain, int64_t, int) const, int64_t first_team,
+                        int64_t count, int64_t member) const {
+    call_.for_each(workers_, count * stretches_, [&](int, int64_t task) {
+      const int64_t slot = task % count;
+      (this->*step)(chain_of(first_team + slot, member), slot, static_cast<int>(task / count));
+    });
+  }
+
+  // Runs go from the last queries to the first. Under a causal rule that is longest first, and
+  // under a window each run starts behind the one before it, and need not wait.
+  void work(int worker, Chain chain, int64_t slot, int64_t run, const Relay& relay,
+            const Piece& piece) const {
+    const int64_t first_head = chain.b * p_.heads + int64_t{chain.kv_head} * stacks_.group;
+    const auto by_key = [&](const Accumulator& a) {
+      if (is_direct() || a.width == 0 || p_.plan.keys == 0) return a.gradient;
+      const Tile tile = sums(a, chain, slot);
+      return Strided{tile.data, kRealDType, 0, 0, tile.stride, 1};
+    };
+    const KeySums to = {by_key(accumulators_[0]), by_key(accumulators_[1]), runs_ == 1 && !adds_,
+                        g_.relative_bias ? sums_of_bins_ + first_head * bins_ : nullptr,
+                        g_.sinks && piece.slots.begin == 0 ? sums_of_sinks_ + first_head : nullptr};
+    gradient_[worker].run(stacks_[first_head / stacks_.fold + run / stack_runs_],
+                          (stack_runs_ - 1 - run % stack_runs_) * panels_ * kPanel, to, relay,
+                          piece);
+  }
+
+  /// All workers together do one chain of each of `count` teams.
+  void share(int64_t first_team, int64_t count, int64_t member, Relay::Progress* progress) const {
+    for (int64_t i = 0; i < count * runs_; ++i) progress[i].passed = 0;
+    for_each_stretch(&Backward::clear, first_team, count, member);
+    call_.for_each(workers_, count * runs_, [&](int worker, int64_t task) {
+      const int64_t run = task / count;
+      const Relay relay(run == 0 ? nullptr : progress + task - count, progress + task,
+                        run % stack_runs_ != 0);
+      work(worker, chain_of(first_team + task % count, member), task % count, run, relay, whole_);
+    });
+    for_each_stretch(&Backward::write, first_team, count, member);
+  }
+
+  void clear_bias() const {
+    const Strided& bias = g_.bias;
+    const int64_t heads = bias.head == 0 ? 1 : p_.heads;
+    const int64_t rows = bias.row == 0 ? 1 : p_.plan.queries;
+    const int64_t columns = bias.column == 0 ? 1 : p_.plan.keys;
+    const auto strips = ceil_div<int64_t>(rows, kStretch);
+    call_.for_each(workers_, p_.batch / team_batch_ * heads * strips, [&](int, int64_t task) {
+      const int64_t first = task % strips * kStretch;
+      for (int64_t row = first; row < lesser(first + kStretch, rows); ++row) {
+        Real* start = bias.at<Real>(task / strips / heads, task / strips % heads, row);
+        for (int64_t c = 0; c < columns; ++c) start[c * bias.column] = 0;
+      }
+    });
+  }
+
+  void add_over_batch(const Real* sums, int64_t per_head, const Strided& to) const {
+    for (int64_t i = 0; i < p_.heads * per_head; ++i) {
+      double total = 0;
+      for (int64_t b = 0; b < p_.batch; ++b) total += sums[b * p_.heads * per_head + i];
+      *to.at<Real>(0, i / per_head, 0, i % per_head) = static_cast<Real>(total);
+    }
+  }
+
+  const Problem& p_;
+  const Gradients& g_;
+  const Rule* rule_;
+  bool adds_;
+  Call& call_;
+  Stacks stacks_;
+  int64_t stack_runs_;
+  int64_t runs_;  // In a chain.
+  int panels_;    // In a run.
+  int64_t team_batch_;
+  int64_t team_heads_;
+  int stretches_;
+  int64_t bins_;
+  Piece whole_ = {{0, p_.plan.keys}, g_.q, adds_};
+  int workers_ = 1;
+  Gradient* gradient_ = nullptr;
+  Accumulator accumulators_[2] = {};
+  Real* sums_of_bins_ = nullptr;   // [batch][head][bin]
+  Real* sums_of_sinks_ = nullptr;  // [batch][head]
+};
+
+}  // namespace
+
+void attention_backward(const Problem& problem, const Gradients& gradients, Call& call) {
+  Backward(problem, gradients, nullptr, false, call).run();
+}
+
+void add_attention_gradients(const Problem& problem, const Gradients& gradients, Call& call) {
+  Backward(problem, gradients, nullptr, true, call).run();
+}
+
+void attention_backward_under(const Rule& rule, const Problem& problem, const Gradients& gradients,
+                              Call& call) {
+  Backward(problem, gradients, &rule, false, call).run();
+}
+
+}  // namespace attention_grid::cpu::AG_TARGET

@@ -1,0 +1,177 @@
+// The two products of Decode, with the head width across the lanes.
+#pragma once
+
+#include "backend/cpu/attention/panel.h"
+#include "backend/cpu/simd/elements.h"
+
+namespace attention_grid::cpu::AG_TARGET {
+
+/// Rows are read two vectors at a time.
+inline constexpr int kStep = 2 * kLanes;
+
+/// Independent sums in registers: enough to hide the latency of a multiply-add.
+inline constexpr int kSums = greater(8, kLanes);
+
+/// Where the rows that will be read next are expected, and how many bytes apart.
+struct Upcoming {
+  intptr_t address;
+  int64_t stride;
+};
+
+/// Evenly spaced rows of k or v, each at least a step wide. A last step that would pass the end of
+/// a row ends with the row instead, and reads some columns a second time.
+struct Stream {
+  const char* data;
+  int64_t stride;  ///< In bytes.
+  int count;
+  int width;
+  Upcoming next = {};
+
+  AG_INLINE int64_t start_of(int64_t step) const { return lesser<int64_t>(step, width - kStep); }
+};
+
+struct Step {
+  Vec first;
+  Vec second;
+};
+
+/// Of bf16 it gives the even elements and then the odd ones, which needs no shuffle.
+template <class Element>
+AG_INLINE Step read_step(const char* bytes) {
+  const auto* from = reinterpret_cast<const Element*>(bytes);
+#ifndef AG_DOUBLE
+  if constexpr (std::is_same_v<Element, Bf16>) {
+    const auto pairs = load<Words>(from);
+    return {bit_cast<Vec>(pairs << 16), bit_cast<Vec>(pairs & 0xFFFF0000)};
+  }
+#endif
+  return {read(from), read(from + kLanes)};
+}
+
+/// The products read `Rows` rows at a time, column by column. With each read of `Bytes` they
+/// prefetch as much of the upcoming rows, since a burst of prefetches would stall the core. If the
+/// rows lie back to back, the prefetches form a few rising streams, which the hardware runs ahead
+/// of.
+template <int Bytes, int Rows, int Streams>
+class Prefetcher {
+ public:
+  AG_INLINE Prefetcher(const Stream& stream, int64_t row_bytes)
+      : next_(stream.next.address),
+        stride_(stream.next.stride),
+        rows_(ceil_div(stream.count, Streams)),
+        row_(stride_ == row_bytes ? Bytes : stride_),
+        column_(stride_ == row_bytes ? Rows / Streams : 1) {}
+
+  /// For the read at byte `column` of row `first + row`.
+  AG_INLINE intptr_t address(int first, int row, int64_t column) const {
+    const int64_t start = first / Streams + row % Streams * rows_;
+    return next_ + start * stride_ + column * column_ + row / Streams * row_;
+  }
+
+  /// How far the address moves from one row to the next of the same stream.
+  AG_INLINE int64_t row() const { return row_; }
+
+  AG_INLINE static void fetch(intptr_t address) {
+#pragma GCC unroll 16
+    for (int line = 0; line < Bytes; line += kCacheLine) prefetch(address + line);
+  }
+
+ private:
+  intptr_t next_;
+  int64_t stride_;
+  int64_t rows_;  // In each stream.
+  int64_t row_;
+  int64_t column_;
+};
+
+/// scores[key][query] for `Queries` queries. It may write up to kSums rows past the last key.
+template <class Element, int Queries>
+__attribute__((noinline)) void score(Stream k, Tile queries, Tile scores) {
+  constexpr int kKeys = kSums / Queries;
+  constexpr int64_t kSize = sizeof(Element);
+  const Prefetcher<kStep * kSize, kKeys, lesser(kKeys, 4)> ahead(k, k.width * kSize);
+  for (int key = 0; key < k.count; key += kKeys) {
+    const char* rows[kKeys];
+#pragma GCC unroll 16
+    for (int j = 0; j < kKeys; ++j) rows[j] = k.data + lesser(key + j, k.count - 1) * k.stride;
+    Vec sums[kSums] = {};
+    for (int64_t c = 0; c < k.width; c += kStep) {
+      Step steps[kKeys];
+#pragma GCC unroll 16
+      for (int j = 0; j < kKeys; ++j) {
+        ahead.fetch(ahead.address(key, j, c * kSize));
+        steps[j] = read_step<Element>(rows[j] + k.start_of(c) * kSize);
+      }
+#pragma GCC unroll 8
+      for (int n = 0; n < 2 * Queries; ++n) {
+        const int query = n % Queries;
+        const int half = n / Queries;
+        const Vec q = in_register(load(queries[query] + c + half * kLanes));
+#pragma GCC unroll 16
+        for (int j = 0; j < kKeys; ++j) {
+          Vec& sum = sums[j * Queries + query];
+          sum = fma(half == 0 ? steps[j].first : steps[j].second, q, sum);
+        }
+      }
+    }
+    Real spread[kSums];
+    Real* dots = scores.stride == Queries ? scores[key] : spread;
+#pragma GCC unroll 4
+    for (int i = 0; i < kSums; i += kLanes) store(dots + i, sum_each(sums + i));
+    for (int j = 0; j < kKeys && dots == spread; ++j) {
+      __builtin_memcpy(scores[key + j], spread + j * Queries, Queries * sizeof(Real));
+    }
+  }
+}
+
+/// Values are weighed this many keys at a time, so that they are read almost in address order.
+inline constexpr int kWeighedKeys = 32;
+
+template <class Element, int Queries, int Steps = kSums / 2 / Queries>
+AG_INLINE void weigh_columns(const Stream& v, int first, int64_t column, Tile weights, Tile to) {
+  constexpr int kVectors = 2 * Steps;
+  constexpr int64_t kSize = sizeof(Element);
+  const Prefetcher<Steps * kStep * kSize, kWeighedKeys, 2> ahead(v, v.width * kSize);
+  const int count = lesser(kWeighedKeys, v.count - first);
+  for (; column + (Steps - 1) * kStep < v.width; column += Steps * kStep) {
+    const auto place = [&](int n) { return to[n / kVectors] + column + n % kVectors * kLanes; };
+    Vec sums[Queries * kVectors];
+#pragma GCC unroll 16
+    for (int n = 0; n < Queries * kVectors; ++n) sums[n] = load(place(n));
+    const char* row = v.data + first * v.stride + column * kSize;
+    const int64_t last = v.start_of(column + (Steps - 1) * kStep) - column;
+    const Real* weight = weights[first];
+    intptr_t fetched = ahead.address(first, 0, column * kSize);
+    intptr_t waiting = ahead.address(first, 1, column * kSize);
+    for (int key = 0; key < count; ++key, row += v.stride, weight += weights.stride) {
+      ahead.fetch(fetched);
+      const intptr_t later = fetched + ahead.row();
+      fetched = waiting;
+      waiting = later;
+#pragma GCC unroll 8
+      for (int s = 0; s < Steps; ++s) {
+        const Step step = read_step<Element>(row + (s + 1 < Steps ? s * kStep : last) * kSize);
+#pragma GCC unroll 4
+        for (int query = 0; query < Queries; ++query) {
+          Vec* sum = sums + query * kVectors + 2 * s;
+          sum[0] = fma(step.first, splat(weight[query]), sum[0]);
+          sum[1] = fma(step.second, splat(weight[query]), sum[1]);
+        }
+      }
+    }
+#pragma GCC unroll 16
+    for (int n = 0; n < Queries * kVectors; ++n) store(place(n), sums[n]);
+  }
+  if constexpr (Steps > 1)
+    weigh_columns<Element, Queries, Steps / 2>(v, first, column, weights, to);
+}
+
+/// Adds the values, weighted by weights[key][query], to the row of `to` of each of the queries.
+template <class Element, int Queries>
+__attribute__((noinline)) void weigh(Stream v, Tile weights, Tile to) {
+  for (int key = 0; key < v.count; key += kWeighedKeys) {
+    weigh_columns<Element, Queries>(v, key, 0, weights, to);
+  }
+}
+
+}  // namespace attention_grid::cpu::AG_TARGET

@@ -1,0 +1,34 @@
+// The attention kernels of one target.
+#pragma once
+
+#include "core/call.h"
+#include "problem/attention/problem.h"
+
+namespace attention_grid::cpu::AG_TARGET {
+
+void attention(const Problem& problem, Call& call);
+void attention_backward(const Problem& problem, const Gradients& gradients, Call& call);
+void add_attention_gradients(const Problem& problem, const Gradients& gradients, Call& call);
+
+/// About how many multiply-adds the forward pass takes.
+AG_INLINE double forward_cost(const Problem& p) {
+  const int64_t keys = lesser<int64_t>(p.plan.keys, int64_t{p.plan.left} + p.plan.right + 1);
+  return static_cast<double>(p.batch) * p.heads * p.plan.queries *
+         static_cast<double>(greater<int64_t>(keys, 16)) * (p.width + p.value_width + 16);
+}
+
+/// Call::for_each for independent tasks that cost `cost` in all. Cheap ones are drawn several at a
+/// time, since a draw moves a cache line between cores, as do neighbouring rows of the results.
+AG_INLINE void for_each_in_batches(const Call& call, int workers, int64_t tasks, double cost,
+                                   const auto& body) {
+  constexpr double kBatchCost = 300'000;
+  const int64_t batch = greater<int64_t>(
+      1, lesser(tasks / (int64_t{2} * workers),
+                static_cast<int64_t>(kBatchCost * static_cast<double>(tasks) / cost)));
+  call.for_each(workers, ceil_div(tasks, batch), [&](int worker, int64_t index) {
+    const int64_t end = lesser(tasks, (index + 1) * batch);
+    for (int64_t task = index * batch; task < end; ++task) body(worker, task);
+  });
+}
+
+}  // namespace attention_grid::cpu::AG_TARGET

@@ -1,0 +1,306 @@
+#include "backend/cpu/attention/gradient.h"
+
+#include <sched.h>
+
+#include "backend/cpu/simd/math.h"
+
+namespace attention_grid::cpu::AG_TARGET {
+
+void Relay::wait(int32_t slot) const {
+  if (before_ == nullptr) return;
+  const int32_t needed = same_keys_ ? slot : kEnd;
+  while (__atomic_load_n(&before_->passed, __ATOMIC_ACQUIRE) < needed) sched_yield();
+}
+
+Gradient::Gradient(Arena& arena, const Problem& problem, const Gradients& gradients,
+                   const Rule* rule, int max_panels)
+    : problem_(problem),
+      gradients_(gradients),
+      rule_(rule),
+      tile_rule_(rule == nullptr ? nullptr : rule->for_worker(arena, max_panels)),
+      max_panels_(max_panels),
+      bin_count_(gradients.relative_bias ? Stacks(problem).fold * (2 * int64_t{problem.radius} + 1)
+                                         : 0),
+      panels_(arena.take<Panel>(max_panels)),
+      terms_(arena.take<RowTerms>(max_panels)),
+      logits_(arena, problem) {
+  const auto columns = [&](int width) {
+    return arena.panel(int64_t{max_panels} * round_up(width, kLanes));
+  };
+  const int width = problem.width;
+  const int value_width = problem.value_width;
+  const int64_t members = int64_t{max_panels} * kPanel;
+  const int keys = lesser(kBlock, problem.plan.keys);
+  q_ = {width, arena.tile(members, width), columns(width)};
+  dout_ = {value_width, arena.tile(members, value_width), columns(value_width)};
+  dq_ = {width, {}, columns(width)};
+  k_ = arena.tile(keys, width);
+  finite_k_ = arena.tile(keys, width);
+  v_ = arena.tile(keys, value_width);
+  dk_ = arena.tile(keys, width);
+  dv_ = arena.tile(keys, value_width);
+  weights_ = arena.tile(keys + kLanes, kBand);
+  slopes_ = arena.tile(keys + kLanes, kBand);
+  paired_slopes_ = arena.panel(kPair == 2 ? keys : 0);
+  out_ = arena.panel(value_width);
+  rows_ = arena.tile(kPanel, greater(width, value_width));
+  bins_ = gradients.relative_bias ? arena.take<Real>(bin_count_) : nullptr;
+}
+
+void Gradient::run(const Stack& stack, int64_t first_member, const KeySums& sums,
+                   const Relay& relay, const Piece& piece) {
+  [[maybe_unused]] const FlushToZero flush;
+  const int count = assign_panels(problem_, stack, first_member, max_panels_, panels_);
+  Reach reach = {};
+  for (int i = 0; i < count; ++i) reach.include(panels_[i].reach);
+  reach = {overlap(reach.near, piece.slots), overlap(reach.fixed, piece.slots)};
+  const bool idle = reach.empty() && sums.sinks == nullptr && tile_rule_ == nullptr;
+  for (int i = 0; i < count && !idle; ++i) start(i);
+  fill(bins_, bin_count_, 0);
+  if (tile_rule_ != nullptr) tile_rule_->start({panels_, count, q_.columns, dout_.columns});
+
+  const Blocks blocks = rule_ == nullptr ? Blocks(reach) : rule_->blocks(stack, reach);
+  Span parts[kMembers / kPanel];
+  int32_t delivered = piece.slots.begin;
+  for (int block = 0; block < blocks.count(); ++block) {
+    const Span slots = blocks[block];
+    if (!keys_.assign(problem_, slots, panels_, count, parts)) continue;
+    load_block(stack);
+    relay.wait(slots.end);
+    relay.pass(slots.begin);
+    for (int first = 0; first < count; first += kBandPanels) {
+      meet_band(first, lesser(kBandPanels, count - first), parts + first);
+    }
+    deliver_zeros(stack, sums, {delivered, keys_.slots.begin});
+    deliver_block(stack, sums);
+    delivered = keys_.slots.end;
+    relay.pass(slots.end);
+  }
+  deliver_zeros(stack, sums, {delivered, piece.slots.end});
+  for (int i = 0; i < count; ++i) finish(i, idle, piece);
+
+  relay.wait(Relay::kEnd);
+  const int32_t group_start = stack.kv_head * problem_.group();
+  for (int64_t i = 0; i < bin_count_; ++i) {
+    sums.bins[(stack.head - group_start) * (2 * int64_t{problem_.radius} + 1) + i] += bins_[i];
+  }
+  for (int i = 0; i < count && sums.sinks != nullptr; ++i) {
+    for (int lane = 0; lane < panels_[i].count; ++lane) {
+      sums.sinks[panels_[i].head[lane] - group_start] += terms_[i].sink[lane];
+    }
+  }
+  relay.pass(Relay::kEnd);
+}
+
+void Gradient::make_operand(int index, const Operand& operand, bool clear) {
+  const int lanes = panels_[index].lanes;
+  const int64_t first = int64_t{index} * kPanel;
+  const Tile rows = operand.rows.from(first);
+  transpose(pair_columns(rows, rows_, lanes, operand.width), operand.columns_of(index), lanes,
+            ceil_div(operand.width, kPair));
+  if (clear) clear_non_finite(rows, lanes, operand.width);
+  pair_rows(rows, operand.rows.from(first / kPair), lanes, operand.width);
+}
+
+// A weight of 0 does not keep a NaN out of a product. A NaN in q or k reaches the pairs that are
+// visible through their logits, so the operands that it is summed from have it cleared; and a row
+// that sees nothing has the gradient of its output cleared.
+void Gradient::start(int index) {
+  const Panel& panel = panels_[index];
+  RowTerms& terms = terms_[index];
+  const int64_t b = panel.stack.b;
+  const int64_t first = int64_t{index} * kPanel;
+  const auto load_panel = [&panel](const Strided& tensor, int width, Tile to) {
+    int64_t offsets[kPanel];
+    panel.offsets(tensor, offsets);
+    return load_rows({tensor, offsets, panel.lanes, width}, to);
+  };
+  const bool finite = load_panel(problem_.q, q_.width, q_.rows.from(first));
+  load_panel(gradients_.out, dout_.width, dout_.rows.from(first));
+  for (int lane = 0; lane < panel.lanes; ++lane) {
+    const Real sum = *problem_.stats.at<Real>(b, panel.head[lane], panel.row[lane], 1);
+    terms.top[lane] =
+        sum == 0 ? 0 : *problem_.stats.at<Real>(b, panel.head[lane], panel.row[lane], 0);
+    terms.inverse[lane] = lane < panel.count && sum != 0 ? 1 / sum : 0;
+    if (sum == 0) fill(dout_.rows[first + lane], dout_.width, 0);
+  }
+  make_operand(index, q_, !finite);
+  make_operand(index, dout_, false);
+
+  // dout.out is summed as dout.v will be, so the two cancel exactly where one key has all the
+  // weight.
+  const int depth = ceil_div(dout_.width, kPair);
+  const Tile dout = dout_.columns_of(index);
+  load_panel(problem_.out, dout_.width, rows_);
+  transpose(pair_columns(rows_, rows_, panel.lanes, dout_.width), out_, panel.lanes, depth);
+  for (int lane = 0; lane < panel.lanes; lane += kLanes) {
+    Vec sum = {};
+    for (int d = 0; d < depth; ++d) sum = dot_step(load(out_[d] + lane), load(dout[d] + lane), sum);
+    store(terms.delta + lane, sum);
+  }
+  for (int lane = 0; lane < panel.count && (gradients_.lse || gradients_.sinks); ++lane) {
+    const int32_t head = panel.head[lane];
+    if (gradients_.lse && terms.inverse[lane] != 0) {
+      terms.delta[lane] -= *gradients_.lse.at<Real>(b, head, panel.row[lane]);
+    }
+    if (gradients_.sinks) {
+      const Real weight = scalar_exp(*problem_.sinks.at<Real>(0, head) - terms.top[lane]);
+      terms.sink[lane] = -weight * terms.inverse[lane] * terms.delta[lane];
+    }
+  }
+  fill(dq_.columns_of(index).data, int64_t{round_up(dq_.width, kLanes)} * kPanel, 0);
+}
+
+void Gradient::load_block(const Stack& stack) {
+  if (tile_rule_ != nullptr) tile_rule_->enter(keys_.slots);
+  const int count = keys_.count();
+  const Rows k = keys_.rows_of(problem_.k, stack, q_.width);
+  if (load_rows(k, finite_k_)) {
+    k_operand_ = pair_columns(finite_k_, k_, count, q_.width);
+  } else {
+    clear_non_finite(finite_k_, count, q_.width);
+    load_rows(k, k_);
+    k_operand_ = pair_columns(k_, k_, count, q_.width);
+  }
+  pair_rows(finite_k_, finite_k_, count, q_.width);
+  load_rows(keys_.rows_of(problem_.v, stack, dout_.width), v_);
+  pair_columns(v_, v_, count, dout_.width);
+  summed_ = false;
+}
+
+void Gradient::deliver_block(const Stack& stack, const KeySums& sums) {
+  if (sums.alone) {
+    Real scales[kBlock];
+    fill(scales, kBlock, static_cast<Real>(problem_.scale));
+    store_rows(dk_, keys_.rows_of(sums.k, stack, q_.width), scales);
+    store_rows(dv_, keys_.rows_of(sums.v, stack, dout_.width));
+  } else {
+    add_rows(dk_, keys_.rows_of(sums.k, stack, q_.width), static_cast<Real>(problem_.scale));
+    add_rows(dv_, keys_.rows_of(sums.v, stack, dout_.width));
+  }
+}
+
+void Gradient::deliver_zeros(const Stack& stack, const KeySums& sums, Span slots) {
+  if (!sums.alone) return;
+  for (int32_t slot = slots.begin; slot < slots.end; ++slot) {
+    const int32_t row = problem_.plan.key_row(stack.b, stack.head, slot);
+    const int64_t offsets[] = {sums.k.offset(stack.b, stack.kv_head, row),
+                               sums.v.offset(stack.b, stack.kv_head, row)};
+    store_rows(kZeros, {sums.k, offsets, 1, q_.width});
+    store_rows(kZeros, {sums.v, offsets + 1, 1, dout_.width});
+  }
+}
+
+void Gradient::meet_band(int first_panel, int panel_count, const Span* parts) {
+  Span slots;
+  int met = 0;
+  for (int i = 0; i < panel_count; ++i) {
+    slots = hull(slots, parts[i]);
+    met += parts[i].empty() ? 0 : parts[i].end - parts[i].begin;
+  }
+  if (slots.empty()) return;
+  const int keys = slots.end - slots.begin;
+  // Shallow products are a fifth slower, but spare the zeros around panels that see different keys.
+  if (5 * met < 4 * keys * panel_count) {
+    for (int i = 0; i < panel_count; ++i) meet_band(first_panel + i, 1, parts + i);
+    return;
+  }
+  for (int i = 0; i < panel_count; ++i) {
+    const Tile weights = weights_.from(0, int64_t{i} * kPanel);
+    const Tile slopes = slopes_.from(0, int64_t{i} * kPanel);
+    const Span part = parts[i].empty() ? Span{slots.end, slots.end} : parts[i];
+    const auto clear = [&](int begin, int end) {
+      for (int key = begin; key < end; ++key) {
+        fill(weights[key], kPanel, 0);
+        fill(slopes[key], kPanel, 0);
+      }
+    };
+    const int skipped = part.begin - slots.begin;
+    clear(0, skipped);
+    clear(part.end - slots.begin, keys);
+    if (part.empty()) continue;
+    meet(first_panel + i, {panels_[first_panel + i], keys_, part}, weights.from(skipped),
+         slopes.from(skipped));
+  }
+  const int queries = (panel_count - 1) * kPanel + panels_[first_panel + panel_count - 1].count;
+  const int first_row = first_panel * kPanel / kPair;
+  const int first_key = keys_.index(slots.begin);
+  const auto sum = [&](Tile factors, const Operand& operand, Tile to) {
+    const Broadcast left = by_rows(pair_columns(factors, factors, keys, queries));
+    const Extent extent = {keys, operand.width, queries};
+    const Tile right = operand.rows.from(first_row);
+    if (summed_) return multiply_add(left, right, to.from(first_key), extent);
+    fill(to.data, first_key * to.stride, 0);
+    multiply(left, right, to.from(first_key), extent);
+    fill(to[first_key + keys], (keys_.count() - first_key - keys) * to.stride, 0);
+  };
+  sum(weights_, dout_, dv_);
+  sum(slopes_, q_, dk_);
+  summed_ = true;
+}
+
+// Leaves in `weights` the probabilities after dropout, and in `slopes` the gradient of the scaled
+// products.
+void Gradient::meet(int panel, const Meeting& m, Tile weights, Tile slopes) {
+  const int lanes = m.panel.lanes;
+  const int count = m.count();
+  multiply(by_rows(k_operand_.from(m.first())), q_.columns_of(panel), weights,
+           {count, lanes, q_.width});
+  logits_.apply(m, weights);
+  multiply(by_rows(v_.from(m.first())), dout_.columns_of(panel), slopes,
+           {count, lanes, dout_.width});
+
+  const Exponential exp(logits_.unit());
+  const RowTerms& terms = terms_[panel];
+  const Vec whole = splat(gradients_.lse ? kInfinity : 1);
+  const auto differentiate = [&](const auto& dropout_factor) {
+    for (int lane = 0; lane < lanes; lane += kLanes) {
+      const Vec top = load(terms.top + lane);
+      const Vec inverse = load(terms.inverse + lane);
+      const Vec delta = load(terms.delta + lane);
+#pragma GCC unroll 2
+      for (int key = 0; key < count; ++key) {
+        const Vec logit = load(weights[key] + lane);
+        const Vec p = exp(logit - top) * inverse;
+        const auto factor = dropout_factor(key, lane);
+        Vec slope = p * (load(slopes[key] + lane) * factor - delta);
+        // The gain of dropout is rounded into `delta` otherwise than here, so the two no longer
+        // cancel by themselves where one key has all the weight.
+        if constexpr (std::is_same_v<decltype(factor), const Vec>)
+          slope = p == whole ? Vec{} : slope;
+        store(weights[key] + lane, logit == -kInfinity ? Vec{} : p * factor);
+        store(slopes[key] + lane, logit == -kInfinity ? Vec{} : slope);
+      }
+    }
+  };
+  if (tile_rule_ != nullptr) {
+    tile_rule_->screen(m, weights);
+    tile_rule_->differentiate(panel, m, terms, weights, slopes);
+  } else if (problem_.dropout > 0) {
+    const Dropout dropout = dropout_of(problem_, m.panel.stack);
+    const Vec gain = splat(static_cast<Real>(Dropout::gain(problem_.dropout)));
+    differentiate([&](int key, int lane) { return m.kept(dropout, key, lane) ? gain : Vec{}; });
+  } else {
+    differentiate([](int /*key*/, int /*lane*/) { return Real{1}; });
+  }
+  logits_.backward(m, slopes, gradients_.bias, bins_);
+  multiply_add(by_columns(finite_k_.from(m.first() / kPair)),
+               pair_rows(slopes, paired_slopes_, count, lanes), dq_.columns_of(panel),
+               {q_.width, lanes, count});
+}
+
+void Gradient::finish(int index, bool idle, const Piece& piece) {
+  if (idle && piece.adds) return;
+  const Panel& panel = panels_[index];
+  const auto scale = static_cast<Real>(problem_.scale);
+  int64_t offsets[kPanel];
+  panel.offsets(piece.q, offsets);
+  const Rows to = {piece.q, offsets, panel.count, dq_.width};
+  if (!idle) transpose(dq_.columns_of(index), rows_, dq_.width, panel.lanes);
+  if (piece.adds) return add_rows(rows_, to, scale);
+  Real scales[kPanel];
+  fill(scales, kPanel, scale);
+  store_rows(idle ? kZeros : rows_, to, scales);
+}
+
+}  // namespace attention_grid::cpu::AG_TARGET

@@ -1,0 +1,128 @@
+// The backward pass for one run of panels.
+#pragma once
+
+#include "backend/cpu/attention/rule.h"
+
+namespace attention_grid::cpu::AG_TARGET {
+
+/// The sums over queries for one KV head of one sequence, to which several runs add.
+struct KeySums {
+  Strided k;  ///< Of Real, with a row for each key.
+  Strided v;
+  bool alone;   ///< Set for the only run: k and v are then the gradients, which it overwrites.
+  Real* bins;   ///< [head in the group][2R + 1], or null.
+  Real* sinks;  ///< [head in the group], or null.
+};
+
+/// The whole blocks of keys that a run meets, and where it writes the gradient of q from them.
+struct Piece {
+  Span slots;
+  Strided q;
+  bool adds = false;  ///< Whether to add to `q`, which is then of Real.
+};
+
+/// Orders the additions of runs that are worked on at once. A run adds to a block of keys only when
+/// the run before it has passed that block, so the sums are those of a single thread, bit for bit.
+class Relay {
+ public:
+  struct alignas(64) Progress {
+    int32_t passed;
+  };
+
+  static constexpr int32_t kEnd = 0x7FFFFFFF;
+
+  /// For a run that nothing else overlaps.
+  Relay() = default;
+
+  /// `before` is null for the first run. Unless its slots stand for the same keys, it must end
+  /// before this run adds anything.
+  AG_INLINE Relay(const Progress* before, Progress* own, bool same_keys)
+      : before_(before), own_(own), same_keys_(same_keys) {}
+
+  /// Returns once earlier runs are done with the slots below `slot`.
+  void wait(int32_t slot) const;
+
+  /// Tells the next run that this one and all earlier ones are.
+  AG_INLINE void pass(int32_t slot) const {
+    if (own_ != nullptr) __atomic_store_n(&own_->passed, slot, __ATOMIC_RELEASE);
+  }
+
+ private:
+  const Progress* before_ = nullptr;
+  Progress* own_ = nullptr;
+  bool same_keys_ = true;
+};
+
+/// Walks the same blocks as the forward pass, with five products for each. The gradient of q is
+/// complete at the end of the run; those of k and v are added to KeySums block by block.
+class alignas(kCacheLine) Gradient {
+ public:
+  /// The most queries in a run.
+  static constexpr int kMembers = 256;
+
+  Gradient(Arena& arena, const Problem& problem, const Gradients& gradients, const Rule* rule,
+           int max_panels);
+
+  void run(const Stack& stack, int64_t first_member, const KeySums& sums, const Relay& relay,
+           const Piece& piece);
+
+  /// Over all keys.
+  AG_INLINE void run(const Stack& stack, int64_t first_member, const KeySums& sums,
+                     const Relay& relay = {}) {
+    run(stack, first_member, sums, relay, {{0, problem_.plan.keys}, gradients_.q});
+  }
+
+ private:
+  /// The products for k and v sum over this many queries at a time.
+  static constexpr int kBand = 64;
+  static constexpr int kBandPanels = kBand / kPanel;
+
+  /// q or the gradient of out, in the two forms in which the products need it.
+  struct Operand {
+    int width;
+    Tile rows;     ///< A row for each query, paired across queries.
+    Tile columns;  ///< For each panel, a query to a lane.
+
+    AG_INLINE Tile columns_of(int panel) const {
+      return columns.from(int64_t{panel} * round_up(width, kLanes));
+    }
+  };
+
+  void start(int index);
+  void make_operand(int index, const Operand& operand, bool clear);
+  void load_block(const Stack& stack);
+  void deliver_block(const Stack& stack, const KeySums& sums);
+  void deliver_zeros(const Stack& stack, const KeySums& sums, Span slots);
+  void meet_band(int first_panel, int panel_count, const Span* parts);
+  void meet(int panel, const Meeting& meeting, Tile weights, Tile slopes);
+  void finish(int index, bool idle, const Piece& piece);
+
+  const Problem& problem_;
+  const Gradients& gradients_;
+  const Rule* rule_;
+  TileRule* tile_rule_;
+  int max_panels_;
+  int64_t bin_count_;
+  Panel* panels_;
+  RowTerms* terms_;
+  Logits logits_;
+  Operand q_;
+  Operand dout_;
+  Operand dq_;
+  Tile k_;
+  Tile finite_k_;
+  Tile v_;
+  Tile dk_;
+  Tile dv_;
+  Tile weights_;
+  Tile slopes_;
+  Tile paired_slopes_;
+  Tile out_;
+  Tile rows_;
+  Real* bins_;
+  Tile k_operand_ = {};
+  Keys keys_;
+  bool summed_ = false;  // Whether dk_ and dv_ hold sums for `keys_` yet.
+};
+
+}  // namespace attention_grid::cpu::AG_TARGET

@@ -1,0 +1,245 @@
+#include "backend/cpu/attention/logits.h"
+
+#include "backend/cpu/attention/entries.h"
+#include "backend/cpu/simd/math.h"
+#include "backend/cpu/stats.h"
+
+namespace attention_grid::cpu::AG_TARGET {
+namespace {
+
+/// The key's position less the query's.
+AG_INLINE Ints distance(const Meeting& m, int key, int lane) {
+  return m.keys.row[m.first() + key] - load<Ints>(m.panel.position + lane);
+}
+
+/// Whether all queries of the panel share a row of such a tensor, as they do of a padding mask.
+AG_INLINE bool is_one_row(const Panel& panel, const Strided& tensor) {
+  return tensor.row == 0 && (tensor.head == 0 || panel.stack.fold == 1);
+}
+
+/// The entry of the relative bias that the whole meeting reads, or -1 if it reads several.
+int common_bin(const Meeting& m, int32_t radius) {
+  Span rows = {kMaxLength, -kMaxLength};
+  Span positions = rows;
+  for (int key = 0; key < m.count(); ++key) {
+    const int32_t row = m.keys.row[m.first() + key];
+    rows = {lesser(rows.begin, row), greater(rows.end, row)};
+  }
+  for (int lane = 0; lane < m.panel.count; ++lane) {
+    const auto position = static_cast<int32_t>(m.panel.position[lane]);
+    positions = {lesser(positions.begin, position), greater(positions.end, position)};
+  }
+  if (rows.end - positions.begin <= -radius) return 0;
+  return rows.begin - positions.end >= radius ? 2 * radius : -1;
+}
+
+AG_INLINE Ints bins_of(const Meeting& m, int key, int lane, Int radius) {
+  Ints d = distance(m, key, lane);
+  d = d < -radius ? Ints{} - radius : d;
+  return (d > radius ? Ints{} + radius : d) + radius;
+}
+
+}  // namespace
+
+Logits::Logits(Arena& arena, const Problem& problem)
+    : problem_(problem),
+      unit_(static_cast<Real>(logit_unit(problem))),
+      bias_rows_(arena.tile(kPanel, kBlock)),
+      bias_(arena.panel(kBlock)) {
+  if (problem.softcap != 0) tanh_ = arena.panel(kBlock);
+}
+
+bool Logits::apply(const Meeting& m, Tile scores) {
+  const Problem& p = problem_;
+  if (p.softcap != 0) {
+    const auto inward = static_cast<Real>(p.scale / p.softcap);
+    const auto cap = static_cast<Real>(p.softcap);
+    m.for_each([=, saved = tanh_](int key, int lane) {
+      const Vec t = tanh(load(scores[key] + lane) * inward);
+      store(saved[key] + lane, t);
+      store(scores[key] + lane, t * cap);
+    });
+  } else if (logit_unit(p) != p.scale) {
+    m.for_each([scores, scale = static_cast<Real>(p.scale)](int key, int lane) {
+      store(scores[key] + lane, load(scores[key] + lane) * scale);
+    });
+  }
+  if (p.slopes) {
+    m.for_each([&m, scores](int key, int lane) {
+      const Vec apart = abs(__builtin_convertvector(distance(m, key, lane), Vec));
+      store(scores[key] + lane, fma(-apart, load(m.panel.slope + lane), load(scores[key] + lane)));
+    });
+  }
+  if (p.relative_bias) add_relative_bias(m, scores);
+  if (p.bias) add_bias(m, scores);
+  const bool outside = hide_outside_spans(m, scores);
+  const bool unset = p.plan.cells && hide_unset_bits(m, scores);
+  return outside || unset || p.bias || p.relative_bias;
+}
+
+namespace {
+
+/// A bias of -inf hides the key even when its product is NaN.
+AG_INLINE void add_or_hide(Real* score, Vec bias) {
+  store(score, bias == -kInfinity ? bias : load(score) + bias);
+}
+
+}  // namespace
+
+void Logits::add_bias(const Meeting& m, Tile scores) {
+  int64_t offsets[kPanel];
+  if (is_one_row(m.panel, problem_.bias)) {
+    load_rows(entries(m, problem_.bias, offsets, 1), bias_rows_);
+    return m.for_each([scores, bias = bias_rows_[0]](int key, int lane) {
+      add_or_hide(scores[key] + lane, splat(bias[key]));
+    });
+  }
+  load_rows(entries(m, problem_.bias, offsets, m.panel.lanes), bias_rows_);
+  transpose(bias_rows_, bias_, m.panel.lanes, m.count());
+  m.for_each([scores, bias = bias_](int key, int lane) {
+    add_or_hide(scores[key] + lane, load(bias[key] + lane));
+  });
+}
+
+bool Logits::can_pack(const Meeting& m) const {
+  const Problem& p = problem_;
+  const Span common = m.panel.common.near;
+  if (p.plan.cells || m.slots.begin < common.begin || common.end < m.slots.end) return false;
+  if (!p.bias) return logit_unit(p) == p.scale && only_scales(p);
+  return m.panel.count == 1 && !p.relative_bias && !p.slopes && p.softcap == 0;
+}
+
+bool Logits::apply_packed(const Meeting& m, Real* scores) {
+  if (!problem_.bias) return false;
+  int64_t offsets[kPanel];
+  load_rows(entries(m, problem_.bias, offsets, 1), bias_rows_);
+  const auto scale = static_cast<Real>(problem_.scale);
+  for (int key = 0; key < m.count(); key += kLanes) {
+    store(scores + key, load(scores + key) * scale);
+    add_or_hide(scores + key, load(bias_rows_[0] + key));
+  }
+  return true;
+}
+
+void Logits::add_relative_bias(const Meeting& m, Tile scores) const {
+  const Strided table = problem_.relative_bias;
+  const int32_t radius = problem_.radius;
+  const int common = common_bin(m, radius);
+  for (int lane = 0; lane < m.panel.lanes; lane += kLanes) {
+    const auto gather = [&](Ints bins) {
+      Vec bias = {};
+      for (int i = 0; i < kLanes; ++i)
+        bias[i] = *table.at<Real>(0, m.panel.head[lane + i], 0, bins[i]);
+      return bias;
+    };
+    const Vec far = gather(Ints{} + greater(common, 0));
+    for (int key = 0; key < m.count(); ++key) {
+      add_or_hide(scores[key] + lane, common >= 0 ? far : gather(bins_of(m, key, lane, radius)));
+    }
+  }
+}
+
+bool Logits::hide_outside_spans(const Meeting& m, Tile scores) const {
+  const Panel& panel = m.panel;
+  const auto hide = [&](Span slots) {
+    for (int lane = 0; lane < panel.lanes; lane += kLanes) {
+      const auto begin = load<Ints>(panel.near_begin + lane);
+      const auto end = load<Ints>(panel.near_end + lane);
+      const auto fixed_begin = load<Ints>(panel.fixed_begin + lane);
+      const auto fixed_end = load<Ints>(panel.fixed_end + lane);
+      Real* score = scores[slots.begin - m.slots.begin] + lane;
+      for (Int slot = slots.begin; slot < slots.end; ++slot, score += scores.stride) {
+        const Ints visible =
+            ((begin <= slot) & (slot < end)) | ((fixed_begin <= slot) & (slot < fixed_end));
+        store(score, visible ? load(score) : splat(-kInfinity));
+      }
+    }
+    return !slots.empty();
+  };
+  const Span rest = {panel.common.fixed.holds(m.slots.begin)
+                         ? lesser(panel.common.fixed.end, m.slots.end)
+                         : m.slots.begin,
+                     m.slots.end};
+  const Span inside = overlap(rest, panel.common.near);
+  if (inside.empty()) return hide(rest);
+  const bool before = hide({rest.begin, inside.begin});
+  return hide({inside.end, rest.end}) || before;
+}
+
+bool Logits::hide_unset_bits(const Meeting& m, Tile scores) const {
+  const Plan& plan = problem_.plan;
+  const Panel& panel = m.panel;
+  const Stack& stack = panel.stack;
+  constexpr int kBits = 8 * sizeof(Int);
+  bool hidden = false;
+  for (int32_t start = m.slots.begin / kBits * kBits; start < m.slots.end; start += kBits) {
+    const int32_t cell = start / kCell;
+    // A panel is no taller than a cell, so it meets two at most.
+    static_assert(kPanel <= kCell);
+    if (plan.cell(stack.b, stack.head, panel.slot[0] / kCell, cell) == kFullCell &&
+        plan.cell(stack.b, stack.head, panel.slot[panel.count - 1] / kCell, cell) == kFullCell) {
+      continue;
+    }
+    hidden = true;
+    const Span slots = overlap(m.slots, {start, start + kBits});
+    for (int lane = 0; lane < panel.lanes; lane += kLanes) {
+      Ints bits = {};
+      for (int i = 0; i < kLanes; ++i) {
+        const uint64_t row = plan.row_bits(stack.b, stack.head, panel.slot[lane + i], cell);
+        bits[i] = static_cast<Int>(row >> (slots.begin % kCell));
+      }
+      for (int32_t slot = slots.begin; slot < slots.end; ++slot, bits >>= 1) {
+        Real* score = scores[slot - m.slots.begin] + lane;
+        store(score, (bits & 1) == 0 ? splat(-kInfinity) : load(score));
+      }
+    }
+  }
+  return hidden;
+}
+
+void Logits::backward(const Meeting& m, Tile gradient, const Strided& bias, Real* bins) {
+  const Panel& panel = m.panel;
+  if (bias && bias.column == 0) {
+    // Sums over the keys come first: added one by one, each term would round the running total.
+    int64_t offsets[kPanel];
+    Real totals[kPanel] = {};
+    panel.offsets(bias, offsets);
+    m.for_each([gradient, &totals](int key, int lane) {
+      store(totals + lane, load(totals + lane) + load(gradient[key] + lane));
+    });
+    add_rows({totals, 1}, {bias, offsets, panel.count, 1});
+  } else if (bias) {
+    int64_t offsets[kPanel];
+    transpose(gradient, bias_rows_, m.count(), panel.lanes);
+    add_rows(bias_rows_, entries(m, bias, offsets, panel.count));
+  }
+  if (bins != nullptr) {
+    const int64_t radius = problem_.radius;
+    const int common = common_bin(m, problem_.radius);
+    for (int lane = 0; lane < panel.lanes; lane += kLanes) {
+      const auto scatter = [&](Ints to, Vec values) {
+        for (int i = 0; i < lesser(kLanes, panel.count - lane); ++i) {
+          bins[(panel.head[lane + i] - panel.stack.head) * (2 * radius + 1) + to[i]] += values[i];
+        }
+      };
+      Vec far = {};
+      for (int key = 0; key < m.count(); ++key) {
+        if (common >= 0) {
+          far += load(gradient[key] + lane);
+        } else {
+          scatter(bins_of(m, key, lane, problem_.radius), load(gradient[key] + lane));
+        }
+      }
+      if (common >= 0) scatter(Ints{} + common, far);
+    }
+  }
+  if (problem_.softcap != 0) {
+    m.for_each([gradient, saved = tanh_](int key, int lane) {
+      const Vec t = load(saved[key] + lane);
+      const Vec g = load(gradient[key] + lane);
+      store(gradient[key] + lane, g == 0 ? g : g * fma(-t, t, splat(1)));
+    });
+  }
+}
+
+}  // namespace attention_grid::cpu::AG_TARGET

@@ -1,0 +1,129 @@
+#include "backend/cpu/attention/panel.h"
+
+namespace attention_grid::cpu::AG_TARGET {
+namespace {
+
+/// The keys of one cell that some query of the panel has a bit for.
+uint64_t seen_bits(const Plan& plan, const Panel& panel, int32_t key_cell) {
+  const Stack& stack = panel.stack;
+  const int32_t last = panel.slot[panel.count - 1];
+  uint64_t bits = 0;
+  for (int32_t slot = panel.slot[0]; slot <= last;) {
+    const bool uniform = plan.cell(stack.b, stack.head, slot / kCell, key_cell) < 0;
+    bits |= plan.row_bits(stack.b, stack.head, slot, key_cell);
+    slot = uniform ? (slot / kCell + 1) * kCell : slot + 1;
+  }
+  return bits;
+}
+
+}  // namespace
+
+void Panel::assign(const Problem& problem, const Stack& of, int64_t first, int members) {
+  const Plan& plan = problem.plan;
+  stack = of;
+  count = members;
+  lanes = round_up(members, kLanes);
+  Reach some = {};
+  Reach all = {{0, plan.keys}, {0, plan.keys}};
+  auto at = static_cast<int32_t>(first / of.fold);
+  auto turn = static_cast<int32_t>(first % of.fold);
+  for (int lane = 0; lane < lanes; ++lane) {
+    const RowSpans spans = plan.row_spans(of.b, of.head, at);
+    head[lane] = of.head + turn;
+    slot[lane] = at;
+    row[lane] = plan.query_row(of.b, of.head, at);
+    position[lane] = plan.position(of.b, row[lane]);
+    near_begin[lane] = spans.near.begin;
+    near_end[lane] = spans.near.end;
+    fixed_begin[lane] = spans.fixed.begin;
+    fixed_end[lane] = spans.fixed.end;
+    some.include({spans.near, spans.fixed});
+    all = {overlap(all.near, spans.near), overlap(all.fixed, spans.fixed)};
+    if (lane + 1 < members && ++turn == of.fold) {
+      turn = 0;
+      ++at;
+    }
+  }
+  reach = some;
+  common = all;
+  if (problem.slopes) {
+    for (int lane = 0; lane < lanes; ++lane)
+      slope[lane] = *problem.slopes.at<Real>(of.b, head[lane]);
+  }
+  if (problem.dropout > 0) {
+    const Dropout dropout = dropout_of(problem, of);
+    for (int lane = 0; lane < lanes; ++lane) {
+      dropout_code[lane] = dropout.query_code(head[lane], row[lane]);
+    }
+  }
+}
+
+Span Panel::keys_in(const Plan& plan, Span block) const {
+  Span part = hull(overlap(reach.near, block), overlap(reach.fixed, block));
+  if (plan.cells && !part.empty()) {
+    Span seen;
+    for (int32_t start = part.begin / kCell * kCell; start < part.end; start += kCell) {
+      const uint64_t bits = seen_bits(plan, *this, start / kCell);
+      if (bits == 0) continue;
+      const Span set = {start + __builtin_ctzll(bits), start + kCell - __builtin_clzll(bits)};
+      seen = hull(seen, overlap(part, set));
+    }
+    part = seen;
+  }
+  if (part.empty()) return {};
+  return {part.begin - (part.begin - block.begin) % kPair, part.end};
+}
+
+void Panel::offsets(const Strided& tensor, int64_t* to) const {
+  const Strided t = tensor;
+  for (int lane = 0; lane < lanes; ++lane) to[lane] = t.offset(stack.b, head[lane], row[lane]);
+}
+
+bool Keys::assign(const Problem& problem, Span block, const Panel* panels, int panel_count,
+                  Span* parts) {
+  Span needed;
+  for (int i = 0; i < panel_count; ++i) {
+    parts[i] = panels[i].keys_in(problem.plan, block);
+    needed = hull(needed, parts[i]);
+  }
+  if (needed.empty()) return false;
+  slots = needed;
+  const Stack& stack = panels[0].stack;
+  const int n = count();
+  consecutive = true;
+  if (problem.plan.key_rows) {
+    const int32_t* map = problem.plan.key_rows.at(stack.b, stack.head) + needed.begin;
+    for (int i = 0; i < n; ++i) {
+      row[i] = map[i];
+      consecutive &= map[i] == map[0] + i;
+    }
+  } else {
+    for (int i = 0; i < n; ++i) row[i] = needed.begin + i;
+  }
+  if (problem.dropout > 0) {
+    const Dropout dropout = dropout_of(problem, stack);
+    for (int i = 0; i < n; ++i) dropout_code[i] = dropout.key_code(row[i]);
+  }
+  return true;
+}
+
+Rows Keys::rows_of(const Strided& tensor, const Stack& stack, int width) {
+  const int64_t start = tensor.offset(stack.b, stack.kv_head);
+  const int64_t step = tensor.row;
+  const int n = count();
+  for (int i = 0; i < n; ++i) offsets[i] = start + row[i] * step;
+  return {tensor, offsets, n, width};
+}
+
+int assign_panels(const Problem& problem, const Stack& stack, int64_t first, int most,
+                  Panel* panels) {
+  const int64_t members = int64_t{stack.fold} * problem.plan.queries;
+  int count = 0;
+  for (; count < most && first < members; ++count, first += kPanel) {
+    panels[count].assign(problem, stack, first,
+                         static_cast<int>(lesser<int64_t>(kPanel, members - first)));
+  }
+  return count;
+}
+
+}  // namespace attention_grid::cpu::AG_TARGET

@@ -1,0 +1,42 @@
+// The forward pass with queries across the lanes.
+#pragma once
+
+#include "backend/cpu/attention/rule.h"
+
+namespace attention_grid::cpu::AG_TARGET {
+
+/// Takes a run of panels through blocks of keys. Each block is converted and packed once for all of
+/// them, which also makes strides and index maps free.
+class Tiled {
+ public:
+  Tiled(Arena& arena, const Problem& problem, int max_panels);
+
+  AG_INLINE void follow(TileRule* rule) { rule_ = rule; }
+
+  void start(const Panel* panels, int count);
+  void load_block(Keys& keys, const Stack& stack);
+  void meet(int panel, const Meeting& meeting, Logits& logits, Softmax& softmax);
+
+  /// A row of summed values for each query of a panel. Valid until the next call.
+  Tile values(int panel, int queries);
+
+ private:
+  void add_non_finite_values(const Meeting& meeting, Tile sums);
+
+  AG_INLINE Tile queries_of(int panel) const { return queries_.from(int64_t{panel} * width_); }
+  AG_INLINE Tile sums_of(int panel) const { return sums_.from(int64_t{panel} * value_width_); }
+
+  const Problem& problem_;
+  int width_;        // Rounded up to whole vectors,
+  int value_width_;  // as is this.
+  Tile queries_;
+  Tile sums_;
+  Tile k_;
+  Tile v_;
+  Tile scores_;
+  Tile rows_;
+  TileRule* rule_ = nullptr;
+  bool non_finite_ = false;
+};
+
+}  // namespace attention_grid::cpu::AG_TARGET

@@ -1,0 +1,85 @@
+// The forward pass for one run of panels.
+#pragma once
+
+#include "backend/cpu/attention/tiled.h"
+
+namespace attention_grid::cpu::AG_TARGET {
+
+/// The most panels that share the packing of a block. They stay in the second-level cache.
+inline constexpr int kRunPanels = 512 / kPanel;
+
+/// Takes a run of panels through the blocks that they reach, with Tiled or Decode.
+template <class Kernel>
+class alignas(kCacheLine) Walker {
+ public:
+  AG_INLINE Walker(Arena& arena, const Problem& problem, const Rule* rule, int max_panels)
+      : problem_(problem),
+        rule_(rule),
+        panels_(arena.take<Panel>(max_panels)),
+        softmax_(arena.take<Softmax>(max_panels)),
+        logits_(arena, problem),
+        kernel_(arena, problem, max_panels) {
+    if constexpr (std::is_same_v<Kernel, Tiled>) {
+      if (rule != nullptr) kernel_.follow(rule->for_worker(arena, max_panels));
+    }
+  }
+
+  /// Writes the outputs of up to `most` panels.
+  void run(const Stack& stack, int64_t first_member, int most) {
+    [[maybe_unused]] const FlushToZero flush;
+    assign(stack, first_member, most);
+    if (!reach_.empty()) walk(0, 1);
+    for (int i = 0; i < count_; ++i) finish(i, softmax_[i], reach_.empty() ? kZeros : values(i));
+  }
+
+  /// Starts on up to `most` panels, and returns their number.
+  int assign(const Stack& stack, int64_t first_member, int most) {
+    count_ = assign_panels(problem_, stack, first_member, most, panels_);
+    reach_ = {};
+    for (int i = 0; i < count_; ++i) {
+      softmax_[i].reset();
+      reach_.include(panels_[i].reach);
+    }
+    return count_;
+  }
+
+  /// Meets one of `pieces` equal shares of the blocks.
+  void walk(int64_t piece, int pieces) {
+    const Stack& stack = panels_[0].stack;
+    kernel_.start(panels_, count_);
+    const Blocks blocks = rule_ == nullptr ? Blocks(reach_) : rule_->blocks(stack, reach_);
+    Span parts[kRunPanels];
+    const auto end = static_cast<int>(blocks.count() * (piece + 1) / pieces);
+    for (auto block = static_cast<int>(blocks.count() * piece / pieces); block < end; ++block) {
+      if (!keys_.assign(problem_, blocks[block], panels_, count_, parts)) continue;
+      kernel_.load_block(keys_, stack);
+      for (int i = 0; i < count_; ++i) {
+        if (!parts[i].empty()) kernel_.meet(i, {panels_[i], keys_, parts[i]}, logits_, softmax_[i]);
+      }
+    }
+  }
+
+  AG_INLINE int queries(int panel) const { return panels_[panel].count; }
+  AG_INLINE Real unit() const { return logits_.unit(); }
+  AG_INLINE const Softmax& softmax(int panel) const { return softmax_[panel]; }
+
+  /// The summed values of a panel after walk(). Valid until the next call.
+  AG_INLINE Tile values(int panel) { return kernel_.values(panel, queries(panel)); }
+
+  AG_INLINE void finish(int panel, const Softmax& softmax, Tile values) const {
+    finish_rows(problem_, panels_[panel], unit(), softmax, values);
+  }
+
+ private:
+  const Problem& problem_;
+  const Rule* rule_;
+  Panel* panels_;
+  Softmax* softmax_;
+  Logits logits_;
+  Kernel kernel_;
+  Keys keys_;
+  Reach reach_;
+  int count_ = 0;
+};
+
+}  // namespace attention_grid::cpu::AG_TARGET

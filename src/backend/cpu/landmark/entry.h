@@ -1,0 +1,14 @@
+// The landmark kernels of one target.
+#pragma once
+
+#include "core/call.h"
+#include "problem/landmark/problem.h"
+
+namespace attention_grid::cpu::AG_TARGET {
+
+void landmark_attention(const LandmarkProblem& problem, Call& call);
+void landmark_attention_backward(const LandmarkProblem& problem, const Gradients& gradients,
+                                 Call& call);
+void choose_blocks(const LandmarkProblem& problem, const Choices& choices, Call& call);
+
+}  // namespace attention_grid::cpu::AG_TARGET

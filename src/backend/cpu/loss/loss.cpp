@@ -1,0 +1,178 @@
+// One worker takes a row from memory once, into a copy that stays in its cache for the maximum, the
+// exponentials and the result. No sum depends on the number of threads.
+#include "backend/cpu/loss/entry.h"
+#include "backend/cpu/simd/math.h"
+#include "backend/cpu/tile/rows.h"
+#include "backend/cpu/tile/scratch.h"
+
+namespace attention_grid::cpu::AG_TARGET::loss {
+namespace {
+
+/// Independent chains of maxima or sums, and the columns of one step of them all.
+constexpr int kChains = 4;
+constexpr int kStep = kChains * kLanes;
+
+/// A long sum moves into double precision after each run of this many columns.
+constexpr int kRun = 32 * kStep;
+
+constexpr int kTaskElements = 16384;
+
+/// A row of a matrix in the arithmetic's type, padded to whole steps.
+class Row {
+ public:
+  Row(Arena& arena, int32_t classes)
+      : classes_(classes), padded_(round_up(classes, kStep)), data_(arena.take<Real>(padded_)) {}
+
+  Real& operator[](int32_t column) const { return data_[column]; }
+  Vec vector(int32_t column) const { return load(data_ + column); }
+
+  void read(const Strided& matrix, int64_t row, Real padding) const {
+    const int64_t offset = matrix.offset(0, 0, row);
+    load_rows({matrix, &offset, 1, classes_}, {data_, 0});
+    for (int32_t c = classes_; c < padded_; ++c) data_[c] = padding;
+  }
+
+  void write(const Strided& matrix, int64_t row, Real factor = 1) const {
+    const int64_t offset = matrix.offset(0, 0, row);
+    store_rows({data_, 0}, {matrix, &offset, 1, classes_}, &factor);
+  }
+
+  void clear() const { fill(data_, padded_, 0); }
+
+  /// NaNs are passed over: they show in the sum.
+  Real largest() const {
+    Vec tops[kChains];
+    for (Vec& top : tops) top = splat(-kInfinity);
+    for (int32_t c = 0; c < padded_; c += kStep) {
+#pragma GCC unroll 4
+      for (int i = 0; i < kChains; ++i) tops[i] = maximum(vector(c + i * kLanes), tops[i]);
+    }
+    for (int i = 1; i < kChains; ++i) tops[0] = maximum(tops[i], tops[0]);
+    Real top = -kInfinity;
+    for (int lane = 0; lane < kLanes; ++lane) top = greater<Real>(top, tops[0][lane]);
+    return top;
+  }
+
+  /// The first column that holds `top`, or 0 in a row of NaN.
+  int32_t find(Real top) const {
+    int32_t c = 0;
+    for (; c + kStep < padded_; c += kStep) {
+      Ints found = {};
+#pragma GCC unroll 4
+      for (int i = 0; i < kChains; ++i) found |= vector(c + i * kLanes) == top;
+      if (any(found)) break;
+    }
+    while (c < classes_ && data_[c] != top) ++c;
+    return c < classes_ ? c : 0;
+  }
+
+  /// The sum of `term(x)` over the vectors x, which it may change.
+  AG_INLINE Real sum(const auto& term) const {
+    Real* const data = data_;
+    double total = 0;
+    for (int32_t first = 0; first < padded_; first += kRun) {
+      const int32_t end = lesser(first + kRun, padded_);
+      Vec sums[kChains] = {};
+      for (int32_t c = first; c < end; c += kStep) {
+#pragma GCC unroll 4
+        for (int i = 0; i < kChains; ++i) sums[i] += term(data + c + i * kLanes);
+      }
+      for (int i = 1; i < kChains; ++i) sums[0] += sums[i];
+      for (int lane = 0; lane < kLanes; ++lane) total += sums[0][lane];
+    }
+    return static_cast<Real>(total);
+  }
+
+  /// Replaces each vector by `value(column)`.
+  AG_INLINE void assign(const auto& value) const {
+    for (int32_t c = 0; c < padded_; c += kLanes) store(data_ + c, value(c));
+  }
+
+ private:
+  int32_t classes_;
+  int32_t padded_;
+  Real* data_;
+};
+
+/// Calls `body(copies, row)`, in which `copies` are `count` Rows of the worker's own.
+AG_INLINE void for_each_row(const LogitRows& p, int count, Call& call, const auto& body) {
+  const int64_t task_rows = ceil_div(kTaskElements, p.classes);
+  const int64_t tasks = ceil_div(p.rows, task_rows);
+  const int workers = call.workers_for(tasks, 16.0 * static_cast<double>(p.rows) * p.classes);
+  const Row* copies = make_workers<Row>(call, workers * count, p.classes);
+  call.for_each(workers, tasks, [&](int worker, int64_t task) {
+    [[maybe_unused]] const FlushToZero flush;
+    const int64_t end = lesser(p.rows, (task + 1) * task_rows);
+    for (int64_t row = task * task_rows; row < end; ++row) {
+      body(copies + int64_t{worker} * count, row);
+    }
+  });
+}
+
+/// Returns the loss. The target's term stays out of the sum, so that 1 - p, which is both the
+/// gradient there and nearly the loss, keeps its digits when the model is sure.
+Real score(const LossProblem& p, const Row& x, int64_t row, int32_t target, Real top) {
+  const Real gap = top - x[target];
+  x[target] = -kInfinity;
+  const Real others = x.sum([top, exp = Exponential()](Real* at) {
+    const Vec term = exp(load(at) - top);
+    store(at, term);
+    return term;
+  });
+  const Real own = scalar_exp(-gap);
+  if (p.output) {
+    x[target] = -others;
+    x.write(p.output, row, p.weight<Real>(row) / (others + own));
+  }
+  return gap + static_cast<Real>(__builtin_log1p(others + (own - 1)));
+}
+
+void cross_entropy(const LossProblem& p, Call& call) {
+  for_each_row(p, 1, call, [&p](const Row* x, int64_t row) {
+    const int64_t target = p.target(row);
+    const bool counts = target != p.ignore_index;
+    Real loss = 0;
+    if (counts || p.predictions) {
+      x->read(p.input, row, -kInfinity);
+      const Real top = x->largest();
+      if (p.predictions) p.predict(row, x->find(top));
+      if (counts) loss = score(p, *x, row, static_cast<int32_t>(target), top);
+    }
+    if (p.losses) *p.losses.at<Real>(0, 0, row) = loss;
+    if (p.output && !counts) {
+      x->clear();
+      x->write(p.output, row);
+    }
+  });
+}
+
+void log_softmax(const LogitRows& p, Call& call) {
+  for_each_row(p, 1, call, [&p](const Row* x, int64_t row) {
+    x->read(p.input, row, -kInfinity);
+    const Real top = x->largest();
+    const Real log_sum =
+        scalar_log(x->sum([top, exp = Exponential()](Real* at) { return exp(load(at) - top); }));
+    x->assign([=](int32_t c) { return x->vector(c) - top - log_sum; });
+    x->write(p.output, row);
+  });
+}
+
+void log_softmax_backward(const LogitRows& p, const Strided& log_probabilities, Call& call) {
+  for_each_row(p, 2, call, [&](const Row* copies, int64_t row) {
+    const Row gradient = copies[0];
+    const Row log_p = copies[1];
+    gradient.read(p.input, row, 0);
+    log_p.read(log_probabilities, row, -kInfinity);
+    const Real total = gradient.sum([](Real* at) { return load(at); });
+    gradient.assign([=, exp = Exponential()](int32_t c) {
+      return fma(exp(log_p.vector(c)), splat(-total), gradient.vector(c));
+    });
+    gradient.write(p.output, row);
+  });
+}
+
+}  // namespace
+
+const LossKernels kKernels = {cross_entropy, log_softmax, log_softmax_backward};
+
+}  // namespace attention_grid::cpu::AG_TARGET::loss

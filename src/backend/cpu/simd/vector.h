@@ -1,0 +1,106 @@
+// The vector layer. A kernel source is compiled once for each target, with these macros:
+//   AG_TARGET  the target's namespace
+//   AG_REAL    float or double, the type of all arithmetic
+// The compiler's flags select the instructions. Such a source must not use inline functions of the
+// standard library, for the reason given at AG_INLINE.
+#pragma once
+
+#include <cstddef>
+#include <utility>
+
+#include "core/portable.h"
+
+#if defined(__AVX512F__)
+#include "backend/cpu/simd/avx512.h"
+#elif defined(__AVX2__)
+#include "backend/cpu/simd/avx2.h"
+#elif defined(AG_NEON)
+#include "backend/cpu/simd/neon.h"
+#else
+#include "backend/cpu/simd/baseline.h"
+#endif
+
+namespace attention_grid::cpu::AG_TARGET {
+
+inline constexpr Real kInfinity = __builtin_inf();
+
+AG_INLINE Vec splat(Real x) { return x - Vec{}; }
+
+template <class V = Vec>
+AG_INLINE V load(const void* from) {
+  V v;
+  __builtin_memcpy(&v, from, sizeof v);
+  return v;
+}
+
+template <class V>
+AG_INLINE void store(void* to, V v) {
+  __builtin_memcpy(to, &v, sizeof v);
+}
+
+inline constexpr int kCacheLine = 64;
+
+/// Into the second-level cache. The address is a number because it may lie outside any tensor.
+AG_INLINE void prefetch(intptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0,
+                     2);  // NOLINT(performance-no-int-to-ptr)
+}
+
+/// Stops the compiler from loading a value again for each of its uses.
+AG_INLINE Vec in_register(Vec x) {
+#ifdef __x86_64__
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
+/// True in the lanes that are neither infinite nor NaN.
+AG_INLINE Ints is_finite(Vec x) { return x * 0 == 0; }
+
+AG_INLINE bool any(Ints mask) {
+  Int bits = 0;
+  for (int lane = 0; lane < kLanes; ++lane) bits |= mask[lane];
+  return bits != 0;
+}
+
+AG_INLINE void fill(Real* to, int64_t count, Real value) {
+  for (int64_t i = 0; i < count; i += kLanes) store(to + i, splat(value));
+}
+
+/// Cuts `a` and `b` into runs of `Run` lanes, and alternates between their even or odd runs.
+template <int Run, int Odd, std::size_t... Lane>
+AG_INLINE Vec alternate(Vec a, Vec b, std::index_sequence<Lane...> /*lanes*/) {
+  return __builtin_shufflevector(a, b,
+                                 (((Lane & Run) != 0 ? kLanes - Run : 0) + Lane + Odd * Run)...);
+}
+
+template <int Run, int Odd>
+AG_INLINE Vec alternate(Vec a, Vec b) {
+  return alternate<Run, Odd>(a, b, std::make_index_sequence<kLanes>{});
+}
+
+/// Transposes kLanes vectors by swapping ever smaller off-diagonal blocks.
+template <int Run = kLanes / 2>
+AG_INLINE void transpose(Vec* v) {
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) {
+    if ((i & Run) != 0) continue;
+    const Vec even = alternate<Run, 0>(v[i], v[i + Run]);
+    v[i + Run] = alternate<Run, 1>(v[i], v[i + Run]);
+    v[i] = even;
+  }
+  if constexpr (Run > 1) transpose<Run / 2>(v);
+}
+
+/// Lane i of the result is the sum of the lanes of v[i], for kLanes vectors. Overwrites them.
+template <int Run = kLanes / 2>
+AG_INLINE Vec sum_each(Vec* v) {
+#pragma GCC unroll 16
+  for (int i = 0; i < Run; ++i) {
+    v[i] = alternate<Run, 0>(v[i], v[i + Run]) + alternate<Run, 1>(v[i], v[i + Run]);
+  }
+  if constexpr (Run > 1) return sum_each<Run / 2>(v);
+  return v[0];
+}
+
+}  // namespace attention_grid::cpu::AG_TARGET

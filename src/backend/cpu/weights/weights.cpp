@@ -1,0 +1,140 @@
+#include "backend/cpu/weights/weights.h"
+
+#include "backend/cpu/attention/entries.h"
+#include "backend/cpu/attention/rule.h"
+#include "backend/cpu/simd/math.h"
+#include "backend/cpu/stats.h"
+
+namespace attention_grid::cpu::AG_TARGET {
+namespace {
+
+/// Moves tiles between the engine and `dense`: the probabilities, or their gradient.
+class DenseTiles final : public TileRule {
+ public:
+  DenseTiles(Arena& arena, const Problem& problem, const Strided& dense, int max_panels)
+      : problem_(problem),
+        dense_(dense),
+        terms_(arena.take<RowTerms>(max_panels)),
+        rows_(arena.tile(kPanel, kBlock)),
+        upstream_(arena.panel(kBlock)) {}
+
+  void start(const Run& run) override {
+    for (int i = 0; i < run.count; ++i) {
+      const Panel& panel = run.panels[i];
+      for (int lane = 0; lane < panel.lanes; ++lane) {
+        const auto stat = [&](int column) {
+          return *problem_.stats.at<Real>(panel.stack.b, panel.head[lane], panel.row[lane], column);
+        };
+        terms_[i].top[lane] = stat(1) == 0 ? 0 : stat(0);
+        terms_[i].inverse[lane] = lane < panel.count && stat(1) != 0 ? 1 / stat(1) : 0;
+      }
+    }
+  }
+
+  void enter(Span /*slots*/) override {}
+  void screen(const Meeting& /*meeting*/, Tile /*logits*/) override {}
+
+  void update(int panel, const Meeting& m, Tile logits, Softmax& /*softmax*/) override {
+    to_probabilities(m, terms_[panel], logits);
+    int64_t offsets[kPanel];
+    transpose(logits, rows_, m.count(), m.panel.lanes);
+    add_rows(rows_, entries(m, dense_, offsets, m.panel.count));
+  }
+
+  void differentiate(int /*panel*/, const Meeting& m, const RowTerms& terms, Tile logits,
+                     Tile gradient) override {
+    to_probabilities(m, terms, logits);
+    int64_t offsets[kPanel];
+    load_rows(entries(m, dense_, offsets, m.panel.lanes), rows_);
+    transpose(rows_, upstream_, m.panel.lanes, m.count());
+    m.for_each([&terms, logits, gradient, upstream = upstream_](int key, int lane) {
+      const Vec p = load(logits[key] + lane);
+      const Vec slope = p * (load(upstream[key] + lane) - load(terms.delta + lane));
+      store(gradient[key] + lane, p == 0 ? p : slope);
+    });
+  }
+
+ private:
+  void to_probabilities(const Meeting& m, const RowTerms& terms, Tile logits) const {
+    m.for_each([&terms, logits, exp = Exponential(logit_unit(problem_))](int key, int lane) {
+      const Vec logit = load(logits[key] + lane);
+      const Vec p = exp(logit - load(terms.top + lane)) * load(terms.inverse + lane);
+      store(logits[key] + lane, logit == -kInfinity ? Vec{} : p);
+    });
+  }
+
+  const Problem& problem_;
+  const Strided& dense_;
+  RowTerms* terms_;
+  Tile rows_;
+  Tile upstream_;
+};
+
+class DenseRule final : public Rule {
+ public:
+  DenseRule(const Problem& problem, const Strided& dense) : problem_(problem), dense_(dense) {}
+
+  Blocks blocks(const Stack& /*stack*/, const Reach& reach) const override { return Blocks(reach); }
+
+  TileRule* for_worker(Arena& arena, int max_panels) const override {
+    auto* place = arena.take<DenseTiles>(1);
+    const DenseTiles tiles(arena, problem_, dense_, max_panels);
+    return place == nullptr ? nullptr : ::new (place) DenseTiles(tiles);
+  }
+
+ private:
+  const Problem& problem_;
+  const Strided& dense_;
+};
+
+/// The mean of a row's gradient under its probabilities. Where one is 0, the gradient may be
+/// anything, as that of an entropy is.
+Real mean_gradient(const Problem& p, const Strided& gradient, int64_t b, int64_t h, int64_t i) {
+  constexpr int kStretch = 512;
+  alignas(64) Real weights[kStretch];
+  alignas(64) Real slopes[kStretch];
+  const int64_t offsets[] = {p.out.offset(b, h, i), gradient.offset(b, h, i)};
+  Vec sum = {};
+  for (int32_t first = 0; first < p.plan.keys; first += kStretch) {
+    const int count = lesser(kStretch, p.plan.keys - first);
+    load_rows({p.out, offsets, 1, count, first}, {weights, 0});
+    load_rows({gradient, offsets + 1, 1, count, first}, {slopes, 0});
+    for (int c = 0; c < count; c += kLanes) {
+      const Vec weight = load(weights + c);
+      sum += weight == 0 ? weight : weight * load(slopes + c);
+    }
+  }
+  Real total = 0;
+  for (int lane = 0; lane < kLanes; ++lane) total += sum[lane];
+  return total;
+}
+
+}  // namespace
+
+void add_weights(const Problem& problem, Call& call) {
+  Problem without_stats = problem;
+  without_stats.stats = {};
+  attention_under(DenseRule(problem, problem.out), without_stats, call);
+}
+
+// A logit's gradient is its probability times the gradient of that, less the row's mean. The engine
+// takes the mean as the negative gradient of the log-sum-exp, and so also serves the sinks.
+void weights_backward(const Problem& problem, const Gradients& gradients, Call& call) {
+  const int64_t queries = problem.plan.queries;
+  const int64_t rows = problem.batch * problem.heads * queries;
+  Real* means = call.allocate<Real>(rows);
+  const int workers = call.workers_for(rows, 8.0 * static_cast<double>(rows) * problem.plan.keys);
+  constexpr int64_t kRun = 16;
+  call.for_each(workers, ceil_div(rows, kRun), [&](int /*worker*/, int64_t task) {
+    for (int64_t row = task * kRun; row < lesser((task + 1) * kRun, rows); ++row) {
+      const int64_t head = row / queries;
+      means[row] = -mean_gradient(problem, gradients.out, head / problem.heads,
+                                  head % problem.heads, row % queries);
+    }
+  });
+  Gradients with_means = gradients;
+  with_means.lse = {means, kRealDType, problem.heads * queries, queries, 1, 0};
+  attention_backward_under(DenseRule(problem, gradients.out), problem, with_means, call);
+}
+
+}  // namespace attention_grid::cpu::AG_TARGET

@@ -1,0 +1,47 @@
+// Chooses between the two families of attention kernels.
+#include <cstdlib>
+#include <string_view>
+
+#include "backend/cuda/backend.h"
+#include "backend/cuda/common/elements.h"
+#include "backend/cuda/common/softmax.h"
+#include "backend/cuda/hopper.h"
+#include "backend/cuda/runtime.h"
+#include "backend/cuda/sm80/attention.h"
+#include "backend/cuda/sm80/operands.h"
+
+namespace attention_grid::cuda {
+namespace {
+
+/// The Hopper kernels have not yet run on a GPU, so they serve only with ATTENTIONGRID_CUDA=hopper.
+bool may_use_hopper(Device device) {
+  const char* choice = std::getenv("ATTENTIONGRID_CUDA");
+  if (choice == nullptr || std::string_view(choice) != "hopper") return false;
+  return limits_of(device).capability == 90;
+}
+
+}  // namespace
+
+void attention(const Problem& problem, Call& call) {
+  const DeviceGuard guard(call.device());
+  const bool hopper =
+      !sm80::is_decoding(problem) && may_use_hopper(call.device()) && sm90::supports(problem);
+  (hopper ? sm90::attention : sm80::attention)(problem, call);
+}
+
+void attention_backward(const Problem& problem, const Gradients& gradients, Call& call) {
+  const DeviceGuard guard(call.device());
+  const bool hopper = may_use_hopper(call.device()) && sm90::supports(problem, gradients);
+  (hopper ? sm90::attention_backward : sm80::attention_backward)(problem, gradients, call);
+}
+
+// Hopper's tensor maps, and the copies of unaligned rows, both end at `plan.keys`.
+bool follows_key_map(const Problem& problem) {
+  return sm80::is_decoding(problem) && sm80::kernel_dtype(problem) == problem.q.dtype &&
+         has_aligned_rows(problem.k, problem.width) &&
+         has_aligned_rows(problem.v, problem.value_width);
+}
+
+double stats_unit(const Problem& problem) { return scoring_of(problem).unit; }
+
+}  // namespace attention_grid::cuda

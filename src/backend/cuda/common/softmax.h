@@ -1,0 +1,107 @@
+// The meaning of `stats`, which lets the forward kernel of one family pair with the backward
+// kernel of another.
+//
+// Kernels hold a pair's logit as a *score* x, with logit = x * unit. Without softcap and biases,
+// and with an ordinary positive scale, x is the bare product q.k and the unit is the scale.
+// Otherwise x is the logit itself. A row's stats are (top, sum), with the sink in the sum, and the
+// probability of a visible pair is
+//
+//     2^((x - top) * to_log2) / sum,    to_log2 = unit * log2(e),
+//
+// so that lse = top * unit + log(sum). `top` is a score at or near the row's largest. Subtracting
+// it before scaling keeps huge scores exact.
+#pragma once
+
+#include <cmath>
+
+#include "backend/cuda/ptx/numbers.h"
+#include "problem/attention/dropout.h"
+#include "problem/attention/problem.h"
+
+namespace attention_grid::cuda {
+
+inline constexpr float kLog2E = 1.4426950408889634F;
+inline constexpr float kInfinity = INFINITY;
+
+struct Scoring {
+  bool bare = false;  ///< Whether the score is q.k itself.
+  float unit = 1;
+  float inverse_unit = 1;
+  float to_log2 = kLog2E;
+
+  // Kernels read these as floats, since fp64 is slow on most GPUs.
+  float scale = 1;
+  float softcap = 0;
+  float scale_over_softcap = 0;
+  float dropout_gain = 1;
+};
+
+inline Scoring scoring_of(const Problem& p) {
+  Scoring scoring;
+  scoring.bare =
+      p.softcap == 0 && !p.bias && !p.relative_bias && !p.slopes && p.scale > 1e-6 && p.scale < 1e6;
+  scoring.scale = static_cast<float>(p.scale);
+  scoring.unit = scoring.bare ? scoring.scale : 1;
+  scoring.inverse_unit = 1 / scoring.unit;
+  scoring.to_log2 = static_cast<float>((scoring.bare ? p.scale : 1) * 1.4426950408889634);
+  scoring.softcap = static_cast<float>(p.softcap);
+  scoring.scale_over_softcap = p.softcap == 0 ? 0 : static_cast<float>(p.scale / p.softcap);
+  scoring.dropout_gain = static_cast<float>(Dropout::gain(p.dropout));
+  return scoring;
+}
+
+/// A row that sees nothing has a sum of 0, whatever its top.
+struct alignas(8) RowStats {
+  float top = 0;
+  float sum = 0;
+};
+
+/// What a term of 1 beside the score `from` is worth beside the score `to` >= `from`.
+AG_DEVICE float rebase(const Scoring& scoring, float from, float to) {
+  return from == -kInfinity ? 0 : ptx::exp2((from - to) * scoring.to_log2);
+}
+
+AG_DEVICE float sink_score(const Problem& p, const Scoring& scoring, int32_t h) {
+  return __fmul_rn(*p.sinks.at<const float>(0, h), scoring.inverse_unit);
+}
+
+/// Ends the softmax of a query row, given its stats over the visible keys. Returns the factor that
+/// turns the row's weighted values into its output, sink and dropout gain included. The one thread
+/// per row that passes `writes` stores `lse` and `stats`.
+AG_DEVICE float finish_row(const Problem& p, const Scoring& scoring, int64_t b, int32_t h,
+                           int32_t row, RowStats stats, bool writes) {
+  if (stats.sum == 0) stats.top = -kInfinity;
+  float factor = scoring.dropout_gain;
+  if (p.sinks) {
+    const float sink = sink_score(p, scoring, h);
+    const float top = fmaxf(stats.top, sink);
+    const float kept = rebase(scoring, stats.top, top);
+    factor *= kept;
+    stats = {top, fmaf(stats.sum, kept, rebase(scoring, sink, top))};
+  }
+  if (writes && p.lse) *p.lse.at<float>(b, h, row) = fmaf(stats.top, scoring.unit, logf(stats.sum));
+  if (writes && p.stats) {
+    *p.stats.at<float>(b, h, row, 0) = stats.top;
+    *p.stats.at<float>(b, h, row, 1) = stats.sum;
+  }
+  return stats.sum == 0 ? 0 : factor * ptx::reciprocal(stats.sum);
+}
+
+// The terms of a logit: capped or scaled product, then bias, relative bias and ALiBi, in that
+// order. `distance` is the key's row minus the query's position.
+
+/// tanh(scale * q.k / softcap). The capped logit is softcap times this, and its derivative in
+/// scale * q.k is 1 minus the square.
+AG_DEVICE float cap_fraction(const Scoring& scoring, float product) {
+  return tanhf(product * scoring.scale_over_softcap);
+}
+
+AG_DEVICE int32_t relative_column(const Problem& p, int32_t distance) {
+  return p.radius + clamped(distance, -p.radius, p.radius);
+}
+
+AG_DEVICE float with_alibi(float logit, float slope, int32_t distance) {
+  return fmaf(-slope, fabsf(static_cast<float>(distance)), logit);
+}
+
+}  // namespace attention_grid::cuda

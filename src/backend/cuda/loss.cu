@@ -1,0 +1,177 @@
+// A thread block for each row. It reads the row once for the maximum and the sum together, and once
+// more, mostly from the L2 cache, to write the result.
+#include "backend/cuda/common/elements.h"
+#include "backend/cuda/common/softmax.h"
+#include "backend/cuda/ptx/warp.h"
+#include "backend/cuda/runtime.h"
+#include "problem/loss/problem.h"
+
+namespace attention_grid::cuda {
+namespace {
+
+constexpr int kMostThreads = 512;
+constexpr int32_t kNoClass = -1;
+
+/// The sum of exp(x - top) over some logits x, and the first column that holds their maximum.
+struct Summary {
+  float top = -kInfinity;
+  float sum = 0;
+  int32_t best = 0;
+};
+
+struct Shared {
+  Summary warps[kMostThreads / 32];
+};
+
+/// exp(x - top), but 0 where both are -inf: that part of the row adds nothing.
+AG_DEVICE float term(float x, float top) {
+  return x == -kInfinity ? 0 : ptx::exp2((x - top) * kLog2E);
+}
+
+AG_DEVICE Summary merged(const Summary& a, const Summary& b) {
+  const bool keeps = a.top > b.top || (a.top == b.top && a.best < b.best);
+  const Summary high = keeps ? a : b;
+  const Summary low = keeps ? b : a;
+  return {high.top, fmaf(low.sum, term(low.top, high.top), high.sum), high.best};
+}
+
+/// Every thread gets the same bits. No thread returns before all have finished what came earlier.
+AG_DEVICE Summary over_block(Summary own, int threads) {
+  AG_UNROLL
+  for (int distance = 16; distance > 0; distance /= 2) {
+    own = merged(own, {ptx::exchange(own.top, distance), ptx::exchange(own.sum, distance),
+                       ptx::exchange(own.best, distance)});
+  }
+  Summary* warps = ptx::shared_memory<Shared>().warps;
+  if (ptx::lane() == 0) warps[threadIdx.x / 32] = own;
+  __syncthreads();
+  Summary all = warps[0];
+  for (int warp = 1; warp < threads / 32; ++warp) all = merged(all, warps[warp]);
+  return all;
+}
+
+template <class Problem>
+struct Job {
+  Problem p;
+  int threads;
+  Strided log_probabilities;
+
+  /// Calls `body(first, count, values)` for this thread's chunks of the block's row of the input.
+  /// They are cut at 16-byte boundaries, so an odd number of classes costs no wide loads.
+  template <class Body>
+  AG_DEVICE void for_each_chunk(const Body& body) const {
+    const int64_t start = p.input.offset(0, 0, blockIdx.x);
+    const auto elements = reinterpret_cast<uint64_t>(p.input.data) / size_of(p.input.dtype);
+    const auto lead = static_cast<int32_t>((elements + start) % kChunk);
+    for (int32_t edge = static_cast<int32_t>(threadIdx.x) * kChunk - lead; edge < p.classes;
+         edge += threads * kChunk) {
+      const int32_t first = greater(edge, 0);
+      const int32_t count = lesser(edge + kChunk, p.classes) - first;
+      float values[kChunk];
+      load_chunk(p.input, start + first * p.input.column, count, values);
+      body(first, count, values);
+    }
+  }
+
+  /// Writes `value(column, x)` for each element x of the row.
+  template <class Value>
+  AG_DEVICE void write_row(const Value& value) const {
+    for_each_chunk([&](int32_t first, int32_t count, float(&x)[kChunk]) {
+      AG_UNROLL
+      for (int i = 0; i < kChunk; ++i) x[i] = value(first + i, x[i]);
+      store_chunk(p.output, p.output.offset(0, 0, blockIdx.x, first), count, x);
+    });
+  }
+
+  /// The column `apart` counts for the maximum, but not for the sum.
+  AG_DEVICE Summary summarise(int32_t apart) const {
+    Summary own;
+    for_each_chunk([&](int32_t first, int32_t count, float(&x)[kChunk]) {
+      const float before = own.top;
+      AG_UNROLL
+      for (int i = 0; i < kChunk; ++i) {
+        if (i >= count) x[i] = -kInfinity;
+        if (x[i] > own.top) own = {x[i], own.sum, first + i};
+      }
+      float sum = 0;
+      AG_UNROLL
+      for (int i = 0; i < kChunk; ++i) sum += first + i == apart ? 0 : term(x[i], own.top);
+      own.sum = fmaf(own.sum, term(before, own.top), sum);
+    });
+    return over_block(own, threads);
+  }
+};
+
+// As on the CPU, the target's term stays out of the sum, so that 1 - p keeps its digits.
+__global__ void __launch_bounds__(kMostThreads, 1)
+    cross_entropy_kernel(const __grid_constant__ Job<LossProblem> job) {
+  const LossProblem& p = job.p;
+  const int64_t row = blockIdx.x;
+  const int64_t id = p.target(row);
+  const bool counts = id != p.ignore_index;
+  const int32_t target = counts && p.is_class(id) ? static_cast<int32_t>(id) : kNoClass;
+  // This is read before the barrier in summarise(), since the gradient may replace it.
+  const float logit =
+      target == kNoClass ? NAN : load_element(p.input, p.input.offset(0, 0, row, target));
+  const Summary all = counts || p.predictions ? job.summarise(target) : Summary{};
+  const float gap = all.top - logit;
+  const float own = expf(-gap);
+  if (threadIdx.x == 0) {
+    if (p.predictions) p.predict(row, all.best);
+    if (p.losses) *p.losses.at<float>(0, 0, row) = counts ? gap + log1pf(all.sum + (own - 1)) : 0;
+  }
+  if (!p.output) return;
+  const float factor = p.weight<float>(row) / (all.sum + own);
+  job.write_row([&](int32_t column, float x) {
+    return counts ? factor * (column == target ? -all.sum : term(x, all.top)) : 0;
+  });
+}
+
+__global__ void __launch_bounds__(kMostThreads, 1)
+    log_softmax_kernel(const __grid_constant__ Job<LogitRows> job) {
+  const Summary all = job.summarise(kNoClass);
+  const float log_sum = logf(all.sum);
+  job.write_row([&](int32_t /*column*/, float x) { return x - all.top - log_sum; });
+}
+
+__global__ void __launch_bounds__(kMostThreads, 1)
+    log_softmax_backward_kernel(const __grid_constant__ Job<LogitRows> job) {
+  // With one top for all, merging is a plain sum.
+  Summary own{0, 0, 0};
+  job.for_each_chunk([&](int32_t /*first*/, int32_t /*count*/, float(&gradient)[kChunk]) {
+    AG_UNROLL
+    for (const float value : gradient) own.sum += value;
+  });
+  const float total = over_block(own, job.threads).sum;
+  const Strided& log_p = job.log_probabilities;
+  job.for_each_chunk([&](int32_t first, int32_t count, float(&gradient)[kChunk]) {
+    float logs[kChunk];
+    load_chunk(log_p, log_p.offset(0, 0, blockIdx.x, first), count, logs);
+    AG_UNROLL
+    for (int i = 0; i < kChunk; ++i) gradient[i] = fmaf(term(logs[i], 0), -total, gradient[i]);
+    store_chunk(job.p.output, job.p.output.offset(0, 0, blockIdx.x, first), count, gradient);
+  });
+}
+
+template <class Problem>
+void launch_rows(void (*kernel)(Job<Problem>), const Problem& p, const Call& call,
+                 const Strided& log_probabilities = {}) {
+  // About four chunks for each thread, so that merging is a small part of a short row's work.
+  const int threads = lesser(round_up(ceil_div(p.classes, 4 * kChunk), 32), kMostThreads);
+  const DeviceGuard guard(call.device());
+  launch(kernel, {p.rows, threads, sizeof(Shared)}, call, {p, threads, log_probabilities});
+}
+
+}  // namespace
+
+const LossKernels& loss_kernels() {
+  static constexpr LossKernels kKernels = {
+      [](const LossProblem& p, Call& call) { launch_rows(cross_entropy_kernel, p, call); },
+      [](const LogitRows& p, Call& call) { launch_rows(log_softmax_kernel, p, call); },
+      [](const LogitRows& p, const Strided& log_probabilities, Call& call) {
+        launch_rows(log_softmax_backward_kernel, p, call, log_probabilities);
+      }};
+  return kKernels;
+}
+
+}  // namespace attention_grid::cuda

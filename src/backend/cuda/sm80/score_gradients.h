@@ -1,0 +1,75 @@
+// From a tile's scores and dP = dout . v to its probabilities P and score gradients dS.
+#pragma once
+
+#include "backend/cuda/common/across_lanes.h"
+#include "backend/cuda/sm80/jobs.h"
+#include "backend/cuda/sm80/scores.h"
+
+namespace attention_grid::cuda::sm80 {
+
+/// `terms` starts at the warp's first row.
+template <int kM, int kN>
+AG_DEVICE void to_probabilities(Sums<kM, kN>& scores, const QueryTerms* terms, float to_log2) {
+  for_each_entry(scores, [&](int m, int n, int i) {
+    const QueryTerms& row = terms[16 * m + 8 * (i / 2) + lane_row()];
+    scores[m][n][i] = ptx::exp2(fmaf(scores[m][n][i] - row.top, to_log2, -row.log_sum));
+  });
+}
+
+/// Replaces dP by P * (dP * gain - delta).
+template <int kM, int kN>
+AG_DEVICE void to_logit_gradients(Sums<kM, kN>& gradients, const Sums<kM, kN>& probabilities,
+                                  const QueryTerms* terms, float gain) {
+  for_each_entry(gradients, [&](int m, int n, int i) {
+    const float delta = terms[16 * m + 8 * (i / 2) + lane_row()].delta;
+    gradients[m][n][i] = probabilities[m][n][i] * fmaf(gradients[m][n][i], gain, -delta);
+  });
+}
+
+/// The dP of a hidden key may be NaN, which a probability of 0 does not stop.
+template <int kM, int kN>
+AG_DEVICE void clear_hidden(Sums<kM, kN>& gradients, const Sums<kM, kN>& probabilities) {
+  for_each_entry(gradients, [&](int m, int n, int i) {
+    if (probabilities[m][n][i] == 0) gradients[m][n][i] = 0;
+  });
+}
+
+/// Most pairs fall on the two ends of a relative bias, so the warp adds those up first.
+template <int kN>
+AG_DEVICE void add_relative_gradient(const Problem& p, const BiasGradients& to, const Pairs& pairs,
+                                     const Sums<1, kN>& gradients) {
+  const auto add = [&](int32_t column, float term) {
+    if (term == 0) return;
+    to.relative.add(to.summing, to.relative.sums.offset(0, pairs.heads[0], 0, column), term);
+  };
+  const Distances distance(p, pairs);
+  float before = 0;
+  float after = 0;
+  for_each_entry(gradients, [&](int m, int n, int i) {
+    const int32_t offset = distance(n, i);
+    if (offset <= -p.radius) {
+      before += gradients[m][n][i];
+    } else if (offset >= p.radius) {
+      after += gradients[m][n][i];
+    } else {
+      add(p.radius + offset, gradients[m][n][i]);
+    }
+  });
+  before = sum_across(32, before);
+  after = sum_across(32, after);
+  if (ptx::lane() < 2) add(ptx::lane() * 2 * p.radius, ptx::lane() == 0 ? before : after);
+}
+
+template <int kN>
+AG_DEVICE void add_bias_gradients(const Problem& p, const BiasGradients& to, const Pairs& pairs,
+                                  const Sums<1, kN>& gradients) {
+  if (to.bias.sums) {
+    for_each_entry(gradients, [&](int m, int n, int i) {
+      if (gradients[m][n][i] == 0) return;
+      to.bias.add(to.summing, pairs.offset(to.bias.sums, n, i), gradients[m][n][i]);
+    });
+  }
+  if (to.relative.sums) add_relative_gradient(p, to, pairs, gradients);
+}
+
+}  // namespace attention_grid::cuda::sm80

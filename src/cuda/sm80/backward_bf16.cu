@@ -1,8 +1,0 @@
-#include "cuda/sm80/backward_kernel.h"
-
-namespace attention_grid::cuda::sm80 {
-
-template int backward_bytes<DType::bf16>(Variant);
-template void launch_backward<DType::bf16>(Variant, const BackwardJob&, Call&);
-
-}  // namespace attention_grid::cuda::sm80

@@ -1,0 +1,61 @@
+#include "attention_grid/attention.h"
+
+#include "attention_grid/accumulate.h"
+#include "ops/passes.h"
+#include "ops/validate.h"
+
+namespace attention_grid {
+
+void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs,
+               const Context& context) {
+  const Checker check("attention", inputs.q.device);
+  Problem problem = validate(inputs, outputs, check);
+  const Planner planner(inputs, score_extents(problem), check);
+  if (has_no_queries(problem)) return;
+  Call call(context, check.device());
+  run_passes(problem, planner, call);
+}
+
+void attention_backward(const AttentionInputs& inputs, const AttentionOutputs& outputs,
+                        const AttentionGradients& gradients, const Context& context) {
+  const Checker check("attention_backward", inputs.q.device, Checker::Pass::backward);
+  Problem problem = validate(inputs, outputs, check);
+  if (!outputs.stats) check.fail("stats", "be the tensor that attention wrote", "none");
+  const Gradients results = validate_gradients(inputs, gradients, problem, check);
+  const Planner planner(inputs, score_extents(problem), check);
+  Call call(context, check.device());
+  if (has_no_queries(problem)) {
+    zero_gradients(problem, results, call);
+  } else {
+    run_passes_backward(problem, results, planner, call);
+  }
+}
+
+void attention_accumulate(const AttentionInputs& inputs, const AttentionOutputs& running,
+                          bool first, const Context& context) {
+  const Checker check("attention_accumulate", inputs.q.device);
+  Problem problem = validate(inputs, running, check, true);
+  if (!running.stats) check.fail("stats", "be a tensor", "none");
+  const Planner planner(inputs, score_extents(problem), check);
+  if (has_no_queries(problem)) return;
+  Call call(context, check.device());
+  accumulate_passes(problem, first, planner, call);
+}
+
+void attention_accumulate_backward(const AttentionInputs& inputs, const AttentionOutputs& outputs,
+                                   const AttentionGradients& gradients, bool first,
+                                   const Context& context) {
+  const Checker check("attention_accumulate_backward", inputs.q.device, Checker::Pass::backward);
+  Problem problem = validate(inputs, outputs, check);
+  if (!outputs.stats) check.fail("stats", "be the tensor that attention_accumulate wrote", "none");
+  const Gradients sums = validate_gradients(inputs, gradients, problem, check, true);
+  const Planner planner(inputs, score_extents(problem), check);
+  Call call(context, check.device());
+  if (!has_no_queries(problem)) {
+    accumulate_passes_backward(problem, sums, first, planner, call);
+  } else if (first) {
+    zero_gradients(problem, sums, call);
+  }
+}
+
+}  // namespace attention_grid

@@ -1,0 +1,95 @@
+#include "attention_grid/hierarchical.h"
+
+#include "backend/cpu/kernels.h"
+#include "backend/ops.h"
+#include "core/scratch.h"
+#include "ops/passes.h"
+#include "ops/validate.h"
+
+namespace attention_grid {
+namespace {
+
+/// A validated call, in terms of the caller's tensors.
+struct Arguments {
+  Arguments(const char* op, Checker::Pass pass, const HierarchicalInputs& inputs,
+            const HierarchicalOutputs& outputs)
+      : check(op, inputs.q.device, pass), block_size(inputs.block_size), causal(inputs.causal) {
+    plain.q = inputs.q;
+    plain.k = inputs.k;
+    plain.v = inputs.v;
+    plain.scale = inputs.scale;
+    problem = validate(plain, {outputs.out, {}, {}}, check);
+    const int32_t queries = problem.plan.queries;
+    const int32_t keys =
+        check.within("the length of k", problem.plan.keys, 0, hierarchical::kMaxTokens);
+    check.within(causal ? "the length of q" : "the length of q without causal", queries,
+                 causal ? 0 : keys, keys);
+    if (block_size < 1) check.fail("block_size", "be at least 1", static_cast<double>(block_size));
+    if (inputs.key_mask) {
+      mask = check.input("key_mask", inputs.key_mask, kBoolean,
+                         {Axis::batch(problem.batch), Axis::column("Nk", keys)});
+    }
+    if (outputs.stats) {
+      problem.stats = check.result("stats", outputs.stats, {accumulator_dtype(inputs.q.dtype)},
+                                   {Axis::batch(problem.batch), Axis::head("H", problem.heads),
+                                    Axis::row("rows", stats_extents().rows),
+                                    Axis::column("columns", stats_extents().columns)});
+    }
+  }
+
+  Extents stats_extents() const {
+    const int64_t queries = problem.plan.queries;
+    return {problem.batch, problem.heads, causal ? queries : 2 * queries + hierarchical::kSpareRows,
+            causal ? 2 : 4};
+  }
+
+  HierarchicalProblem whole() const {
+    return {problem, mask, {problem.plan.keys, block_size, causal}};
+  }
+
+  Checker check;
+  AttentionInputs plain;
+  Problem problem;
+  Strided mask;
+  int64_t block_size;
+  bool causal;
+};
+
+}  // namespace
+
+void hierarchical_attention(const HierarchicalInputs& inputs, const HierarchicalOutputs& outputs,
+                            const Context& context) {
+  const Arguments arguments("hierarchical_attention", Checker::Pass::forward, inputs, outputs);
+  if (has_no_queries(arguments.problem)) return;
+  Call call(context, inputs.q.device);
+  HierarchicalProblem problem = arguments.whole();
+  Strided& stats = problem.attention.stats;
+  if (!inputs.causal && stats) {
+    portable_ops(call.device()).zero(stats, arguments.stats_extents(), call);
+  } else if (!inputs.causal) {
+    stats = allocate_tensor(accumulator_dtype(inputs.q.dtype), arguments.stats_extents(), call);
+  }
+  if (!arguments.check.on_host()) return cuda::hierarchical_attention(problem, call);
+  cpu::kernels_for(inputs.q.dtype).hierarchical_attention(problem, call);
+}
+
+void hierarchical_attention_backward(const HierarchicalInputs& inputs,
+                                     const HierarchicalOutputs& outputs,
+                                     const HierarchicalGradients& gradients,
+                                     const Context& context) {
+  const Arguments arguments("hierarchical_attention_backward", Checker::Pass::backward, inputs,
+                            outputs);
+  if (!outputs.stats)
+    arguments.check.fail("stats", "be the tensor that hierarchical_attention wrote", "none");
+  const Gradients results = validate_gradients(
+      arguments.plain, {gradients.out, {}, gradients.q, gradients.k, gradients.v, {}, {}, {}},
+      arguments.problem, arguments.check);
+  Call call(context, inputs.q.device);
+  if (has_no_queries(arguments.problem)) return zero_gradients(arguments.problem, results, call);
+  const HierarchicalProblem problem = arguments.whole();
+  if (!arguments.check.on_host())
+    return cuda::hierarchical_attention_backward(problem, results, call);
+  cpu::kernels_for(inputs.q.dtype).hierarchical_attention_backward(problem, results, call);
+}
+
+}  // namespace attention_grid

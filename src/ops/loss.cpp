@@ -1,0 +1,92 @@
+#include "attention_grid/loss.h"
+
+#include <string>
+
+#include "backend/cpu/kernels.h"
+#include "core/check.h"
+#include "problem/loss/problem.h"
+
+namespace attention_grid {
+namespace {
+
+constexpr int32_t kMaxClasses = 1 << 30;
+
+LogitRows read_rows(const char* name, const View& view, const Checker& check) {
+  LogitRows p;
+  p.input = check.input(name, view, kFloats, {Axis::row("N"), Axis::column("V")});
+  p.rows = view.shape[0];
+  if (view.shape[1] < 1 || view.shape[1] > kMaxClasses) {
+    check.fail(name, "have between 1 and 2^30 classes", describe_shape(view));
+  }
+  p.classes = static_cast<int32_t>(view.shape[1]);
+  check.refuse_f64_on_cuda(name, view);
+  return p;
+}
+
+Strided read_output(const char* name, const View& view, const LogitRows& p, const Checker& check) {
+  return check.output_in_place(name, view, {p.input.dtype},
+                               {Axis::row("N", p.rows), Axis::column("V", p.classes)});
+}
+
+void check_targets(const LossProblem& p, const Checker& check) {
+  for (int64_t row = 0; row < p.rows; ++row) {
+    const int64_t target = p.target(row);
+    if (p.is_class(target) || target == p.ignore_index) continue;
+    check.fail("targets",
+               "be between 0 and " + std::to_string(p.classes - 1) + ", or ignore_index (" +
+                   std::to_string(p.ignore_index) + ")",
+               std::to_string(target));
+  }
+}
+
+const LossKernels& kernels_for(const LogitRows& p, const Call& call) {
+  return call.device().kind == DeviceKind::cpu ? *cpu::kernels_for(p.input.dtype).loss
+                                               : cuda::loss_kernels();
+}
+
+}  // namespace
+
+void cross_entropy(const CrossEntropy& inputs, const CrossEntropyResults& results,
+                   const Context& context) {
+  const Checker check("cross_entropy", inputs.logits.device);
+  LossProblem p;
+  static_cast<LogitRows&>(p) = read_rows("logits", inputs.logits, check);
+  const Axis rows = Axis::row("N", p.rows);
+  const DType real = accumulator_dtype(p.input.dtype);
+  p.targets = check.input("targets", inputs.targets, kIntegers, {rows});
+  p.ignore_index = inputs.ignore_index;
+  if (inputs.weights) p.weights = check.broadcast("weights", inputs.weights, {real}, {rows});
+  if (results.losses) p.losses = check.output("losses", results.losses, {real}, {rows});
+  if (results.gradient) p.output = read_output("gradient", results.gradient, p, check);
+  if (results.predictions) {
+    p.predictions = check.output("predictions", results.predictions, kIntegers, {rows});
+  }
+  if (check.on_host()) check_targets(p, check);
+  if (p.rows == 0) return;
+  Call call(context, check.device());
+  kernels_for(p, call).cross_entropy(p, call);
+}
+
+void log_softmax(const View& logits, const View& out, const Context& context) {
+  const Checker check("log_softmax", logits.device);
+  LogitRows p = read_rows("logits", logits, check);
+  p.output = read_output("out", out, p, check);
+  if (p.rows == 0) return;
+  Call call(context, check.device());
+  kernels_for(p, call).log_softmax(p, call);
+}
+
+void log_softmax_backward(const View& out, const View& grad_out, const View& grad_logits,
+                          const Context& context) {
+  const Checker check("log_softmax_backward", out.device);
+  LogitRows p = read_rows("out", out, check);
+  const Strided log_probabilities = p.input;
+  p.input = check.input("grad_out", grad_out, {out.dtype},
+                        {Axis::row("N", p.rows), Axis::column("V", p.classes)});
+  p.output = read_output("grad_logits", grad_logits, p, check);
+  if (p.rows == 0) return;
+  Call call(context, check.device());
+  kernels_for(p, call).log_softmax_backward(p, log_probabilities, call);
+}
+
+}  // namespace attention_grid

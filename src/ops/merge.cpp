@@ -1,0 +1,85 @@
+#include "attention_grid/merge.h"
+
+#include <vector>
+
+#include "backend/ops.h"
+#include "core/check.h"
+
+namespace attention_grid {
+namespace {
+
+// Checks tensors against the first part.
+class PartReader {
+ public:
+  PartReader(const char* op, std::span<const AttentionPart> parts)
+      : check_(op, parts.empty() ? Device{} : parts[0].out.device) {
+    check_.within("the number of parts", std::ssize(parts), 1, kMaxLength);
+    const View& first = parts[0].out;
+    check_.input("each of outputs", first, kFloats,
+                 {Axis::batch(), Axis::head("H"), Axis::row("N"), Axis::column("Dv")});
+    dtype_ = first.dtype;
+    extents_ = {first.shape[0], first.shape[1], first.shape[2], first.shape[3]};
+    for (const AttentionPart& part : parts) {
+      parts_.push_back(read(&Checker::input, "each of outputs", "each of lses", part));
+    }
+  }
+
+  using Access = Strided (Checker::*)(const char*, const View&, DTypes, Axes) const;
+
+  MergePart read(Access access, const char* out_name, const char* lse_name,
+                 const AttentionPart& part, bool lse_is_optional = false) const {
+    const Axis batch = Axis::batch(extents_.batch);
+    const Axis heads = Axis::head("H", extents_.heads);
+    const Axis rows = Axis::row("N", extents_.rows);
+    MergePart result;
+    result.out = (check_.*access)(out_name, part.out, {dtype_},
+                                  {batch, heads, rows, Axis::column("Dv", extents_.columns)});
+    if (part.lse || !lse_is_optional) {
+      result.top =
+          (check_.*access)(lse_name, part.lse, {accumulator_dtype(dtype_)}, {batch, heads, rows});
+    }
+    return result;
+  }
+
+  const Checker& check() const { return check_; }
+  Merge merge() const { return {parts_.data(), static_cast<int32_t>(parts_.size()), extents_}; }
+
+ private:
+  Checker check_;
+  DType dtype_;
+  Extents extents_;
+  std::vector<MergePart> parts_;
+};
+
+}  // namespace
+
+void merge_attention(std::span<const AttentionPart> parts, const AttentionPart& merged,
+                     const Context& context) {
+  const PartReader reader("merge_attention", parts);
+  const MergePart result = reader.read(&Checker::output, "out", "lse", merged, true);
+  Call call(context, reader.check().device());
+  portable_ops(call.device()).merge(reader.merge(), {result.out, {}, {}}, result.top, call);
+}
+
+void merge_attention_backward(std::span<const AttentionPart> parts,
+                              const AttentionPart& merged_gradient,
+                              std::span<const AttentionPart> part_gradients,
+                              const Context& context) {
+  const PartReader reader("merge_attention_backward", parts);
+  const MergePart gradient = reader.read(&Checker::input, "the gradient of out",
+                                         "the gradient of lse", merged_gradient, true);
+  if (part_gradients.size() != parts.size()) {
+    reader.check().fail("part_gradients", "have one entry for each of the parts",
+                        std::to_string(part_gradients.size()));
+  }
+  std::vector<MergePart> results;
+  results.reserve(parts.size());
+  for (const AttentionPart& part : part_gradients) {
+    results.push_back(
+        reader.read(&Checker::output, "each gradient of outputs", "each gradient of lses", part));
+  }
+  Call call(context, reader.check().device());
+  portable_ops(call.device()).merge_backward(reader.merge(), gradient, results.data(), call);
+}
+
+}  // namespace attention_grid

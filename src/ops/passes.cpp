@@ -1,0 +1,208 @@
+#include "ops/passes.h"
+
+#include <array>
+#include <cmath>
+#include <utility>
+
+#include "backend/cpu/backend.h"
+#include "backend/cpu/kernels.h"
+#include "backend/cpu/stats.h"
+#include "backend/cuda/backend.h"
+#include "backend/ops.h"
+#include "core/broadcast.h"
+#include "core/scratch.h"
+#include "ops/validate.h"
+
+namespace attention_grid {
+namespace {
+
+MergePart as_part(const Strided& out, const Strided& stats) {
+  Strided sum = stats;
+  if (stats) sum.data = static_cast<uint8_t*>(stats.data) + stats.column * size_of(stats.dtype);
+  return {out, stats, sum};
+}
+
+// The sinks count in the first pass only. The others get sinks of -inf, because a back end's unit
+// for stats may depend on whether there are any.
+Strided silent_sinks(const Problem& problem, Call& call) {
+  if (!problem.sinks) return {};
+  const Strided sinks = allocate_tensor(problem.sinks.dtype, {}, call);
+  portable_ops(call.device()).fill(sinks, {}, -INFINITY, call);
+  return sinks;
+}
+
+struct Sum {
+  Strided Gradients::*tensor;
+  Extents extents;
+};
+
+// The gradients that every pass adds to.
+std::array<Sum, 5> sums_of(const Problem& p, const Gradients& gradients) {
+  return {{{&Gradients::q, {p.batch, p.heads, p.plan.queries, p.width}},
+           {&Gradients::k, {p.batch, p.kv_heads, p.plan.keys, p.width}},
+           {&Gradients::v, {p.batch, p.kv_heads, p.plan.keys, p.value_width}},
+           {&Gradients::relative_bias, {1, p.heads, 1, 2 * p.radius + 1}},
+           {&Gradients::bias, own_extents(gradients.bias, score_extents(p))}}};
+}
+
+// Only the CPU kernels write accumulators beside 16-bit inputs.
+DType widest_result(const Problem& problem, const Call& call) {
+  const DType dtype = problem.q.dtype;
+  return call.device().kind == DeviceKind::cpu ? accumulator_dtype(dtype) : dtype;
+}
+
+// Adds the passes from `first` on straight to the gradients, if the back end can.
+bool add_passes_in_place(Problem& problem, const Gradients& gradients, int first,
+                         const Planner& planner, Call& call) {
+  if (call.device().kind != DeviceKind::cpu || gradients.bias || gradients.relative_bias ||
+      gradients.sinks || gradients.q.dtype != accumulator_dtype(problem.q.dtype)) {
+    return false;
+  }
+  for (int pass = first; pass < planner.passes(); ++pass) {
+    const Call::Scope scope(call);
+    problem.plan = planner.plan(pass, call);
+    cpu::kernels_for(problem.q.dtype).add_attention_gradients(problem, gradients, call);
+  }
+  return true;
+}
+
+}  // namespace
+
+BackEnd back_end(const Call& call) {
+  if (call.device().kind == DeviceKind::cuda) {
+    return {cuda::attention, cuda::attention_backward, cuda::stats_unit};
+  }
+  return {cpu::attention, cpu::attention_backward,
+          [](const Problem& problem) { return cpu::logit_unit(problem); }};
+}
+
+void run_passes(Problem& problem, const Planner& planner, Call& call) {
+  const auto run = [&](int index, Problem& pass) {
+    const Call::Scope scope(call);
+    pass.plan = planner.plan(index, call);
+    back_end(call).forward(pass, call);
+  };
+  if (planner.passes() == 1) return run(0, problem);
+
+  const Extents extents{problem.batch, problem.heads, problem.plan.queries, problem.value_width};
+  const auto new_stats = [&] {
+    return allocate_tensor(accumulator_dtype(problem.q.dtype),
+                           {extents.batch, extents.heads, extents.rows, 2}, call);
+  };
+  Problem pass = problem;
+  pass.lse = {};
+  pass.stats = new_stats();
+  run(0, pass);
+
+  // Each later pass is folded into the output, so that the memory does not grow with their number.
+  Strided stats = std::exchange(pass.stats, new_stats());
+  Strided next_stats = new_stats();
+  pass.out = allocate_tensor(problem.out.dtype, extents, call);
+  pass.sinks = silent_sinks(problem, call);
+  for (int index = 1; index < planner.passes(); ++index) {
+    run(index, pass);
+    const bool last = index + 1 == planner.passes();
+    const MergePart parts[] = {as_part(problem.out, stats), as_part(pass.out, pass.stats)};
+    portable_ops(call.device())
+        .merge({parts, 2, extents, back_end(call).stats_unit(problem), true},
+               as_part(problem.out, last ? problem.stats : next_stats),
+               last ? problem.lse : Strided{}, call);
+    std::swap(stats, next_stats);
+  }
+}
+
+// Given the merged output and stats, a pass finds the true gradient of each of its logits.
+void run_passes_backward(Problem& problem, const Gradients& gradients, const Planner& planner,
+                         Call& call, BackEnd::Backward backward) {
+  const bool of_attention = backward == nullptr;
+  if (of_attention) backward = back_end(call).backward;
+  const auto run = [&](int pass, const Gradients& results) {
+    const Call::Scope scope(call);
+    problem.plan = planner.plan(pass, call);
+    backward(problem, results, call);
+  };
+  run(0, gradients);
+  if (planner.passes() == 1) return;
+
+  const std::array<Sum, 5> sums = sums_of(problem, gradients);
+  Gradients terms = gradients;
+  terms.sinks = {};
+  if (of_attention && add_passes_in_place(problem, terms, 1, planner, call)) return;
+  for (const auto& [tensor, extents] : sums) {
+    if (terms.*tensor) terms.*tensor = allocate_tensor((terms.*tensor).dtype, extents, call);
+  }
+  for (int pass = 1; pass < planner.passes(); ++pass) {
+    run(pass, terms);
+    for (const auto& [tensor, extents] : sums) {
+      if (!(terms.*tensor)) continue;
+      portable_ops(call.device()).add(gradients.*tensor, terms.*tensor, extents, call);
+    }
+  }
+}
+
+void accumulate_passes(Problem& problem, bool first, const Planner& planner, Call& call) {
+  const DType accumulator = problem.out.dtype;
+  if (first && widest_result(problem, call) == accumulator)
+    return run_passes(problem, planner, call);
+
+  const PortableOps& ops = portable_ops(call.device());
+  const Extents extents{problem.batch, problem.heads, problem.plan.queries, problem.value_width};
+  const Extents stats{extents.batch, extents.heads, extents.rows, 2};
+  const auto wide_copy = [&](const Strided& tensor, Extents size) {
+    const Strided copy = allocate_tensor(accumulator, size, call);
+    ops.zero(copy, size, call);
+    ops.add(copy, tensor, size, call);
+    return copy;
+  };
+  if (first) {
+    ops.zero(problem.out, extents, call);
+    ops.zero(problem.stats, stats, call);
+  }
+  Problem part = problem;
+  part.out = allocate_tensor(widest_result(problem, call), extents, call);
+  part.stats = allocate_tensor(accumulator, stats, call);
+  part.lse = {};
+  run_passes(part, planner, call);
+  if (part.out.dtype != accumulator) part.out = wide_copy(part.out, extents);
+
+  // Every piece of a row reads the earlier stats, while the first writes the new ones.
+  const MergePart parts[] = {as_part(problem.out, wide_copy(problem.stats, stats)),
+                             as_part(part.out, part.stats)};
+  ops.merge({parts, 2, extents, back_end(call).stats_unit(problem), true},
+            as_part(problem.out, problem.stats), problem.lse, call);
+}
+
+void accumulate_passes_backward(Problem& problem, const Gradients& gradients, bool first,
+                                const Planner& planner, Call& call) {
+  if (first && widest_result(problem, call) == gradients.q.dtype) {
+    return run_passes_backward(problem, gradients, planner, call);
+  }
+  if (first) zero_gradients(problem, gradients, call);
+  if (add_passes_in_place(problem, gradients, 0, planner, call)) return;
+
+  const std::array<Sum, 5> sums = sums_of(problem, gradients);
+  const Extents sinks{1, problem.heads};
+  Gradients terms = gradients;
+  terms.q.dtype = terms.k.dtype = terms.v.dtype = widest_result(problem, call);
+  for (const auto& [tensor, extents] : sums) {
+    if (terms.*tensor) terms.*tensor = allocate_tensor((terms.*tensor).dtype, extents, call);
+  }
+  if (terms.sinks) terms.sinks = allocate_tensor(terms.sinks.dtype, sinks, call);
+  run_passes_backward(problem, terms, planner, call);
+
+  const PortableOps& ops = portable_ops(call.device());
+  for (const auto& [tensor, extents] : sums) {
+    if (terms.*tensor) ops.add(gradients.*tensor, terms.*tensor, extents, call);
+  }
+  if (terms.sinks) ops.add(gradients.sinks, terms.sinks, sinks, call);
+}
+
+void zero_gradients(const Problem& problem, const Gradients& gradients, Call& call) {
+  const PortableOps& ops = portable_ops(call.device());
+  for (const auto& [tensor, extents] : sums_of(problem, gradients)) {
+    if (gradients.*tensor) ops.zero(gradients.*tensor, extents, call);
+  }
+  if (gradients.sinks) ops.zero(gradients.sinks, {1, problem.heads}, call);
+}
+
+}  // namespace attention_grid

@@ -1,0 +1,104 @@
+#include "attention_grid/rotary.h"
+
+#include <cmath>
+#include <numbers>
+
+#include "backend/cpu/kernels.h"
+#include "backend/ops.h"
+#include "core/check.h"
+#include "problem/rotary/rotation.h"
+
+namespace attention_grid {
+namespace {
+
+AngleTables read_tables(const Rotary& rotary, const Rotation& r, const Checker& check) {
+  const DTypes single = {DType::f32};
+  const DTypes either = {DType::f32, r.x.dtype};
+  const DTypes dtypes = r.x.dtype == DType::f32 ? single : either;
+  const View& view = rotary.cosines;
+  AngleTables tables;
+  tables.cosines =
+      check.input("cosines", view, dtypes, {Axis::row("positions"), Axis::column("pairs")});
+  tables.rows = check.within("the number of rows in cosines", view.shape[0], 1, kMaxLength);
+  const int32_t pairs = check.within("the number of columns in cosines", view.shape[1], 0,
+                                     static_cast<int32_t>(r.extents.columns / 2));
+  tables.sines = check.input("sines", rotary.sines, dtypes,
+                             {Axis::row("positions", tables.rows), Axis::column("pairs", pairs)});
+  if (rotary.rotary_dim) check.within("rotary_dim", *rotary.rotary_dim, 2 * pairs, 2 * pairs);
+  const bool is_empty = r.extents.heads == 0 || r.extents.columns == 0;
+  const int64_t sequences = r.positions ? r.extents.batch : lesser<int64_t>(r.extents.batch, 1);
+  for (int64_t b = 0; !is_empty && (check.on_host() || !r.positions) && b < sequences; ++b) {
+    for (int64_t i = 0; i < r.extents.rows; ++i) {
+      check.within("each of positions, as a row of the tables,",
+                   static_cast<int64_t>(r.position(b, i)), 0,
+                   static_cast<int32_t>(tables.rows - 1));
+    }
+  }
+  return tables;
+}
+
+Rotation read_rotation(const Rotary& rotary, const View& x, const View& out, const Checker& check) {
+  Rotation r;
+  r.x = check.input("x", x, kFloats,
+                    {Axis::batch(), Axis::head("H"), Axis::row("N"), Axis::column("D")});
+  r.extents = {x.shape[0], x.shape[1], x.shape[2], x.shape[3]};
+  check.within("the batch size of x", x.shape[0], 0, kMaxLength);
+  check.within("the number of heads in x", x.shape[1], 0, kMaxLength);
+  check.within("the length of x", x.shape[2], 0, kMaxLength);
+  const int32_t width = check.within("the head width of x", x.shape[3], 0, kMaxWidth);
+  const Axis batch = Axis::batch(x.shape[0]);
+  const Axis rows = Axis::row("N", x.shape[2]);
+  r.out = check.output_in_place(
+      "out", out, {x.dtype}, {batch, Axis::head("H", x.shape[1]), rows, Axis::column("D", width)});
+  if (rotary.positions) {
+    r.positions = check.broadcast("positions", rotary.positions, kIntegers, {batch, rows}, 1);
+  }
+  r.offset = rotary.offset;
+  if (rotary.cosines || rotary.sines) r.tables = read_tables(rotary, r, check);
+  const int64_t usual = rotary.cosines ? 2 * rotary.cosines.shape[1] : width;
+  const int32_t rotated = check.within("rotary_dim", rotary.rotary_dim.value_or(usual), 0, width);
+  if (rotated % 2 != 0) {
+    check.fail("rotary_dim (the head width of x by default)", "be even", rotated);
+  }
+  if (!(rotary.base >= 1 && std::isfinite(rotary.base))) {
+    check.fail("base", "be finite and at least 1", rotary.base);
+  }
+  check.refuse_f64_on_cuda("x", x);
+  r.pairs = rotated / 2;
+  r.interleaved = rotary.interleaved;
+  for (int32_t pair = 0; pair < r.pairs; ++pair) {
+    const double radians = std::pow(rotary.base, -static_cast<double>(pair) / r.pairs);
+    r.steps[pair] = static_cast<Phase>(radians / std::numbers::pi * 0x1p63);
+  }
+  return r;
+}
+
+void rotate(const Rotation& r, Device device, const Context& context) {
+  const Extents& e = r.extents;
+  if (e.batch == 0 || e.heads == 0 || e.rows == 0 || e.columns == 0) return;
+  Call call(context, device);
+  if (device.kind == DeviceKind::cpu && r.x.dtype != DType::f64) {
+    cpu::kernels_for(r.x.dtype).rotate(r, call);
+  } else {
+    portable_ops(device).rotate(r, call);
+  }
+}
+
+}  // namespace
+
+void rotary_embedding(const Rotary& rotary, const View& x, const View& out,
+                      const Context& context) {
+  rotate(read_rotation(rotary, x, out, {"rotary_embedding", x.device}), x.device, context);
+}
+
+// The transpose of a rotation turns the other way.
+void rotary_embedding_backward(const Rotary& rotary, const View& grad_out, const View& grad_x,
+                               const Context& context) {
+  const Device device = grad_out.device;
+  Rotation r = read_rotation(rotary, grad_out, grad_x, {"rotary_embedding_backward", device});
+  for (Phase& step : r.steps) step = -step;
+  r.tables.reversed = true;
+  rotate(r, device, context);
+}
+
+}  // namespace attention_grid

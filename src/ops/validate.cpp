@@ -1,0 +1,176 @@
+#include "ops/validate.h"
+
+#include <cmath>
+#include <limits>
+
+namespace attention_grid {
+namespace {
+
+// The axes that a problem's tensors share.
+struct ProblemAxes {
+  explicit ProblemAxes(const Problem& problem)
+      : batch(Axis::batch(problem.batch)),
+        heads(Axis::head("H", problem.heads)),
+        kv_heads(Axis::head("Hkv", problem.kv_heads)),
+        queries(Axis::row("Nq", problem.plan.queries)),
+        keys(Axis::row("Nk", problem.plan.keys)),
+        key_columns(Axis::column("Nk", problem.plan.keys)),
+        width(Axis::column("D", problem.width)),
+        value_width(Axis::column("Dv", problem.value_width)) {}
+
+  Axis batch, heads, kv_heads, queries, keys, key_columns, width, value_width;
+};
+
+// Whether the kernels, which work in the accumulator dtype, would see a finite number.
+bool is_finite_in(DType dtype, double value) {
+  return dtype == DType::f64 ? std::isfinite(value)
+                             : std::abs(value) <= std::numeric_limits<float>::max();
+}
+
+void read_queries_and_keys(const AttentionInputs& inputs, const Checker& check, Problem& problem) {
+  problem.q = check.input("q", inputs.q, kFloats,
+                          {Axis::batch(), Axis::head("H"), Axis::row("Nq"), Axis::column("D")});
+  problem.batch = check.within("the batch size of q", inputs.q.shape[0], 0, kMaxLength);
+  problem.heads = check.within("the number of heads in q", inputs.q.shape[1], 0, kMaxLength);
+  problem.plan.queries = check.within("the length of q", inputs.q.shape[2], 0, kMaxLength);
+  problem.width = check.within("the head width of q", inputs.q.shape[3], 0, kMaxWidth);
+
+  problem.k = check.input("k", inputs.k, {inputs.q.dtype},
+                          {Axis::batch(problem.batch), Axis::head("Hkv"), Axis::row("Nk"),
+                           Axis::column("D", problem.width)});
+  problem.kv_heads = check.within("the number of heads in k", inputs.k.shape[1], 0, kMaxLength);
+  problem.plan.keys = check.within("the length of k", inputs.k.shape[2], 0, kMaxLength);
+  check.rows("B * H * max(Nq, Nk) of q and k",
+             {problem.batch, problem.heads, greater(problem.plan.queries, problem.plan.keys)});
+  problem.plan.top_left = inputs.top_left;
+  if (problem.heads > 0 && (problem.kv_heads == 0 || problem.heads % problem.kv_heads != 0)) {
+    check.fail("k", "have a number of heads that divides q's " + std::to_string(problem.heads),
+               problem.kv_heads);
+  }
+}
+
+void read_scale_and_softcap(const AttentionInputs& inputs, const Checker& check, Problem& problem) {
+  problem.scale = inputs.scale.value_or(1 / std::sqrt(greater(problem.width, 1)));
+  if (!is_finite_in(problem.q.dtype, problem.scale)) {
+    check.fail("scale", "be finite", problem.scale);
+  }
+  problem.softcap = inputs.softcap.value_or(0);
+  if (inputs.softcap && !(problem.softcap > 0 && is_finite_in(problem.q.dtype, problem.softcap) &&
+                          is_finite_in(problem.q.dtype, 1 / problem.softcap))) {
+    check.fail("softcap", "be positive and finite", problem.softcap);
+  }
+}
+
+void read_biases(const AttentionInputs& inputs, const Checker& check, Problem& problem) {
+  const ProblemAxes axes(problem);
+  const DType accumulator = accumulator_dtype(problem.q.dtype);
+  if (inputs.bias) {
+    problem.bias = check.broadcast("bias", inputs.bias, {problem.q.dtype, accumulator},
+                                   {axes.batch, axes.heads, axes.queries, axes.key_columns});
+  }
+  if (inputs.relative_bias) {
+    problem.relative_bias = check.input("relative_bias", inputs.relative_bias, {accumulator},
+                                        {axes.heads, Axis::column("2R+1")});
+    const int64_t entries = inputs.relative_bias.shape[1];
+    if (entries % 2 == 0) {
+      check.fail("relative_bias", "have an odd number of columns, 2R+1", std::to_string(entries));
+    }
+    problem.radius = check.within("the radius of relative_bias", entries / 2, 0, kMaxLength);
+  }
+  if (inputs.alibi_slopes) {
+    problem.slopes = check.broadcast("alibi_slopes", inputs.alibi_slopes, {accumulator},
+                                     {axes.batch, axes.heads});
+  }
+  if (inputs.sinks) problem.sinks = check.input("sinks", inputs.sinks, {accumulator}, {axes.heads});
+}
+
+void read_dropout(const AttentionInputs& inputs, const Checker& check, Problem& problem) {
+  problem.dropout = inputs.dropout;
+  if (!(inputs.dropout >= 0 && inputs.dropout <= 1)) {
+    check.fail("dropout", "be between 0 and 1", inputs.dropout);
+  }
+  if (inputs.dropout == 0) return;
+  problem.seed = check.broadcast("seed", inputs.seed, {DType::i64}, {Axis::column("size", 1)})
+                     .at<const int64_t>(0, 0);
+}
+
+}  // namespace
+
+Problem validate_logits(const AttentionInputs& inputs, const Checker& check) {
+  Problem problem;
+  read_queries_and_keys(inputs, check, problem);
+  read_scale_and_softcap(inputs, check, problem);
+  read_biases(inputs, check, problem);
+  return problem;
+}
+
+Problem validate(const AttentionInputs& inputs, const AttentionOutputs& outputs,
+                 const Checker& check, bool wide) {
+  Problem problem = validate_logits(inputs, check);
+  const DType dtype = problem.q.dtype;
+  check.refuse_f64_on_cuda("q", inputs.q);
+  const ProblemAxes axes(problem);
+  problem.v = check.input("v", inputs.v, {dtype},
+                          {axes.batch, axes.kv_heads, axes.keys, Axis::column("Dv")});
+  problem.value_width = check.within("the head width of v", inputs.v.shape[3], 0, kMaxWidth);
+  read_dropout(inputs, check, problem);
+
+  problem.out =
+      check.result("out", outputs.out, {wide ? accumulator_dtype(dtype) : dtype},
+                   {axes.batch, axes.heads, axes.queries, Axis::column("Dv", problem.value_width)});
+  if (outputs.lse) {
+    problem.lse = check.result("lse", outputs.lse, {accumulator_dtype(dtype)},
+                               {axes.batch, axes.heads, axes.queries});
+  }
+  if (outputs.stats) {
+    problem.stats = check.result("stats", outputs.stats, {accumulator_dtype(dtype)},
+                                 {axes.batch, axes.heads, axes.queries, Axis::column("S", 2)});
+  }
+  return problem;
+}
+
+Gradients validate_logit_gradients(const AttentionInputs& inputs,
+                                   const AttentionGradients& gradients, const Problem& problem,
+                                   const Checker& check, bool wide) {
+  const DType dtype = problem.q.dtype;
+  const DType accumulator = accumulator_dtype(dtype);
+  const ProblemAxes axes(problem);
+  Gradients result;
+  result.q = check.output("the gradient of q", gradients.q, {wide ? accumulator : dtype},
+                          {axes.batch, axes.heads, axes.queries, axes.width});
+  result.k = check.output("the gradient of k", gradients.k, {wide ? accumulator : dtype},
+                          {axes.batch, axes.kv_heads, axes.keys, axes.width});
+  if (gradients.bias) {
+    result.bias = check.gradient("the gradient of bias", gradients.bias, {accumulator}, inputs.bias,
+                                 {axes.batch, axes.heads, axes.queries, axes.key_columns});
+  }
+  if (gradients.relative_bias) {
+    result.relative_bias =
+        check.gradient("the gradient of relative_bias", gradients.relative_bias, {accumulator},
+                       inputs.relative_bias, {axes.heads, Axis::column("2R+1")});
+  }
+  if (gradients.sinks) {
+    result.sinks = check.gradient("the gradient of sinks", gradients.sinks, {accumulator},
+                                  inputs.sinks, {axes.heads});
+  }
+  return result;
+}
+
+Gradients validate_gradients(const AttentionInputs& inputs, const AttentionGradients& gradients,
+                             const Problem& problem, const Checker& check, bool wide) {
+  const DType dtype = problem.q.dtype;
+  const DType accumulator = accumulator_dtype(dtype);
+  const ProblemAxes axes(problem);
+  Gradients result = validate_logit_gradients(inputs, gradients, problem, check, wide);
+  result.out = check.input("the gradient of out", gradients.out, {dtype},
+                           {axes.batch, axes.heads, axes.queries, axes.value_width});
+  if (gradients.lse) {
+    result.lse = check.input("the gradient of lse", gradients.lse, {accumulator},
+                             {axes.batch, axes.heads, axes.queries});
+  }
+  result.v = check.output("the gradient of v", gradients.v, {wide ? accumulator : dtype},
+                          {axes.batch, axes.kv_heads, axes.keys, axes.value_width});
+  return result;
+}
+
+}  // namespace attention_grid

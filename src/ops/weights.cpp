@@ -1,0 +1,77 @@
+// attention_weights and its gradient.
+#include "backend/cpu/kernels.h"
+#include "backend/ops.h"
+#include "core/scratch.h"
+#include "ops/passes.h"
+#include "ops/validate.h"
+
+namespace attention_grid {
+namespace {
+
+/// Checks the weights or their gradient.
+Strided per_pair(const char* name, const View& view, const Problem& p, const Checker& check) {
+  return check.result(name, view, {accumulator_dtype(p.q.dtype)},
+                      {Axis::batch(p.batch), Axis::head("H", p.heads),
+                       Axis::row("Nq", p.plan.queries), Axis::column("Nk", p.plan.keys)});
+}
+
+/// CUDA and float64 take the portable loops, which follow the definition.
+bool runs_on_engine(const Problem& problem, const Call& call) {
+  return call.device().kind == DeviceKind::cpu && problem.q.dtype != DType::f64;
+}
+
+/// Finds each row's maximum and sum, by attention with no values.
+void find_stats(Problem& problem, const Planner& planner, Call& call) {
+  problem.stats = allocate_tensor(problem.out.dtype,
+                                  {problem.batch, problem.heads, problem.plan.queries, 2}, call);
+  run_passes(problem, planner, call);
+}
+
+}  // namespace
+
+void attention_weights(const AttentionInputs& inputs, const View& weights, const Context& context) {
+  const Checker check("attention_weights", inputs.q.device);
+  Problem problem = validate_logits(inputs, check);
+  problem.out = per_pair("weights", weights, problem, check);
+  const Planner planner(inputs, score_extents(problem), check);
+  if (has_no_queries(problem) || problem.plan.keys == 0) return;
+  Call call(context, check.device());
+  const PortableOps& ops = portable_ops(call.device());
+  if (!runs_on_engine(problem, call)) {
+    problem.plan = planner.write_dense(problem.out, call);
+    return ops.weights(problem, call);
+  }
+  find_stats(problem, planner, call);
+  ops.zero(problem.out, score_extents(problem), call);
+  for (int pass = 0; pass < planner.passes(); ++pass) {
+    const Call::Scope scope(call);
+    problem.plan = planner.plan(pass, call);
+    cpu::kernels_for(problem.q.dtype).add_weights(problem, call);
+  }
+}
+
+void attention_weights_backward(const AttentionInputs& inputs, const View& weights,
+                                const AttentionGradients& gradients, const Context& context) {
+  const Checker check("attention_weights_backward", inputs.q.device, Checker::Pass::backward);
+  Problem problem = validate_logits(inputs, check);
+  problem.out = per_pair("weights", weights, problem, check);
+  if (gradients.lse || gradients.v) {
+    check.fail("the gradients of lse and v", "be left out", "a tensor");
+  }
+  Gradients results = validate_logit_gradients(inputs, gradients, problem, check);
+  results.out = per_pair("the gradient of weights", gradients.out, problem, check);
+  const Planner planner(inputs, score_extents(problem), check);
+  Call call(context, check.device());
+  if (has_no_queries(problem) || problem.plan.keys == 0) {
+    return zero_gradients(problem, results, call);
+  }
+  if (!runs_on_engine(problem, call)) {
+    problem.plan = planner.band(call);
+    return portable_ops(call.device()).weights_backward(problem, results, call);
+  }
+  find_stats(problem, planner, call);
+  run_passes_backward(problem, results, planner, call,
+                      cpu::kernels_for(problem.q.dtype).weights_backward);
+}
+
+}  // namespace attention_grid

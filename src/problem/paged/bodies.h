@@ -1,0 +1,117 @@
+// Copies between tokens and pages, and the key map that lets the engine read pages in place.
+#pragma once
+
+#include "core/call.h"
+#include "core/chunk.h"
+#include "plan/recipe.h"
+
+namespace attention_grid::paged {
+
+struct PageTable {
+  Strided entries;  ///< On the batch and column axes. When absent, page b holds sequence b.
+  Strided lengths;  ///< When absent, each is `capacity`.
+  int32_t pages = 0;
+  int32_t page_size = 0;
+  int32_t capacity = 0;  ///< Of a sequence, in tokens.
+
+  /// Not clamped to the capacity, so that an overflowing sequence keeps its earlier tokens.
+  AG_INLINE int64_t length(int64_t b) const {
+    return lengths ? clamped<int64_t>(lengths.integer(b, 0), 0, INT32_MAX) : capacity;
+  }
+
+  AG_INLINE int64_t page(int64_t b, int32_t key) const {
+    return entries ? entries.integer(b, 0, 0, key / page_size) : b;
+  }
+
+  AG_INLINE int64_t nearest(int64_t page) const { return clamped<int64_t>(page, 0, pages - 1); }
+};
+
+struct Copy {
+  PageTable table;
+  Strided pages;
+  Strided tokens;
+  Extents extents;      ///< Of `tokens`.
+  bool append = false;  ///< Writes the last tokens of each sequence. Otherwise reads all of them.
+  Strided new_lengths;
+};
+
+template <class RowChunk>
+struct CopyChunk {
+  Copy c;
+
+  AG_INLINE void operator()(int64_t row, int64_t piece) const {
+    const RowChunk chunk(c.extents, row, piece);
+    const auto [b, h, i] = chunk.row();
+    const int64_t length = c.table.length(b);
+    const int64_t key = c.append ? length - c.extents.rows + i : i;
+    if (key < 0 || key >= lesser<int64_t>(length, c.table.capacity)) return;
+    if (c.new_lengths && length - key > c.new_lengths.integer(b, 0)) return;
+    const int64_t named = c.table.page(b, static_cast<int32_t>(key));
+    const int64_t page = c.table.nearest(named);
+    if (c.append && page != named) return;
+
+    Strided slot{c.pages.data, c.pages.dtype, 0, 0, 0, c.pages.column};
+    slot.data = static_cast<uint8_t*>(slot.data) +
+                c.pages.offset(page, h, key % c.table.page_size) * size_of(slot.dtype);
+    using Real = typename RowChunk::Real;
+    Real values[RowChunk::kSize];
+    const Strided from = c.append ? c.tokens : slot;
+    const Strided to = c.append ? slot : c.tokens;
+    chunk.read(from, [&](int column, Real value) { values[column] = value; });
+    chunk.write(to, [&](int column) { return values[column]; });
+  }
+};
+
+template <class Policy>
+void copy_on(const Copy& copy, Call& call) {
+  with_dtype(copy.pages.dtype, [&]<DType kDType>() {
+    using RowChunk = Chunk<kDType, Policy::kOnHost>;
+    Policy(call).for_each(copy.extents.row_count(), RowChunk::per_row(copy.extents), 1000,
+                          CopyChunk<RowChunk>{copy});
+  });
+}
+
+/// Sends each key slot of a plan to its row in the pool, in which pages lie `page_rows` rows apart.
+struct MapKeys {
+  PageTable table;
+  Plan plan;
+  TableGrid grid;
+  int32_t page_rows;
+  int32_t* rows;
+  int32_t* in_order;  ///< One flag for all tables, which is cleared.
+};
+
+/// A GPU may load any slot of the map. A CPU reads only those in use, so it gets only those.
+template <bool kOnHost>
+struct MapRun {
+  static constexpr int32_t kRun = kOnHost ? 1024 : 1;
+  MapKeys m;
+
+  AG_INLINE void operator()(int64_t table, int64_t piece) const {
+    if (table == 0 && piece == 0) *m.in_order = 0;
+    const int64_t b = m.grid.b(table);
+    const int64_t h = m.grid.h(table);
+    const int32_t first = static_cast<int32_t>(piece) * kRun;
+    const int32_t end = lesser(first + kRun, kOnHost ? m.plan.key_count(b, h) : m.plan.keys);
+    Span page;  // Its keys; it spares neighbours a division.
+    int32_t shift = 0;
+    for (int32_t slot = first; slot < end; ++slot) {
+      const int32_t key = m.plan.key_row(b, h, slot);
+      if (!page.holds(key)) {
+        page.begin = key - key % m.table.page_size;
+        page.end = page.begin + m.table.page_size;
+        shift =
+            static_cast<int32_t>(m.table.nearest(m.table.page(b, key))) * m.page_rows - page.begin;
+      }
+      m.rows[table * m.plan.keys + slot] = key + shift;
+    }
+  }
+};
+
+template <class Policy>
+void map_on(const MapKeys& map, int64_t tables, Call& call) {
+  using Run = MapRun<Policy::kOnHost>;
+  Policy(call).for_each(tables, ceil_div(map.plan.keys, Run::kRun), 20.0 * Run::kRun, Run{map});
+}
+
+}  // namespace attention_grid::paged
