@@ -4,7 +4,7 @@
 #include "core/call.h"
 #include "core/portable.h"
 #include "plan/dense.h"
-#include "plan/recipe.h"
+#include "plan/spec.h"
 #include "problem/attention/problem.h"
 #include "problem/landmark/ops.h"
 #include "problem/merge/problem.h"
@@ -44,7 +44,7 @@ class PortableOps {
   virtual const int32_t* clamp_lengths(const Strided& lengths, int64_t batch, int32_t keys,
                                        Call& call) const = 0;
 
-  virtual Plan build(const Recipe& recipe, Call& call) const = 0;
+  virtual Plan build(const PlanSpec& spec, Call& call) const = 0;
   virtual void write_dense(const WriteDense& branch, Call& call) const = 0;
 
   /// See problem/attention/weights.h.

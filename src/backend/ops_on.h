@@ -70,8 +70,8 @@ class PortableOpsOn final : public PortableOps {
     return result;
   }
 
-  Plan build(const Recipe& recipe, Call& call) const override {
-    return build_plan<Policy>(recipe, call);
+  Plan build(const PlanSpec& spec, Call& call) const override {
+    return build_plan<Policy>(spec, call);
   }
 
   void write_dense(const WriteDense& branch, Call& call) const override {

@@ -3,7 +3,7 @@
 #include <bit>
 #include <vector>
 
-#include "plan/planner.h"
+#include "ops/planner.h"
 
 namespace attention_grid {
 namespace {
@@ -21,7 +21,7 @@ Planner planner_for(const Pattern& pattern, Extents scores, const Checker& check
 }
 
 // The keys that a query slot sees in `plan` and in none of the `earlier` branches.
-int64_t count_new_keys(const Plan& plan, const std::vector<Expression>& earlier, int64_t b,
+int64_t count_new_keys(const Plan& plan, const std::vector<MaskProgram>& earlier, int64_t b,
                        int64_t h, int32_t slot) {
   const RowSpans spans = plan.row_spans(b, h, slot);
   const Query query = query_in_row(plan, b, h, plan.query_row(b, h, slot));
@@ -35,7 +35,7 @@ int64_t count_new_keys(const Plan& plan, const std::vector<Expression>& earlier,
     for (int32_t first = span.begin / kCell * kCell; first < span.end; first += kCell) {
       uint64_t bits = span_bits(span, {first, first + kCell});
       if (plan.cells) bits &= plan.row_bits(b, h, slot, first / kCell);
-      for (const Expression& branch : earlier) {
+      for (const MaskProgram& branch : earlier) {
         for (uint64_t left = bits; left != 0; left &= left - 1) {
           const int32_t key = plan.key_row(b, h, first + lowest_bit(left));
           bits &= ~(branch.bits(query, {key, key + 1}) << lowest_bit(left));
@@ -67,7 +67,7 @@ double density(const Pattern& pattern, int64_t queries, int64_t keys, int64_t ba
   const Planner planner = planner_for(pattern, {batch, heads, queries, keys}, {"density", {}});
   if (batch == 0 || heads == 0 || queries == 0 || keys == 0) return 0;
   Call call(context, {});
-  std::vector<Expression> earlier;
+  std::vector<MaskProgram> earlier;
   double visible = 0;
   for (int pass = 0; pass < planner.passes(); ++pass) {
     const Call::Scope scope(call);

@@ -1,7 +1,7 @@
 // Runs a back end once for each branch of the pattern, under one softmax.
 #pragma once
 
-#include "plan/planner.h"
+#include "ops/planner.h"
 #include "problem/attention/problem.h"
 
 namespace attention_grid {

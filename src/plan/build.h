@@ -1,4 +1,4 @@
-// Makes a recipe's plan on the device of the call, with no read-back.
+// Builds the plan that a PlanSpec describes, on the device of the call, with no read-back.
 #pragma once
 
 #include <stdexcept>
@@ -29,14 +29,14 @@ int64_t count_bitmaps(int32_t* cells, int64_t count) {
 }
 
 template <class Policy>
-void add_cells(const Recipe& recipe, RowSpans* spans, Plan& plan, Call& call) {
+void add_cells(const PlanSpec& spec, RowSpans* spans, Plan& plan, Call& call) {
   constexpr int32_t kRun = kQueryRun<Policy>;
   const int32_t query_cells = ceil_div(plan.queries, kCell);
   const int32_t key_cells = ceil_div(plan.keys, kCell);
-  const int64_t tables = recipe.grid.count();
+  const int64_t tables = spec.grid.count();
   const int64_t cell_rows = tables * query_cells;
   CellTables shared{plan,
-                    recipe.grid,
+                    spec.grid,
                     query_cells,
                     key_cells,
                     spans,
@@ -45,37 +45,37 @@ void add_cells(const Recipe& recipe, RowSpans* spans, Plan& plan, Call& call) {
                     nullptr};
   Policy policy(call);
   policy.for_each(tables, query_cells + key_cells, 4000, SummariseStrips{shared});
-  policy.for_each(cell_rows, key_cells, 200, ClassifyCells{shared, recipe.rest});
+  policy.for_each(cell_rows, key_cells, 200, ClassifyCells{shared, spec.rest});
 
   const int64_t bitmaps =
-      recipe.whole_cells ? 0 : count_bitmaps<Policy>(shared.cells, cell_rows * key_cells);
+      spec.whole_cells ? 0 : count_bitmaps<Policy>(shared.cells, cell_rows * key_cells);
   if (bitmaps > 0) {
     shared.bitmaps = call.allocate<uint64_t>(bitmaps * kCell);
     // A CPU thread follows eight rows of a mask at once, which its prefetcher can keep up with.
     constexpr int32_t kRows = Policy::kOnHost ? 8 : 1;
     policy.for_each(cell_rows * (kCell / kRows), key_cells, 200 * kRows,
-                    WriteBitmaps{shared, recipe.rest, kRows});
+                    WriteBitmaps{shared, spec.rest, kRows});
   }
   policy.for_each(tables, ceil_div(plan.queries, kRun), 400 * kRun, TightenSpans{shared, kRun});
   if (bitmaps > 0) policy.for_each(cell_rows, key_cells, 2000, SettleCells{shared});
 
-  plan.cells = recipe.grid.table<const int32_t>(shared.cells, int64_t{query_cells} * key_cells);
+  plan.cells = spec.grid.table<const int32_t>(shared.cells, int64_t{query_cells} * key_cells);
   plan.bitmaps = shared.bitmaps;
 }
 
 template <class Policy>
-Plan build_plan(Recipe recipe, Call& call) {
+Plan build_plan(PlanSpec spec, Call& call) {
   constexpr int32_t kRun = kQueryRun<Policy>;
-  Plan plan = recipe.band;
-  join_groups<Policy>(recipe.structure, recipe.structure_grid, plan, call);
-  const KeyOrder order = sort_tokens<Policy>(recipe.structure, recipe.structure_grid, plan, call);
+  Plan plan = spec.band;
+  join_groups<Policy>(spec.structure, spec.structure_grid, plan, call);
+  const KeyOrder order = sort_tokens<Policy>(spec.structure, spec.structure_grid, plan, call);
 
-  auto* spans = call.allocate<RowSpans>(recipe.grid.count() * plan.queries);
-  Policy(call).for_each(recipe.grid.count(), ceil_div(plan.queries, kRun), 400 * kRun,
-                        WriteSpans{plan, recipe.structure, order, recipe.grid, spans, kRun});
-  if (recipe.rest.rule_count > 0) add_cells<Policy>(recipe, spans, plan, call);
-  plan.spans = recipe.grid.table<const RowSpans>(spans, plan.queries);
-  plan.has_fixed_spans = recipe.structure.splits_shared;
+  auto* spans = call.allocate<RowSpans>(spec.grid.count() * plan.queries);
+  Policy(call).for_each(spec.grid.count(), ceil_div(plan.queries, kRun), 400 * kRun,
+                        WriteSpans{plan, spec.structure, order, spec.grid, spans, kRun});
+  if (spec.rest.rule_count > 0) add_cells<Policy>(spec, spans, plan, call);
+  plan.spans = spec.grid.table<const RowSpans>(spans, plan.queries);
+  plan.has_fixed_spans = spec.structure.splits_shared;
   return plan;
 }
 

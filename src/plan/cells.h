@@ -1,7 +1,7 @@
 // Cells and bitmaps, for what spans cannot express. The bodies below run in their order.
 #pragma once
 
-#include "plan/recipe.h"
+#include "plan/spec.h"
 
 namespace attention_grid {
 
@@ -37,12 +37,6 @@ struct CellTables {
   }
 };
 
-/// The slots of piece number `piece`, when `count` slots are cut into pieces of `size`.
-AG_INLINE Span piece_of(int64_t piece, int32_t size, int32_t count) {
-  const int32_t begin = static_cast<int32_t>(piece) * size;
-  return {begin, lesser(begin + size, count)};
-}
-
 struct SummariseStrips : CellTables {
   AG_INLINE void operator()(int64_t table, int64_t index) const {
     const int64_t b = grid.b(table);
@@ -66,7 +60,7 @@ struct SummariseStrips : CellTables {
 
 /// A cell that needs a bitmap gets its own index for a number.
 struct ClassifyCells : CellTables {
-  Expression rest;
+  MaskProgram rest;
 
   AG_INLINE void operator()(int64_t row, int64_t key_cell) const {
     const int64_t table = row / query_cells;
@@ -90,7 +84,7 @@ struct ClassifyCells : CellTables {
 
 /// One call writes the words of `run` query slots, a divisor of kCell, in one bitmap.
 struct WriteBitmaps : CellTables {
-  Expression rest;
+  MaskProgram rest;
   int32_t run;
 
   AG_INLINE void operator()(int64_t row, int64_t key_cell) const {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/chunk.h"
-#include "plan/cells.h"
+#include "plan/spec.h"
 
 namespace attention_grid {
 
@@ -10,7 +10,7 @@ namespace attention_grid {
 /// and an f32 or f64 target how many do.
 struct WriteDense {
   Plan band;
-  Expression branch;
+  MaskProgram branch;
   Strided target;
   Extents extents;
   bool is_first_branch;

@@ -4,7 +4,7 @@
 
 #include "core/call.h"
 #include "core/policy.h"
-#include "plan/recipe.h"
+#include "plan/spec.h"
 
 namespace attention_grid {
 

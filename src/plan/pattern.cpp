@@ -4,7 +4,7 @@
 #include <string>
 #include <utility>
 
-#include "plan/term.h"
+#include "plan/mask_expr.h"
 
 namespace attention_grid {
 namespace {
@@ -61,7 +61,7 @@ Pattern::Pattern(std::vector<Node> nodes) : nodes_(std::move(nodes)) {
   std::vector<bool> branched;  // For each operand on the stack.
   for (const Node& node : nodes_) {
     check_numbers(node);
-    if (node.kind != Kind::both && node.kind != Kind::either && node.kind != Kind::branches) {
+    if (!is_operator(node.kind)) {
       branched.push_back(false);
       continue;
     }

@@ -1,5 +1,5 @@
 // Checks the arguments of each kind of rule. Values on a device are clamped where they are read.
-#include "plan/term.h"
+#include "plan/mask_expr.h"
 
 namespace attention_grid {
 namespace {

@@ -55,9 +55,10 @@ struct Rule {
       case Kind::ragged:
         return ragged_range(query);
       case Kind::intervals:
-        return {bound(first, query), bound(second, query)};
+        return {entry(first, query.b, query.h, query.row, keys),
+                entry(second, query.b, query.h, query.row, keys)};
       case Kind::packed:
-        return packed_range(query);
+        return sequence(first, query.b, offsets_passed(query.b, query.position, keys));
       case Kind::dilated:
         return segment_range(query);
       default:
@@ -94,7 +95,9 @@ struct Rule {
     return second.integer(b, h, 0, key);
   }
 
-  AG_INLINE int32_t prefix_length(int64_t b) const { return first ? key_row(b, 0) : numbers[0]; }
+  AG_INLINE int32_t prefix_length(int64_t b) const {
+    return first ? entry(first, b, 0, 0, keys) : numbers[0];
+  }
 
   AG_INLINE bool is_global(int64_t b, int32_t position) const {
     return kind == Kind::global && Span{0, keys}.holds(position) && first.flag(b, 0, 0, position);
@@ -120,40 +123,35 @@ struct Rule {
   }
 
  private:
-  // An entry of `first` that counts keys. On a device it has not been checked.
-  AG_INLINE int32_t key_row(int64_t b, int32_t index) const {
-    return static_cast<int32_t>(clamped<int64_t>(first.integer(b, 0, 0, index), 0, keys));
+  // An entry that counts tokens. On a device it has not been checked.
+  AG_INLINE static int32_t entry(const Strided& counts, int64_t b, int64_t h, int32_t index,
+                                 int32_t most) {
+    return static_cast<int32_t>(clamped<int64_t>(counts.integer(b, h, 0, index), 0, most));
   }
 
-  AG_INLINE int32_t bound(const Strided& bounds, const Query& query) const {
-    const int64_t key = bounds.integer(query.b, query.h, 0, query.row);
-    return static_cast<int32_t>(clamped<int64_t>(key, 0, keys));
+  // How many of the offsets in `first` lie at or before `token`.
+  AG_INLINE int32_t offsets_passed(int64_t b, int32_t token, int32_t most) const {
+    return first_where({0, offset_count},
+                       [&](int32_t index) { return entry(first, b, 0, index, most) > token; });
   }
 
-  AG_INLINE Span packed_range(const Query& query) const {
-    const int32_t passed = first_where(
-        {0, offset_count}, [&](int32_t index) { return key_row(query.b, index) > query.position; });
+  // The keys of the sequence that ends at offset number `passed`. None lie outside the offsets.
+  AG_INLINE Span sequence(const Strided& offsets, int64_t b, int32_t passed) const {
     if (passed == 0) return {};
     if (passed == offset_count) return {keys, keys};
-    return {key_row(query.b, passed - 1), key_row(query.b, passed)};
+    return {entry(offsets, b, 0, passed - 1, keys), entry(offsets, b, 0, passed, keys)};
   }
 
   AG_INLINE Span ragged_range(const Query& query) const {
-    const auto offset = [&](const Strided& offsets, int32_t index, int32_t most) {
-      return static_cast<int32_t>(clamped<int64_t>(offsets.integer(query.b, 0, 0, index), 0, most));
-    };
-    const int32_t passed = first_where({0, offset_count}, [&](int32_t index) {
-      return offset(first, index, kMaxLength) > query.row;
-    });
-    if (passed == 0) return {};
-    if (passed == offset_count) return {keys, keys};
-    const Span own{offset(second, passed - 1, keys), offset(second, passed, keys)};
-    const int32_t at = own.end - (offset(first, passed, kMaxLength) - query.row);
+    const int32_t passed = offsets_passed(query.b, query.row, kMaxLength);
+    const Span own = sequence(second, query.b, passed);
+    if (own.empty()) return own;
+    const int32_t at = own.end - (entry(first, query.b, 0, passed, kMaxLength) - query.row);
     return {clamped(at - numbers[0], own.begin, own.end),
             clamped(at + numbers[1] + 1, own.begin, own.end)};
   }
 
-  AG_INLINE int32_t origin(int64_t b) const { return first ? key_row(b, 0) : 0; }
+  AG_INLINE int32_t origin(int64_t b) const { return first ? entry(first, b, 0, 0, keys) : 0; }
 
   AG_INLINE Span segment_range(const Query& query) const {
     const int32_t offset = query.position - origin(query.b);

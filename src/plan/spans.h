@@ -59,8 +59,8 @@ struct WriteSpans {
     SlotFinder shared(key_rows, ids, {0, tiers.first_tier_end});
     SlotFinder ordinary(key_rows, ids, {tiers.first_tier_end, tiers.second_tier_end});
 
-    const int32_t first = static_cast<int32_t>(piece) * run;
-    for (int32_t slot = first; slot < lesser(first + run, plan.queries); ++slot) {
+    const Span slots = piece_of(piece, run, plan.queries);
+    for (int32_t slot = slots.begin; slot < slots.end; ++slot) {
       const Query query = query_in_row(plan, b, h, plan.query_row(b, h, slot));
       RowSpans result;
       if (structure.admits(query)) {

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "plan/planner.h"
+#include "ops/planner.h"
 #include "support/case.h"
 
 namespace attention_grid::test {

@@ -3,7 +3,7 @@
 
 #include "core/call.h"
 #include "core/chunk.h"
-#include "plan/recipe.h"
+#include "plan/spec.h"
 
 namespace attention_grid::paged {
 

@@ -5,7 +5,7 @@
 
 #include "attention_grid/attention.h"
 #include "core/call.h"
-#include "plan/term.h"
+#include "plan/mask_expr.h"
 
 namespace attention_grid {
 
@@ -27,13 +27,13 @@ class Planner {
   Plan write_dense(const Strided& target, Call& call) const;
 
   /// A branch of `pattern` and `mask`, but for a band that the constructor has taken out.
-  Expression definition(int pass) const;
+  MaskProgram definition(int pass) const;
 
  private:
   Extents scores_;
   Plan band_;
   Strided lengths_;
-  std::vector<Term> branches_;  ///< Empty when the band says everything.
+  std::vector<MaskExpr> branches_;  ///< Empty when the band says everything.
 };
 
 }  // namespace attention_grid

@@ -1,7 +1,7 @@
 // One branch of a pattern, split into what index maps and spans express and what needs cells.
 #pragma once
 
-#include "plan/expression.h"
+#include "plan/mask_program.h"
 
 namespace attention_grid {
 
@@ -20,6 +20,12 @@ struct TableGrid {
     return {data, batch == 1 ? 0 : heads * stride, heads == 1 ? 0 : stride};
   }
 };
+
+/// The slots of piece number `piece`, when `count` slots are cut into pieces of `size`.
+AG_INLINE Span piece_of(int64_t piece, int32_t size, int32_t count) {
+  const int32_t begin = static_cast<int32_t>(piece) * size;
+  return {begin, lesser(begin + size, count)};
+}
 
 AG_INLINE Query query_in_row(const Plan& plan, int64_t b, int64_t h, int32_t row) {
   return {b, h, row, plan.position(b, row)};
@@ -84,10 +90,10 @@ struct Structure {
   }
 };
 
-struct Recipe {
+struct PlanSpec {
   Plan band;  ///< A plan with no table but `lengths`.
   Structure structure;
-  Expression rest;           ///< Intersected with the structure; may have no rule.
+  MaskProgram rest;          ///< Intersected with the structure; may have no rule.
   TableGrid structure_grid;  ///< For the index maps.
   TableGrid grid;            ///< For the spans and cells.
   bool whole_cells = false;  ///< Whether `rest` is known to fill or miss every cell.

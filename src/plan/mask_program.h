@@ -5,7 +5,7 @@
 
 namespace attention_grid {
 
-struct Expression {
+struct MaskProgram {
   enum class Step : uint8_t { next_rule, both, either };
 
   Rule rules[kMaxRules];

@@ -1,4 +1,4 @@
-#include "plan/planner.h"
+#include "ops/planner.h"
 
 #include <algorithm>
 
@@ -33,9 +33,7 @@ Planner::Planner(const AttentionInputs& inputs, Extents scores, const Checker& c
   }
   for (const Pattern::Node& node : inputs.pattern.nodes()) {
     if (node.kind == Pattern::Kind::both) continue;
-    const Rule rule = read_rule(node, {scores, inputs.top_left}, check);
-    band_.left = lesser(band_.left, rule.numbers[0]);
-    band_.right = lesser(band_.right, rule.numbers[1]);
+    narrow_band(band_, read_rule(node, {scores, inputs.top_left}, check));
   }
 }
 
@@ -50,9 +48,9 @@ Plan Planner::band(Call& call) const {
 
 Plan Planner::plan(int pass, Call& call) const {
   if (branches_.empty() || band_.keys == 0) return band(call);
-  const Recipe recipe = make_recipe(branches_[pass], band(call), scores_);
-  if (recipe.structure.count == 0 && recipe.rest.rule_count == 0) return recipe.band;
-  return portable_ops(call.device()).build(recipe, call);
+  const PlanSpec spec = make_spec(branches_[pass], band(call), scores_);
+  if (spec.structure.count == 0 && spec.rest.rule_count == 0) return spec.band;
+  return portable_ops(call.device()).build(spec, call);
 }
 
 Plan Planner::write_dense(const Strided& target, Call& call) const {
@@ -64,12 +62,12 @@ Plan Planner::write_dense(const Strided& target, Call& call) const {
   return positions;
 }
 
-Expression Planner::definition(int pass) const {
+MaskProgram Planner::definition(int pass) const {
   const Rule everything{Rule::Kind::band, band_.keys, {kMaxLength, kMaxLength}, {}, {}};
-  Expression expression;
-  intersect(expression, branches_.empty() ? Term{Expression::Step::next_rule, everything, {}}
-                                          : branches_[pass]);
-  return expression;
+  MaskProgram program;
+  intersect(program, branches_.empty() ? MaskExpr{MaskProgram::Step::next_rule, everything, {}}
+                                       : branches_[pass]);
+  return program;
 }
 
 }  // namespace attention_grid

@@ -1,26 +1,26 @@
 #include <algorithm>
 #include <span>
 
-#include "plan/term.h"
+#include "plan/mask_expr.h"
 
 namespace attention_grid {
 namespace {
 
 using Kind = Rule::Kind;
 using Role = Structure::Role;
-using Step = Expression::Step;
+using Step = MaskProgram::Step;
 
 // So few queries share one tile in any order.
 constexpr int32_t kMostUnsortedQueries = 16;
 
-std::span<const Term> operands_under(Step step, const Term& term) {
-  return term.join == step ? std::span<const Term>(term.operands) : std::span(&term, 1);
+std::span<const MaskExpr> operands_under(Step step, const MaskExpr& expr) {
+  return expr.join == step ? std::span<const MaskExpr>(expr.operands) : std::span(&expr, 1);
 }
 
-bool is_shared(const Term& term) { return term.is(Kind::prefix) || term.is(Kind::global); }
+bool is_shared(const MaskExpr& expr) { return expr.is(Kind::prefix) || expr.is(Kind::global); }
 
-bool is_interval(const Term& term) {
-  return std::ranges::all_of(operands_under(Step::both, term), [](const Term& factor) {
+bool is_interval(const MaskExpr& expr) {
+  return std::ranges::all_of(operands_under(Step::both, expr), [](const MaskExpr& factor) {
     return factor.is_leaf() && factor.rule.is_interval();
   });
 }
@@ -35,8 +35,8 @@ void add_rule(Structure& structure, const Rule& rule, Role role) {
 }
 
 // Takes a union of prefixes, global tokens and at most one interval, if it is the first.
-bool add_union(Structure& structure, const Term& term) {
-  const std::span<const Term> alternatives = operands_under(Step::either, term);
+bool add_union(Structure& structure, const MaskExpr& expr) {
+  const std::span<const MaskExpr> alternatives = operands_under(Step::either, expr);
   const auto shared = std::ranges::count_if(alternatives, is_shared);
   const auto near = std::ranges::find_if_not(alternatives, is_shared);
   const bool has_near = near != alternatives.end();
@@ -48,9 +48,9 @@ bool add_union(Structure& structure, const Term& term) {
   structure.has_near = has_near;
   structure.splits_shared =
       has_near && !(near->is(Kind::band) && near->rule.numbers[0] == kMaxLength);
-  for (const Term& alternative : alternatives) {
+  for (const MaskExpr& alternative : alternatives) {
     structure.splits_shared |= alternative.is(Kind::global);
-    for (const Term& factor : operands_under(Step::both, alternative)) {
+    for (const MaskExpr& factor : operands_under(Step::both, alternative)) {
       add_rule(structure, factor.rule, is_shared(alternative) ? Role::shared : Role::near);
     }
   }
@@ -68,11 +68,11 @@ TableGrid widen(TableGrid grid, const Rule* rules, int32_t count, Extents scores
   return grid;
 }
 
-bool has_whole_cells(const Recipe& recipe) {
-  const Plan& band = recipe.band;
+bool has_whole_cells(const PlanSpec& spec) {
+  const Plan& band = spec.band;
   const bool aligned = band.top_left || (!band.lengths && (band.keys - band.queries) % kCell == 0);
-  return aligned && !recipe.structure.sorts_queries && !recipe.structure.sorts_keys &&
-         std::ranges::all_of(std::span(recipe.rest.rules, recipe.rest.rule_count),
+  return aligned && !spec.structure.sorts_queries && !spec.structure.sorts_keys &&
+         std::ranges::all_of(std::span(spec.rest.rules, spec.rest.rule_count),
                              [](const Rule& rule) {
                                return rule.kind == Kind::blocks && rule.numbers[0] % kCell == 0;
                              });
@@ -80,27 +80,26 @@ bool has_whole_cells(const Recipe& recipe) {
 
 }  // namespace
 
-Recipe make_recipe(const Term& branch, const Plan& band, Extents scores) {
-  Recipe recipe;
-  recipe.band = band;
-  Structure& structure = recipe.structure;
-  for (const Term& factor : operands_under(Step::both, branch)) {
+PlanSpec make_spec(const MaskExpr& branch, const Plan& band, Extents scores) {
+  PlanSpec spec;
+  spec.band = band;
+  Structure& structure = spec.structure;
+  for (const MaskExpr& factor : operands_under(Step::both, branch)) {
     if (factor.is(Kind::band)) {
-      recipe.band.left = lesser(recipe.band.left, factor.rule.numbers[0]);
-      recipe.band.right = lesser(recipe.band.right, factor.rule.numbers[1]);
+      narrow_band(spec.band, factor.rule);
     } else if (factor.is_leaf() && factor.rule.kind < Kind::global) {
       add_rule(structure, factor.rule, Role::factor);
     } else if (!add_union(structure, factor)) {
-      intersect(recipe.rest, factor);
+      intersect(spec.rest, factor);
     }
   }
   structure.sorts_queries &= band.queries > kMostUnsortedQueries;
 
   const TableGrid sequences{band.lengths ? scores.batch : 1, 1};
-  recipe.structure_grid = widen(sequences, structure.rules, structure.count, scores);
-  recipe.grid = widen(recipe.structure_grid, recipe.rest.rules, recipe.rest.rule_count, scores);
-  recipe.whole_cells = has_whole_cells(recipe);
-  return recipe;
+  spec.structure_grid = widen(sequences, structure.rules, structure.count, scores);
+  spec.grid = widen(spec.structure_grid, spec.rest.rules, spec.rest.rule_count, scores);
+  spec.whole_cells = has_whole_cells(spec);
+  return spec;
 }
 
 }  // namespace attention_grid

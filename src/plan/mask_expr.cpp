@@ -1,0 +1,103 @@
+#include "plan/mask_expr.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace attention_grid {
+namespace {
+
+using Step = MaskProgram::Step;
+
+int count_rules(const MaskExpr& expr) {
+  int count = expr.is_leaf() ? 1 : 0;
+  for (const MaskExpr& operand : expr.operands) count += count_rules(operand);
+  return count;
+}
+
+// Merges `other` into `band` if the result is one band.
+bool absorb(MaskExpr& band, const MaskExpr& other, Step step) {
+  if (!band.is(Rule::Kind::band) || !other.is(Rule::Kind::band)) return false;
+  const Span a = band.rule.range({});
+  const Span b = other.rule.range({});
+  const bool apart = !a.empty() && !b.empty() && (a.end < b.begin || b.end < a.begin);
+  if (step == Step::either && apart) return false;
+  const Span offsets = step == Step::both ? overlap(a, b) : hull(a, b);
+  band.rule.numbers[0] = -offsets.begin;
+  band.rule.numbers[1] = offsets.end - 1;
+  return true;
+}
+
+void add_operand(MaskExpr& parent, const MaskExpr& operand) {
+  if (operand.join == parent.join) {
+    for (const MaskExpr& inner : operand.operands) add_operand(parent, inner);
+  } else if (std::ranges::none_of(parent.operands, [&](MaskExpr& earlier) {
+               return absorb(earlier, operand, parent.join);
+             })) {
+    parent.operands.push_back(operand);
+  }
+}
+
+std::vector<MaskExpr> join(const std::vector<MaskExpr>& left, const std::vector<MaskExpr>& right,
+                           Step step, const Checker& check) {
+  check.within("the number of branches in pattern",
+               static_cast<int64_t>(left.size() * right.size()), 1, kMaxBranches);
+  std::vector<MaskExpr> branches;
+  for (const MaskExpr& a : left) {
+    for (const MaskExpr& b : right) {
+      MaskExpr expr{step, {}, {}};
+      add_operand(expr, a);
+      add_operand(expr, b);
+      check.within("the number of rules in pattern", count_rules(expr), 1, kMaxRules);
+      branches.push_back(std::move(expr.operands.size() == 1 ? expr.operands[0] : expr));
+    }
+  }
+  return branches;
+}
+
+void push(MaskProgram& program, const MaskExpr& expr) {
+  if (expr.is_leaf()) {
+    program.rules[program.rule_count++] = expr.rule;
+    program.steps[program.step_count++] = Step::next_rule;
+  }
+  for (const MaskExpr& operand : expr.operands) {
+    push(program, operand);
+    if (&operand != expr.operands.data()) program.steps[program.step_count++] = expr.join;
+  }
+}
+
+}  // namespace
+
+std::vector<MaskExpr> read_branches(const Pattern& pattern, const View& mask, const Scores& scores,
+                                    const Checker& check) {
+  using Kind = Pattern::Kind;
+  const auto leaf = [&](const Pattern::Node& node) {
+    return std::vector{MaskExpr{Step::next_rule, read_rule(node, scores, check), {}}};
+  };
+  std::vector<std::vector<MaskExpr>> stack;
+  for (const Pattern::Node& node : pattern.nodes()) {
+    if (!is_operator(node.kind)) {
+      stack.push_back(leaf(node));
+      continue;
+    }
+    const std::vector<MaskExpr> right = std::move(stack.back());
+    stack.pop_back();
+    std::vector<MaskExpr>& left = stack.back();
+    if (node.kind == Kind::branches) {
+      left.insert(left.end(), right.begin(), right.end());
+      check.within("the number of branches in pattern", std::ssize(left), 1, kMaxBranches);
+    } else {
+      left = join(left, right, node.kind == Kind::both ? Step::both : Step::either, check);
+    }
+  }
+  if (stack.empty()) stack.push_back(leaf({Kind::window, {kMaxLength, kMaxLength}, {}}));
+  if (!mask) return std::move(stack.back());
+  return join(stack.back(), leaf({Kind::mask, {}, {mask, {}}}), Step::both, check);
+}
+
+void intersect(MaskProgram& program, const MaskExpr& expr) {
+  const bool first = program.rule_count == 0;
+  push(program, expr);
+  if (!first) program.steps[program.step_count++] = Step::both;
+}
+
+}  // namespace attention_grid
