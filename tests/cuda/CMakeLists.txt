@@ -21,9 +21,10 @@ set(kernels ${portable_sources} ${hopper_sources})
 list(TRANSFORM kernels PREPEND ${PROJECT_SOURCE_DIR}/src/backend/cuda/)
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
 add_executable(cuda_host_tests ${kernels} host/capture_test.cpp host/device.cpp
-  host/far_offsets_test.cpp host/fibres.cpp host/runtime.cpp host/small_card_test.cpp host/tensor_map.cpp)
+  host/device_test.cpp host/driver.cpp host/far_offsets_test.cpp host/fibres.cpp
+  host/hazards_test.cpp host/proxies.cpp host/runtime.cpp host/small_card_test.cpp)
 target_include_directories(cuda_host_tests PRIVATE host)
-target_compile_options(cuda_host_tests PRIVATE -fno-strict-aliasing $<$<CONFIG:Release>:-O2>)
+target_compile_options(cuda_host_tests PRIVATE -fno-strict-aliasing -Wno-psabi $<$<CONFIG:Release>:-O2>)
 # A switch of fibres skips frames, whose guard zones would stay behind on the stack.
 set_source_files_properties(host/fibres.cpp PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=all")
 target_link_libraries(cuda_host_tests PRIVATE cuda_suite every_op attention_grid_suite

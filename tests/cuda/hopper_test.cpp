@@ -1,14 +1,41 @@
-// Takes each Hopper kernel through each of its paths. The host layer has four multiprocessors, so
-// there a block also goes from one item to the next.
+// Takes each Hopper kernel through each of its paths, on so few multiprocessors that a block goes
+// from one item to the next.
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 
 #include "one_kernel.h"
 
 namespace attention_grid::test {
 namespace {
 
-class Hopper : public OneKernel {};
+class Hopper : public OneKernel {
+ protected:
+  static constexpr const char* kMultiprocessors = "ATTENTIONGRID_CUDA_MULTIPROCESSORS";
+
+  Hopper() { setenv(kMultiprocessors, "2", 1); }
+  ~Hopper() override { unsetenv(kMultiprocessors); }
+};
+
+// More items than any ring has buffers, so that each buffer is loaded by TMA and gathered in turn.
+TEST_P(Hopper, OneBlockTakesEveryItem) {
+  setenv(kMultiprocessors, "1", 1);
+  Case c = sized(3, 136, 136, "causal", "window");
+  c.kv_heads = 3;
+  EXPECT_TRUE(matches_reference(c));
+}
+
+// As after `expand`, and in the gradient of a plain sum.
+TEST_P(Hopper, StridesOfZero) {
+  Case c = sized(2, 33, 33, "");
+  c.batch = c.kv_heads = 2;
+  Instance instance(c);
+  instance.q = instance.q.expanded(2);
+  instance.k = instance.k.expanded(0);
+  instance.v = instance.v.expanded(1);
+  instance.out_gradient = instance.out_gradient.expanded(0).expanded(1).expanded(2).expanded(3);
+  EXPECT_TRUE(matches_reference(instance));
+}
 
 TEST_P(Hopper, FullAndPartialTilesInOrder) {
   deterministic_calls = true;

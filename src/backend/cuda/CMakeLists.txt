@@ -65,7 +65,7 @@ include(sources.cmake)
 attention_grid_add_kernels(attention_grid_cuda "${architectures}" ${portable_sources} runtime.cu)
 
 if(architectures MATCHES "90a")
-  attention_grid_add_kernels(attention_grid_sm90 90a ${hopper_sources} sm90/tensor_map.cu)
+  attention_grid_add_kernels(attention_grid_sm90 90a ${hopper_sources})
 else()
   target_sources(attention_grid PRIVATE without_sm90.cpp)
 endif()

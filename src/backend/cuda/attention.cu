@@ -1,5 +1,7 @@
 // Chooses between the two families of attention kernels.
 #include <cstdlib>
+#include <stdexcept>
+#include <string>
 #include <string_view>
 
 #include "backend/cuda/backend.h"
@@ -15,9 +17,12 @@ namespace {
 
 /// The Hopper kernels have not yet run on a GPU, so they serve only with ATTENTIONGRID_CUDA=hopper.
 bool may_use_hopper(Device device) {
-  const char* choice = std::getenv("ATTENTIONGRID_CUDA");
-  if (choice == nullptr || std::string_view(choice) != "hopper") return false;
-  return limits_of(device).capability == 90;
+  const char* setting = std::getenv("ATTENTIONGRID_CUDA");
+  const std::string_view choice = setting == nullptr ? "" : setting;
+  if (choice.empty() || choice == "portable") return false;
+  if (choice == "hopper") return limits_of(device).capability == 90;
+  throw std::invalid_argument("ATTENTIONGRID_CUDA must be portable or hopper, got '" +
+                              std::string(choice) + "'");
 }
 
 }  // namespace

@@ -1,4 +1,5 @@
 #include <cuda_runtime.h>
+#include <dlfcn.h>
 
 #include <stdexcept>
 #include <string>
@@ -18,12 +19,6 @@ constexpr int kDefaultSharedBytes = 48 * 1024;
 
 cudaStream_t as_stream(void* stream) { return static_cast<cudaStream_t>(stream); }
 
-int attribute(cudaDeviceAttr name, Device device) {
-  int value = 0;
-  check(cudaDeviceGetAttribute(&value, name, device.index), "query the device");
-  return value;
-}
-
 }  // namespace
 
 void check(int status, const char* action) {
@@ -33,21 +28,11 @@ void check(int status, const char* action) {
                            cudaGetErrorString(static_cast<cudaError_t>(status)));
 }
 
-DeviceGuard::DeviceGuard(Device device) : current_(device.index) {
-  check(cudaGetDevice(&previous_), "find the current device");
-  // Also binds the context on a thread that has made no CUDA call yet.
-  check(cudaSetDevice(current_), "select the device");
-}
-
-DeviceGuard::~DeviceGuard() {
-  if (previous_ != current_) cudaSetDevice(previous_);
-}
-
-DeviceLimits limits_of(Device device) {
-  return {10 * attribute(cudaDevAttrComputeCapabilityMajor, device) +
-              attribute(cudaDevAttrComputeCapabilityMinor, device),
-          attribute(cudaDevAttrMultiProcessorCount, device),
-          attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device)};
+void* driver_function(const char* name) {
+  void* driver = dlopen("libcuda.so.1", RTLD_NOW);
+  if (void* function = driver == nullptr ? nullptr : dlsym(driver, name)) return function;
+  throw std::runtime_error(std::string("AttentionGrid: CUDA could not load the driver: ") +
+                           dlerror());
 }
 
 void* allocate(std::size_t bytes, Device device, void* stream) {
@@ -58,11 +43,12 @@ void* allocate(std::size_t bytes, Device device, void* stream) {
 }
 
 void release(void* block, Device device, void* stream) noexcept {
-  int previous = device.index;
-  cudaGetDevice(&previous);
-  cudaSetDevice(device.index);
-  cudaFreeAsync(block, as_stream(stream));
-  cudaSetDevice(previous);
+  try {
+    const DeviceGuard guard(device);
+    cudaFreeAsync(block, as_stream(stream));
+  } catch (const std::runtime_error&) {
+    // A device that can no longer be selected has lost its memory, and the next call says so.
+  }
 }
 
 void clear(void* data, std::size_t bytes, const Call& call) {

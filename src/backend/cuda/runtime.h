@@ -10,9 +10,11 @@
 #include "backend/cuda/ptx/thread.h"
 #include "core/call.h"
 
+struct CUctx_st;
+
 namespace attention_grid::cuda {
 
-/// Makes a device current for its lifetime.
+/// Makes a device current for its lifetime, and touches no other.
 class DeviceGuard {
  public:
   explicit DeviceGuard(Device device);
@@ -21,8 +23,7 @@ class DeviceGuard {
   DeviceGuard& operator=(const DeviceGuard&) = delete;
 
  private:
-  int previous_ = 0;
-  int current_ = 0;
+  CUctx_st* previous_ = nullptr;
 };
 
 struct DeviceLimits {
@@ -35,6 +36,10 @@ DeviceLimits limits_of(Device device);
 
 /// Throws unless `status`, a cudaError_t, is success.
 void check(int status, const char* action);
+
+/// Looks a function up at run time, so that the library loads where there is no driver.
+void* driver_function(const char* name);
+#define AG_DRIVER_FUNCTION(name) reinterpret_cast<decltype(&(name))>(driver_function(#name))
 
 /// Queues the zeroing of device memory.
 void clear(void* data, std::size_t bytes, const Call& call);

@@ -1,5 +1,5 @@
-# The sources that reach the GPU only through runtime.h and ptx/. The tests also build them for the
-# host.
+# The sources that reach the GPU only through runtime.h, ptx/ and a few calls of the driver. The
+# tests also build them for the host.
 set(portable_sources
   aft/aft.cu
   aft/carries.cu
@@ -8,6 +8,7 @@ set(portable_sources
   common/gradient_passes.cu
   common/pack.cu
   common/tiles.cu
+  device.cu
   hierarchical/pooled.cu
   hierarchical/tables.cu
   hierarchical/transfers.cu
@@ -34,4 +35,5 @@ set(hopper_sources
   sm90/backward.cu
   sm90/forward.cu
   sm90/schedule.cu
-  sm90/supports.cu)
+  sm90/supports.cu
+  sm90/tensor_map.cu)

@@ -46,6 +46,13 @@ class Tensor {
 
   const Tensor& fill(const std::function<double(const Index&)>& value) const;
 
+  /// The same memory, with a stride of 0 on `axis`.
+  Tensor expanded(int axis) const {
+    Tensor result = *this;
+    result.view_.strides[axis] = 0;
+    return result;
+  }
+
   /// In row-major order; empty for a tensor that is left out.
   std::vector<double> values() const;
 

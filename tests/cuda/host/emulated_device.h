@@ -11,6 +11,13 @@ namespace attention_grid::cuda::host {
 /// to reach the kernels that other cards and sizes would take.
 inline DeviceLimits emulated_limits{80, 8, 163 * 1024};
 
+/// That of the thread's current context, or -1 if it has none.
+int current_device();
+
+/// For tests of one thread. A context costs hundreds of megabytes of its GPU's memory.
+bool has_context(int device);
+void destroy_contexts();
+
 struct Work {
   enum class Kind : uint8_t { kernel, clearing, allocation };
 

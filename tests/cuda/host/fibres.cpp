@@ -11,6 +11,8 @@
 #include <memory>
 #include <random>
 
+#include "proxies.h"
+
 namespace attention_grid::cuda::host {
 namespace {
 
@@ -110,9 +112,11 @@ void serve() {
 
 }  // namespace
 
-void run_block(unsigned index, int threads, std::byte* shared, const std::function<void()>& body) {
+void run_block(unsigned index, int threads, std::span<std::byte> shared,
+               const std::function<void()>& body) {
   if (threads % 32 != 0 || threads > kMostThreads) fault("a block has a wrong number of threads");
-  running = {{}, {index}, shared};
+  running = {{}, {index}, shared.data()};
+  proxies::begin_block(shared.size());
   block.body = &body;
   block.warp_count = threads / 32;
   block.direction = index % 2 == 0 ? 1 : -1;
@@ -120,7 +124,13 @@ void run_block(unsigned index, int threads, std::byte* shared, const std::functi
   run_ready(block.direction > 0 ? 0 : block.warp_count - 1);
 }
 
-void meet_block() { wait(); }
+void meet_block() {
+  constexpr uint32_t kBarrier = ~0U;
+  proxies::arrive(kBarrier);
+  wait();
+  proxies::end_phase(kBarrier);
+  proxies::observe(kBarrier);
+}
 
 void meet_warp(void* operand, WarpOperation operation) {
   Warp& warp = own_warp();

@@ -7,6 +7,7 @@
 #include <array>
 #include <cstddef>
 #include <functional>
+#include <span>
 
 namespace attention_grid::cuda::host {
 
@@ -23,7 +24,8 @@ struct Running {
 inline Running running;
 
 /// Calls `body` once for each thread of the block.
-void run_block(unsigned index, int threads, std::byte* shared, const std::function<void()>& body);
+void run_block(unsigned index, int threads, std::span<std::byte> shared,
+               const std::function<void()>& body);
 
 void meet_block();
 

@@ -20,23 +20,17 @@ namespace {
 constexpr std::align_val_t kAlignment{1024};  // That of shared memory.
 constexpr int kPoison = 0xFF;                 // NaN in each floating type, and -1 as an index.
 
-thread_local int current_device = -1;
-
 /// Whether the work was captured, and so must not run.
 bool is_captured(host::Work::Kind kind, void* stream) {
-  if (host::capture) host::capture({kind, stream, current_device});
+  if (host::capture) host::capture({kind, stream, host::current_device()});
   return host::capture != nullptr;
 }
 
 }  // namespace
 
-DeviceGuard::DeviceGuard(Device device) : previous_(current_device), current_(device.index) {
-  current_device = current_;
+void check(int status, const char* action) {
+  if (status != 0) host::fault(action);
 }
-
-DeviceGuard::~DeviceGuard() { current_device = previous_; }
-
-DeviceLimits limits_of(Device /*device*/) { return host::emulated_limits; }
 
 void* allocate(std::size_t bytes, Device /*device*/, void* stream) {
   is_captured(host::Work::Kind::allocation, stream);
@@ -54,7 +48,8 @@ void clear(void* data, std::size_t bytes, const Call& call) {
 
 void launch_untyped(void (*kernel)(), void (*invoke)(void (*)(), const void*), const void* argument,
                     Grid grid, const Call& call) {
-  if (current_device != call.device().index) host::fault("a launch without its device current");
+  if (host::current_device() != call.device().index)
+    host::fault("a launch without its device current");
   if (grid.shared_bytes > host::emulated_limits.shared_bytes) {
     throw std::runtime_error("a kernel asked for more shared memory than the device has");
   }
@@ -64,7 +59,9 @@ void launch_untyped(void (*kernel)(), void (*invoke)(void (*)(), const void*), c
   const std::function<void()> body = [&] { invoke(kernel, argument); };
   for (unsigned block = 0; block < grid.blocks; ++block) {
     void* shared = allocate(grid.shared_bytes, {}, nullptr);
-    host::run_block(block, grid.threads, static_cast<std::byte*>(shared), body);
+    host::run_block(block, grid.threads,
+                    {static_cast<std::byte*>(shared), static_cast<std::size_t>(grid.shared_bytes)},
+                    body);
     release(shared, {}, nullptr);
   }
 }

@@ -22,8 +22,8 @@ __global__ void __launch_bounds__(kThreads, 1) differentiate(const __grid_consta
     board.q_ring.init();
     board.dout_ring.init();
     for (ptx::Barrier& barrier : board.ds_full) barrier.init(kConsumerWarps);
-    ptx::fence_async_shared();
   }
+  ptx::fence_async_shared();
   __syncthreads();
   if (const int warp = warp_index(); warp < kProducerWarps) {
     ptx::shrink_registers<kProducerRegisters>();

@@ -37,7 +37,7 @@ class Consumer {
   }
 
  private:
-  /// Each product starts as early as its operands allow, so that one runs during all arithmetic.
+  /// Each product starts as early as its operands allow, so that it runs during the arithmetic.
   AG_DEVICE void step(uint32_t n, int column) {
     const Step<kQueries>& step = board_.steps[n % S::kStages];
     const auto& q = shared_.q[n % S::kStages];
@@ -56,15 +56,26 @@ class Consumer {
     finish<1>(p);
     to_probabilities(p, step, notes);
     pack<kType>(p, p_pairs);
-    multiply<kType, kQueries, Result::add>(dv_, p_pairs, dout.columns_from(column));
+    const auto start_dv = [&] {
+      multiply<kType, kQueries, Result::add>(dv_, p_pairs, dout.columns_from(column));
+    };
+    if constexpr (kQueries == 64) {
+      start_dv();
+      finish<1>(ds);
+      for_columns(step.deltas, [&](int i, float delta) { ds[i] = p[i] * (ds[i] - delta); });
+    } else {
+      // The wider tile has no registers to keep P unrounded, and those of a running product may
+      // not be read.
+      finish<0>(ds);
+      for_columns(step.deltas, [&](int i, float delta) {
+        const auto rounded = static_cast<uint16_t>(p_pairs[i / 2] >> i % 2 * 16);
+        ds[i] = ptx::widen<kType>(rounded) * (ds[i] - delta);
+      });
+      ptx::pin(ds);
+      start_dv();
+    }
 
     uint32_t ds_pairs[kQueries / 4];
-    finish<1>(ds);
-    for_columns(step.deltas, [&](int i, float delta) {
-      // The wider tile has no registers to keep P unrounded.
-      const auto rounded = static_cast<uint16_t>(p_pairs[i / 2] >> i % 2 * 16);
-      ds[i] = (kQueries == 64 ? p[i] : ptx::widen<kType>(rounded)) * (ds[i] - delta);
-    });
     pack<kType>(ds, ds_pairs);
     shared_.ds[n % 2].write(16 * warp_, ds_pairs);
     ptx::fence_async_shared();

@@ -166,7 +166,7 @@ class Consumer {
       ptx::pin(scores_);
       // Returns at once. Its loop ends a basic block, and so keeps the assembler from moving the
       // wait below ahead of the exponentials.
-      shared_.v_ring.await(n - 1 + softmax_.late_zero());
+      shared_.v_ring.await_unfenced(n - 1 + softmax_.late_zero());
       finish<0>(out_);
       shared_.v_ring.release(n - 1);
       pack<kType>(scores_, weights_);
@@ -190,6 +190,7 @@ class Consumer {
     const int32_t steps = uniform(shared_.jobs[job_ % S::kJobs].steps);
     if constexpr (S::kQueriesInRegisters) {
       shared_.q.read(16 * warp_, queries_);
+      ptx::fence_async_shared();  // Or TMA could overwrite what ldmatrix has yet to read.
       shared_.q_ring.release(job_);
     }
     return steps;
@@ -269,8 +270,8 @@ __global__ void __launch_bounds__(kThreads, 1) forward(const __grid_constant__ A
     shared.q_ring.init();
     shared.k_ring.init();
     shared.v_ring.init();
-    ptx::fence_async_shared();
   }
+  ptx::fence_async_shared();
   __syncthreads();
   if (const int warp = warp_index(); warp < kProducerWarps) {
     ptx::shrink_registers<kProducerRegisters>();

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "backend/cuda/ptx/lanes.h"
-#include "backend/cuda/ptx/mbarrier.h"
+#include "backend/cuda/ptx/tma.h"
 
 namespace attention_grid::cuda::sm90 {
 
@@ -53,7 +53,15 @@ class Ring {
     return full_[n % kStages];
   }
 
-  AG_DEVICE void await(uint32_t n) { full_[n % kStages].wait(n / kStages % 2); }
+  /// Waits until the buffer is full. cp.async writes through the generic proxy, while wgmma and the
+  /// next TMA load use the async one. The fence between them stands here, since the producer does
+  /// not wait for its copies.
+  AG_DEVICE void await(uint32_t n) {
+    await_unfenced(n);
+    ptx::fence_async_shared();
+  }
+
+  AG_DEVICE void await_unfenced(uint32_t n) { full_[n % kStages].wait(n / kStages % 2); }
   AG_DEVICE void release(uint32_t n) { arrive_as_warp(empty_[n % kStages]); }
 
  private:

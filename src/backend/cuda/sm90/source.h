@@ -34,9 +34,9 @@ AG_DEVICE int own_place() {
 }
 
 /// Starts to load a producer warp's quarter of a tile, for `full` to wait for. Each lane names the
-/// row for its own_place(), or a negative one for zeros. Consecutive rows go by TMA. All others are
-/// gathered with cp.async, so a permuted sequence needs no copy, and a row that nobody sees, which
-/// may hold NaN, is never read.
+/// row for its own_place(), or a negative one for zeros. Consecutive rows in memory go by TMA. All
+/// others are gathered with cp.async, so a permuted sequence needs no copy, and a row that nobody
+/// sees, which may hold NaN, is never read.
 template <int kRows, int kColumns>
 AG_DEVICE void start_rows(SharedTile<kRows, kColumns>& tile, const Source& source, int32_t b,
                           int32_t h, int32_t row, ptx::Barrier& full) {
@@ -44,21 +44,23 @@ AG_DEVICE void start_rows(SharedTile<kRows, kColumns>& tile, const Source& sourc
   const int lane = ptx::fresh_thread() & 31;
   const int top = warp_index() * kShare;
   const int32_t first = uniform(row);
-  if (ptx::ballot(first < 0 || row != first + lane % kShare) == 0) {
+  const Strided& x = source.tensor;
+  if (x.row != 0 && ptx::ballot(first < 0 || row != first + lane % kShare) == 0) {
     if (ptx::elect_one()) {
       full.expect(kShare * kColumns * 2);
       AG_UNROLL
       for (int column = 0; column < kColumns; column += kPanel) {
-        ptx::load_box(tile.address(top, column), source.map, column, first, h, b, full);
+        ptx::load_box(tile.address(top, column), source.map, column, first, x.head == 0 ? 0 : h,
+                      x.batch == 0 ? 0 : b, full);
       }
     }
   } else {
     const int chunk = lane % 8;
-    const uint16_t* head = source.tensor.at<const uint16_t>(b, h) + 8 * chunk;
+    const uint16_t* head = x.at<const uint16_t>(b, h) + 8 * chunk;
     AG_NO_UNROLL
     for (int place = lane / 8; place < kShare; place += 4) {
       const int32_t from = ptx::from_lane(row, place);
-      const uint16_t* start = head + greater(from, 0) * source.tensor.row;
+      const uint16_t* start = head + greater(from, 0) * x.row;
       const uint32_t to = tile.chunk_address(top + place, chunk);
       AG_UNROLL
       for (int column = 0; column < kColumns; column += kPanel) {

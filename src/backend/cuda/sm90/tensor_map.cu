@@ -1,5 +1,4 @@
-#include <cudaTypedefs.h>
-#include <cuda_runtime.h>
+#include <cuda.h>
 
 #include <bit>
 #include <stdexcept>
@@ -9,25 +8,18 @@
 #include "backend/cuda/sm90/tensor_map.h"
 
 namespace attention_grid::cuda::sm90 {
-namespace {
-
-/// Asks the runtime for the driver's function, so that the library does not link to the driver.
-PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
-  void* function = nullptr;
-  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                         cudaEnableDefault),
-        "find cuTensorMapEncodeTiled in the driver");
-  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-}
-
-}  // namespace
 
 ptx::TensorMap make_tensor_map(const Strided& x, Extents extents, int rows) {
-  static const auto encode = find_encoder();
-  const auto size = [](int64_t n) { return static_cast<cuuint64_t>(n); };
-  const cuuint64_t sizes[] = {size(extents.columns), size(extents.rows), size(extents.heads),
-                              size(extents.batch)};
-  const cuuint64_t strides[] = {size(2 * x.row), size(2 * x.head), size(2 * x.batch)};
+  static const auto encode = AG_DRIVER_FUNCTION(cuTensorMapEncodeTiled);
+  const auto size = [](int64_t count, int64_t stride) {
+    return static_cast<cuuint64_t>(stride == 0 ? 1 : count);
+  };
+  const auto bytes = [&](int64_t stride) {
+    return static_cast<cuuint64_t>(2 * (stride == 0 ? extents.columns : stride));
+  };
+  const cuuint64_t sizes[] = {size(extents.columns, 1), size(extents.rows, x.row),
+                              size(extents.heads, x.head), size(extents.batch, x.batch)};
+  const cuuint64_t strides[] = {bytes(x.row), bytes(x.head), bytes(x.batch)};
   const cuuint32_t box[] = {64, static_cast<cuuint32_t>(rows), 1, 1};
   const cuuint32_t steps[] = {1, 1, 1, 1};
   CUtensorMap map;

@@ -13,6 +13,7 @@ namespace attention_grid::cuda::ptx {
 struct PendingCopy {
   uint32_t to;
   std::array<std::byte, 16> bytes;
+  bool by_tma = false;
 };
 
 inline std::array<std::vector<PendingCopy>, 1024> pending_copies;
@@ -41,6 +42,7 @@ inline void copy_async(uint32_t to, const void* from, bool exists = true) {
 inline void wait_for_copies() {
   for (const PendingCopy& copy : pending_copies[threadIdx.x]) {
     std::memcpy(host::running.shared + copy.to, copy.bytes.data(), 16);
+    proxies::generic_access(copy.to, Use::write);
   }
   pending_copies[threadIdx.x].clear();
 }
@@ -63,6 +65,7 @@ struct MatrixLoad {
         const uint32_t address = lanes(8 * matrix + r).row;
         banks |= address % 16 == 0 ? 1U << address / 16 % 8 : 0;
         std::memcpy(elements[r], host::running.shared + address, 16);
+        proxies::generic_access(address, Use::read);
       }
       if (banks != 0xFF) host::fault("the rows of a matrix are misaligned or share banks");
       for (int lane = 0; lane < 32; ++lane) {

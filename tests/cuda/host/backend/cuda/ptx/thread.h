@@ -9,6 +9,7 @@
 
 #include "core/portable.h"
 #include "fibres.h"
+#include "proxies.h"
 
 #define AG_DEVICE inline
 #define AG_UNROLL
@@ -58,6 +59,9 @@ void atomicMax(T* most, std::type_identity_t<T> value) {
 // NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
 
 namespace ptx {
+
+namespace proxies = host::proxies;
+using proxies::Use;
 
 template <class T>
 T& shared_memory() {

@@ -1,6 +1,7 @@
 // The host version of src/backend/cuda/ptx/wgmma.h. Each warp computes its own 16 rows. A product
 // reads shared memory when it starts, checks when it is waited for that nothing there has changed,
-// and only then delivers.
+// and only then delivers. Meanwhile its registers, of results and of the left operand, hold NaN, so
+// that a read gives a wrong result, and a write is a fault.
 #pragma once
 
 #include <deque>
@@ -10,8 +11,18 @@
 
 namespace attention_grid::cuda::ptx {
 
+/// A register of a running product, and its value.
+struct LentRegister {
+  static constexpr uint32_t kInUse = 0xFFFEFFFE;  ///< NaN as a float and as a pair of halves.
+
+  uint32_t* address;
+  uint32_t value;
+};
+
 struct PendingProduct {
   std::array<float*, 32> results{};
+  std::array<const uint32_t*, 32> left_registers{};
+  std::vector<LentRegister> lent;
   int columns = 0;
   bool adds = false;
   int group = 0;
@@ -32,6 +43,7 @@ struct PendingProduct {
       PendingCopy& read = reads.emplace_back();
       read.to = swizzled(field(0) + column / 64 * field(16) + row / 8 * field(32) + row % 8 * 128 +
                          column % 64 * 2);
+      proxies::async_access(read.to, Use::read);
       std::memcpy(read.bytes.data(), host::running.shared + read.to, 16);
       const auto elements = std::bit_cast<std::array<uint16_t, 8>>(read.bytes);
       for (int i = 0; i < 8; ++i) {
@@ -42,7 +54,25 @@ struct PendingProduct {
     return operand;
   }
 
+  /// Takes those registers that no earlier product of its group has taken.
+  void take_registers() {
+    const auto take = [&](const void* first, int count) {
+      auto* registers = static_cast<uint32_t*>(const_cast<void*>(first));
+      for (int i = 0; registers != nullptr && i < count; ++i) {
+        if (registers[i] == LentRegister::kInUse) continue;
+        lent.push_back({registers + i, std::exchange(registers[i], LentRegister::kInUse)});
+      }
+    };
+    for (const float* own : results) take(own, columns / 2);
+    for (const uint32_t* own : left_registers) take(own, 4);
+  }
+
   void deliver() const {
+    for (const auto [address, value] : lent) {
+      if (std::exchange(*address, value) != LentRegister::kInUse) {
+        host::fault("a register was written while its product ran");
+      }
+    }
     for (const PendingCopy& read : reads) {
       if (std::memcmp(read.bytes.data(), host::running.shared + read.to, 16) != 0) {
         host::fault("an operand changed while its product ran");
@@ -87,6 +117,7 @@ struct Product {
     const auto right = product.read<kType>(lanes(0).b, kAcrossB, 0, kN);
     for (int lane = 0; lane < 32; ++lane) {
       product.results[lane] = lanes(lane).d;
+      product.left_registers[lane] = lanes(lane).registers;
       for (int i = 0; in_registers && i < 8; ++i) {
         left[i / 4 * 8 + lane % 4 * 2 + i % 2][lane / 4 + i / 2 % 2 * 8] =
             widen<kType>(static_cast<uint16_t>(lanes(lane).registers[i / 2] >> i % 2 * 16));
@@ -114,8 +145,20 @@ void wgmma(float* d, const uint32_t* a, uint64_t b) {
 
 inline void wgmma_fence() {}
 
+struct Commit {
+  template <class Lanes>
+  static void run(const Lanes& /*lanes*/) {
+    auto& [products, groups] = own_products();
+    for (PendingProduct& product : products) {
+      if (product.group == groups) product.take_registers();
+    }
+    ++groups;
+  }
+};
+
 inline void wgmma_commit() {
-  if (lane() == 0) ++own_products().groups;
+  Commit commit;
+  host::meet_warp(commit);
 }
 
 template <int kPending>
@@ -132,6 +175,7 @@ void pin(Registers& /*values*/) {}
 
 inline void store_matrices(uint32_t row, const uint32_t* from) {
   const auto rows = values_of_all_lanes(row);
+  proxies::generic_access(row, Use::write);
   for (int matrix = 0; matrix < 4; ++matrix) {
     std::memcpy(
         host::running.shared + rows[8 * matrix + lane() / 4] + lane() % 4 * sizeof(uint32_t),
