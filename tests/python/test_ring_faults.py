@@ -3,14 +3,16 @@
 import itertools
 import os
 import signal
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.testing._internal.two_tensor import TwoTensor
 
 from AttentionGrid import _native
 from AttentionGrid.distributed import gather, positions, ring_attention, shard
+from AttentionGrid.distributed.ranks import Ranks
 from world import World
 
 
@@ -80,6 +82,41 @@ def check_odd_arguments(index):
 @pytest.mark.parametrize("index", range(len(ODD_ARGUMENTS)))
 def test_odd_arguments_on_one_rank_raise_on_all_and_leave_the_group_usable(world, index):
     world.run(check_odd_arguments, index)
+
+
+def check_lazy_tensors():
+    q, k, v, upstream = torch.randn(4, 2, 2, 6, 8)
+    values = {"q": q, "k": k, "v": v, "sinks": torch.randn(2), "upstream": upstream}
+
+    def train(upstream, **inputs):
+        leaves = {name: x.detach().requires_grad_() for name, x in inputs.items()}
+        out = ring_attention(**leaves, causal=True)
+        return out, torch.autograd.grad(out, [*leaves.values()], upstream)
+
+    expected = train(**values)
+    for name, x in values.items():
+        for negated in (torch.complex(x, -x).conj().imag, torch._neg_view(-x)):
+            torch.testing.assert_close(train(**values | {name: negated}), expected)
+    zero = torch._efficientzerotensor(upstream.shape)
+    assert not any(x.any() for x in train(**values | {"upstream": zero})[1])
+    with pytest.raises(TypeError, match="ring_attention: k must be an ordinary tensor"):
+        ring_attention(q, TwoTensor(k, k), v)
+    check_still_works()
+
+
+def test_tensors_whose_memory_is_not_their_value(world):
+    world.run(check_lazy_tensors)
+
+
+def check_talks_from_the_gpu_of_its_tensor():
+    x = Mock(spec=torch.Tensor, is_cuda=True, device=torch.device("cuda", 1))
+    with patch.object(torch.cuda, "device") as guard, Ranks("gather", None, x).committed():
+        guard.assert_called_once_with(1)
+        guard.return_value.__enter__.assert_called_once()
+
+
+def test_a_rank_talks_from_the_gpu_of_its_tensor(world):
+    world.run(check_talks_from_the_gpu_of_its_tensor)
 
 
 def check_odd_calls():

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..ops.attention import attention
-from ..ops.tensors import accumulator_dtype, autocast, cast, draw_seed
+from ..ops.tensors import accumulator_dtype, as_stored, autocast, cast, draw_seed
 from .ranks import Ranks, never_compiled
 from .ring import Ring, RingAttention
 from .schedule import Visibility
@@ -40,6 +40,7 @@ def _describe_tokens(name: str, x: Tensor | None, q: Tensor) -> str:
     if not isinstance(x, Tensor) or x.is_floating_point() or x.is_complex():
         got = x.dtype if isinstance(x, Tensor) else type(x).__name__
         raise TypeError(f"{_OP}: {name} must be a boolean or integer tensor, got {got}")
+    as_stored(_OP, name, x)
     batch, _, length, _ = q.shape
     if x.shape not in ((batch, length), (1, length), (length,)) or x.device != q.device:
         raise ValueError(
@@ -100,10 +101,13 @@ def ring_attention(
     Returns:
         The output [B, H, n, Dv], in the memory order of q.
     """
-    ranks = Ranks(_OP, group)
+    ranks = Ranks(_OP, group, q)
     q, k, v = autocast(q), autocast(k), autocast(v)
 
     def describe() -> tuple[dict[str, Any], int]:
+        nonlocal q, k, v, sinks
+        named = {"q": q, "k": k, "v": v, "sinks": sinks}
+        q, k, v, sinks = (as_stored(_OP, name, x) for name, x in named.items())
         _check_shards(q, k, v, scale=scale, softcap=softcap, sinks=sinks, dropout=dropout)
         check_layout(_OP, layout)
         ranks.check_device("q", q)

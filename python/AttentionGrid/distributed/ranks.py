@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import wraps
@@ -15,7 +15,7 @@ from torch import Tensor
 
 _MESSAGE_BYTES = 2048
 _ERROR_CHARACTERS = 300  # JSON spends up to six bytes on each.
-_TAG = 0x52494E47  # Keeps our messages apart from the caller's own.
+_TAG = 0x52494E47  # Keeps our messages apart from the caller's under gloo. NCCL has no tags.
 _calls = itertools.count()
 _Arguments = ParamSpec("_Arguments")
 
@@ -48,9 +48,9 @@ class Transfer:
 
 
 class Ranks:
-    """A process group, as the function `op` uses it."""
+    """A process group, as the function `op` uses it for the tensor `x`."""
 
-    def __init__(self, op: str, group: dist.ProcessGroup | None) -> None:
+    def __init__(self, op: str, group: dist.ProcessGroup | None, x: Any = None) -> None:
         if not dist.is_initialized():
             raise RuntimeError(f"{op}: call torch.distributed.init_process_group first")
         if not isinstance(group, dist.ProcessGroup | None):
@@ -60,6 +60,8 @@ class Ranks:
         self.group: Any = dist.group.WORLD if group is None else group
         self.rank, self.count = dist.get_rank(group), dist.get_world_size(group)
         self.backends = dict(x.split(":") for x in dist.get_backend_config(group).split(","))
+        # NCCL talks from the current device, which need not be the tensor's.
+        self._gpu = x.device.index if isinstance(x, Tensor) and x.is_cuda else -1
 
     def check_device(self, name: str, x: Tensor) -> None:
         backend = self.backends.get(x.device.type)
@@ -125,7 +127,8 @@ class Ranks:
     def committed(self) -> Iterator[None]:
         """Work that others wait for. If it fails, they see the connection close and fail too."""
         try:
-            yield
+            with torch.cuda.device(self._gpu) if self._gpu >= 0 else nullcontext():
+                yield
         except BaseException as error:
             error.add_note(f"{self.op}: rank {self.rank} stopped midway and closed its group")
             self._hang_up()
@@ -134,6 +137,8 @@ class Ranks:
     def _tell_all(self, message: dict[str, Any]) -> list[dict[str, Any]]:
         data = bytearray(json.dumps(message).encode().ljust(_MESSAGE_BYTES))
         device = "cpu" if "cpu" in self.backends else next(iter(self.backends))
+        if device == "cuda" and self._gpu >= 0:
+            device = f"cuda:{self._gpu}"
         parts = self.all_gather(torch.frombuffer(data, dtype=torch.uint8).to(device))
         return [json.loads(row.tobytes()) for row in torch.stack(parts).cpu().numpy()]
 

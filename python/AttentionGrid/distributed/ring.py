@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .. import _native
-from ..ops.tensors import Items, accumulator_dtype, empty_like
+from ..ops.tensors import Items, accumulator_dtype, as_stored, empty_like
 from .ranks import Ranks, Transfer
 from .schedule import Meeting, Parcel, Schedule, Step, Visibility
 from .split import Split
@@ -183,4 +183,5 @@ class RingAttention(torch.autograd.Function):
         ring = ctx.ring
         ring.ranks.agree_on_backward(ring.call)
         with ring.ranks.committed():
+            dout = as_stored(ring.ranks.op, "the gradient of out", dout)
             return None, *ring.backward(q, (k, v), sinks, out, stats, dout)

@@ -76,7 +76,7 @@ def gather(
 
     The gradient of a shard is that of the sum of all ranks' losses.
     """
-    ranks = Ranks("gather", group)
+    ranks = Ranks("gather", group, x)
 
     def describe() -> tuple[dict[str, Any], int]:
         _check_sequence(ranks.op, x, dim, layout)

@@ -40,6 +40,17 @@ def is_observed() -> bool:
     )
 
 
+def is_wrapped(x: torch.Tensor) -> bool:
+    """Whether a subclass or a transform stands between `x` and its values."""
+    by_subclass = type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return by_subclass or torch._C._functorch.is_functorch_wrapped_tensor(x)
+
+
+def is_lazy(x: torch.Tensor) -> bool:
+    """Whether PyTorch has only noted that `x` is negated, or zero."""
+    return x.is_neg() or x._is_zerotensor()
+
+
 def call_backward_directly(function: Any) -> None:
     """Spares each backward pass the search for the function's `backward`."""
     function._backward_cls.apply = function.backward

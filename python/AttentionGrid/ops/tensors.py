@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from .internals import is_autocasting
+from .internals import is_autocasting, is_lazy, is_wrapped
 
 Items: TypeAlias = tuple[Any, ...]
 
@@ -32,6 +32,17 @@ def empty_output(q: Tensor, v: Tensor) -> Tensor:
     """An uninitialised output of attention: like q, with the width of v."""
     width = v.shape[-1]
     return empty_like(q, None if q.shape[-1] == width else width)
+
+
+def as_stored(op: str, name: str, x: Any) -> Any:
+    """`x` with its values in its memory, for code that reads them without PyTorch's dispatcher."""
+    if not isinstance(x, Tensor):
+        return x
+    if is_wrapped(x):
+        raise TypeError(
+            f"{op}: {name} must be an ordinary tensor, got a {type(x).__name__} that wraps another"
+        )
+    return x.clone() if is_lazy(x) else x
 
 
 def cast(x: Any, dtype: torch.dtype) -> Any:
