@@ -1,5 +1,6 @@
 """Checks of settings, for either framework. `owner` is what an error names: an object or a name."""
 
+from collections.abc import Collection
 from numbers import Integral, Real
 
 
@@ -36,3 +37,24 @@ def check_switch(owner: object, name: str, value: bool) -> bool:
     if value not in (False, True):
         raise ValueError(f"{name_of(owner)}: {name} is {value!r}; expected True or False")
     return bool(value)
+
+
+def check_choice(owner: object, name: str, value: str, choices: Collection[str]) -> str:
+    if value not in choices:
+        raise ValueError(f"{name_of(owner)}: {name} is {value!r}; expected one of {list(choices)}")
+    return value
+
+
+def check_block(
+    owner: object, hidden_size: int, num_heads: int, rotary_dim: int | None, epsilon: float
+) -> tuple[int, int]:
+    """The `head_dim` and `rotary_dim` of a blockwise transformer block with these settings."""
+    head_dim = check_divides(owner, "num_heads", num_heads, "hidden_size", hidden_size)
+    rotated = head_dim if rotary_dim is None else check_count(owner, "rotary_dim", rotary_dim, 0)
+    if rotated % 2 or rotated > head_dim:
+        raise ValueError(
+            f"{name_of(owner)}: rotary_dim is {rotated}; expected an even number up to {head_dim}"
+        )
+    if not epsilon >= 0:
+        raise ValueError(f"{name_of(owner)}: layer_norm_epsilon is {epsilon}; expected at least 0")
+    return head_dim, rotated

@@ -293,3 +293,22 @@ X = jnp.zeros((2, 5, 16))
 def test_a_bad_argument_is_named(call, name):
     with pytest.raises(ValueError, match=f"{name} (must|is .*; expected)"):
         call()
+
+
+@pytest.mark.parametrize("name", ["q_proj", "k_proj", "v_proj", "out_proj"])
+@pytest.mark.parametrize("kind", ["bias", "lora"])
+def test_a_replaced_projection_is_called(name, kind):
+    block, merged = (ag.BlockwiseParallelJax(4, 4, 16, 2, None, 32) for _ in range(2))
+    normal, rngs = nnx.initializers.normal(0.3), nnx.Rngs(1)
+    x = jax.random.normal(jax.random.key(0), (2, 7, 16))
+    plain = block(x)
+    if kind == "lora":
+        layer = nnx.LoRALinear(16, 16, lora_rank=2, b_initializer=normal, use_bias=False, rngs=rngs)
+        getattr(merged, name).kernel[...] = layer(jnp.eye(16))
+    else:
+        layer = nnx.Linear(16, 16, bias_init=normal, rngs=rngs)
+        setattr(merged, name, nnx.Sequential(layer))
+    setattr(block, name, layer)
+    expected = merged(x)
+    assert jnp.abs(expected - plain).max() > 0.01
+    assert jnp.abs(block(x, init_cache=kind == "lora") - expected).max() < 1e-4

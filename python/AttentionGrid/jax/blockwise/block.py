@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from ...checks import check_count, check_probability
+from ...checks import check_block, check_choice, check_count, check_probability
 from ..arrays import as_array
 from . import sublayers
 from .cache import Slots
@@ -56,21 +56,10 @@ class BlockwiseParallelJax(nnx.Module):
         self.num_heads = count("num_heads", num_heads)
         self.intermediate_size = count("intermediate_size", intermediate_size)
         self.max_position_embeddings = count("max_position_embeddings", max_position_embeddings)
-        self.head_dim, rest = divmod(self.hidden_size, self.num_heads)
-        if rest:
-            raise refusal(_OP, "num_heads", f"divide hidden_size={hidden_size}", num_heads)
-        self.rotary_dim = (
-            self.head_dim if rotary_dim is None else count("rotary_dim", rotary_dim, 0)
+        self.head_dim, self.rotary_dim = check_block(
+            _OP, hidden_size, num_heads, rotary_dim, layer_norm_epsilon
         )
-        if self.rotary_dim % 2 or self.rotary_dim > self.head_dim:
-            raise refusal(
-                _OP, "rotary_dim", f"be even and at most {self.head_dim}", self.rotary_dim
-            )
-        if not layer_norm_epsilon >= 0:
-            raise refusal(_OP, "layer_norm_epsilon", "be at least 0", layer_norm_epsilon)
-        if activation_function not in sublayers.ACTIVATIONS:
-            expected = f"be one of {list(sublayers.ACTIVATIONS)}"
-            raise refusal(_OP, "activation_function", expected, repr(activation_function))
+        check_choice(_OP, "activation_function", activation_function, sublayers.ACTIVATIONS)
         self.layer_norm_epsilon, self.activation_function = layer_norm_epsilon, activation_function
         self.attn_pdrop = check_probability(_OP, "attn_pdrop", attn_pdrop)
         self.resid_pdrop = check_probability(_OP, "resid_pdrop", resid_pdrop)

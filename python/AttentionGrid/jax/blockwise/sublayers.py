@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax import Array
 
 from ... import patterns
@@ -39,17 +40,23 @@ def _in_chunks(block: "Block", function: Any, x: Array) -> Array:
     return map_chunks(function, x, step, block.policy, block.prevent_cse)
 
 
-def _kernels(block: "Block") -> Array:
-    """Those of q, k and v: [3, C, H, D]."""
-    kernels = jnp.stack([layer.kernel[...] for layer in (block.q_proj, block.k_proj, block.v_proj)])
-    return kernels.astype(block.dtype).reshape(3, -1, block.num_heads, block.head_dim)
+def _is_one_product(layer: Any) -> bool:
+    """Whether calling `layer` only multiplies by its kernel, which may then be cut into heads."""
+    plain = type(layer) is nnx.Linear and layer.dot_general is jax.lax.dot_general
+    return plain and not layer.use_bias
 
 
-def _project(block: "Block", normed: Array, kernels: Array, positions: Any) -> tuple[Array, ...]:
+def _rotated(block: "Block", projected: list[Array], positions: Any) -> tuple[Array, ...]:
     """q, k and v, each [B, N, heads, D]."""
-    q, k, v = (jnp.tensordot(normed, w, 1).astype(attention_dtype(block)) for w in kernels)
+    q, k, v = (x.astype(attention_dtype(block)) for x in projected)
     rotate = partial(rotary_embedding, rotary_dim=block.rotary_dim, interleaved=True, layout="BNHD")
     return rotate(q, positions), rotate(k, positions), v
+
+
+def _project(block: "Block", normed: Array, positions: Any) -> tuple[Array, ...]:
+    shape = (*normed.shape[:2], block.num_heads, block.head_dim)
+    layers = block.q_proj, block.k_proj, block.v_proj
+    return _rotated(block, [layer(normed).reshape(shape) for layer in layers], positions)
 
 
 def _mix(
@@ -73,16 +80,26 @@ def _mix(
 
 def _attend(block: "Block", x: Array, visible: Any, positions: Any, key: Array | None) -> Array:
     """The attention branch, with its norm and without dropout or the residual."""
+    normed = _in_chunks(block, lambda chunk, _: block.attn_norm(chunk), x)
+    positions = 0 if positions is None else positions
+    layers = block.q_proj, block.k_proj, block.v_proj, block.out_proj
+    if not all(map(_is_one_product, layers)):
+
+        def all_heads(normed: Array) -> Array:
+            return block.out_proj(_mix(block, _project(block, normed, positions), visible, key))
+
+        return recomputed(all_heads, block.policy, block.prevent_cse)(normed).astype(x.dtype)
+
     is_long = x.shape[0] * x.shape[1] > 2 * LEAST_TOKENS
     choices = range(1, _MOST_HEAD_GROUPS + 1) if is_long else [1]
     groups = max(count for count in choices if block.num_heads % count == 0)
-    inward = _kernels(block).reshape(3, block.hidden_size, groups, -1, block.head_dim)
+    inward = jnp.stack([layer.kernel[...] for layer in layers[:3]]).astype(block.dtype)
+    inward = inward.reshape(3, block.hidden_size, groups, -1, block.head_dim)
     outward = block.out_proj.kernel[...].astype(block.dtype).reshape(groups, -1, block.hidden_size)
-    normed = _in_chunks(block, lambda chunk, _: block.attn_norm(chunk), x)
 
     def add_group(total: Array, group: tuple[Array, Array, Array | None]) -> tuple[Array, None]:
         inward, outward, key = group
-        qkv = _project(block, normed, inward, 0 if positions is None else positions)
+        qkv = _rotated(block, [jnp.tensordot(normed, w, 1) for w in inward], positions)
         mixed = _mix(block, qkv, visible, key)
         return total + jnp.matmul(mixed, outward, preferred_element_type=total.dtype), None
 
@@ -99,7 +116,7 @@ def _attend_cached(
     block: "Block", x: Array, visible: Any, positions: Any, key: Array | None, slots: Slots
 ) -> tuple[Array, Slots]:
     positions = slots.length if positions is None else positions
-    q, k, v = _project(block, block.attn_norm(x), _kernels(block), positions)
+    q, k, v = _project(block, block.attn_norm(x), positions)
     total, limit = slots.length + x.shape[1], slots.seen.shape[1]
     if visible is not None:
         visible = jnp.broadcast_to(visible, (len(x), *visible.shape[1:]))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu, relu, silu
 
-from ...checks import check_count, check_divides, check_probability
+from ...checks import check_block, check_choice, check_count, check_probability
 from ...layers.cache import KVCache
 from ...layers.checks import check_tokens
 from ...layers.fusing import is_plain
@@ -91,28 +91,13 @@ class BlockwiseParallel(Recorded):
         super().__init__()
         self.q_chunk_size = check_count(self, "q_chunk_size", q_chunk_size)
         self.k_chunk_size = check_count(self, "k_chunk_size", k_chunk_size)
-        self.head_dim = check_divides(self, "num_heads", num_heads, "hidden_size", hidden_size)
+        self.head_dim, self.rotary_dim = check_block(
+            self, hidden_size, num_heads, rotary_dim, layer_norm_epsilon
+        )
         self.hidden_size, self.num_heads = hidden_size, num_heads
         self.intermediate_size = check_count(self, "intermediate_size", intermediate_size)
-        self.rotary_dim = self.head_dim if rotary_dim is None else rotary_dim
-        if (
-            check_count(self, "rotary_dim", self.rotary_dim, 0) % 2
-            or self.rotary_dim > self.head_dim
-        ):
-            raise refusal(
-                self, "rotary_dim", self.rotary_dim, f"an even number up to {self.head_dim}"
-            )
-        if not layer_norm_epsilon >= 0:
-            raise refusal(self, "layer_norm_epsilon", layer_norm_epsilon, "at least 0")
-        if activation_function not in _ACTIVATIONS:
-            raise refusal(
-                self,
-                "activation_function",
-                repr(activation_function),
-                f"one of {list(_ACTIVATIONS)}",
-            )
-        if policy not in POLICIES:
-            raise refusal(self, "policy", repr(policy), f"one of {list(POLICIES)}")
+        check_choice(self, "activation_function", activation_function, _ACTIVATIONS)
+        check_choice(self, "policy", policy, POLICIES)
         if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise refusal(self, "dtype", repr(dtype), "a floating-point torch.dtype")
         self.activation_function, self.policy = activation_function, policy
