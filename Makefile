@@ -82,12 +82,13 @@ cuda-check: ## Compile the CUDA kernels for sm_80 and sm_90a and check for spill
 	    -DATTENTION_GRID_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES='80;90a' -DATTENTION_GRID_FORBID_SPILLS=ON
 	cmake --build $(BUILD)/cuda
 
-lint: lint-python lint-cpp ## Run ruff, mypy, clang-format and clang-tidy
+lint: lint-python lint-cpp ## Run ruff, mypy, import-linter, clang-format and clang-tidy
 
 lint-python: $(VENV)/.dev
 	$(python) -m ruff check .
 	$(python) -m ruff format --check .
 	$(python) -m mypy
+	$(VENV)/bin/lint-imports --no-cache
 
 lint-cpp: $(VENV)/.build
 	@$(need) $(test_packages) clang-format-14 clang-tidy-14

@@ -145,3 +145,8 @@ def test_a_pattern_as_an_argument_of_export_and_vmap():
     torch.testing.assert_close(exported(x, second), attention(x, x, x, second))
     mapped = torch.vmap(Model(), (None, 0))(x, patterns.causal() & patterns.padding(flags))
     torch.testing.assert_close(mapped[1], attention(x, x, x, second))
+
+
+def test_density_reads_a_lazily_negated_tensor_by_its_values():
+    lengths = torch._neg_view(torch.tensor([-1, -3]))
+    assert patterns.prefix(lengths).density(4, 4) == 0.5

@@ -1,6 +1,7 @@
 """Imports, threads and forks."""
 
 import os
+import pydoc
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -32,6 +33,12 @@ assert not {"torch", "numpy", "transformers"} & set(sys.modules)
 def test_every_listed_name_exists():
     assert all(hasattr(AttentionGrid, name) for name in dir(AttentionGrid))
     assert not hasattr(AttentionGrid, "missing")
+
+
+def test_help_shows_the_functions_and_the_layers():
+    text = pydoc.plain(pydoc.render_doc(AttentionGrid))
+    assert "    soft_top_k(" in text
+    assert "class FlashMHA(" in text
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")

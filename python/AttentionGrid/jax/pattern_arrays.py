@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..patterns.pattern import Pattern
+from ..patterns import Pattern, frameworks
 from . import ffi
 
 jax.tree_util.register_pytree_node(
@@ -17,26 +17,22 @@ jax.tree_util.register_pytree_node(
 )
 
 
-def is_whole(x: Array) -> bool:
-    return jnp.isdtype(x.dtype, ("bool", "integral"))
-
-
-def flags(x: Array) -> Array:
-    return x.astype(bool)
-
-
-def integers(x: Array) -> Array:
+def _convert(x: Array, as_flags: bool) -> Array | None:
+    if not jnp.isdtype(x.dtype, ("bool", "integral")):
+        return None
+    if as_flags:
+        return x.astype(bool)
     return x if x.dtype == jnp.int32 else x.astype(int)
 
 
-def to_dense(pattern: Pattern, shape: tuple[int, ...], device: Any) -> Array:
+def _dense(pattern: Pattern, shape: tuple[int, ...], device: Any) -> Array:
     like = jnp.zeros((), bool, device=None if pattern.tensors else device)
     operands = [ffi.Operand(x) for x in (like, *pattern.tensors)]
     options = ffi.encode_options("to_dense", {"pattern": pattern.codes})
     return ffi.call("to_dense", operands, options, [ffi.Result(shape, bool)])[0]
 
 
-def density(pattern: Pattern, sizes: tuple[int, ...]) -> float:
+def _density(pattern: Pattern, sizes: tuple[int, ...]) -> float:
     cpu = jax.devices("cpu")[0]
     operands = [ffi.Operand(jax.device_put(x, cpu)) for x in pattern.tensors]
     named = dict(zip(("nq", "nk", "the batch size", "heads"), sizes, strict=True))
@@ -47,5 +43,4 @@ def density(pattern: Pattern, sizes: tuple[int, ...]) -> float:
     return np.asarray(bits).view(np.float64).item()
 
 
-def to_numpy(x: Array) -> np.ndarray:
-    return np.asarray(x)
+frameworks.register("jax", frameworks.Framework(Array, _convert, _dense, _density, np.asarray))

@@ -3,10 +3,10 @@
 from . import aft as aft
 from . import attention as attention
 from . import buckets as buckets
-from . import dense as dense
 from . import hierarchical as hierarchical
 from . import landmark as landmark
 from . import merge as merge
+from . import pattern_tensors as pattern_tensors
 from . import rotary as rotary
 from . import routing as routing
 from . import tokens as tokens

@@ -7,6 +7,7 @@ The tensors are PyTorch's or JAX's.
 
 import sys
 
+from . import frameworks
 from .flex import from_block_mask
 from .pattern import Pattern
 from .rules import (
@@ -28,7 +29,7 @@ from .rules import (
 
 # A pattern without tensors must be a pytree too, and may be the first thing that a transform sees.
 if "torch" in sys.modules:
-    from . import torch_tensors as _torch_tensors  # noqa: F401
+    frameworks.load("torch")
 
 __all__ = [
     "Pattern",

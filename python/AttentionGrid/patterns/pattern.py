@@ -18,7 +18,7 @@ _LONGEST_PLOT = 8192
 _PLOT_PIXELS = 1024
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(eq=False, repr=False)
 class Pattern:
     """Which keys each query sees. It refers to its tensors and does not copy them."""
 
@@ -111,11 +111,11 @@ def whole_number(name: str, x: Any) -> Any:
 
 
 def rule(kind: str, *tensors: AnyArray, numbers: tuple[int, int] = (0, 0)) -> Pattern:
-    return Pattern((_KINDS[kind], *numbers, len(tensors)), tensors)
+    return Pattern((_KINDS[kind], numbers[0], numbers[1], len(tensors)), tensors)
 
 
 def join(a: Pattern, b: Pattern, kind: str) -> Pattern:
-    codes = a.codes + b.codes + rule(kind).codes
+    codes = a.codes + b.codes + (_KINDS[kind], 0, 0, 0)
     if len(codes) > 4 * _MOST_NODES:
         raise ValueError(
             f"Pattern: a pattern must have at most {_MOST_NODES} nodes (rules and operators), "

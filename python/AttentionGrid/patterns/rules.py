@@ -7,24 +7,19 @@ from .frameworks import AnyArray, framework_of
 from .pattern import Pattern, join, rule, whole_number
 
 
-def _whole_numbers(name: str, x: Any, rank: int) -> Any:
+def _integers(name: str, x: Any, rank: int, as_flags: bool = False) -> AnyArray:
     framework = framework_of(x)
-    if framework is None or not framework.is_whole(x):
+    converted = None if framework is None else framework.convert(x, as_flags)
+    if converted is None:
         got = type(x).__name__ if framework is None else x.dtype
         raise TypeError(
             f"{name} must be a boolean or integer tensor (strided, or a JAX array), got {got}"
         )
-    return x[(None,) * (rank - x.ndim)] if x.ndim < rank else x
+    return converted[(None,) * (rank - x.ndim)] if x.ndim < rank else converted
 
 
 def _flags(name: str, x: AnyArray, rank: int) -> AnyArray:
-    x = _whole_numbers(name, x, rank)
-    return framework_of(x).flags(x)
-
-
-def _integers(name: str, x: AnyArray, rank: int) -> AnyArray:
-    x = _whole_numbers(name, x, rank)
-    return framework_of(x).integers(x)
+    return _integers(name, x, rank, True)
 
 
 def causal() -> Pattern:

@@ -1,0 +1,65 @@
+"""What `AttentionGrid.patterns` needs from PyTorch."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+from .. import _native
+from ..patterns import Pattern, frameworks
+from .operator import Operator
+from .tensors import Items, as_stored
+
+
+class ToDense(Operator):
+    """`like` gives the shape, dtype and device of the result."""
+
+    name = "to_dense"
+    required = ("like",)
+    options = ("SymInt[] pattern",)
+    residuals = ("visible",)
+    batch_ranks: ClassVar = {"like": 4}
+
+    def allocate(self, tensors: Items, options: Items, count: int) -> Items:
+        return (tensors[0].new_empty(tensors[0].shape),)
+
+
+_to_dense = ToDense()
+
+
+def _convert(x: Tensor, as_flags: bool) -> Tensor | None:
+    dtype = x.dtype
+    if dtype.is_floating_point or dtype.is_complex or x.layout is not torch.strided or x.is_nested:
+        return None
+    if as_flags:
+        return x if dtype is torch.bool else x.bool()
+    return x if dtype is torch.int64 or dtype is torch.int32 else x.long()
+
+
+def _dense(pattern: Pattern, shape: tuple[int, ...], device: Any) -> Tensor:
+    device = pattern.tensors[0].device if pattern.tensors else device
+    like = torch.empty((), dtype=torch.bool, device=device).expand(shape)
+    return _to_dense((like, *pattern.tensors), (pattern.codes,))[0]
+
+
+def _density(pattern: Pattern, sizes: tuple[int, ...]) -> float:
+    tensors = tuple(as_stored("density", "the pattern", x.cpu()) for x in pattern.tensors)
+    return _native.density(tensors, (pattern.codes, *sizes))
+
+
+frameworks.register(
+    "torch", frameworks.Framework(Tensor, _convert, _dense, _density, lambda x: x.cpu().numpy())
+)
+
+# So that vmap and export find the tensors in a pattern that is passed as an argument.
+_pytree.register_pytree_node(
+    Pattern,
+    lambda pattern: (list(pattern.tensors), list(pattern.codes)),
+    lambda tensors, codes: Pattern(tuple(codes), tuple(tensors)),
+    serialized_type_name="AttentionGrid.Pattern",
+    flatten_with_keys_fn=lambda pattern: (
+        [(_pytree.SequenceKey(index), x) for index, x in enumerate(pattern.tensors)],
+        list(pattern.codes),
+    ),
+)
