@@ -61,11 +61,14 @@ AG_INLINE void with_short_copy(int64_t bytes, const auto& body) {
   });
 }
 
-/// Calls `body.operator()<Element, Queries>(first)` for runs of 4, 2 or 1 that cover the queries.
-/// A run may include a spare lane.
+/// Calls `body.operator()<Element, Queries>(first)` for runs of 8, 4, 2 or 1 that cover the
+/// queries. A run may include a spare lane.
 AG_INLINE void for_each_run(DType dtype, int queries, const auto& body) {
   with_element(dtype, [&]<class Element>(Element*) {
     int first = 0;
+    if constexpr (kSums >= 16) {
+      for (; queries - first >= 7; first += 8) body.template operator()<Element, 8>(first);
+    }
     for (; queries - first >= 3; first += 4) body.template operator()<Element, 4>(first);
     if (queries - first == 2) body.template operator()<Element, 2>(first);
     if (queries - first == 1) body.template operator()<Element, 1>(first);
@@ -145,7 +148,11 @@ void Decode::start(const Panel* panels, int /*count*/) {
   fill(queries_.data, round_up(panel.count, 4) * queries_.stride, 0);
   load_rows({problem_.q, offsets, panel.count, problem_.width}, queries_);
   repeat_columns(queries_, panel.count, problem_.width);
-  reorder(problem_.k.dtype, queries_, panel.count, width_, false);
+  if (kScoresPairs<Bf16> && problem_.k.dtype == DType::bf16) {
+    pair_columns(queries_, queries_, panel.count, width_);
+  } else {
+    reorder(problem_.k.dtype, queries_, panel.count, width_, false);
+  }
   fill(sums_.data, panel.count * sums_.stride, 0);
   // Copies of rows that are narrower than a step leave the rest of it alone.
   const int64_t rows = lesser(kBlock, problem_.plan.keys);
@@ -157,12 +164,11 @@ void Decode::meet(int /*panel*/, const Meeting& m, Logits& logits, Softmax& soft
   const DType dtype = problem_.k.dtype;
   const int queries = m.panel.count;
   // Where the logits are simple, several keys can share a vector.
-  const int period = queries == 3 ? 4 : queries;
-  const bool packed =
-      period <= lesser(4, kLanes / 2) && problem_.dropout == 0 && logits.can_pack(m);
+  const int period = queries <= 2 ? queries : round_up(queries, 4);
+  const bool packed = period <= kLanes / 2 && problem_.dropout == 0 && logits.can_pack(m);
   const Tile scores = {scores_.data, packed ? period : kPanel};
   // The products leave the spare lanes alone, and the softmax must find numbers there.
-  if (!packed) fill(scores.data, int64_t{m.count()} * kPanel, 0);
+  if (!packed || period > queries + 1) fill(scores.data, m.count() * scores.stride, 0);
 
   const Stack& stack = m.panel.stack;
   Stream k = stream_of(problem_.k, problem_.width, m, k_);

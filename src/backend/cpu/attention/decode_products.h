@@ -48,6 +48,10 @@ AG_INLINE Step read_step(const char* bytes) {
   return {read(from), read(from + kLanes)};
 }
 
+/// Whether `score` multiplies the elements of k in pairs, as they lie. q is then paired too.
+template <class Element>
+inline constexpr bool kScoresPairs = kPair == 2 && std::is_same_v<Element, Bf16>;
+
 /// The products read `Rows` rows at a time, column by column. With each read of `Bytes` they
 /// prefetch as much of the upcoming rows, since a burst of prefetches would stall the core. If the
 /// rows lie back to back, the prefetches form a few rising streams, which the hardware runs ahead
@@ -89,6 +93,7 @@ template <class Element, int Queries>
 __attribute__((noinline)) void score(Stream k, Tile queries, Tile scores) {
   constexpr int kKeys = kSums / Queries;
   constexpr int64_t kSize = sizeof(Element);
+  constexpr bool kPairs = kScoresPairs<Element>;
   const Prefetcher<kStep * kSize, kKeys, lesser(kKeys, 4)> ahead(k, k.width * kSize);
   for (int key = 0; key < k.count; key += kKeys) {
     const char* rows[kKeys];
@@ -100,17 +105,19 @@ __attribute__((noinline)) void score(Stream k, Tile queries, Tile scores) {
 #pragma GCC unroll 16
       for (int j = 0; j < kKeys; ++j) {
         ahead.fetch(ahead.address(key, j, c * kSize));
-        steps[j] = read_step<Element>(rows[j] + k.start_of(c) * kSize);
+        const char* from = rows[j] + k.start_of(c) * kSize;
+        steps[j] = kPairs ? Step{load(from), {}} : read_step<Element>(from);
       }
-#pragma GCC unroll 8
-      for (int n = 0; n < 2 * Queries; ++n) {
+#pragma GCC unroll 16
+      for (int n = 0; n < (kPairs ? 1 : 2) * Queries; ++n) {
         const int query = n % Queries;
         const int half = n / Queries;
-        const Vec q = in_register(load(queries[query] + c + half * kLanes));
+        const Vec q = in_register(load(queries[query] + (kPairs ? c / 2 : c) + half * kLanes));
 #pragma GCC unroll 16
         for (int j = 0; j < kKeys; ++j) {
           Vec& sum = sums[j * Queries + query];
-          sum = fma(half == 0 ? steps[j].first : steps[j].second, q, sum);
+          const Vec part = half == 0 ? steps[j].first : steps[j].second;
+          sum = kPairs ? dot_step(part, q, sum) : fma(part, q, sum);
         }
       }
     }
@@ -151,7 +158,7 @@ AG_INLINE void weigh_columns(const Stream& v, int first, int64_t column, Tile we
 #pragma GCC unroll 8
       for (int s = 0; s < Steps; ++s) {
         const Step step = read_step<Element>(row + (s + 1 < Steps ? s * kStep : last) * kSize);
-#pragma GCC unroll 4
+#pragma GCC unroll 8
         for (int query = 0; query < Queries; ++query) {
           Vec* sum = sums + query * kVectors + 2 * s;
           sum[0] = fma(step.first, splat(weight[query]), sum[0]);

@@ -19,12 +19,15 @@ AG_INLINE double forward_cost(const Problem& p) {
 
 /// Call::for_each for independent tasks that cost `cost` in all. Cheap ones are drawn several at a
 /// time, since a draw moves a cache line between cores, as do neighbouring rows of the results.
+/// With draws enough to even out the workers, batches are longer still: a worker that knows its
+/// next task can prefetch for it.
 AG_INLINE void for_each_in_batches(const Call& call, int workers, int64_t tasks, double cost,
                                    const auto& body) {
-  constexpr double kBatchCost = 300'000;
-  const int64_t batch = greater<int64_t>(
-      1, lesser(tasks / (int64_t{2} * workers),
-                static_cast<int64_t>(kBatchCost * static_cast<double>(tasks) / cost)));
+  const auto batch_within = [=](double most_cost, int64_t draws) {
+    return lesser(tasks / (draws * workers),
+                  static_cast<int64_t>(most_cost * static_cast<double>(tasks) / cost));
+  };
+  const int64_t batch = greater<int64_t>(1, greater(batch_within(3e5, 2), batch_within(16e6, 8)));
   call.for_each(workers, ceil_div(tasks, batch), [&](int worker, int64_t index) {
     const int64_t end = lesser(tasks, (index + 1) * batch);
     for (int64_t task = index * batch; task < end; ++task) body(worker, task);

@@ -11,6 +11,7 @@ struct Meeting {
   const Panel& panel;
   const Keys& keys;
   Span slots;
+  PrefetchQueue* ahead = nullptr;  ///< For its products.
 
   AG_INLINE int count() const { return slots.end - slots.begin; }
   AG_INLINE int first() const { return keys.index(slots.begin); }

@@ -11,7 +11,7 @@
 namespace attention_grid::cpu::AG_TARGET {
 
 /// Keys in a block. The scores of a panel against a block stay in the first-level cache.
-inline constexpr int kBlock = kPanel > 16 ? 96 : 192;
+inline constexpr int kBlock = 192;
 
 /// The queries of `fold` heads that share keys and a plan. They take turns: member m is slot
 /// m / fold of head `head` + m % fold, so that even one query per head fills several lanes.

@@ -37,7 +37,7 @@ void Tiled::load_block(Keys& keys, const Stack& stack) {
 void Tiled::meet(int panel, const Meeting& m, Logits& logits, Softmax& softmax) {
   const int lanes = m.panel.lanes;
   multiply(by_rows(k_.from(m.first())), queries_of(panel), scores_,
-           {m.count(), lanes, problem_.width});
+           {m.count(), lanes, problem_.width, m.ahead});
   logits.apply(m, scores_);
   if (rule_ != nullptr) rule_->screen(m, scores_);
   if (non_finite_) add_non_finite_values(m, sums_of(panel));
@@ -48,7 +48,7 @@ void Tiled::meet(int panel, const Meeting& m, Logits& logits, Softmax& softmax) 
   }
   multiply_add(by_columns(v_.from(m.first() / kPair)),
                pair_rows(scores_, scores_, m.count(), lanes), sums_of(panel),
-               {problem_.value_width, lanes, m.count()}, softmax.keep);
+               {problem_.value_width, lanes, m.count(), m.ahead}, softmax.keep);
 }
 
 // In the product, a weight of 0 would not keep a NaN from the queries that its key is hidden from.

@@ -1,6 +1,7 @@
 // The forward pass for one run of panels.
 #pragma once
 
+#include "backend/cpu/attention/lookahead.h"
 #include "backend/cpu/attention/tiled.h"
 
 namespace attention_grid::cpu::AG_TARGET {
@@ -18,7 +19,8 @@ class alignas(kCacheLine) Walker {
         panels_(arena.take<Panel>(max_panels)),
         softmax_(arena.take<Softmax>(max_panels)),
         logits_(arena, problem),
-        kernel_(arena, problem, max_panels) {
+        kernel_(arena, problem, max_panels),
+        ahead_(problem) {
     if constexpr (std::is_same_v<Kernel, Tiled>) {
       if (rule != nullptr) kernel_.follow(rule->for_worker(arena, max_panels));
     }
@@ -53,8 +55,10 @@ class alignas(kCacheLine) Walker {
     for (auto block = static_cast<int>(blocks.count() * piece / pieces); block < end; ++block) {
       if (!keys_.assign(problem_, blocks[block], panels_, count_, parts)) continue;
       kernel_.load_block(keys_, stack);
+      if constexpr (std::is_same_v<Kernel, Tiled>) ahead_.follow(block, blocks, panels_, count_);
       for (int i = 0; i < count_; ++i) {
-        if (!parts[i].empty()) kernel_.meet(i, {panels_[i], keys_, parts[i]}, logits_, softmax_[i]);
+        if (parts[i].empty()) continue;
+        kernel_.meet(i, {panels_[i], keys_, parts[i], &ahead_}, logits_, softmax_[i]);
       }
     }
   }
@@ -77,6 +81,7 @@ class alignas(kCacheLine) Walker {
   Softmax* softmax_;
   Logits logits_;
   Kernel kernel_;
+  Lookahead ahead_;
   Keys keys_;
   Reach reach_;
   int count_ = 0;

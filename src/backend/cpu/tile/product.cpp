@@ -3,9 +3,12 @@
 namespace attention_grid::cpu::AG_TARGET {
 namespace {
 
-/// A block needs eight sums to hide the latency of a multiply-add.
+/// The products prefetch one byte for so many scalar steps, which memory keeps up with.
+constexpr int kStepsPerByte = 16;
+
+/// A block needs at least eight sums to hide the latency of a multiply-add.
 template <int Vectors>
-constexpr int kStripRows = Vectors == 1 ? 8 : 6;
+constexpr int kStripRows = 2 * Vectors <= kStripVectors ? 8 : 6;
 
 /// Copies bits, where `splat` would do arithmetic on a pair.
 AG_INLINE Vec broadcast(const Real* from) { return bit_cast<Vec>(Ints{} + load<Int>(from)); }
@@ -19,6 +22,7 @@ struct Operands {
   int depth;
   Result result;
   const Real* keep;
+  PrefetchQueue* ahead;
 };
 
 template <int Rows, int Vectors>
@@ -37,7 +41,9 @@ AG_INLINE void finish(const Vec (&sums)[Rows][Vectors], Tile c, const auto& comb
 template <int Rows, int Vectors>
 __attribute__((noinline)) void strips(const Operands& operands, int first, int count) {
   const Operands x = operands;
+  const int64_t bytes = int64_t{x.depth} * Rows * Vectors * kLanes / kStepsPerByte;
   for (int row = first; count > 0; --count, row += Rows) {
+    if (x.ahead != nullptr) x.ahead->fetch(bytes);
     Vec sums[Rows][Vectors] = {};
     const Real* a = x.a.data + row * x.a.row;
     const Real* b = x.b.data;
@@ -97,10 +103,10 @@ AG_INLINE void panel_of(int vectors, const Operands& x, int rows) {
 }
 
 void product(Broadcast a, Tile b, Tile c, Extent extent, Result result, const Real* keep) {
-  for (int column = 0; column < extent.columns; column += kPanel) {
+  for (int column = 0; column < extent.columns; column += kStripVectors * kLanes) {
     panel_of(ceil_div(extent.columns - column, kLanes),
              {a, b.from(0, column), c.from(0, column), ceil_div(extent.depth, kPair), result,
-              keep == nullptr ? nullptr : keep + column},
+              keep == nullptr ? nullptr : keep + column, extent.ahead},
              extent.rows);
   }
 }

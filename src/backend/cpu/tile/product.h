@@ -1,12 +1,13 @@
 // The one matrix product, on tiles that are in cache.
 #pragma once
 
-#include "backend/cpu/simd/vector.h"
+#include "backend/cpu/tile/prefetch.h"
 
 namespace attention_grid::cpu::AG_TARGET {
 
-/// The width of a product's register block.
-inline constexpr int kPanel = kStripVectors * kLanes;
+/// Queries that go through the keys together. They all work on a key that any of them sees, so more
+/// than 32 would waste much under a window.
+inline constexpr int kPanel = lesser(kStripVectors * kLanes, 32);
 
 /// Rows of whole vectors in scratch memory.
 struct Tile {
@@ -40,6 +41,7 @@ struct Extent {
   int rows;
   int columns;
   int depth;
+  PrefetchQueue* ahead = nullptr;  ///< If given, is fetched from in step with the arithmetic.
 };
 
 /// One step along the depth of a product.
