@@ -37,11 +37,12 @@ struct Sum {
 };
 
 // The gradients that every pass adds to.
-std::array<Sum, 5> sums_of(const Problem& p, const Gradients& gradients) {
+std::array<Sum, 6> sums_of(const Problem& p, const Gradients& gradients) {
   return {{{&Gradients::q, {p.batch, p.heads, p.plan.queries, p.width}},
            {&Gradients::k, {p.batch, p.kv_heads, p.plan.keys, p.width}},
            {&Gradients::v, {p.batch, p.kv_heads, p.plan.keys, p.value_width}},
            {&Gradients::relative_bias, {1, p.heads, 1, 2 * p.radius + 1}},
+           {&Gradients::sinks, {1, p.heads}},
            {&Gradients::bias, own_extents(gradients.bias, score_extents(p))}}};
 }
 
@@ -124,9 +125,10 @@ void run_passes_backward(Problem& problem, const Gradients& gradients, const Pla
   run(0, gradients);
   if (planner.passes() == 1) return;
 
-  const std::array<Sum, 5> sums = sums_of(problem, gradients);
+  const auto sums = sums_of(problem, gradients);
   Gradients terms = gradients;
-  terms.sinks = {};
+  if (terms.sink_share == SinkShare::alone) terms.sinks = {};
+  terms.sink_share = SinkShare::later;
   if (of_attention && add_passes_in_place(problem, terms, 1, planner, call)) return;
   for (const auto& [tensor, extents] : sums) {
     if (terms.*tensor) terms.*tensor = allocate_tensor((terms.*tensor).dtype, extents, call);
@@ -172,29 +174,27 @@ void accumulate_passes(Problem& problem, bool first, const Planner& planner, Cal
             as_part(problem.out, problem.stats), problem.lse, call);
 }
 
-void accumulate_passes_backward(Problem& problem, const Gradients& gradients, bool first,
+void accumulate_passes_backward(Problem& problem, Gradients gradients, bool first,
                                 const Planner& planner, Call& call) {
+  gradients.sink_share = SinkShare::alone;
   if (first && widest_result(problem, call) == gradients.q.dtype) {
     return run_passes_backward(problem, gradients, planner, call);
   }
   if (first) zero_gradients(problem, gradients, call);
   if (add_passes_in_place(problem, gradients, 0, planner, call)) return;
 
-  const std::array<Sum, 5> sums = sums_of(problem, gradients);
-  const Extents sinks{1, problem.heads};
+  const auto sums = sums_of(problem, gradients);
   Gradients terms = gradients;
   terms.q.dtype = terms.k.dtype = terms.v.dtype = widest_result(problem, call);
   for (const auto& [tensor, extents] : sums) {
     if (terms.*tensor) terms.*tensor = allocate_tensor((terms.*tensor).dtype, extents, call);
   }
-  if (terms.sinks) terms.sinks = allocate_tensor(terms.sinks.dtype, sinks, call);
   run_passes_backward(problem, terms, planner, call);
 
   const PortableOps& ops = portable_ops(call.device());
   for (const auto& [tensor, extents] : sums) {
     if (terms.*tensor) ops.add(gradients.*tensor, terms.*tensor, extents, call);
   }
-  if (terms.sinks) ops.add(gradients.sinks, terms.sinks, sinks, call);
 }
 
 void zero_gradients(const Problem& problem, const Gradients& gradients, Call& call) {
@@ -202,7 +202,6 @@ void zero_gradients(const Problem& problem, const Gradients& gradients, Call& ca
   for (const auto& [tensor, extents] : sums_of(problem, gradients)) {
     if (gradients.*tensor) ops.zero(gradients.*tensor, extents, call);
   }
-  if (gradients.sinks) ops.zero(gradients.sinks, {1, problem.heads}, call);
 }
 
 }  // namespace attention_grid

@@ -40,6 +40,14 @@ struct Problem {
   AG_INLINE int32_t group() const { return heads / kv_heads; }
 };
 
+/// The gradient of a sink is -p * (dout.out - dlse). A 16-bit `out` is too coarse for that, so a back
+/// end may sum p * dout.v over the keys instead, if it is shown them all.
+enum class SinkShare : uint8_t {
+  first,  ///< Passes with the same sinks will follow for any other keys, and the results be added.
+  later,  ///< One of those passes.
+  alone,  ///< No other call adds to it, whatever other keys the rows have.
+};
+
 /// `out` and `lse` are read; the rest are overwritten. `bias` has stride 0 on the axes along which
 /// the bias is broadcast, and receives the sum over them.
 struct Gradients {
@@ -51,6 +59,7 @@ struct Gradients {
   Strided bias;
   Strided relative_bias;
   Strided sinks;
+  SinkShare sink_share = SinkShare::first;
 };
 
 }  // namespace attention_grid

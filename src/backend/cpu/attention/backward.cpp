@@ -38,10 +38,9 @@ class Backward {
         bins_(g_.relative_bias ? 2 * int64_t{p_.radius} + 1 : 0) {}
 
   void run() {
-    const int32_t piece = piece_length();
-    piece < p_.plan.keys ? run_pieces(piece) : run_teams();
-    add_over_batch(sums_of_bins_, bins_, g_.relative_bias);
-    add_over_batch(sums_of_sinks_, g_.sinks ? 1 : 0, g_.sinks);
+    pieces_ > 1 ? run_pieces() : run_teams();
+    add_up(sums_of_bins_, p_.batch, bins_, g_.relative_bias);
+    add_up(sums_of_sinks_, pieces_ * p_.batch, g_.sinks ? 1 : 0, g_.sinks);
   }
 
  private:
@@ -61,9 +60,10 @@ class Backward {
   }
 
   /// Pieces share no key. Each has a gradient of q of its own, and these are added in order.
-  void run_pieces(int32_t length) {
+  void run_pieces() {
     const int64_t chains = p_.batch * p_.kv_heads;
-    const int64_t pieces = ceil_div(p_.plan.keys, length);
+    const int32_t length = piece_length_;
+    const int64_t pieces = pieces_;
     workers_ = call_.workers_for(chains * pieces, cost());
     allocate(chains);
     const Strided terms = allocate_tensor(
@@ -149,7 +149,7 @@ class Backward {
       return sums;
     };
     sums_of_bins_ = zeros(bins_);
-    sums_of_sinks_ = zeros(g_.sinks ? 1 : 0);
+    sums_of_sinks_ = zeros(g_.sinks ? pieces_ : 0);
   }
 
   Chain chain_of(int64_t team, int64_t member) const {
@@ -209,9 +209,10 @@ class Backward {
       const Tile tile = sums(a, chain, slot);
       return Strided{tile.data, kRealDType, 0, 0, tile.stride, 1};
     };
+    const int64_t piece_start = piece.slots.begin / piece_length_ * p_.batch * p_.heads;
     const KeySums to = {by_key(accumulators_[0]), by_key(accumulators_[1]), runs_ == 1 && !adds_,
                         g_.relative_bias ? sums_of_bins_ + first_head * bins_ : nullptr,
-                        g_.sinks && piece.slots.begin == 0 ? sums_of_sinks_ + first_head : nullptr};
+                        g_.sinks ? sums_of_sinks_ + piece_start + first_head : nullptr};
     gradient_[worker].run(stacks_[first_head / stacks_.fold + run / stack_runs_],
                           (stack_runs_ - 1 - run % stack_runs_) * panels_ * kPanel, to, relay,
                           piece);
@@ -245,10 +246,10 @@ class Backward {
     });
   }
 
-  void add_over_batch(const Real* sums, int64_t per_head, const Strided& to) const {
+  void add_up(const Real* sums, int64_t parts, int64_t per_head, const Strided& to) const {
     for (int64_t i = 0; i < p_.heads * per_head; ++i) {
       double total = 0;
-      for (int64_t b = 0; b < p_.batch; ++b) total += sums[b * p_.heads * per_head + i];
+      for (int64_t part = 0; part < parts; ++part) total += sums[part * p_.heads * per_head + i];
       *to.at<Real>(0, i / per_head, 0, i % per_head) = static_cast<Real>(total);
     }
   }
@@ -266,12 +267,14 @@ class Backward {
   int64_t team_heads_;
   int stretches_;
   int64_t bins_;
+  int32_t piece_length_ = greater(piece_length(), 1);
+  int64_t pieces_ = greater(ceil_div(p_.plan.keys, piece_length_), 1);
   Piece whole_ = {{0, p_.plan.keys}, g_.q, adds_};
   int workers_ = 1;
   Gradient* gradient_ = nullptr;
   Accumulator accumulators_[2] = {};
   Real* sums_of_bins_ = nullptr;   // [batch][head][bin]
-  Real* sums_of_sinks_ = nullptr;  // [batch][head]
+  Real* sums_of_sinks_ = nullptr;  // [piece][batch][head]
 };
 
 }  // namespace

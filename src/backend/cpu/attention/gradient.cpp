@@ -55,7 +55,7 @@ void Gradient::run(const Stack& stack, int64_t first_member, const KeySums& sums
   for (int i = 0; i < count; ++i) reach.include(panels_[i].reach);
   reach = {overlap(reach.near, piece.slots), overlap(reach.fixed, piece.slots)};
   const bool idle = reach.empty() && sums.sinks == nullptr && tile_rule_ == nullptr;
-  for (int i = 0; i < count && !idle; ++i) start(i);
+  for (int i = 0; i < count && !idle; ++i) start(i, piece);
   fill(bins_, bin_count_, 0);
   if (tile_rule_ != nullptr) tile_rule_->start({panels_, count, q_.columns, dout_.columns});
 
@@ -84,12 +84,18 @@ void Gradient::run(const Stack& stack, int64_t first_member, const KeySums& sums
   for (int64_t i = 0; i < bin_count_; ++i) {
     sums.bins[(stack.head - group_start) * (2 * int64_t{problem_.radius} + 1) + i] += bins_[i];
   }
-  for (int i = 0; i < count && sums.sinks != nullptr; ++i) {
-    for (int lane = 0; lane < panels_[i].count; ++lane) {
-      sums.sinks[panels_[i].head[lane] - group_start] += terms_[i].sink[lane];
-    }
-  }
+  for (int i = 0; i < count && sums.sinks != nullptr; ++i) add_sink_gradients(i, sums.sinks);
   relay.pass(Relay::kEnd);
+}
+
+void Gradient::add_sink_gradients(int index, Real* sums) const {
+  const Panel& panel = panels_[index];
+  const RowTerms& terms = terms_[index];
+  for (int lane = 0; lane < panel.count; ++lane) {
+    const int32_t head = panel.head[lane];
+    const Real weight = scalar_exp(*problem_.sinks.at<Real>(0, head) - terms.top[lane]);
+    sums[head % problem_.group()] -= weight * terms.inverse[lane] * terms.sink[lane];
+  }
 }
 
 void Gradient::make_operand(int index, const Operand& operand, bool clear) {
@@ -105,7 +111,7 @@ void Gradient::make_operand(int index, const Operand& operand, bool clear) {
 // A weight of 0 does not keep a NaN out of a product. A NaN in q or k reaches the pairs that are
 // visible through their logits, so the operands that it is summed from have it cleared; and a row
 // that sees nothing has the gradient of its output cleared.
-void Gradient::start(int index) {
+void Gradient::start(int index, const Piece& piece) {
   const Panel& panel = panels_[index];
   RowTerms& terms = terms_[index];
   const int64_t b = panel.stack.b;
@@ -131,22 +137,20 @@ void Gradient::start(int index) {
   // weight.
   const int depth = ceil_div(dout_.width, kPair);
   const Tile dout = dout_.columns_of(index);
+  const bool leads = piece.slots.begin == 0 && gradients_.sink_share != SinkShare::later;
   load_panel(problem_.out, dout_.width, rows_);
   transpose(pair_columns(rows_, rows_, panel.lanes, dout_.width), out_, panel.lanes, depth);
   for (int lane = 0; lane < panel.lanes; lane += kLanes) {
     Vec sum = {};
     for (int d = 0; d < depth; ++d) sum = dot_step(load(out_[d] + lane), load(dout[d] + lane), sum);
     store(terms.delta + lane, sum);
+    store(terms.sink + lane, leads && gradients_.sink_share == SinkShare::alone ? sum : Vec{});
   }
-  for (int lane = 0; lane < panel.count && (gradients_.lse || gradients_.sinks); ++lane) {
-    const int32_t head = panel.head[lane];
-    if (gradients_.lse && terms.inverse[lane] != 0) {
-      terms.delta[lane] -= *gradients_.lse.at<Real>(b, head, panel.row[lane]);
-    }
-    if (gradients_.sinks) {
-      const Real weight = scalar_exp(*problem_.sinks.at<Real>(0, head) - terms.top[lane]);
-      terms.sink[lane] = -weight * terms.inverse[lane] * terms.delta[lane];
-    }
+  for (int lane = 0; lane < panel.count && gradients_.lse; ++lane) {
+    if (terms.inverse[lane] == 0) continue;
+    const Real dlse = *gradients_.lse.at<Real>(b, panel.head[lane], panel.row[lane]);
+    terms.delta[lane] -= dlse;
+    if (leads) terms.sink[lane] -= dlse;
   }
   fill(dq_.columns_of(index).data, int64_t{round_up(dq_.width, kLanes)} * kPanel, 0);
 }
@@ -251,19 +255,23 @@ void Gradient::meet(int panel, const Meeting& m, Tile weights, Tile slopes) {
            {count, lanes, dout_.width});
 
   const Exponential exp(logits_.unit());
-  const RowTerms& terms = terms_[panel];
+  RowTerms& terms = terms_[panel];
+  const bool sums_sinks = gradients_.sinks && gradients_.sink_share != SinkShare::alone;
   const Vec whole = splat(gradients_.lse ? kInfinity : 1);
   const auto differentiate = [&](const auto& dropout_factor) {
     for (int lane = 0; lane < lanes; lane += kLanes) {
       const Vec top = load(terms.top + lane);
       const Vec inverse = load(terms.inverse + lane);
       const Vec delta = load(terms.delta + lane);
+      Vec mean = {};
 #pragma GCC unroll 2
       for (int key = 0; key < count; ++key) {
         const Vec logit = load(weights[key] + lane);
         const Vec p = exp(logit - top) * inverse;
         const auto factor = dropout_factor(key, lane);
-        Vec slope = p * (load(slopes[key] + lane) * factor - delta);
+        const Vec dp = load(slopes[key] + lane) * factor;
+        if (sums_sinks) mean += logit == -kInfinity ? Vec{} : p * dp;
+        Vec slope = p * (dp - delta);
         // The gain of dropout is rounded into `delta` otherwise than here, so the two no longer
         // cancel by themselves where one key has all the weight.
         if constexpr (std::is_same_v<decltype(factor), const Vec>)
@@ -271,6 +279,7 @@ void Gradient::meet(int panel, const Meeting& m, Tile weights, Tile slopes) {
         store(weights[key] + lane, logit == -kInfinity ? Vec{} : p * factor);
         store(slopes[key] + lane, logit == -kInfinity ? Vec{} : slope);
       }
+      store(terms.sink + lane, load(terms.sink + lane) + mean);
     }
   };
   if (tile_rule_ != nullptr) {

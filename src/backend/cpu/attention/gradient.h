@@ -88,7 +88,7 @@ class alignas(kCacheLine) Gradient {
     }
   };
 
-  void start(int index);
+  void start(int index, const Piece& piece);
   void make_operand(int index, const Operand& operand, bool clear);
   void load_block(const Stack& stack);
   void deliver_block(const Stack& stack, const KeySums& sums);
@@ -96,6 +96,7 @@ class alignas(kCacheLine) Gradient {
   void meet_band(int first_panel, int panel_count, const Span* parts);
   void meet(int panel, const Meeting& meeting, Tile weights, Tile slopes);
   void finish(int index, bool idle, const Piece& piece);
+  void add_sink_gradients(int index, Real* sums) const;
 
   const Problem& problem_;
   const Gradients& gradients_;

@@ -10,7 +10,7 @@ struct RowTerms {
   alignas(64) Real top[kPanel];
   Real inverse[kPanel];
   Real delta[kPanel];  ///< The mean gradient of the probabilities, less the gradient of lse.
-  Real sink[kPanel];   ///< The row's share of the gradient of its sink.
+  Real sink[kPanel];   ///< What the weight of the row's sink is multiplied by in its gradient.
 };
 
 /// The panels that a worker takes through the keys together.

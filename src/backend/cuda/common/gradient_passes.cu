@@ -47,7 +47,8 @@ struct SumSinks : Pass {
     const auto h = static_cast<int32_t>(head);
     const float sink = sink_score(p, scoring, h);
     double sum = 0;
-    for (int64_t index = threadIdx.x; index < p.batch * p.plan.queries; index += team.size()) {
+    const int64_t rows = g.sink_share == SinkShare::later ? 0 : p.batch * p.plan.queries;
+    for (int64_t index = threadIdx.x; index < rows; index += team.size()) {
       int64_t b = index;
       const int32_t slot = take_axis(b, p.plan.queries);
       const QueryTerms terms = scratch.terms_of(b, h)[slot];
