@@ -54,7 +54,7 @@ void aft_backward(const AftInputs& inputs, const AftOutputs& outputs, const AftG
 
 /// Causal AFT for T more tokens, with no w (s = 1) or with the band's rows for these tokens.
 ///
-/// A state is [B, 2s + 1, C] in accumulator_dtype(q.dtype), whatever the number of earlier tokens.
+/// A state is [B, 2s + 3, C] in accumulator_dtype(q.dtype), whatever the number of earlier tokens.
 /// `state` is left out at the start of a sequence, and does not overlap `next_state`. Padding after
 /// a sequence's last token takes no place in it, so prompts of unequal lengths can be continued.
 void aft_decode(const AftInputs& inputs, const View& state, const View& out, const View& next_state,

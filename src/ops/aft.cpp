@@ -201,7 +201,8 @@ void aft_decode(const AftInputs& inputs, const View& state, const View& out, con
   const AftProblem p = validate(inputs, {out, {}}, check);
 
   const DTypes wide = {accumulator_dtype(p.q.dtype)};
-  const Axes axes = {Axis::batch(p.batch), Axis::row("2s+1", AftStates::kSumRows + 2 * p.origin),
+  const Axes axes = {Axis::batch(p.batch),
+                     Axis::row("2s+3", AftStates::kSumRows + 2 * p.origin + AftStates::kRestRows),
                      Axis::column("C", p.channels)};
   AftStates states;
   if (state) states.state = check.input("state", state, wide, axes);

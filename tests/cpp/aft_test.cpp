@@ -203,7 +203,7 @@ TEST(Aft, DecodingEqualsTheFullPass) {
     for (View* view : {&piece.q, &piece.k, &piece.v}) *view = part(*view, 1, begin, end);
     piece.band = part(piece.band, 0, begin, end);
     piece.key_mask = part(piece.key_mask, 1, begin, end, 1);
-    const Tensor next(DType::f32, {kBatch, 11, kChannels});
+    const Tensor next(DType::f32, {kBatch, 13, kChannels});
     aft_decode(piece, state, part(out, 1, begin, end), next, test_context());
     synchronize();
     state = next;

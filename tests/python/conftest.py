@@ -3,6 +3,8 @@ import contextlib
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
+from hypothesis.internal.constants_ast import Constants
 
 import AttentionGrid
 
@@ -14,6 +16,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# Hypothesis also draws the literals of all imported local modules, so its cases would depend on
+# which test files are collected. It has no setting for this.
+providers._get_local_constants = Constants
 
 
 def pytest_addoption(parser):

@@ -282,7 +282,7 @@ def test_decoding_equals_the_full_pass(backend, poisoned, window, spread):
         qkv = (tensors[name][:, part] for name in "qkv")
         band = tensors["band"][part] if window > 1 else None
         out, state = ag.aft_decode(*qkv, state, band=band, key_mask=mask[:, part])
-        assert state.shape == (2, 2 * window + 1, 12)
+        assert state.shape == (2, 2 * window + 3, 12)
         pieces.append(out)
     assert_close(torch.cat(pieces, 1).cpu(), want.float(), rtol=0, atol=1e-4 if spread else 2e-6)
 
@@ -292,7 +292,7 @@ def test_decoding_refuses_a_gradient_and_a_state_of_another_window():
     out, state = ag.aft_decode(q, q, q)
     with pytest.raises(NotImplementedError, match="aft_decode: has no gradient"):
         out.sum().backward()
-    with pytest.raises(ValueError, match=r"state must have shape \[B=1, 2s\+1=5, C=4\]"):
+    with pytest.raises(ValueError, match=r"state must have shape \[B=1, 2s\+3=7, C=4\]"):
         ag.aft_decode(q, q, q, state, band=torch.zeros(1, 3))
 
 

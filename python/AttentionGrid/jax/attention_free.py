@@ -16,7 +16,7 @@ def _allocate(q: Any, k: Any, v: Any, *others: Any, causal: bool) -> Shapes:
 
 def _allocate_decode(q: Any, k: Any, v: Any, state: Any, band: Any, key_mask: Any) -> Shapes:
     taps = 1 if band is None or band.ndim == 0 else band.shape[-1]
-    return (q.shape, q.dtype), ((*q.shape[:1], taps + 2, *q.shape[2:3]), accumulator_dtype(q))
+    return (q.shape, q.dtype), ((*q.shape[:1], taps + 4, *q.shape[2:3]), accumulator_dtype(q))
 
 
 _aft = Operator(

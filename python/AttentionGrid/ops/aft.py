@@ -38,7 +38,7 @@ class AftDecode(Operator):
     def allocate(self, tensors: Items, options: Items, count: int) -> Items:
         q, band = tensors[0], tensors[4]
         taps = 1 if band is None else band.shape[-1]
-        shape = (q.shape[0], taps + 2, q.shape[2])
+        shape = (q.shape[0], taps + 4, q.shape[2])
         return empty_like(q), q.new_empty(shape, dtype=accumulator_dtype(q.dtype))
 
 
@@ -133,7 +133,7 @@ def aft_decode(
 
     Args:
         q, k, v: [B, T, C] of the new tokens.
-        state: [B, 2s + 1, C] from the call before, which is left as it is; None at the start.
+        state: [B, 2s + 3, C] from the call before, which is left as it is; None at the start.
         band: the band's rows for the new tokens, as for `aft`.
         key_mask: boolean [B, T], False for padding. Padding after a sequence's last token takes no
             place in the state.

@@ -33,6 +33,38 @@ struct AftSums {
   }
 };
 
+/// AftSums of millions of terms, each of which may be smaller than a rounding step of the sum. What
+/// rounding drops is carried along (Kahan's summation). Raising the top rounds as well, so the top
+/// stays until a term exceeds it by more than 1.
+template <class T>
+struct AftLongSums {
+  AftSums<T> sums;
+  T x_rest = {};
+  T y_rest = {};
+
+  template <class Exp>
+  AG_INLINE void add(const AftSums<T>& other, const Exp& exp) {
+    const T one = T{} + 1;
+    const T rise = other.top - sums.top;
+    const auto higher = rise > 1;
+    const T factor = exp(higher ? -rise : rise);
+    const T own = higher ? factor : one;
+    const T theirs = higher ? one : factor;
+    sums.top = higher ? other.top : sums.top;
+    add_to(sums.x, x_rest, own, other.x * theirs);
+    add_to(sums.y, y_rest, own, other.y * theirs);
+  }
+
+ private:
+  AG_INLINE static void add_to(T& sum, T& rest, T keep, T term) {
+    const T old = sum * keep;
+    const T addend = term + rest * keep;
+    sum = old + addend;
+    const T dropped = addend - (sum - old);
+    rest = dropped * 0 == 0 ? dropped : T{};  // An infinite sum stays infinite.
+  }
+};
+
 template <class T, class Exp>
 AG_INLINE T aft_gate(T q, const Exp& exp) {
   const T most = T{} + 87;
@@ -82,6 +114,7 @@ AG_INLINE void aft_decode_lanes(const AftProblem& p, const AftStates& states, in
   const int32_t kept = p.origin;
   const int32_t keys = AftStates::kSumRows;
   const int32_t values = keys + kept;
+  const int32_t rests = values + kept;
 
   // Token i of the kept tokens and the new ones together.
   const auto token = [&](int32_t i) -> AftSums<T> {
@@ -90,16 +123,17 @@ AG_INLINE void aft_decode_lanes(const AftProblem& p, const AftStates& states, in
     return {lanes.read(states.state, keys + i), lanes.read(states.state, values + i), one};
   };
 
-  AftSums<T> far = {lowest, T{}, T{}};
-  if (states.state) {
-    far = {lanes.read(states.state, 0), lanes.read(states.state, 1), lanes.read(states.state, 2)};
-  }
+  AftLongSums<T> far = {{lowest, T{}, T{}}};
+  const auto stored = [&](int32_t row) { return lanes.read(states.state, row); };
+  if (states.state) far = {{stored(0), stored(1), stored(2)}, stored(rests), stored(rests + 1)};
   int32_t end = p.length;
   while (end > 0 && p.hides(b, end - 1)) --end;
   const auto keep = [&] {
-    lanes.write(states.next, 0, far.top);
-    lanes.write(states.next, 1, far.x);
-    lanes.write(states.next, 2, far.y);
+    lanes.write(states.next, 0, far.sums.top);
+    lanes.write(states.next, 1, far.sums.x);
+    lanes.write(states.next, 2, far.sums.y);
+    lanes.write(states.next, rests, far.x_rest);
+    lanes.write(states.next, rests + 1, far.y_rest);
     for (int32_t i = 0; i < kept; ++i) {
       const AftSums<T> near = token(end + i);
       lanes.write(states.next, keys + i, near.top);
@@ -110,7 +144,7 @@ AG_INLINE void aft_decode_lanes(const AftProblem& p, const AftStates& states, in
   for (int32_t t = 0;; ++t) {
     if (t == end) keep();
     if (t == p.length) return;
-    AftSums<T> sums = far;
+    AftSums<T> sums = far.sums;
     for (int32_t m = 0; m <= kept; ++m) {
       const Number w = p.weights ? *p.weights.template at<Number>(b, 0, t, m) : 0;
       if (w < Lanes::kLowest) continue;

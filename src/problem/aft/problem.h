@@ -107,9 +107,11 @@ struct AftResults {
   Strided weights;
 };
 
-/// The rows of a decoding state: the sums over the far keys, then the last `left` keys and values.
+/// The rows of a decoding state: the sums over the far keys, the last `left` keys and values, and
+/// the rests that rounding dropped from the sums.
 struct AftStates {
   static constexpr int32_t kSumRows = 3;
+  static constexpr int32_t kRestRows = 2;
 
   Strided state;
   Strided next;

@@ -40,8 +40,8 @@ struct Problem {
   AG_INLINE int32_t group() const { return heads / kv_heads; }
 };
 
-/// The gradient of a sink is -p * (dout.out - dlse). A 16-bit `out` is too coarse for that, so a back
-/// end may sum p * dout.v over the keys instead, if it is shown them all.
+/// The gradient of a sink is -p * (dout.out - dlse). A 16-bit `out` is too coarse for that, so a
+/// back end may sum p * dout.v over the keys instead, if it is shown them all.
 enum class SinkShare : uint8_t {
   first,  ///< Passes with the same sinks will follow for any other keys, and the results be added.
   later,  ///< One of those passes.

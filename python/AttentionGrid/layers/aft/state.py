@@ -19,7 +19,7 @@ class AFTState:
     def clear(self) -> None:
         """Forgets every token."""
         self.tensor: Tensor | None = None
-        """[B, 2s + 1, C]."""
+        """[B, 2s + 3, C]."""
         self.next_position: Tensor | int = 0
         """The position of the next token: one number while no mask was given, else [B]."""
         self._slots = 0

@@ -23,23 +23,27 @@ void Carries::scan(Block block) const {
   const Exponential exp;
   const int used = ceil_div(block.channels, kLanes);
   const int64_t last = (boundaries_ - 1) * vectors_;
-  Sums* const before = at(before_, block, 0);
   Sums* const after = at(after_, block, 0);
-  for (int v = 0; v < used; ++v) after[last + v] = no_sums();
-  if (tiling_.reach.sees_before) {
-    // The last boundary holds the running sums.
-    for (int v = 0; v < used; ++v) before[last + v] = no_sums();
-    for (int64_t i = 0; i < last; i += vectors_) {
-      for (int v = 0; v < used; ++v) {
-        const Sums own = after[i + v];
-        before[i + v] = before[last + v];
-        before[last + v].add(own, exp);
+  // Gives each boundary of `to` the sums of the granules that have been passed.
+  const auto sweep = [&](Sums* to, bool forward) {
+    constexpr int kAtOnce = 8;
+    for (int first = 0; first < used; first += kAtOnce) {
+      const int count = lesser(kAtOnce, used - first);
+      AftLongSums<Vec> running[kAtOnce];
+      for (int v = 0; v < count; ++v) running[v] = {no_sums()};
+      for (int64_t step = 0; step < last; step += vectors_) {
+        const int64_t i = first + (forward ? step : last - vectors_ - step);
+        for (int v = 0; v < count; ++v) {
+          const Sums passed = running[v].sums;
+          running[v].add(after[i + v], exp);
+          to[i + v] = forward ? passed : running[v].sums;
+        }
       }
+      for (int v = 0; v < count; ++v) to[last + first + v] = forward ? running[v].sums : no_sums();
     }
-  }
-  for (int64_t i = last - vectors_; tiling_.reach.sees_after && i >= 0; i -= vectors_) {
-    for (int v = 0; v < used; ++v) after[i + v].add(after[i + vectors_ + v], exp);
-  }
+  };
+  if (tiling_.reach.sees_before) sweep(at(before_, block, 0), true);
+  if (tiling_.reach.sees_after) sweep(after, false);
 }
 
 void Carries::outside(Block block, Tokens window, Sums* sums) const {

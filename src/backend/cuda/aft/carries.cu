@@ -46,28 +46,30 @@ __global__ void __launch_bounds__(kSegments * 32) scan(const __grid_constant__ C
   const int32_t end = c < carries.channels ? lesser(begin + size, granules) : begin;
 
   auto& totals = ptx::shared_memory<Totals>().of;
-  Sums total = no_sums();
+  AftLongSums<float> total = {no_sums()};
   for (int32_t i = begin; i < end; ++i) total.add(carries.after[carries.index(b, i, c)], Exp{});
-  totals[segment][lane] = total;
+  totals[segment][lane] = total.sums;
   __syncthreads();
   if (begin >= end) return;
 
   if (carries.reach.sees_before) {
-    Sums sums = no_sums();
-    for (int other = 0; other < segment; ++other) sums.add(totals[other][lane], Exp{});
+    AftLongSums<float> running = {no_sums()};
+    for (int other = 0; other < segment; ++other) running.add(totals[other][lane], Exp{});
     for (int32_t i = begin; i < end; ++i) {
       const Sums own = carries.after[carries.index(b, i, c)];
-      carries.before[carries.index(b, i, c)] = sums;
-      sums.add(own, Exp{});
+      carries.before[carries.index(b, i, c)] = running.sums;
+      running.add(own, Exp{});
     }
   }
   if (carries.reach.sees_after) {
-    Sums sums = no_sums();
-    if (end == granules) carries.after[carries.index(b, end, c)] = sums;
-    for (int other = kSegments - 1; other > segment; --other) sums.add(totals[other][lane], Exp{});
+    AftLongSums<float> running = {no_sums()};
+    if (end == granules) carries.after[carries.index(b, end, c)] = running.sums;
+    for (int other = kSegments - 1; other > segment; --other) {
+      running.add(totals[other][lane], Exp{});
+    }
     for (int32_t i = end - 1; i >= begin; --i) {
-      sums.add(carries.after[carries.index(b, i, c)], Exp{});
-      carries.after[carries.index(b, i, c)] = sums;
+      running.add(carries.after[carries.index(b, i, c)], Exp{});
+      carries.after[carries.index(b, i, c)] = running.sums;
     }
   }
 }
