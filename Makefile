@@ -21,7 +21,7 @@ all_cpp_files = $(call cpp_files,bindings examples include src tests)
 configure = cmake -S . -B $(BUILD)/$(1) --log-level=WARNING -DATTENTION_GRID_TESTS=ON -DATTENTION_GRID_CUDA=OFF
 ctest = ctest --test-dir $(BUILD)/$(1) --parallel $(JOBS) --output-on-failure --no-tests=error
 
-.PHONY: help demo bench test test-cpp test-python test-slow test-sanitize test-threads test-clang \
+.PHONY: help demo bench targets test test-cpp test-python test-slow test-sanitize test-threads test-clang \
         test-neon test-install build-cpp cuda-check lint lint-python lint-cpp format dist \
         wheel-time clean
 .NOTPARALLEL:
@@ -34,6 +34,9 @@ demo: $(VENV)/.bench ## Build, then run the quick benchmark
 
 bench: $(VENV)/.bench ## Run the whole benchmark, or a part: make bench ARGS='--mechanism decode'
 	$(VENV)/bin/attentiongrid bench $(ARGS)
+
+targets: $(VENV)/.bench ## The same, and say which rows meet their targets
+	$(python) benchmarks/verdicts.py $(ARGS)
 
 test: test-cpp test-python ## Run the C++ and Python tests
 

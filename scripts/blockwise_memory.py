@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.nn.functional import gelu, scaled_dot_product_attention
 
 from AttentionGrid import BlockwiseParallel, rotary_embedding
-from AttentionGrid.bench.families.memory import resident_bytes
+from AttentionGrid.bench.processes import memory_meter
 
 WIDTH, HEADS = 128, 4
 MIB = 2**20
@@ -68,9 +68,9 @@ def train_once(name: str, length: int) -> tuple[float, float]:
         BLOCKS[name][0](block, x).square().mean().backward()
 
     step(128)  # Loads the code and starts the threads.
-    before, start = resident_bytes("VmRSS"), time.perf_counter()
+    added, start = memory_meter(), time.perf_counter()
     step(length)
-    return (resident_bytes("VmHWM") - before) / MIB, time.perf_counter() - start
+    return added() / MIB, time.perf_counter() - start
 
 
 def in_new_process(measure: Measure, name: str, length: int) -> float:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from blockwise_memory import HEADS, MIB, WIDTH, main
 from jax import Array
 
-from AttentionGrid.bench.families.memory import resident_bytes
+from AttentionGrid.bench.processes import memory_meter
 from AttentionGrid.jax import dot_product_attention, rotary_embedding
 from AttentionGrid.jax.blockwise import BlockwiseParallelJax
 
@@ -39,9 +39,9 @@ def train_once(name: str, length: int) -> tuple[float, float]:
     gradient = jax.grad(lambda block, x: jnp.square(BLOCKS[name][0](block, x)).mean(), (0, 1))
     step = jax.jit(gradient).lower(block, x).compile()
     Path("/proc/self/clear_refs").write_text("5")  # Forgets the compiler's peak.
-    before, start = resident_bytes("VmRSS"), time.perf_counter()
+    added, start = memory_meter(), time.perf_counter()
     jax.block_until_ready(step(block, x))
-    return (resident_bytes("VmHWM") - before + x.nbytes) / MIB, time.perf_counter() - start
+    return (added() + x.nbytes) / MIB, time.perf_counter() - start
 
 
 if __name__ == "__main__":

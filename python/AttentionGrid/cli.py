@@ -6,17 +6,21 @@ import json
 import platform
 import random
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from AttentionGrid import __version__, available_isas, built_with_cuda, current_isa
-from AttentionGrid.bench import peers, report, runner, scaling
-from AttentionGrid.bench.case import DTYPES, Case, Settings
-from AttentionGrid.bench.sweep import draws
+from AttentionGrid.bench import peers, report, runner, scaling, sweep
+from AttentionGrid.bench.case import DTYPES, Case
+from AttentionGrid.bench.compare import Settings
+
+# Prints the rows, given a description of the run and whether JSON is wanted.
+Show = Callable[[list[runner.Row], dict[str, Any], bool], None]
 
 SWEEP_CASES = 100
 
@@ -49,8 +53,7 @@ def _parser() -> argparse.ArgumentParser:
         "bench",
         help="time the kernels beside their peers",
         description="Times our kernels, their peers and the machine's peak in turn, and checks "
-        "each result against float64. The exit status is 1 if a row fails or is wrong; a missed "
-        "target does not change it.",
+        "each result against float64. The exit status is 1 if a row fails or is wrong.",
     )
     for command in (info, bench):
         command.add_argument("--json", action="store_true", help="print JSON")
@@ -77,7 +80,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="COUNT",
         help=f"time random cases, {SWEEP_CASES} by default, in place of the fixed rows",
     )
-    add_list("--interface", "with --sweep: only these interfaces", list(draws.INTERFACES))
+    add_list("--interface", "with --sweep: only these interfaces", list(sweep.INTERFACES))
     add_list("--case", "with --sweep and --seed: only the cases with these numbers or names")
     bench.add_argument(
         "--plot", type=Path, metavar="FILE", help="draw time and memory against length, and no more"
@@ -104,17 +107,19 @@ def _chosen_cases(arguments: argparse.Namespace, seed: int) -> list[Case]:
             raise ValueError("--case needs the --seed of the run that showed it")
         if arguments.mechanism or arguments.dtype or arguments.match or arguments.interface:
             raise ValueError("--case takes no filter")
-        return [draws.find(name, seed) for name in arguments.case]
+        return [sweep.find(name, seed) for name in arguments.case]
     if arguments.device == "cuda" and not arguments.list:
         if not built_with_cuda():
             raise ValueError("--device cuda needs a build with the CUDA kernels")
         if not torch.cuda.is_available():
             raise ValueError("--device cuda needs a GPU, and torch sees none")
-    filters = (arguments.quick, arguments.mechanism, arguments.dtype, arguments.match)
+    filters = runner.Filters(
+        arguments.quick, arguments.mechanism, arguments.dtype, arguments.match, arguments.interface
+    )
     if arguments.sweep:
-        chosen = draws.cases(seed, arguments.sweep, *filters, arguments.interface)
+        chosen = sweep.cases(seed, arguments.sweep, filters)
     else:
-        chosen = runner.select(runner.all_cases(arguments.device, seed), *filters)
+        chosen = runner.fixed_cases(arguments.device, seed, filters)
     if chosen:
         return chosen
     raise ValueError("no row passes all the filters; --list without them names the rows")
@@ -166,7 +171,7 @@ def _plot(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _bench(arguments: argparse.Namespace) -> int:
+def _bench(arguments: argparse.Namespace, show: Show) -> int:
     seed = random.randrange(10**6) if arguments.seed is None else arguments.seed
     try:
         cases = _chosen_cases(arguments, seed)
@@ -184,22 +189,15 @@ def _bench(arguments: argparse.Namespace) -> int:
     print(f"{len(cases)} rows on {hardware}; torch {facts['torch']}; seed {seed}", file=sys.stderr)
     also, without = frozenset(arguments.also), frozenset(arguments.without)
     rows = _measure(cases, Settings(seed, arguments.quick, also, without))
-    rows = runner.worst_first(rows, by_ratio=bool(arguments.sweep))
-
-    if arguments.json:
-        run = {"machine": facts, "device": arguments.device, "seed": seed}
-        print(json.dumps({**run, "rows": [report.record(row) for row in rows]}, indent=2))
-    else:
-        console = Console(highlight=False, markup=False, width=None if sys.stdout.isatty() else 240)
-        table = report.table(rows, wide=console.width >= 140)
-        console.print("", table, "", *report.notes(rows), sep="\n")
+    rows.sort(key=runner.Row.rank)
+    show(rows, {"machine": facts, "device": arguments.device, "seed": seed}, arguments.json)
     if len(rows) < len(cases):
         return 130
-    return int(any(row.verdict <= runner.Verdict.WRONG for row in rows))
+    return int(any(row.status != "ok" for row in rows))
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str] | None = None, show: Show = report.show) -> int:
     arguments = _parser().parse_args(argv)
     if arguments.command == "info":
         return _info(arguments)
-    return _bench(arguments) if arguments.plot is None else _plot(arguments)
+    return _bench(arguments, show) if arguments.plot is None else _plot(arguments)

@@ -1,13 +1,15 @@
 import pytest
 
-from AttentionGrid.bench.case import Settings
-from AttentionGrid.bench.families import million
+from AttentionGrid.bench import runner
+from AttentionGrid.bench.compare import Settings
+
+CASES = runner.fixed_cases("cpu", 0, runner.Filters(mechanisms=["million"]))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mechanism", million.MECHANISMS)
-def test_trains_at_a_million_tokens_in_linear_memory(mechanism):
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.options["form"])
+def test_trains_at_a_million_tokens_in_linear_memory(case):
     """The time is the benchmark's to judge."""
-    measurement = million.measure(mechanism, Settings())
-    assert measurement.error < 1e-5
-    assert measurement.shares[million.MEMORY] > 1 / 1.5
+    row = runner.run(case, Settings())
+    assert row.status == "ok", row.measurement
+    assert row.measurement.shares["tokens/byte of 100k"] > 1 / 1.5

@@ -3,15 +3,18 @@
 import pytest
 import torch
 
-from AttentionGrid.bench import stopwatch, timing
-from AttentionGrid.bench.case import Settings
-from AttentionGrid.bench.families.models import Job, measure
+from AttentionGrid.bench import runner, stopwatch, timing
+from AttentionGrid.bench.case import Case
+from AttentionGrid.bench.compare import Settings
+from AttentionGrid.bench.families import models
 
 
 @pytest.mark.parametrize("work", ["prefill", "decode", "train"])
 def test_a_row_agrees_with_sdpa_and_times_attention(device, work, monkeypatch):
     monkeypatch.setattr(timing.Pace, "of", lambda *_: timing.Pace(timing.cpu_clock, 0, 0, 1))
-    result = measure(Job(work, 32, 1, gpt2_heads=1), device.type, torch.float32, Settings())
+    case = Case("model", models.trial, torch.float32, device=device.type)
+    result = runner.run(models.sized(case, work, 32, 1, heads=1), Settings()).measurement
+    assert result.failure is None
     assert result.error < 1e-4
     assert result.attention_seconds.keys() == {"ours", "sdpa"}
     assert min(result.attention_seconds.values()) > 0

@@ -22,14 +22,14 @@ def test_the_picture_has_every_curve(monkeypatch, tmp_path, capsys):
 @pytest.mark.parametrize("name", scaling.STEPS)
 def test_each_curve_trains(name):
     out, *gradients = scaling.STEPS[name](300)()
-    assert out.numel() == 300 * scaling.HEADS * scaling.WIDTH
+    assert out.numel() == 300 * scaling.HEADS * scaling.HEAD_DIM
     assert [x.shape for x in gradients[:3]] == [out.shape] * 3
 
 
 def test_the_peak_counts_inputs_and_results(monkeypatch):
     monkeypatch.setattr(scaling, "LENGTHS", (16384,))
     (point,) = scaling.measure("window")
-    tensor = 4 * point.length * scaling.HEADS * scaling.WIDTH
+    tensor = 4 * point.length * scaling.HEADS * scaling.HEAD_DIM
     assert 7.5 < point.peak_bytes / tensor < 11  # q, k, v, the output and their gradients.
 
 

@@ -10,13 +10,13 @@ import torch
 
 import AttentionGrid
 from AttentionGrid import _native
-from AttentionGrid.bench import limits, race, runner, timing
-from AttentionGrid.bench.case import TOLERANCES, Case, Measurement, Settings
-from AttentionGrid.bench.dice import LONGEST
-from AttentionGrid.bench.runner import Row, Verdict
-from AttentionGrid.bench.sweep import draws, machine
-from AttentionGrid.bench.targets import KeepsUp, Speedup
-from AttentionGrid.bench.workload import Shape, Spec, Workload, laid_out
+from AttentionGrid.bench import compare, limits, processes, runner, softmax, timing
+from AttentionGrid.bench import sweep as draws
+from AttentionGrid.bench.case import Case, Shape
+from AttentionGrid.bench.compare import Measurement, Settings
+from AttentionGrid.bench.runner import TOLERANCES, Filters
+from AttentionGrid.bench.sampler import LONGEST
+from AttentionGrid.bench.workload import Workload, laid_out
 from AttentionGrid.cli import main
 
 
@@ -41,7 +41,7 @@ def small(monkeypatch):
     monkeypatch.setattr(limits, "UNCACHED_BYTES", 1 << 16)
     monkeypatch.setattr(limits, "arithmetic", lambda *_: limits.bandwidth("cpu"))
     once = timing.Pace(timing.cpu_clock, turn=0, budget=0, most_rounds=1)
-    monkeypatch.setattr(race, "time_in_turn", lambda calls, *_: timing.time_in_turn(calls, once))
+    monkeypatch.setattr(compare, "time_in_turn", lambda calls, *_: timing.time_in_turn(calls, once))
 
 
 def test_a_seed_fixes_the_cases_and_filters_keep_them(names):
@@ -53,10 +53,10 @@ def test_a_seed_fixes_the_cases_and_filters_keep_them(names):
 
 
 def test_the_cases_cover_what_is_promised():
-    cases = draws.cases(seed=0, count=3000)
+    cases = draws.cases(seed=0, count=3000, filters=Filters())
     text = "\n".join(case.name for case in cases)
-    assert {case.mechanism for case in cases} == {s.swept.mechanism for s in draws.sources()}
-    assert {case.name.split()[-2] for case in cases} == {s.interface for s in draws.sources()}
+    assert {case.mechanism for case in cases} == {swept.mechanism for swept, _ in draws.sources()}
+    assert {case.name.split()[-2] for case in cases} == {way for _, way in draws.sources()}
     words = ["fp32", "bf16", "fp16", "train", "forward", "1-thread", "token-major", "fused"]
     words += ["transposed", "N1", "N257", f"N{LONGEST}", "D33", "B1 H1", "Q2", "Q32"]
     words += ["avx2"] * ("avx2" in AttentionGrid.available_isas())
@@ -96,28 +96,16 @@ def test_impossible_requests_are_explained(sweep, monkeypatch, arguments, messag
     assert message in err
 
 
-def test_rows_go_by_ratio_and_tell_behind_from_missed():
-    def row(ratio, target, error=0):
-        case = Case("dense", torch.float32, "", None, [KeepsUp(), Speedup(target)])
-        return Row(
-            case, Measurement(error, ratios={"best": ratio, "other": 9, "ours in torch": 0.1})
-        )
-
-    rows = [row(5, 1, error=1), row(0.94, 2), row(0.96, 0.5), row(1.5, 2), row(3, 2)]
-    assert [each.verdict.name for each in rows] == ["WRONG", "BEHIND", "MET", "MISSED", "MET"]
-    assert runner.worst_first(rows[::-1], by_ratio=True) == rows
-
-
 # The interfaces that add nothing to the trial but their own means of timing have tests below.
-SOURCES = [each for each in draws.sources() if each.interface not in ("cpp", "compiled")]
+SOURCES = [each for each in draws.sources() if each[1] not in ("cpp", "compiled")]
 
 
-@pytest.mark.parametrize("source", SOURCES, ids=lambda s: f"{s.swept.mechanism}-{s.interface}")
+@pytest.mark.parametrize("source", SOURCES, ids=lambda s: f"{s[0].mechanism}-{s[1]}")
 def test_each_mechanism_and_its_peers_are_right(small, source):
     drawn = (draws.draw(source, 3, number) for number in range(100))
     case = next(case for case in drawn if case.quick and case.dtype is torch.float32)
     row = runner.run(case, Settings())
-    assert row.failure is None
+    assert row.measurement.failure is None
     assert row.measurement.error < TOLERANCES[torch.float32], case.name
     missing = row.measurement.missing.values()
     assert all(reason.startswith(("ModuleNotFound", "ImportError")) for reason in missing), missing
@@ -141,13 +129,13 @@ def test_a_compiled_case_compiles_both_sides(small, monkeypatch):
         return graph
 
     monkeypatch.setattr(torch, "compile", lambda f, **kw: compile_(f, backend=backend, **kw))
-    (case,) = draws.cases(1, 1, mechanisms=["causal"], interfaces=["compiled"])
-    assert runner.run(case, Settings()).verdict > Verdict.WRONG
+    (case,) = draws.cases(1, 1, Filters(mechanisms=["causal"], interfaces=["compiled"]))
+    assert runner.run(case, Settings()).status == "ok"
     assert ["attentiongrid" in code for code in graphs] == [True, False]
 
 
 def test_the_cpp_clock_repeats_ops_and_leaves_python_out():
-    work = Workload.random(Spec("cpu", torch.float32, Shape(1, 2, 64, 16), train=True))
+    work = Workload.random(Case("dense", None, torch.float32, Shape(1, 2, 64, 16), train=True))
     step, calls = work.step(AttentionGrid.attention), []
     result, seconds = _native.time_ops(lambda: calls.append(1) or step(), 5)
     assert all(map(torch.equal, result, step()))
@@ -159,29 +147,37 @@ def test_the_cpp_clock_repeats_ops_and_leaves_python_out():
         _native.time_ops(step, 0)
 
 
-def test_a_one_thread_case_has_one_thread_and_gives_the_others_back():
-    before = torch.get_num_threads()
+@pytest.mark.parametrize("one_thread", [False, True])
+def test_a_one_thread_case_has_one_thread_and_gives_the_others_back(one_thread):
+    def count(case):
+        return Measurement(rounds=torch.get_num_threads())
 
-    def draw(dice):
-        return Case("x", dice.dtype, "", lambda _: Measurement(rounds=torch.get_num_threads()), ())
-
-    source = draws.Source(replace(draws.sources()[0].swept, draw=draw), "function")
-    cases = [case for n in range(40) if "avx2" not in (case := draws.draw(source, 0, n)).name]
-    seen = {("1-thread" in case.name, case.measure(Settings()).rounds) for case in cases}
-    assert seen == {(True, 1), (False, before)}
-    assert torch.get_num_threads() == before
+    with processes.threads(2):
+        row = runner.run(Case("x", count, torch.float32, one_thread=one_thread), Settings())
+        assert (row.measurement.rounds, torch.get_num_threads()) == (2 - one_thread, 2)
 
 
-def _instruction_sets(settings):
-    return AttentionGrid.current_isa(), torch.backends.cpu.get_cpu_capability(), settings.without
+def _instruction_sets(case):
+    def refuse():
+        raise AssertionError("ONNX Runtime cannot be held to AVX2")
+
+    def error(isas):
+        return float(isas != ("avx2", "AVX2"))
+
+    def isas():
+        return AttentionGrid.current_isa(), torch.backends.cpu.get_cpu_capability()
+
+    return compare.Trial(isas, [compare.Peer("onnx", refuse)], error)
 
 
 @pytest.mark.skipif("avx2" not in AttentionGrid.available_isas(), reason="needs AVX2")
 def test_the_child_holds_us_and_torch_to_avx2(monkeypatch):
     monkeypatch.setenv("ATTENTIONGRID_ISA", "baseline")
     monkeypatch.setenv("ATEN_CPU_CAPABILITY", "default")
-    assert not machine.runs_avx2()
-    assert machine.held_to_avx2(_instruction_sets, Settings()) == ("avx2", "AVX2", {"onnx"})
+    assert not processes.runs_avx2()
+    case = Case("x", _instruction_sets, torch.float32, number=1, avx2=True)
+    result = runner.run(case, Settings()).measurement
+    assert (result.error, result.missing) == (0, {"onnx": "left out on request"})
     assert os.environ["ATTENTIONGRID_ISA"] == "baseline"
 
 
@@ -195,7 +191,9 @@ def test_layouts_keep_the_values(layout, strides):
     assert laid_out(x, layout).stride() == strides
 
 
-def test_sampled_rows_count_the_pairs_nearly():
-    work = Workload.random(Spec("cpu", torch.float32, Shape(1, 4, 2048, 1)))
+def test_sampled_rows_count_the_pairs_nearly(monkeypatch):
+    work = Workload.random(Case("dense", None, torch.float32, Shape(1, 4, 2048, 1)))
     work = replace(work, visible=lambda b, h, i, j: (j <= i) & (i % 8 == h))
-    assert replace(work, most_scores=0).flops() == pytest.approx(work.flops(), rel=0.05)
+    exact = softmax.flops(work)
+    monkeypatch.setattr(softmax, "MOST_SCORES", 0)
+    assert softmax.flops(work) == pytest.approx(exact, rel=0.05)

@@ -8,24 +8,22 @@ import pytest
 import torch
 
 import AttentionGrid
-from AttentionGrid.bench import limits, runner
-from AttentionGrid.bench.case import TOLERANCES, Case, Measurement, Settings
+from AttentionGrid.bench import families, limits, runner, sweep
+from AttentionGrid.bench.case import Case, Shape
+from AttentionGrid.bench.compare import Measurement, Settings
 from AttentionGrid.bench.families import (
-    bias,
     colt5,
     decode,
     dense,
-    dilated,
-    dropout,
-    hash,
     hierarchical,
     memory,
-    qk_drop,
+    options,
+    reordered,
     structured,
 )
-from AttentionGrid.bench.targets import Share
-from AttentionGrid.bench.workload import Shape, Spec
+from AttentionGrid.bench.runner import TOLERANCES
 from AttentionGrid.cli import main
+from manual import ROOT
 
 
 @pytest.fixture
@@ -51,6 +49,33 @@ def test_the_seed_fixes_the_shapes(command, kind):
         return command("bench", "--list", "--device", kind, "--seed", seed)[1]
 
     assert names("1") == names("1") != names("2")
+
+
+def test_rows_keep_the_names_that_earlier_results_have(command):
+    names = command("bench", "--list", "--seed", "11")[1].splitlines()
+    assert len(set(names)) == len(names)
+    assert set(names) >= {
+        "dense fp32 forward B1 H3 N1247 D80",
+        "bias fp32 train B1 H2 N2067 D64",
+        "dropout fp32 train B1 H2 N2535 D64",
+        "short fp32 forward B11 H12 N164 D64",
+        "decode bf16 forward B1 H32/4 N9593 D128",
+        "blocks bf16 forward B1 H2 N7936 D64",
+        "hash bf16 train B1 H4 N6144 D64",
+        "qk-drop bf16 train B1 H4 N4096 D128",
+        "hierarchical bf16 causal train B2 H4 N4096 D64",
+    }
+
+
+def test_the_family_in_the_manual_is_found_by_its_place(command, monkeypatch, tmp_path):
+    page = (ROOT / "docs/benchmark.md").read_text()
+    (tmp_path / "softcap.py").write_text(page.split("```python\n")[1].split("```")[0])
+    monkeypatch.setattr(families, "__path__", [str(tmp_path)])
+    monkeypatch.setattr(sweep, "sources", sweep.sources.__wrapped__)
+    monkeypatch.setattr(sweep, "BUDGET", 5e7)
+    assert command("bench", "--list")[1].startswith("softcap fp32 forward B1 ")
+    status, out, _ = command("bench", "--sweep", "1", "--quick", "--seed", "1", "--json")
+    assert (status, json.loads(out)["rows"][0]["mechanism"]) == (0, "softcap")
 
 
 def test_filters_narrow_the_rows_and_keep_their_shapes(command):
@@ -98,50 +123,47 @@ def test_a_real_row_says_which_peer_is_missing(command, monkeypatch):
     ("stop", "status"), [(RuntimeError("[boom]"), 1), (KeyboardInterrupt, 130)]
 )
 def test_finished_rows_outlive_a_failure(command, monkeypatch, stop, status):
-    def fail(settings):
+    def fail(case):
         raise stop
 
-    def succeed(settings):
+    def succeed(case):
         return Measurement(error=0, seconds=0.0015, work=3e9, shares={"peak": 0.5})
 
     measures = {"before": succeed, "broken": fail, "after": succeed}
-    cases = [Case(name, torch.float32, "", call, [Share(0.9)]) for name, call in measures.items()]
-    monkeypatch.setattr(runner, "all_cases", lambda device, seed: cases)
+    cases = [Case(name, call, torch.float32, label="x") for name, call in measures.items()]
+    monkeypatch.setattr(runner, "fixed_cases", lambda *_: cases)
     result, out, _ = command("bench")
     assert result == status
-    assert "before fp32 1.5 ms 2 TFLOP/s 50% 0e+00 90% peak (50%) missed" in " ".join(out.split())
+    assert "before fp32 x 1.5 ms 2 TFLOP/s 50% 0e+00 ok" in " ".join(out.split())
     assert ("after fp32" in out) == ("failed: RuntimeError: [boom]" in out) == (status == 1)
 
 
 SMALL = Shape(2, 4, 96, 16)
 TRIALS = {
-    "dense": (partial(dense.trial, causal=False), SMALL, False),
-    "causal": (partial(dense.trial, causal=True), SMALL, False),
-    "dropout": (dropout.trial, SMALL, True),
-    "bias": (bias.trial, SMALL, True),
+    "dense": (dense.trial, SMALL, False),
+    "causal": (dense.trial, SMALL, False),
+    "dropout": (options.dropout, SMALL, True),
+    "bias": (options.bias, SMALL, True),
     "decode": (decode.trial, Shape(2, 8, 300, 16, kv_heads=2, queries=1), False),
-    "hash": (hash.trial, SMALL, True),
+    "hash": (reordered.hashed, SMALL, True),
     "hierarchical": (partial(hierarchical.trial, causal=False), Shape(1, 2, 256, 8), True),
     "causal hierarchical": (partial(hierarchical.trial, causal=True), Shape(1, 2, 256, 8), True),
     "colt5": (colt5.trial, SMALL, True),
-    "qk-drop": (qk_drop.trial, Shape(2, 4, 300, 16), True),
-    "dilated": (dilated.trial, SMALL, True),
-    **{
-        name: (partial(structured.trial, name), Shape(1, 2, 1024, 8), True)
-        for name in structured.MECHANISMS
-    },
+    "qk-drop": (reordered.qk_drop, Shape(2, 4, 300, 16), True),
+    "dilated": (reordered.dilated, SMALL, True),
+    **{name: (structured.trial, Shape(1, 2, 1024, 8), True) for name in structured.MECHANISMS},
 }
 
 
 @pytest.mark.parametrize("family", TRIALS)
 def test_we_and_the_peers_compute_what_the_reference_does(monkeypatch, family):
     monkeypatch.setattr(limits, "UNCACHED_BYTES", 1 << 19)
-    monkeypatch.setattr(dropout, "WIDEST_VALUE", 40)
-    monkeypatch.setattr(hash, "BUCKET_SIZE", 24)
+    monkeypatch.setattr(options, "WIDEST_VALUE", 40)
+    monkeypatch.setattr(reordered, "BUCKET_SIZE", 24)
     monkeypatch.setattr(structured, "BLOCK", 16)
     torch.manual_seed(0)
     prepare, shape, train = TRIALS[family]
-    trial = prepare(Spec("cpu", torch.float32, shape, train))
+    trial = prepare(Case(family, prepare, torch.float32, shape, train))
     for call in [trial.ours, *(peer.build() for peer in trial.peers if peer.checked)]:
         for _ in range(2):
             assert trial.error(call()) < TOLERANCES[torch.float32]
@@ -149,7 +171,7 @@ def test_we_and_the_peers_compute_what_the_reference_does(monkeypatch, family):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_the_memory_row_counts_the_results_and_not_the_parent():
-    spec = Spec("cpu", torch.float32, Shape(64, 4, 256, 64), train=True)
-    result = memory.measure(spec, Settings())
+    case = Case("memory", memory.causal, torch.float32, Shape(64, 4, 256, 64), True, isolated=True)
+    result = runner.run(case, Settings()).measurement
     assert result.error < TOLERANCES[torch.float32]
     assert 1.6 < result.memory < 3  # The output and four gradients are 5/3.

@@ -1,5 +1,6 @@
 """The benchmark behind `attentiongrid bench`.
 
-Each module of `families` lists cases. A case prepares a trial, `race` times its contenders in
-turn, `targets` judges the measurement and `report` prints it.
+A `Case` describes a row. Each `Family` lists fixed cases, and draws random ones for the `sweep`.
+A case prepares a `Trial` of our call, its peers and its reference. `compare` checks and times them,
+and `report` prints the `Measurement`.
 """

@@ -1,107 +1,103 @@
-"""What a row of the benchmark is made of."""
+"""A row of the benchmark, as plain data. Nothing is allocated until it is run."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 import torch
 
-Call = Callable[[], Any]
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
+DTYPES = {"fp32": FP32, "bf16": BF16, "fp16": FP16}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
-# Bounds on ‖result - reference‖ / ‖reference‖. The 16-bit ones are two units in the last place.
-TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 2.0**-6, torch.float16: 2.0**-9}
+# How [B, H, N, D] lies in memory: in that order, as [B, N, H, D], as a third of [B, N, 3, H, D],
+# or as [B, H, D, N].
+Layout = Literal["contiguous", "token-major", "fused", "transposed"]
 
 
 @dataclass(frozen=True)
-class Settings:
-    """How the cases of one run are measured."""
+class Shape:
+    batch: int
+    heads: int
+    length: int
+    head_dim: int
+    kv_heads: int | None = None  # As many as heads by default.
+    queries: int | None = None  # As many as keys by default.
 
-    seed: int = 0
-    quick: bool = False
-    also: frozenset[str] = frozenset()  # Names of peers to add, of those that run on request.
-    without: frozenset[str] = frozenset()  # Names of peers to leave out.
-    sweep: bool = False  # A short race, against the peers that run on request too.
-    cpp: bool = False  # Times our ops inside C++, on the library's own threads.
-
-
-@dataclass(frozen=True)
-class Peer:
-    """Another implementation. `build` may raise: the row then says why the peer is missing."""
-
-    name: str
-    build: Callable[[], Call]
-    own_threads: bool = False  # It has a thread pool other than torch's.
-    checked: bool = True  # False when its result is random.
-    on_request: bool = False  # No target needs it, and it is slow to start.
-
-
-@dataclass(frozen=True)
-class Limit:
-    """A call that does `work` operations or bytes as fast as they can be done."""
-
-    call: Call
-    work: float
-
-
-@dataclass(frozen=True)
-class Trial:
-    """Calls that compute the same thing, and a way to tell how wrong their results are."""
-
-    ours: Call
-    peers: Sequence[Peer]
-    error: Callable[[Any], float]
-    work: float
-    limits: Mapping[str, Limit]
-    unit: Literal["FLOP", "B"] = "FLOP"
-    own_threads: bool = False  # Ours has a thread pool other than torch's.
-
-
-@dataclass
-class Measurement:
-    """Times are per call. Ratios and shares are medians of the values of single rounds."""
-
-    error: float | None = None
-    seconds: float | None = None
-    rounds: int = 0
-    work: float = 0
-    unit: str = "FLOP"
-    peer_seconds: dict[str, float] = field(default_factory=dict)
-    limit_rates: dict[str, float] = field(default_factory=dict)  # In units a second.
-    ratios: dict[str, float] = field(default_factory=dict)  # The peer's time over ours.
-    shares: dict[str, float] = field(default_factory=dict)  # Our rate over the limit's.
-    memory: float | None = None  # Added memory over the size of q, k and v.
-    attention_seconds: dict[str, float] = field(default_factory=dict)  # Within a whole model.
-    missing: dict[str, str] = field(default_factory=dict)  # Why a peer has no time.
+    def __str__(self) -> str:
+        heads = f"{self.heads}/{self.kv_heads}" if self.kv_heads else self.heads
+        queries = f" Q{self.queries}" if self.queries not in (None, 1) else ""
+        return f"B{self.batch} H{heads}{queries} N{self.length} D{self.head_dim}"
 
     @property
-    def best_peer(self) -> str | None:
-        """Our own kernels under another framework are a yardstick, not a rival."""
-        rivals = [name for name in self.ratios if not name.startswith("ours ")]
-        return min(rivals, key=self.ratios.__getitem__, default=None)
+    def q(self) -> tuple[int, int, int, int]:
+        return self.batch, self.heads, self.queries or self.length, self.head_dim
+
+    @property
+    def kv(self) -> tuple[int, int, int, int]:
+        return self.batch, self.kv_heads or self.heads, self.length, self.head_dim
+
+    @property
+    def d_model(self) -> int:
+        return self.heads * self.head_dim
 
 
-class Target(Protocol):
-    def describe(self, measurement: Measurement) -> str:
-        """The goal, and the value that was reached."""
-
-    def met(self, measurement: Measurement) -> bool | None:
-        """None when what it compares with was not measured."""
+# The shape of most sparse rows on CUDA.
+GPU_SHAPE = Shape(1, 16, 16384, 128)
+UNSIZED = Shape(1, 1, 1, 1)
 
 
 @dataclass(frozen=True)
 class Case:
-    """One row. Nothing is allocated until `measure` is called."""
-
     mechanism: str
+    prepare: Callable[..., Any]  # Gives a Trial, or a Measurement if it has a method of its own.
     dtype: torch.dtype
-    detail: str
-    measure: Callable[[Settings], Measurement]
-    targets: Sequence[Target]
+    shape: Shape = UNSIZED
+    train: bool = False
     quick: bool = False  # Whether --quick runs it.
+    options: Mapping[str, Any] = field(default_factory=dict)  # The keywords of `prepare`.
+    label: str = ""  # Takes the place of the usual `detail`.
+    device: str = "cpu"
+    layout: Layout = "contiguous"
+    isolated: bool = False  # It runs in a new process, whose peak memory owes nothing to others.
+
+    # The sweep's cases have a number. They are timed briefly, beside the peers on request too.
+    number: int | None = None
+    interface: str = "function"
+    one_thread: bool = False
+    avx2: bool = False
+
+    @property
+    def swept(self) -> bool:
+        return self.number is not None
+
+    @property
+    def compiled(self) -> bool:
+        """Whether every contender goes through torch.compile."""
+        return self.interface == "compiled"
+
+    @property
+    def mode(self) -> str:
+        return "train" if self.train else "forward"
+
+    @property
+    def detail(self) -> str:
+        words = [self.mode, str(self.shape), *[self.layout] * (self.layout != "contiguous")]
+        for name, value in self.options.items():
+            name = name.replace("_", "-")
+            if value:
+                words.append({bool: name, str: value}.get(type(value), f"{name}-{value}"))
+        return self.label or " ".join(words)
 
     @property
     def name(self) -> str:
-        return f"{self.mechanism} {DTYPE_NAMES[self.dtype]} {self.detail}"
+        words = [self.mechanism, DTYPE_NAMES[self.dtype], self.detail]
+        words += ["1-thread"] * self.one_thread + ["avx2"] * self.avx2
+        return " ".join(words + [self.interface, f"#{self.number}"] * self.swept)
+
+    def both(self) -> list["Case"]:
+        """Forward, and in training. Only the first can be quick."""
+        return [self, replace(self, train=True, quick=False)]
+
+    def having(self, label: str = "", **options: Any) -> "Case":
+        return replace(self, label=label, options=options)

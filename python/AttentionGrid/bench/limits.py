@@ -1,14 +1,24 @@
 """The machine's limits, as calls that are timed beside the contenders."""
 
 from functools import cache, partial
+from typing import NamedTuple
 
 import torch
 
 from AttentionGrid import _native
-from AttentionGrid.bench.case import Limit
+from AttentionGrid.reference import dtype_name
+
+from .timing import Call
 
 # More than the last-level cache of a CPU or a GPU, so that the data comes from memory.
 UNCACHED_BYTES = 1 << 29
+
+
+class Limit(NamedTuple):
+    """A call that does `work` operations or bytes as fast as they can be done."""
+
+    call: Call
+    work: float
 
 
 def arithmetic(device: str, dtype: torch.dtype) -> Limit:
@@ -17,7 +27,7 @@ def arithmetic(device: str, dtype: torch.dtype) -> Limit:
         size = 8192
         a, b, product = (torch.randn(size, size, dtype=dtype, device=device) for _ in range(3))
         return Limit(partial(torch.mm, a, b.T, out=product), 2.0 * size**3)
-    loop = partial(_native.probe_multiply_add, str(dtype).removeprefix("torch."), 1 << 23)
+    loop = partial(_native.probe_multiply_add, dtype_name(dtype), 1 << 23)
     return Limit(loop, loop())
 
 

@@ -1,19 +1,21 @@
 """Rows as a line of progress, as a table and as JSON."""
 
+import json
 import math
+import sys
 from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
 from rich import box
+from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from AttentionGrid.bench.case import DTYPE_NAMES
-from AttentionGrid.bench.runner import Row, Verdict
-from AttentionGrid.bench.scaling import Point
-
-STYLES = {Verdict.MET: "green", Verdict.UNKNOWN: "yellow", Verdict.MISSED: "red"}
+from .case import DTYPE_NAMES
+from .compare import Measurement
+from .runner import Row
+from .scaling import Point
 
 
 def _scaled(value: float, units: list[str]) -> str:
@@ -31,15 +33,20 @@ def _rate(rate: float, unit: str) -> str:
     return _scaled(rate / 1e9, [f"G{unit}/s", f"T{unit}/s"])
 
 
-def _verdict(row: Row) -> str:
-    return row.verdict.name.lower()
+def _other_figures(result: Measurement) -> list[str]:
+    shares = {name: x for name, x in result.shares.items() if name not in result.limit_rates}
+    parts = [f"{share:.0%} of the {name}" for name, share in shares.items()]
+    for name, seconds in result.attention_seconds.items():
+        parts.append(f"{name} spends {_duration(seconds)} in attention")
+    parts += [f"{x:.1f}x less memory than {name}" for name, x in result.memory_ratios.items()]
+    return parts if result.memory is None else [*parts, f"adds {result.memory:.2f}x qkv"]
 
 
 def line(row: Row) -> str:
     """A row with all of its peers, to be printed as soon as it is measured."""
     result = row.measurement
     if result.seconds is None:
-        return f"{row.case.name}: failed: {row.failure}"
+        return f"{row.case.name}: failed: {result.failure}"
 
     def pace(seconds: float) -> str:
         return _rate(result.work / seconds, result.unit) if result.work else _duration(seconds)
@@ -50,56 +57,48 @@ def line(row: Row) -> str:
     for name, seconds in result.peer_seconds.items():
         parts.append(f"{result.ratios[name]:.2f}x {name} ({pace(seconds)})")
     parts += [f"no {name}" for name in result.missing]
-    for name, seconds in result.attention_seconds.items():
-        parts.append(f"{name} spends {_duration(seconds)} in attention")
-    if result.memory is not None:
-        parts.append(f"adds {result.memory:.2f}x qkv")
-    return f"{row.case.name}: {'; '.join(parts)}; error {result.error:.0e}; {_verdict(row)}"
+    parts += [*_other_figures(result), f"error {result.error:.0e}", row.status]
+    return f"{row.case.name}: {'; '.join(parts)}"
 
 
 def table(rows: list[Row], wide: bool) -> Table:
-    """A narrow table leaves out our rate and the peer's time, and stacks a row's targets."""
-    figures = ["Ours", *(["Rate"] if wide else []), "Peer", "Ratio", "Peak", "Error"]
+    """A narrow table leaves out our rate, the peer's time and the figures that few rows have."""
+    figures = ["Ours", *["Rate"] * wide, "Peer", "Ratio", "Peak", "Error", "Status"]
     grid = Table(
         Column("Work", overflow="fold"),
         *(Column(title, justify="right", no_wrap=True) for title in figures),
-        Column("Target (reached)", overflow="fold"),
-        Column("Verdict", no_wrap=True),
+        *[Column("Other figures", overflow="fold")] * wide,
         box=box.SIMPLE_HEAD,
         padding=(0, int(wide), 0, 0),
         show_edge=False,
     )
     for row in rows:
         result, peer = row.measurement, row.measurement.best_peer
-        rate = (
-            _rate(result.work / result.seconds, result.unit)
-            if result.seconds and result.work
-            else ""
-        )
+        rate = result.work / result.seconds if result.seconds else 0
         grid.add_row(
             row.case.name,
             _duration(result.seconds),
-            *([rate] if wide else []),
+            *[_rate(rate, result.unit) if rate else ""] * wide,
             f"{peer} {_duration(result.peer_seconds[peer])}" if peer and wide else peer,
             f"{result.ratios[peer]:.2f}x" if peer else "",
             f"{result.shares['peak']:.0%}" if "peak" in result.shares else "",
             "" if result.error is None else f"{result.error:.0e}",
-            (", " if wide else "\n").join(target.describe(result) for target in row.case.targets),
-            Text(_verdict(row), STYLES.get(row.verdict, "bold red")),
+            Text(row.status, "green" if row.status == "ok" else "bold red"),
+            *[", ".join(_other_figures(result))] * wide,
         )
     return grid
 
 
 def notes(rows: list[Row]) -> list[str]:
-    """What failed, which peers were missing and why, and the count of each verdict."""
-    lines = [f"{row.case.name} failed: {row.failure}" for row in rows if row.failure]
+    """What failed, which peers were missing and why, and the count of each status."""
+    lines = [f"{case.name} failed: {result.failure}" for case, result in rows if result.failure]
     missing = Counter(item for row in rows for item in row.measurement.missing.items())
     lines += [
         f"Peer {name} is missing from {count} of {len(rows)} rows: {reason}"
         for (name, reason), count in missing.items()
     ]
-    verdicts = Counter(_verdict(row) for row in rows)
-    return [*lines, ", ".join(f"{count} {verdict}" for verdict, count in verdicts.items())]
+    statuses = Counter(row.status for row in rows)
+    return [*lines, ", ".join(f"{count} {status}" for status, count in statuses.items())]
 
 
 def curve(name: str, points: list[Point]) -> str:
@@ -114,13 +113,17 @@ def record(row: Row) -> dict[str, Any]:
         "name": row.case.name,
         "mechanism": row.case.mechanism,
         "dtype": DTYPE_NAMES[row.case.dtype],
-        "verdict": _verdict(row),
-        "failure": row.failure,
+        "status": row.status,
         **asdict(result),
         "error": result.error if finite else None,  # JSON has no infinity.
         "best_peer": result.best_peer,
-        "targets": [
-            {"target": target.describe(result), "met": target.met(result)}
-            for target in row.case.targets
-        ],
     }
+
+
+def show(rows: list[Row], run: dict[str, Any], as_json: bool) -> None:
+    """Prints the results on stdout. `run` describes the machine and the seed."""
+    if as_json:
+        print(json.dumps({**run, "rows": [record(row) for row in rows]}, indent=2))
+    else:
+        console = Console(highlight=False, markup=False, width=None if sys.stdout.isatty() else 240)
+        console.print("", table(rows, wide=console.width >= 140), "", *notes(rows), sep="\n")

@@ -1,112 +1,96 @@
-"""Finds the cases, runs them one by one and judges them."""
+"""Chooses cases, and runs each where it belongs."""
 
-import importlib
-import pkgutil
-import random
+import math
 from collections.abc import Collection
-from dataclasses import dataclass
-from enum import IntEnum
-from types import ModuleType
+from dataclasses import dataclass, replace
+from random import Random
+from typing import Literal, NamedTuple
 
 import torch
 
-from AttentionGrid.bench import families
-from AttentionGrid.bench.case import DTYPE_NAMES, TOLERANCES, Case, Measurement, Settings
-from AttentionGrid.bench.race import explain
-from AttentionGrid.bench.targets import KeepsUp
+from . import families, processes
+from .case import BF16, DTYPE_NAMES, FP16, FP32, Case
+from .compare import Measurement, Settings, compare, explain
 
-
-class Verdict(IntEnum):
-    """From worst to best."""
-
-    FAILED = 0  # It raised.
-    WRONG = 1  # Its error is past the tolerance.
-    BEHIND = 2  # A case of the sweep that is more than 5% behind its best peer.
-    MISSED = 3
-    UNKNOWN = 4  # A target needs a peer that is missing.
-    MET = 5
+# Bounds on ‖result - reference‖ / ‖reference‖. The 16-bit ones are two units in the last place.
+TOLERANCES = {FP32: 1e-5, BF16: 2.0**-6, FP16: 2.0**-9}
 
 
 @dataclass(frozen=True)
-class Row:
+class Filters:
+    """An empty filter lets all cases pass."""
+
+    quick: bool = False
+    mechanisms: Collection[str] = ()
+    dtypes: Collection[str] = ()
+    matches: Collection[str] = ()
+    interfaces: Collection[str] = ()
+
+    def check(self, known: Collection[str]) -> None:
+        for mechanism in self.mechanisms:
+            if mechanism not in known:
+                choices = ", ".join(sorted(known))
+                raise ValueError(f"no mechanism {mechanism!r} here; choose from {choices}")
+
+    def admit(self, mechanism: str, interface: str) -> bool:
+        """What can be told before a case is drawn."""
+        named = not self.mechanisms or mechanism in self.mechanisms
+        return named and (not self.interfaces or interface in self.interfaces)
+
+    def __call__(self, case: Case) -> bool:
+        matched = (all(word in case.name for word in text.split()) for text in self.matches)
+        return (
+            self.admit(case.mechanism, case.interface)
+            and (case.quick or not self.quick)
+            and (not self.dtypes or DTYPE_NAMES[case.dtype] in self.dtypes)
+            and (not self.matches or any(matched))
+        )
+
+
+def fixed_cases(device: str, seed: int, filters: Filters) -> list[Case]:
+    """A family's random shapes depend on the seed and on its name alone."""
+    cases = [
+        replace(case, device=device)
+        for family in families.find()
+        for case in family.rows(device, Random(f"{seed} {family.name}"))
+    ]
+    filters.check({case.mechanism for case in cases})
+    return list(filter(filters, cases))
+
+
+class Row(NamedTuple):
     case: Case
     measurement: Measurement
-    failure: str | None = None
 
     @property
-    def verdict(self) -> Verdict:
-        error = self.measurement.error
-        if error is None:
-            return Verdict.FAILED
-        if not error <= TOLERANCES[self.case.dtype]:
-            return Verdict.WRONG
-        outcomes = [target.met(self.measurement) for target in self.case.targets]
-        if False in outcomes:
-            first_miss = self.case.targets[outcomes.index(False)]
-            return Verdict.BEHIND if isinstance(first_miss, KeepsUp) else Verdict.MISSED
-        return Verdict.UNKNOWN if None in outcomes else Verdict.MET
+    def status(self) -> Literal["failed", "wrong", "ok"]:
+        if self.measurement.error is None:
+            return "failed"
+        return "ok" if self.measurement.error <= TOLERANCES[self.case.dtype] else "wrong"
+
+    def rank(self) -> tuple[bool, bool, float]:
+        """The worst is least: failed rows, wrong ones, then by the ratio to the best peer."""
+        ratio = self.measurement.ratios.get(self.measurement.best_peer or "", math.inf)
+        return self.status != "failed", self.status != "wrong", ratio
 
 
-def all_families() -> list[ModuleType]:
-    names = [module.name for module in pkgutil.iter_modules(families.__path__)]
-    return [importlib.import_module(f"{families.__name__}.{name}") for name in names]
-
-
-def all_cases(device: str, seed: int) -> list[Case]:
-    """The cases of every family. A family's random shapes depend on the seed alone."""
-    cases: list[Case] = []
-    for family in all_families():
-        if hasattr(family, "cases"):
-            name = family.__name__.rpartition(".")[2]
-            cases += family.cases(device, random.Random(f"{seed} {name}"))
-    return cases
-
-
-def check_mechanisms(mechanisms: Collection[str], known: Collection[str]) -> None:
-    for mechanism in mechanisms:
-        if mechanism not in known:
-            choices = ", ".join(sorted(known))
-            raise ValueError(f"no mechanism {mechanism!r} here; choose from {choices}")
-
-
-def select(
-    cases: list[Case],
-    quick: bool = False,
-    mechanisms: Collection[str] = (),
-    dtypes: Collection[str] = (),
-    matches: Collection[str] = (),
-) -> list[Case]:
-    """The cases that pass every filter. An empty filter lets all pass."""
-    check_mechanisms(mechanisms, {case.mechanism for case in cases})
-
-    def has_words(case: Case, match: str) -> bool:
-        return all(word in case.name for word in match.split())
-
-    return [
-        case
-        for case in cases
-        if (case.quick or not quick)
-        and (not mechanisms or case.mechanism in mechanisms)
-        and (not dtypes or DTYPE_NAMES[case.dtype] in dtypes)
-        and (not matches or any(has_words(case, match) for match in matches))
-    ]
+def _measure(case: Case, settings: Settings) -> Measurement:
+    torch.manual_seed(settings.seed)
+    if case.compiled:
+        torch.compiler.reset()  # Or it would run eagerly after its eighth shape.
+    with processes.threads(1 if case.one_thread else None):
+        trial = case.prepare(case, **case.options)
+        return trial if isinstance(trial, Measurement) else compare(trial, case, settings)
 
 
 def run(case: Case, settings: Settings) -> Row:
-    """Measures a case. One that raises becomes a failed row, so that the others still run."""
+    """A case that raises becomes a failed row, so that the others still run."""
     try:
-        torch.manual_seed(settings.seed)
-        return Row(case, case.measure(settings))
+        if case.isolated:
+            return Row(case, processes.in_new_process(_measure, case, settings))
+        if case.avx2 and not processes.runs_avx2():
+            settings = replace(settings, without=settings.without | {"onnx"})
+            return Row(case, processes.held_to_avx2(_measure, case, settings))
+        return Row(case, _measure(case, settings))
     except Exception as error:
-        return Row(case, Measurement(), explain(error))
-
-
-def worst_first(rows: list[Row], by_ratio: bool = False) -> list[Row]:
-    """By verdict, then by the ratio to the best peer. With `by_ratio`, only the verdicts of failed
-    and wrong rows count."""
-
-    def key(row: Row) -> tuple[Verdict, float]:
-        verdict = min(row.verdict, Verdict.BEHIND) if by_ratio else row.verdict
-        return verdict, row.measurement.ratios.get(row.measurement.best_peer or "", float("inf"))
-
-    return sorted(rows, key=key)
+        return Row(case, Measurement(failure=explain(error)))

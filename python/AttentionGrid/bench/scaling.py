@@ -7,18 +7,18 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import torch
-
 from AttentionGrid import attention
-from AttentionGrid.bench.aft_workload import AftSpec, AftWorkload
-from AttentionGrid.bench.case import Call
-from AttentionGrid.bench.families.memory import in_new_process, resident_bytes
-from AttentionGrid.bench.families.million import MECHANISMS
-from AttentionGrid.bench.peers import sdpa
-from AttentionGrid.bench.timing import cpu_clock
-from AttentionGrid.bench.workload import Attend, Shape, Spec, Visibility, Workload
 
-HEADS, WIDTH = 2, 64
+from . import softmax
+from .case import FP32, Case, Shape
+from .families.aft import Aft
+from .families.memory import LINEAR
+from .peers import sdpa
+from .processes import in_new_process, memory_meter
+from .timing import Call, cpu_clock
+from .workload import Form, Visibility, Workload
+
+HEADS, HEAD_DIM = 2, 64
 LENGTHS = tuple(1 << power for power in range(10, 18))
 FORMATS = (".png", ".svg", ".pdf")
 
@@ -33,29 +33,28 @@ class Point:
     peak_bytes: int  # With the inputs.
 
 
+def _case(length: int) -> Case:
+    return Case("plot", _curve, FP32, Shape(1, HEADS, length, HEAD_DIM), train=True)
+
+
 def _work(length: int, visible: Visibility | None = None) -> Workload:
-    return Workload.random(
-        Spec("cpu", torch.float32, Shape(1, HEADS, length, WIDTH), True), visible
-    )
+    return Workload.random(_case(length), visible=visible)
 
 
-def _ours(attend: Attend, length: int) -> Call:
-    return _work(length).step(attend)
-
-
-def _masked_sdpa(length: int) -> Call:
-    return sdpa.masked(_work(length, lambda b, h, i, j: (j <= i) & (j >= i - 256))).build()
+def _ours(form: Form, length: int) -> Call:
+    return _work(length).step(form)
 
 
 def _aft(length: int) -> Call:
-    return AftWorkload(AftSpec("local", (1, length, HEADS * WIDTH), True, 32), "cpu").ours()
+    spec = Aft("local", (1, length, HEADS * HEAD_DIM), True, 32)
+    return spec.workload(_case(length)).step(spec.ours())
 
 
 STEPS: dict[str, Callable[[int], Call]] = {
-    "SDPA, window mask": _masked_sdpa,
-    "SDPA, causal": lambda length: sdpa.automatic(_work(length), is_causal=True).build(),
+    "SDPA, window mask": lambda length: sdpa.masked(_work(length, softmax.window(256)))[0].build(),
+    "SDPA, causal": lambda length: sdpa.automatic(_work(length), is_causal=True)[0].build(),
     "causal": partial(_ours, partial(attention, causal=True)),
-    **{name: partial(_ours, attend) for name, (attend, _, _) in MECHANISMS.items()},
+    **{name: partial(_ours, form) for name, (form, _, _) in LINEAR.items()},
     "AFT-local": _aft,
 }
 
@@ -63,12 +62,12 @@ STEPS: dict[str, Callable[[int], Call]] = {
 def _curve(name: str, lengths: Sequence[int]) -> list[Point]:
     """The peak never falls, so the lengths rise."""
     STEPS[name](64)()  # Loads the code and starts the threads.
-    before = resident_bytes("VmRSS")
+    added = memory_meter()
     points: list[Point] = []
     for length in lengths:
         step = STEPS[name](length)
         times = [cpu_clock(step, 1)]
-        peak = resident_bytes("VmHWM") - before
+        peak = added()
         while len(times) < 9 and sum(times) < LONGEST_SECONDS / 2:
             times.append(cpu_clock(step, 1))
         del step
@@ -117,6 +116,6 @@ def draw(curves: dict[str, list[Point]], hardware: str, path: Path) -> None:
         axes.grid(color="0.9")
         axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside right center", frameon=False)
-    title = f"Forward and backward, fp32, {HEADS} heads of width {WIDTH} ({hardware})"
+    title = f"Forward and backward, fp32, {HEADS} heads of width {HEAD_DIM} ({hardware})"
     figure.suptitle(title, fontsize="medium")
     figure.savefig(path)

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 
 from AttentionGrid import _native
-from AttentionGrid.bench.case import Call
 
+from .case import Case
+
+Call = Callable[[], Any]
 Clock = Callable[[Call, int], float]
 
 # After a parallel region torch's idle threads spin for some milliseconds, on the cores that another
@@ -64,9 +66,11 @@ class Pace:
     most_rounds: int
 
     @staticmethod
-    def of(device: str, quick: bool) -> "Pace":
-        if device == "cuda":
+    def of(case: Case, quick: bool) -> "Pace":
+        if case.device == "cuda":
             return Pace(cuda_clock, turn=0.01, budget=0.5, most_rounds=4 if quick else 8)
+        if case.swept:
+            return Pace(cpu_clock, turn=0.0075, budget=0.4, most_rounds=9)
         return Pace(cpu_clock, turn=0.03, budget=1.5 if quick else 5, most_rounds=15)
 
 

@@ -1,152 +1,134 @@
-"""The inputs of one attention call, and the step that is timed on them."""
+"""The inputs of one call, and what is made of them: a timed step, peers and a check."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import repeat
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from AttentionGrid.reference import relative_error
+
+from . import limits
+from .case import Case, Layout
+from .compare import Peer, Trial
+
 # (batch, head, query, key) -> bool on index tensors that broadcast, as FlexAttention takes it.
 Visibility = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
-# (q, k, v) -> out, or (q, k, v, bias) -> out.
-Attend = Callable[..., Tensor]
+# The inputs -> the output.
+Form = Callable[..., Tensor]
 
 # Returns the output and, in training, the gradient of each input.
-Step = Callable[[], tuple[Tensor, ...]]
+Step = Callable[[], Sequence[Tensor]]
 
-# How [B, H, N, D] lies in memory: in that order, as [B, N, H, D], as a third of [B, N, 3, H, D],
-# or as [B, H, D, N].
-Layout = Literal["contiguous", "token-major", "fused", "transposed"]
-
-# Scores of one head past which only some of its rows are checked and counted.
-MOST_SCORES = 1 << 28
-MOST_SCORES_LIGHT = 1 << 20
+# What a step returned -> its error.
+Check = Callable[[Sequence[Tensor]], float]
 
 
 def laid_out(x: Tensor, layout: Layout) -> Tensor:
     """A copy of `x`."""
-    batch, heads, length, width = x.shape
+    batch, heads, length, head_dim = x.shape
     if layout == "contiguous":
         return x.clone()
     if layout == "transposed":
-        return x.new_empty(batch, heads, width, length).mT.copy_(x)
-    whole = x.new_empty(batch, length, 3 if layout == "fused" else 1, heads, width)
-    return whole[:, :, 0].transpose(1, 2).copy_(x).detach()
+        return x.new_empty(batch, heads, head_dim, length).mT.copy_(x)
+    whole = x.new_empty(batch, length, 3 if layout == "fused" else 1, heads, head_dim)
+    return whole[:, :, 0].transpose(1, 2).copy_(x)
 
 
-def causal(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
-    return j <= i
+def in_fp32(form: Form) -> Form:
+    return lambda *inputs: form(*(x.float() for x in inputs)).to(inputs[0].dtype)
 
 
-def in_fp32(attend: Attend) -> Attend:
-    return lambda *inputs: attend(*(x.float() for x in inputs)).to(inputs[0].dtype)
+def step(
+    form: Form, inputs: Sequence[Tensor], dout: Tensor | None, parameters: Sequence[Tensor] = ()
+) -> Step:
+    """It trains if there is a `dout`. The gradients of `parameters` are computed and dropped."""
+    if dout is None:
+        return lambda: (form(*inputs),)
+    inputs = [x.detach().requires_grad_() for x in inputs]
+    leaves, count = (*inputs, *parameters), len(inputs)
+
+    def train() -> Sequence[Tensor]:
+        out = form(*inputs)
+        return out.detach(), *torch.autograd.grad(out, leaves, dout, allow_unused=True)[:count]
+
+    return train
 
 
-@dataclass(frozen=True)
-class Shape:
-    batch: int
-    heads: int
-    length: int
-    width: int
-    kv_heads: int | None = None  # As many as heads by default.
-    queries: int | None = None  # As many as keys by default.
+def check(exact: Step, places: Sequence[Any] = ()) -> Check:
+    """The largest relative error of the results, each at its place, or infinity if any value is
+    not finite. `exact` gives those parts, and runs once."""
+    exact = cache(exact)
 
-    def __str__(self) -> str:
-        heads = f"{self.heads}/{self.kv_heads}" if self.kv_heads else self.heads
-        queries = f" Q{self.queries}" if self.queries not in (None, 1) else ""
-        return f"B{self.batch} H{heads}{queries} N{self.length} D{self.width}"
+    def error(results: Sequence[Tensor]) -> float:
+        if not all(x.isfinite().all() for x in results):
+            return math.inf
+        parts = zip(results, places or repeat(...), exact(), strict=False)
+        return max((relative_error(x[place], part) for x, place, part in parts), default=0)
 
-
-@dataclass(frozen=True)
-class Spec:
-    """Everything about a workload but its values."""
-
-    device: str
-    dtype: torch.dtype
-    shape: Shape
-    train: bool = False
-    layout: Layout = "contiguous"
-    compiled: bool = False  # Every contender goes through torch.compile.
-    light_check: bool = False  # The reference samples rows from a shorter length on.
-
-    def __str__(self) -> str:
-        layout = "" if self.layout == "contiguous" else f" {self.layout}"
-        return f"{'train' if self.train else 'forward'} {self.shape}{layout}"
+    return error
 
 
 @dataclass(frozen=True)
 class Workload:
-    q: Tensor
-    k: Tensor
-    v: Tensor
+    case: Case
+    inputs: Sequence[Tensor]
     dout: Tensor | None = None  # Given in training.
-    bias: Tensor | None = None  # [B, H, Nq, Nk]
-    visible: Visibility | None = None
-    compiled: bool = False
+    visible: Visibility | None = None  # Of softmax attention.
     in_fp32: bool = False  # A step converts its inputs to fp32, and its output back.
-    most_scores: int = MOST_SCORES
 
     @staticmethod
-    def random(spec: Spec, visible: Visibility | None = None, bias: bool = False) -> "Workload":
-        def draw(*size: int, layout: Layout = spec.layout) -> Tensor:
-            x = torch.randn(size, dtype=spec.dtype, device=spec.device)
-            return (x if layout == "contiguous" else laid_out(x, layout)).requires_grad_(spec.train)
+    def random(case: Case, *sizes: Sequence[int], visible: Visibility | None = None) -> "Workload":
+        """Inputs of these sizes, or else q, k and v. The output is like the first."""
 
-        shape = spec.shape
-        rows = (shape.batch, shape.heads, shape.queries or shape.length)
-        keys = (shape.batch, shape.kv_heads or shape.heads, shape.length)
-        return Workload(
-            q=draw(*rows, shape.width),
-            k=draw(*keys, shape.width),
-            v=draw(*keys, shape.width),
-            dout=draw(*rows, shape.width).detach() if spec.train else None,
-            bias=draw(*rows, shape.length, layout="contiguous") if bias else None,
-            visible=visible,
-            compiled=spec.compiled,
-            most_scores=MOST_SCORES_LIGHT if spec.light_check else MOST_SCORES,
-        )
+        def draw(size: Sequence[int]) -> Tensor:
+            x = torch.randn(size, dtype=case.dtype, device=case.device)
+            return x if case.layout == "contiguous" else laid_out(x, case.layout)
 
-    @property
-    def inputs(self) -> tuple[Tensor, ...]:
-        qkv = (self.q, self.k, self.v)
-        return qkv if self.bias is None else (*qkv, self.bias)
+        inputs = [draw(size) for size in sizes or (case.shape.q, case.shape.kv, case.shape.kv)]
+        return Workload(case, inputs, draw(inputs[0].shape) if case.train else None, visible)
 
-    def step(self, attend: Attend) -> Step:
-        inputs, dout = self.inputs, self.dout
-        attend = in_fp32(attend) if self.in_fp32 else attend
-        attend = torch.compile(attend, dynamic=False) if self.compiled else attend
-        if dout is None:
-            return lambda: (attend(*inputs),)
+    def step(self, form: Form) -> Step:
+        form = in_fp32(form) if self.in_fp32 else form
+        form = torch.compile(form, dynamic=False) if self.case.compiled else form
+        return step(form, self.inputs, self.dout)
 
-        def train() -> tuple[Tensor, ...]:
-            out = attend(*inputs)
-            return (out.detach(), *torch.autograd.grad(out, inputs, dout))
+    def peers(self, form: Form, name: str = "pytorch", **flags: bool) -> list[Peer]:
+        return self.built_peers(lambda _: form, name, **flags)
 
-        return train
+    def built_peers(
+        self, build: Callable[[torch.dtype], Form], name: str, **flags: bool
+    ) -> list[Peer]:
+        """A peer, and for 16 bits on the CPU the same between conversions to fp32 and back, which
+        is far quicker on a processor that has no 16-bit products. `build` is not timed."""
+        case, wide = self.case, replace(self, in_fp32=True)
+        peer = Peer(name, lambda: self.step(build(case.dtype)), **flags)
+        if case.dtype.itemsize > 2 or case.device == "cuda" or case.compiled:
+            return [peer]
+        flags = {"on_request": True} | flags
+        return [peer, Peer(f"{name} in fp32", lambda: wide.step(build(torch.float32)), **flags)]
 
-    def mask(self, rows: slice | Tensor = slice(None)) -> Tensor:
-        """The visibility of `rows`, with size 1 along each axis on which it does not depend."""
-        sizes = (*self.q.shape[:3], self.k.shape[2])
-        b, h, i, j = (torch.arange(size, device=self.q.device) for size in sizes)
-        if self.visible is None:
-            return self.q.new_ones((1, 1, 1, 1), dtype=torch.bool)
-        b, h, i, j = b.view(-1, 1, 1, 1), h.view(1, -1, 1, 1), i[rows, None], j
-        return self.visible(b, h, i[None, None], j[None, None, None])
+    def against(self, formula: Form, places: Sequence[Any] = ()) -> Check:
+        """Compares with `formula` in float64, on the part of each input that `places` names."""
+        places = places or [...] * len(self.inputs)
 
-    def flops(self) -> float:
-        """4 D for each visible pair forward, and 2.5 times that backward."""
-        batch, heads, queries, width = self.q.shape
-        keys = self.k.shape[2]
-        counted = torch.arange(queries, device=self.q.device)
-        if queries * keys > self.most_scores:
-            # Steps of the golden ratio are spread evenly and share no period with a pattern.
-            counted = (counted[:256] * (math.sqrt(5) - 1) / 2 % 1 * queries).long()
-        pairs = 0.0
-        for rows in counted.split(1024):
-            mask = self.mask(rows)
-            copies = batch * heads * len(rows) * keys // mask.numel()
-            pairs += int(mask.count_nonzero()) * copies * queries / len(counted)
-        return 4.0 * width * pairs * (1 if self.dout is None else 3.5)
+        def exact() -> Sequence[Tensor]:
+            inputs = [x[place].double() for x, place in zip(self.inputs, places, strict=False)]
+            dout = None if self.dout is None else self.dout[places[0]].double()
+            return step(formula, inputs, dout)()
+
+        return check(exact, [places[0], *places])
+
+    def one_head_against(self, formula: Form) -> Check:
+        head = int(torch.randint(self.case.shape.heads, ()))
+        return self.against(formula, [(slice(1), slice(head, head + 1))] * 3)
+
+    def trial(self, ours: Form, peers: Sequence[Peer], error: Check, flops: float) -> Trial:
+        """A trial whose limit is the machine's arithmetic."""
+        peak = limits.arithmetic(self.case.device, self.case.dtype)
+        return Trial(self.step(ours), peers, error, flops, {"peak": peak})

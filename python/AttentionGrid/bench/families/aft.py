@@ -1,158 +1,220 @@
-"""Training steps of the Attention Free Transformer, in fp32."""
+"""The Attention Free Transformer beside its forms in plain PyTorch."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
 from random import Random
-from typing import Literal
+from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn.functional import pad
 
-from AttentionGrid.bench import limits
-from AttentionGrid.bench.aft_workload import AftSpec, AftWorkload
-from AttentionGrid.bench.case import Call, Case, Limit, Measurement, Settings, Target, Trial
-from AttentionGrid.bench.dice import BARE, MOST_ELEMENTS, Dice, Swept
-from AttentionGrid.bench.families.memory import in_new_process, resident_bytes
-from AttentionGrid.bench.race import race
-from AttentionGrid.bench.targets import MemoryUnder, Share, Speedup, cpu_speedup
-from AttentionGrid.bench.timing import Pace
+from AttentionGrid import aft, aft_conv
 
-LONG = AftSpec("local", (1, 1 << 20, 32), causal=True, size=32)
-SHORT = "T=64k"
+from .. import limits
+from ..case import FP32, Case, Shape
+from ..compare import Peer, Trial
+from ..peers import aft as plain
+from ..processes import memory_meter
+from ..sampler import BARE, MOST_ELEMENTS, CaseSampler, Swept
+from ..workload import Check, Form, Step, Workload, check, step
+from . import Family
+
+# The reference covers the weights of a few queries among this many first tokens.
+CHECKED_TOKENS = 4096
 
 
 @dataclass(frozen=True)
-class LessMemory:
-    """Beyond its results, the peer needs `factor` times the memory that we do."""
+class Aft:
+    form: str  # "simple", "local", "full" or "conv".
+    shape: tuple[int, ...]  # [B, T, C] or [B, Y, X, C].
+    causal: bool = False
+    size: int = 0  # The window s, or the size of a kernel.
+    heads: int = 0
 
-    factor: float
+    def fill(self, case: Case) -> Case:
+        batch, *tokens, channels = self.shape
+        label = f"{case.mode} B{batch} T{'x'.join(map(str, tokens))} C{channels}"
+        label += {"local": f" s{self.size}", "conv": f" H{self.heads} k{self.size}"}.get(
+            self.form, ""
+        )
+        shape = Shape(batch, 1, prod(tokens), channels)
+        case = replace(case, mechanism=f"aft-{self.form}", shape=shape)
+        return case.having(label + " causal" * self.causal, spec=self)
 
-    def describe(self, measurement: Measurement) -> str:
-        return f"{self.factor:g}x less memory ({measurement.shares.get('memory', 0):.1f})"
+    @property
+    def weights(self) -> tuple[int, ...] | None:
+        length = self.shape[1]
+        return {
+            "local": (length, 2 * self.size - 1),
+            "full": (length, length),
+            "conv": (self.heads, *[self.size] * (len(self.shape) - 2)),
+        }.get(self.form)
 
-    def met(self, measurement: Measurement) -> bool | None:
-        ratio = measurement.shares.get("memory")
-        return None if ratio is None else ratio >= self.factor
+    @property
+    def dense(self) -> bool:
+        """Whether the formula with a T x T matrix is a peer."""
+        return self.form == "full" or (self.form == "local" and self.shape[1] <= 4096)
+
+    def flops(self, train: bool) -> float:
+        """Two multiply-adds for each channel of each pair that has a weight; six in training."""
+        taps = prod(self.weights[1:]) if self.weights else 1
+        pairs = prod(self.shape) * ((taps + 1) / 2 if self.causal else taps)
+        return pairs * (12.0 if train else 4.0)
+
+    def workload(self, case: Case) -> Workload:
+        keys = (*self.shape[:-1], self.heads or self.shape[-1])
+        return Workload.random(case, self.shape, keys, self.shape, *filter(None, [self.weights]))
+
+    def ours(self) -> Form:
+        name = "band" if self.form == "local" else "bias"
+
+        def call(q: Tensor, k: Tensor, v: Tensor, w: Tensor | None = None) -> Tensor:
+            return aft(q, k, v, causal=self.causal, **{name: w})
+
+        return aft_conv if self.form == "conv" else call
+
+    def dense_rows(self, w: Tensor, length: int, rows: Tensor | None = None) -> Tensor:
+        """[len(w), length] from a band or a bias, or from these `rows` of it."""
+        j = torch.arange(length, device=w.device)
+        offsets = j - (j if rows is None else rows)[:, None]
+        if self.form == "local":
+            w = pad(w, (1, 1)).gather(1, (offsets + self.size).clamp(0, 2 * self.size))
+        return w.masked_fill(offsets > 0, -torch.inf) if self.causal else w
+
+    def formula(self, *inputs: Tensor) -> Tensor:
+        if self.form == "full":
+            q, k, v = (x.transpose(0, 1).contiguous() for x in inputs[:3])
+            return plain.dense(q, k, v, self.dense_rows(inputs[3], len(q))).transpose(0, 1)
+        if self.form == "conv":
+            return plain.conv(*inputs)
+        form: Form = plain.local if self.form == "local" else plain.simple
+        return form(*inputs, self.causal)
 
 
-def _cuda_bytes(step: Call, results: int) -> int:
-    """The most that a step holds besides its results."""
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    step()
-    return torch.cuda.max_memory_allocated() - before - results
+def _dense_peer(spec: Aft, work: Workload) -> Step:
+    """The dense formula gets its best layout, [T, B, C], and a T x T matrix that is ready."""
+    qkv = [x.transpose(0, 1).contiguous() for x in work.inputs[:3]]
+    dout = None if work.dout is None else work.dout.transpose(0, 1).contiguous()
+    w = spec.dense_rows(work.inputs[3], spec.shape[1])
+    call = replace(work, inputs=[*qkv, w], dout=dout).step(plain.dense)
+    return lambda: [x.transpose(0, 1) for x in call()[:4]]
 
 
-def measure(spec: AftSpec, device: str, settings: Settings) -> Measurement:
-    work = AftWorkload(spec, device)
-    peak = {"peak": limits.arithmetic(device, torch.float32)}
-    trial = Trial(work.ours(), work.peers(), work.error, spec.flops(), peak)
-    result = race(trial, Pace.of(device, settings.quick), settings)
-    if device == "cuda" and spec.form == "local":
-        tokens, matrix = 4 * work.dout.nbytes, 4 * spec.shape[1] ** 2
-        ours = _cuda_bytes(trial.ours, tokens + work.inputs[3].nbytes)
-        result.shares["memory"] = _cuda_bytes(work.peer(), tokens + matrix) / ours
-    return result
+def _check(spec: Aft, work: Workload) -> Check:
+    """All of the first head or channel, and the weights' gradient for it or for a few rows."""
+    channels = (..., slice(spec.shape[-1] // spec.heads if spec.heads else 1))
+    places = [channels, (..., slice(1)), channels]
+    if spec.form in ("simple", "conv"):
+        return work.against(spec.formula, [*places, slice(1)])
+    w, dout = work.inputs[3], work.dout
+    tokens = work.against(lambda *qkv: spec.formula(*qkv, w.double()), places)
+    if dout is None:
+        return tokens
+    length = min(spec.shape[1], CHECKED_TOKENS) if spec.causal else spec.shape[1]
+    rows = torch.randint(length, (16,), device=w.device)
+
+    def exact() -> list[Tensor]:
+        q, k, v, d = (x[:, :length].transpose(0, 1).double() for x in (*work.inputs[:3], dout))
+        attend = partial(plain.dense, q[rows].contiguous(), k, v)
+        train = step(
+            lambda x: attend(spec.dense_rows(x, length, rows)), [w[rows].double()], d[rows]
+        )
+        return [train()[1]]
+
+    weights = check(exact, [rows])
+    return lambda results: max(tokens(results), weights(results[4:]))
 
 
-def _measure_long(settings: Settings) -> Measurement:
-    torch.manual_seed(settings.seed)
-    spec = replace(LONG, shape=(1, 1 << 16, LONG.shape[2]))
-    short = AftWorkload(spec, "cpu").ours()
-    short()
-    work = AftWorkload(LONG, "cpu")
-    before = resident_bytes("VmRSS")
-    work.ours()()
-    added = resident_bytes("VmHWM") - before
-    trial = Trial(work.ours(), [], work.error, LONG.flops(), {SHORT: Limit(short, spec.flops())})
-    result = race(trial, Pace.of("cpu", settings.quick), settings)
-    return replace(result, memory=added / (3 * work.dout.nbytes))
+def trial(case: Case, spec: Aft) -> Trial:
+    work = spec.workload(case)
+    ours = work.step(spec.ours())
+    wide = replace(work, in_fp32=case.dtype.itemsize == 2)  # Sums are far off in 16 bits.
+    banded = partial(wide.step, spec.formula)
+    peers = [Peer("pytorch", partial(_dense_peer, spec, wide) if spec.dense else banded)]
+    if spec.form == "local" and spec.dense:  # This loses unless the band is narrow.
+        peers.append(Peer("banded", banded, on_request=True))
+
+    def beyond_results(call: Step, weight_bytes: int) -> int:
+        added = memory_meter("cuda")
+        call()
+        return added() - 4 * work.inputs[0].nbytes - weight_bytes
+
+    def figures(_: object) -> dict[str, Any]:
+        if case.device == "cpu" or spec.form != "local":
+            return {}
+        theirs = beyond_results(peers[0].build(), 4 * spec.shape[1] ** 2)
+        return {"memory_ratios": {"pytorch": theirs / beyond_results(ours, work.inputs[3].nbytes)}}
+
+    peak = {"peak": limits.arithmetic(case.device, FP32)}
+    return Trial(ours, peers, _check(spec, work), spec.flops(case.train), peak, figures=figures)
 
 
-def cases(device: str, rng: Random) -> Iterator[Case]:
-    def case(spec: AftSpec, *targets: Target, quick: bool = False) -> Case:
-        run = partial(measure, spec, device)
-        return Case(f"aft-{spec.form}", torch.float32, str(spec), run, targets, quick)
+def long(case: Case, spec: Aft) -> Trial:
+    """The memory of a step, and its rate beside that on 64k tokens."""
+    short = replace(spec, shape=(1, 1 << 16, spec.shape[2]))
+    limit = limits.Limit(short.workload(case).step(short.ours()), short.flops(case.train))
+    limit.call()
+    work = spec.workload(case)
+    ours, added = work.step(spec.ours()), memory_meter()
+    ours()
+    memory = {"memory": added() / (3 * work.inputs[0].nbytes)}
+    flops = spec.flops(case.train)
+    return Trial(ours, [], _check(spec, work), flops, {"T=64k": limit}, figures=lambda _: memory)
 
-    def local(batch: int, length: int, channels: int, causal: bool) -> AftSpec:
-        return AftSpec("local", (batch, length, channels), causal, size=32)
 
-    def faster(factor: float) -> Target:
-        return cpu_speedup(factor, "pytorch", train=True)
-
+def rows(device: str, rng: Random) -> Iterator[Case]:
+    case = Case("aft", trial, FP32, train=True)
     if device == "cuda":
         for batch, causal in ((4, False), (4, True), (1, True)):
-            spec = local(batch, 4096, 256, causal)
-            yield case(spec, Speedup(3, "pytorch"), LessMemory(10), quick=causal)
+            yield Aft("local", (batch, 4096, 256), causal, 32).fill(replace(case, quick=causal))
         return
-
     for causal in (False, True):
-        yield case(local(32, 256, 128, causal), faster(4), quick=causal)
-        yield case(local(4, 256, 256, causal), faster(4))
-        yield case(local(4, 4096, 256, causal), faster(40))
-        yield case(AftSpec("simple", (4, rng.randrange(1000, 4097), 256), causal), faster(4))
-        yield case(AftSpec("full", (4, rng.randrange(768, 1281), 256), causal), faster(1.3))
-    yield case(AftSpec("conv", (4, 2048, 256), size=31, heads=32), faster(4))
-    yield case(AftSpec("conv", (16, 14, 14, 384), size=11, heads=384), faster(4))
-    yield case(AftSpec("conv", (4, 56, 56, 128), size=7, heads=16), faster(4))
-    yield Case(
-        "aft-local",
-        torch.float32,
-        str(LONG),
-        partial(in_new_process, _measure_long),
-        [Share(0.5, SHORT), MemoryUnder(3)],
-    )
+        yield Aft("local", (32, 256, 128), causal, 32).fill(replace(case, quick=causal))
+        yield Aft("local", (4, 256, 256), causal, 32).fill(case)
+        yield Aft("local", (4, 4096, 256), causal, 32).fill(case)
+        yield Aft("simple", (4, rng.randrange(1000, 4097), 256), causal).fill(case)
+        yield Aft("full", (4, rng.randrange(768, 1281), 256), causal).fill(case)
+    yield Aft("conv", (4, 2048, 256), size=31, heads=32).fill(case)
+    yield Aft("conv", (16, 14, 14, 384), size=11, heads=384).fill(case)
+    yield Aft("conv", (4, 56, 56, 128), size=7, heads=16).fill(case)
+    yield Aft("local", (1, 1 << 20, 32), True, 32).fill(replace(case, prepare=long, isolated=True))
 
 
-def _drawn_spec(dice: Dice) -> AftSpec:
-    batch, channels = dice.size(1, 32), dice.size(8, 512)
-    tokens: tuple[int, ...] = (dice.length(),)
-    causal = dice.chance(0.5)
-    if dice.mechanism == "aft-conv":
-        heads = dice.rng.choice([h for h in range(1, channels + 1) if channels % h == 0])
-        size = 2 * dice.size(1, 16) + 1
-        if dice.chance(0.5):
-            tokens, size = (dice.size(4, 96), dice.size(4, 96)), 2 * dice.size(1, 6) + 1
-        return AftSpec("conv", (batch, *tokens, channels), size=size, heads=heads)
-    if dice.mechanism == "aft-local":
-        return AftSpec("local", (batch, *tokens, channels), causal, dice.size(2, 64))
-    form: Literal["full", "simple"] = "full" if dice.mechanism == "aft-full" else "simple"
-    return AftSpec(form, (batch, *tokens, channels), causal)
+def _drawn(sampler: CaseSampler, form: str) -> Aft:
+    batch, channels = sampler.size(1, 32), sampler.size(8, 512)
+    tokens: tuple[int, ...] = (sampler.length(),)
+    causal = sampler.chance(0.5)
+    if form != "conv":
+        window = sampler.size(2, 64) if form == "local" else 0
+        return Aft(form, (batch, *tokens, channels), causal, window)
+    heads = sampler.rng.choice([h for h in range(1, channels + 1) if channels % h == 0])
+    size = 2 * sampler.size(1, 16) + 1
+    if sampler.chance(0.5):
+        tokens, size = (sampler.size(4, 96), sampler.size(4, 96)), 2 * sampler.size(1, 6) + 1
+    return Aft(form, (batch, *tokens, channels), size=size, heads=heads)
 
 
-def _drawn_targets(spec: AftSpec) -> list[Target]:
-    length = prod(spec.shape[1:-1])
-    if (
-        not spec.train
-        or length < 256
-        or (spec.form == "local" and (spec.size > 32 or not spec.dense))
-    ):
-        return []
-    factor = {"full": 1.3, "local": 40 if length >= 4096 else 4}.get(spec.form, 4)
-    return [cpu_speedup(factor, "pytorch", train=True)]
-
-
-def draw(dice: Dice) -> Case:
+def draw(form: str, sampler: CaseSampler) -> Case:
     """The peers of 16-bit cases work in fp32, so they cost no more."""
+    in_fp32 = replace(sampler, case=replace(sampler.case, dtype=FP32))
     while True:
-        spec = replace(_drawn_spec(dice), dtype=dice.dtype, train=dice.train)
+        spec = _drawn(sampler, form)
         elements, length = prod(spec.shape), spec.shape[1]
-        operations = (
-            100 * elements * (spec.size ** (len(spec.shape) - 2) / 4 if spec.form == "conv" else 1)
-        )
+        taps = spec.size ** (len(spec.shape) - 2) / 4 if form == "conv" else 1
+        operations = 100 * elements * taps
         if spec.dense:
             operations += (4 * elements + 200 * length) * length
-        if spec.form == "local":
+        if form == "local":
             operations += 300 * elements * spec.size
-        if elements <= MOST_ELEMENTS and replace(dice, dtype=torch.float32).fits(operations):
-            run = partial(measure, spec, "cpu")
-            return Case(
-                dice.mechanism, dice.dtype, str(spec), run, _drawn_targets(spec), quick=True
-            )
+        if elements <= MOST_ELEMENTS and in_fp32.fits(operations):
+            return spec.fill(sampler.case)
 
 
 SWEPT = [
-    Swept(f"aft-{form}", draw, BARE, weight=0.8, train_share=0.7)
+    Swept(f"aft-{form}", trial, partial(draw, form), BARE, weight=0.8, train_share=0.7)
     for form in ("local", "simple", "full", "conv")
 ]
+FAMILIES = [Family("aft", rows, SWEPT)]

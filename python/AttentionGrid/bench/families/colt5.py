@@ -3,65 +3,54 @@
 from collections.abc import Iterator
 from random import Random
 
-import torch
-
 from AttentionGrid import Colt5Attention
-from AttentionGrid.bench import limits
-from AttentionGrid.bench.case import Call, Case, Peer, Trial
-from AttentionGrid.bench.dice import Dice, Swept
-from AttentionGrid.bench.layer_trial import error_against_float64, layer_step, random_tokens
-from AttentionGrid.bench.targets import Speedup
-from AttentionGrid.bench.trials import timed_case
-from AttentionGrid.bench.workload import Shape, Spec
+
+from .. import limits
+from ..case import FP32, Case, Shape
+from ..compare import Peer, Trial
+from ..layer import against_float64, layer_step, tokens
+from ..sampler import CaseSampler, Swept
+from ..workload import Step
+from . import Family
 
 
-def trial(spec: Spec) -> Trial:
+def trial(case: Case) -> Trial:
     """Whole layers, projections included. The package has its own router, so it is not checked."""
-    shape = spec.shape
-    dim = shape.heads * shape.width
+    shape, dim, work = case.shape, case.shape.d_model, tokens(case)
     sizes = {
         "num_heavy_tokens_q": shape.length // 16,
         "num_heavy_tokens_kv": shape.length // 8,
         "light_heads": shape.heads // 4,
         "heavy_heads": shape.heads * 3 // 4,
     }
-    x, dout = random_tokens(spec)
     layer = Colt5Attention(dim, causal=False, **sizes)
 
-    def package() -> Call:
+    def package() -> Step:
         from colt5_attention import ConditionalRoutedAttention
 
-        return layer_step(ConditionalRoutedAttention(dim, use_flash_attn=True, **sizes), x, dout)
+        return layer_step(ConditionalRoutedAttention(dim, use_flash_attn=True, **sizes), work)
 
-    limit = {"peak": limits.arithmetic(spec.device, spec.dtype)}
+    limit = {"peak": limits.arithmetic(case.device, case.dtype)}
     peers = [Peer("colt5-attention", package, checked=False)]
     weights = sum(p.numel() for p in layer.light.parameters()) * shape.length
     weights += sum(p.numel() for p in layer.heavy.parameters()) * shape.length * 3 // 32
     pairs = shape.length * (129 * sizes["light_heads"] + shape.length // 128 * sizes["heavy_heads"])
-    flops = shape.batch * (2 * weights + 4 * 64 * pairs) * (3 if spec.train else 1)
-    return Trial(
-        layer_step(layer, x, dout), peers, error_against_float64(layer, x, dout), flops, limit
-    )
+    flops = shape.batch * (2 * weights + 4 * 64 * pairs) * (3 if case.train else 1)
+    return Trial(layer_step(layer, work), peers, against_float64(layer, work), flops, limit)
 
 
-def cases(device: str, rng: Random) -> Iterator[Case]:
+def rows(device: str, rng: Random) -> Iterator[Case]:
     for shape in (Shape(1, 8, 4096, 64), Shape(1, 4, 512 * rng.randint(4, 20), 64)):
-        for train in (False, True):
-            yield timed_case(
-                "colt5", Spec(device, torch.float32, shape, train), trial, [Speedup(2)]
-            )
+        yield from Case("colt5", trial, FP32, shape).both()
 
 
-def draw(dice: Dice) -> Case:
+def draw(sampler: CaseSampler) -> Case:
     """In fp32, since 16-bit scores route other tokens than the float64 reference does."""
 
     def shape() -> Shape:
-        return Shape(dice.size(1, 4), dice.rng.choice((4, 8)), dice.length(32), 64)
+        return Shape(sampler.size(1, 4), sampler.rng.choice((4, 8)), sampler.length(32), 64)
 
-    spec = dice.spec(
-        shape, lambda s: 2 * s.heads * s.width + s.length / 100, heads_by=4, layouts=()
-    )
-    return dice.case(spec, trial, [Speedup(2)] if spec.shape.length >= 1024 else [])
+    return sampler.fit(shape, lambda s: 2 * s.d_model + s.length / 100, heads_by=4, layouts=())
 
 
-SWEPT = [Swept("colt5", draw, ["layer"], weight=1.5, dtypes=["fp32"])]
+FAMILIES = [Family("colt5", rows, [Swept("colt5", trial, draw, ["layer"], 1.5, dtypes=["fp32"])])]

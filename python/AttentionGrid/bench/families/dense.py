@@ -1,4 +1,4 @@
-"""Dense and causal attention over long sequences."""
+"""Dense and causal attention: long sequences, many short ones, and a call that is all overhead."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,104 +6,86 @@ from functools import partial
 from itertools import product
 from random import Random
 
-import torch
+import AttentionGrid as ag
 
-from AttentionGrid import attention
-from AttentionGrid.bench import workload
-from AttentionGrid.bench.case import Case, Target, Trial
-from AttentionGrid.bench.dice import STRIDED, Dice, Swept
-from AttentionGrid.bench.peers import compiled, onnx_runtime, sdpa
-from AttentionGrid.bench.peers.plain import also_in_fp32, forms
-from AttentionGrid.bench.targets import Share, Speedup, cpu_ceiling, cpu_speedup, on_hopper
-from AttentionGrid.bench.trials import attention_trial, timed_case
-from AttentionGrid.bench.workload import Shape, Spec, Workload
-
-MECHANISMS = {"dense": False, "causal": True}
+from .. import softmax
+from ..case import BF16, FP16, FP32, Case, Shape
+from ..compare import Peer, Trial
+from ..peers import compiled, onnx_runtime, sdpa
+from ..sampler import STRIDED, CaseSampler, Swept
+from ..workload import Workload
+from . import Family
 
 
-def trial(spec: Spec, causal: bool) -> Trial:
-    work = Workload.random(spec, workload.causal if causal else None)
-    if spec.device == "cuda":
-        peers = [*sdpa.cuda_backends(work, is_causal=causal), compiled.flex(work, on_request=True)]
+def trial(case: Case) -> Trial:
+    causal = case.mechanism == "causal"
+    work = Workload.random(case, visible=softmax.causal if causal else None)
+    if case.device == "cuda":
+        forms = sdpa.cuda_backends(is_causal=causal)
+        peers = [Peer(name, partial(work.step, form)) for name, form in forms.items()]
+        peers.append(compiled.flex(work, on_request=True))
     else:
-        peers = also_in_fp32(work, partial(sdpa.automatic, is_causal=causal))
-        if spec.shape.kv_heads and not causal:
-            peers += forms(work, sdpa.folded, "folded sdpa")
-        if onnx_runtime.serves(spec) and not spec.shape.kv_heads:
+        peers = sdpa.automatic(work, is_causal=causal)
+        if case.shape.kv_heads and not causal:
+            peers += work.peers(sdpa.folded, "folded sdpa")
+        if onnx_runtime.serves(case) and not case.shape.kv_heads:
             peers.append(onnx_runtime.multi_head_attention(work, causal))
-    return attention_trial(work, partial(attention, causal=causal), peers)
+    return softmax.trial(work, partial(ag.attention, causal=causal), peers)
 
 
-def cpu_targets(dtype: torch.dtype, causal: bool, train: bool) -> list[Target]:
-    if dtype == torch.bfloat16:
-        return [cpu_speedup(2.2 if train else 2.5, "sdpa", train)]
-    if dtype == torch.float16:
-        return [cpu_speedup(5 if train else 2, "sdpa", train)]
-    targets: list[Target] = [Share(cpu_ceiling(train))]
-    if not train:
-        targets.append(cpu_speedup(1, "onnx", train))
-    if causal:
-        targets.append(cpu_speedup(1.4, "sdpa", train))
-    return targets
-
-
-def cpu_cases(rng: Random) -> Iterator[Case]:
+def long_rows(device: str, rng: Random) -> Iterator[Case]:
+    kinds = list(product(("dense", "causal"), (False, True)))
+    if device == "cuda":
+        for mechanism, train in kinds:
+            # 16k tokens and a model width of 2048 in all, as the FlashAttention papers measure.
+            shapes = [
+                (BF16, Shape(16384 // length, 2048 // head_dim, length, head_dim))
+                for head_dim, length in product((64, 128, 256), (2048, 8192, 16384))
+            ]
+            drawn = Shape(rng.randint(1, 3), 24, rng.randint(2048, 12288), rng.choice((64, 128)))
+            for dtype, shape in [*shapes, (FP16, drawn)]:
+                yield Case(mechanism, trial, dtype, shape, train, quick=shape.length == 8192)
+        return
     # SDPA's 16-bit kernels take seconds on a CPU with no such arithmetic, hence the smaller shapes.
-    fixed = {
-        torch.float32: Shape(1, 8, 2048, 64),
-        torch.bfloat16: Shape(1, 4, 2048, 64),
-        torch.float16: Shape(1, 2, 1024, 64),
-    }
-    for dtype, (mechanism, causal), train in product(fixed, MECHANISMS.items(), (False, True)):
-        shapes = [(fixed[dtype], causal == train)]
-        if dtype != torch.float16:
-            width = rng.choice((64, 80, 96, 128))
-            drawn = Shape(1, rng.randint(2, 6), rng.randint(1024, 2560), width)
-            shapes.append((drawn, causal and not train))
-        for shape, quick in shapes:
-            spec = Spec("cpu", dtype, shape, train)
-            targets = cpu_targets(dtype, causal, train)
-            yield timed_case(mechanism, spec, partial(trial, causal=causal), targets, quick)
+    fixed = {FP32: Shape(1, 8, 2048, 64), BF16: Shape(1, 4, 2048, 64), FP16: Shape(1, 2, 1024, 64)}
+    for dtype, (mechanism, train) in product(fixed, kinds):
+        causal = mechanism == "causal"
+        yield Case(mechanism, trial, dtype, fixed[dtype], train, quick=causal == train)
+        if dtype is not FP16:
+            head_dim = rng.choice((64, 80, 96, 128))
+            drawn = Shape(1, rng.randint(2, 6), rng.randint(1024, 2560), head_dim)
+            yield Case(mechanism, trial, dtype, drawn, train, quick=causal and not train)
 
 
-def cuda_cases(rng: Random) -> Iterator[Case]:
-    targets: list[Target] = [Speedup(0.9, "flash")]
-    if on_hopper():
-        targets.append(Speedup(1, "cudnn"))
-    for (mechanism, causal), train in product(MECHANISMS.items(), (False, True)):
-        # 16k tokens and a model width of 2048 in all, as the FlashAttention papers measure.
-        shapes = [
-            (torch.bfloat16, Shape(16384 // length, 2048 // width, length, width))
-            for width, length in product((64, 128, 256), (2048, 8192, 16384))
-        ]
-        drawn = Shape(rng.randint(1, 3), 24, rng.randint(2048, 12288), rng.choice((64, 128)))
-        for dtype, shape in [*shapes, (torch.float16, drawn)]:
-            spec = Spec("cuda", dtype, shape, train)
-            quick = shape.length == 8192
-            yield timed_case(mechanism, spec, partial(trial, causal=causal), targets, quick)
+def short_rows(device: str, rng: Random) -> Iterator[Case]:
+    if device == "cpu":
+        fixed = Shape(8, 12, 128, 64)
+        drawn = Shape(rng.randint(4, 16), 12, rng.randint(64, 256), 64)
+        for train in (False, True):
+            yield Case("short", trial, FP32, fixed, train, quick=True)
+        yield from Case("short", trial, BF16, fixed).both()
+        yield from Case("short", trial, FP32, drawn).both()
+        yield from Case("tiny", trial, FP32, Shape(1, 2, 16, 32), quick=True).both()
 
 
-def cases(device: str, rng: Random) -> Iterator[Case]:
-    return cuda_cases(rng) if device == "cuda" else cpu_cases(rng)
-
-
-def draw(dice: Dice) -> Case:
-    causal = dice.mechanism == "causal"
+def draw_long(sampler: CaseSampler) -> Case:
+    mechanism = sampler.case.mechanism
 
     def shape() -> Shape:
-        drawn = dice.shape(grouped=True)
-        return replace(drawn, queries=dice.size(2, 4096)) if dice.mechanism == "cross" else drawn
+        drawn = sampler.shape(grouped=True)
+        return replace(drawn, queries=sampler.size(2, 4096)) if mechanism == "cross" else drawn
 
-    spec = dice.spec(
-        shape,
-        lambda s: s.length / 2 if causal else s.length,
-        layouts=(*STRIDED, *STRIDED, "transposed"),
-    )
-    long = min(spec.shape.length, spec.shape.queries or 1024) >= 1024
-    targets = cpu_targets(spec.dtype, causal, spec.train) if long else []
-    if spec.shape.kv_heads or not onnx_runtime.serves(spec):
-        targets = [target for target in targets if getattr(target, "peer", None) != "onnx"]
-    return dice.case(spec, partial(trial, causal=causal), targets)
+    seen = 0.5 if mechanism == "causal" else 1
+    return sampler.fit(shape, lambda s: seen * s.length, layouts=(*STRIDED, *STRIDED, "transposed"))
 
 
-SWEPT = [Swept("dense", draw, weight=2), Swept("causal", draw, weight=3), Swept("cross", draw)]
+def draw_short(sampler: CaseSampler) -> Case:
+    size = sampler.size
+    return sampler.fit(lambda: Shape(size(4, 32), size(8, 16), size(64, 256), sampler.head_dim()))
+
+
+WEIGHTS = {"dense": 2, "causal": 3, "cross": 1}
+FAMILIES = [
+    Family("dense", long_rows, [Swept(m, trial, draw_long, weight=w) for m, w in WEIGHTS.items()]),
+    Family("short", short_rows, [Swept("short", trial, draw_short)]),
+]

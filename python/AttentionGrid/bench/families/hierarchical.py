@@ -3,20 +3,20 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import product
 from random import Random
 
 import torch
 from torch import Tensor, nn
 
 from AttentionGrid import hierarchical_attention
-from AttentionGrid.bench.case import Call, Case, Peer, Trial
-from AttentionGrid.bench.dice import BARE, Dice, Swept
-from AttentionGrid.bench.peers.plain import forms, padded
-from AttentionGrid.bench.reference import error_against
-from AttentionGrid.bench.targets import Speedup
-from AttentionGrid.bench.trials import timed_case
-from AttentionGrid.bench.workload import Attend, Shape, Spec, Workload
+
+from .. import softmax
+from ..case import BF16, FP32, GPU_SHAPE, Case, Shape
+from ..compare import Peer, Trial
+from ..peers.plain import padded
+from ..sampler import BARE, CaseSampler, Swept
+from ..workload import Form, Step, Workload, step
+from . import Family
 
 BLOCK = 16
 
@@ -24,15 +24,15 @@ BLOCK = 16
 def _sums(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | float, weight: int) -> list[Tensor]:
     """The maximum, sum and summed values of blocks whose keys each count `weight` times."""
     logits = q @ k.mT + bias
-    top = logits.detach().amax(-1, keepdim=True)
-    weights = (logits - top).exp() * weight
-    return [top, weights.sum(-1, keepdim=True), weights @ v]
+    row_max = logits.detach().amax(-1, keepdim=True)
+    weights = (logits - row_max).exp() * weight
+    return [row_max, weights.sum(-1, keepdim=True), weights @ v]
 
 
 def _join(a: list[Tensor], b: list[Tensor]) -> list[Tensor]:
-    top = torch.maximum(a[0], b[0])
-    x, y = (a[0] - top).exp(), (b[0] - top).exp()
-    return [top, a[1] * x + b[1] * y, torch.addcmul(a[2] * x, b[2], y)]
+    row_max = torch.maximum(a[0], b[0])
+    x, y = (a[0] - row_max).exp(), (b[0] - row_max).exp()
+    return [row_max, a[1] * x + b[1] * y, torch.addcmul(a[2] * x, b[2], y)]
 
 
 def _halves(x: Tensor, size: int) -> Tensor:
@@ -68,65 +68,55 @@ def plain(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
     return total[2] / total[1]
 
 
-def _whole_length(length: int) -> int:
+def whole_length(length: int) -> int:
     return max(1 << (length - 1).bit_length(), 2 * BLOCK)
 
 
-def form(length: int, causal: bool) -> Attend:
-    return padded(partial(plain, causal=causal), _whole_length(length))
+def form(length: int, causal: bool) -> Form:
+    return padded(partial(plain, causal=causal), whole_length(length))
 
 
-def _package(work: Workload, causal: bool) -> Call:
+def _package(work: Workload, causal: bool) -> Step:
     """Its layer without the projections. It pools in its own way, so its result is not checked."""
     from h_transformer_1d.h_transformer_1d import CausalHAttention1D, HAttention1D
 
-    _, heads, length, width = work.q.shape
-    kind = (
-        partial(CausalHAttention1D, max_seq_len=_whole_length(length)) if causal else HAttention1D
-    )
-    layer = kind(heads * width, heads=heads, dim_head=width, block_size=BLOCK).to(work.q.device)
+    shape, whole = work.case.shape, whole_length(work.case.shape.length)
+    kind = partial(CausalHAttention1D, max_seq_len=whole) if causal else HAttention1D
+    layer = kind(shape.d_model, heads=shape.heads, dim_head=shape.head_dim, block_size=BLOCK)
     layer.to_qkv = layer.to_out = nn.Identity()
-    x = torch.cat([y.detach().transpose(1, 2).flatten(2) for y in work.inputs], 2)
-    if work.dout is None:
-        return lambda: layer(x)
-    dout = work.dout.transpose(1, 2).flatten(2)
-    return lambda: torch.autograd.grad(layer(x.requires_grad_()), x, dout)
+    x = torch.cat([y.transpose(1, 2).flatten(2) for y in work.inputs], 2)
+    dout = None if work.dout is None else work.dout.transpose(1, 2).flatten(2)
+    return step(layer.to(x.device), [x], dout)
 
 
-def trial(spec: Spec, causal: bool) -> Trial:
-    work, whole = Workload.random(spec), _whole_length(spec.shape.length)
-    formula = form(spec.shape.length, causal)
-    peers = forms(work, formula)
+def trial(case: Case, causal: bool = False) -> Trial:
+    work, formula = Workload.random(case), form(case.shape.length, causal)
+    peers = work.peers(formula)
     peers.append(Peer("h-transformer-1d", partial(_package, work, causal), checked=False))
     ours = work.step(partial(hierarchical_attention, block_size=BLOCK, causal=causal))
-    levels = (whole // BLOCK).bit_length() - 2
-    keys = BLOCK * (1 + levels / 2 if causal else 3)
-    flops = 4 * work.q.numel() * keys * (3.5 if spec.train else 1)
-    return Trial(ours, peers, error_against(work, formula), flops, {})
+    levels = (whole_length(case.shape.length) // BLOCK).bit_length() - 2
+    flops = softmax.flops_of(case, BLOCK * (1 + levels / 2 if causal else 3))
+    return Trial(ours, peers, work.one_head_against(formula), flops)
 
 
-def cases(device: str, rng: Random) -> Iterator[Case]:
+def rows(device: str, rng: Random) -> Iterator[Case]:
     drawn = Shape(rng.randint(1, 2), rng.randint(2, 6), 1024 << rng.randint(1, 3), 64)
-    variants = [(torch.float32, Shape(1, 4, 8192, 64)), (torch.bfloat16, drawn)]
-    if device == "cuda":
-        variants = [(torch.bfloat16, Shape(1, 16, 16384, 128))]
-    for (dtype, shape), causal, train in product(variants, (False, True), (False, True)):
-        spec = Spec(device, dtype, shape, train)
-        case = timed_case("hierarchical", spec, partial(trial, causal=causal), [Speedup(2)])
-        yield replace(case, detail=f"causal {case.detail}") if causal else case
+    on_cpu = [(FP32, Shape(1, 4, 8192, 64)), (BF16, drawn)]
+    for dtype, shape in on_cpu if device == "cpu" else [(BF16, GPU_SHAPE)]:
+        cases = Case("hierarchical", trial, dtype, shape).both()
+        yield from cases
+        yield from (case.having(f"causal {case.detail}", causal=True) for case in cases)
 
 
-def draw(dice: Dice) -> Case:
+def draw(sampler: CaseSampler) -> Case:
     """Padding changes a result that is not causal, so those lengths are powers of two."""
-    causal = dice.chance(0.6)
+    causal = sampler.chance(0.6)
 
     def shape() -> Shape:
-        drawn = dice.shape(4 * BLOCK)
-        return drawn if causal else replace(drawn, length=_whole_length(drawn.length))
+        drawn = sampler.shape(4 * BLOCK)
+        return drawn if causal else replace(drawn, length=whole_length(drawn.length))
 
-    spec = dice.spec(shape, lambda shape: 1200 if causal else 400)
-    targets = [Speedup(2)] if spec.shape.length >= 1024 else []
-    return dice.case(spec, partial(trial, causal=causal), targets, "causal" * causal)
+    return sampler.fit(shape, lambda shape: 1200 if causal else 400).having(causal=causal)
 
 
-SWEPT = [Swept("hierarchical", draw, BARE)]
+FAMILIES = [Family("hierarchical", rows, [Swept("hierarchical", trial, draw, BARE)])]

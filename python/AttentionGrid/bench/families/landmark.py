@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from AttentionGrid import fused_landmark_attention
-from AttentionGrid.bench import limits, reordered
-from AttentionGrid.bench.case import Case, Trial
-from AttentionGrid.bench.dice import BARE, Dice, Swept
-from AttentionGrid.bench.peers import compiled
-from AttentionGrid.bench.peers.plain import forms, padded, round_up
-from AttentionGrid.bench.reference import error_against
-from AttentionGrid.bench.targets import Speedup
-from AttentionGrid.bench.trials import timed_case
-from AttentionGrid.bench.workload import Attend, Shape, Spec, Workload, causal
+
+from .. import softmax
+from ..case import BF16, FP32, Case, Shape
+from ..compare import Trial
+from ..peers import compiled
+from ..peers.plain import padded, round_up, take
+from ..sampler import BARE, CaseSampler, Swept
+from ..workload import Form, Workload
+from . import Family, reordered
 
 BLOCK = 64
 TOP_K = 4
@@ -78,7 +78,7 @@ def plain_retrieval(q: Tensor, k: Tensor, v: Tensor, run: int) -> Tensor:
         gates, chosen = _best_blocks(rows, landmarks[:, :, :end])
         past, own = _outer_softmax(rows, gates, k[:, :, first:end, :-1], v[:, :, first:end, :-1])
         keys, values = (
-            reordered.take(x.flatten(3), chosen.flatten(2)).view(*rows.shape[:3], -1, x.shape[4])
+            take(x.flatten(3), chosen.flatten(2)).view(*rows.shape[:3], -1, x.shape[4])
             for x in (k, v)
         )
         logits = (rows[..., None, :] @ keys.mT).view(*chosen.shape, BLOCK)
@@ -87,59 +87,45 @@ def plain_retrieval(q: Tensor, k: Tensor, v: Tensor, run: int) -> Tensor:
     return torch.cat(outputs, 2)
 
 
-def _trial(work: Workload, form: Attend, top_k: int | None, flops: float) -> Trial:
-    peers = forms(work, form, on_request=False)
-    if work.q.is_cuda:
+def trial(case: Case, retrieves: bool = False) -> Trial:
+    """To retrieve, q and k are multiples of 1/8, so that no rounding changes the best blocks."""
+    work, length = Workload.random(case, visible=softmax.causal), case.shape.length
+    run = length // 4 if case.device == "cuda" else BLOCK
+    form: Form = padded(partial(plain, run=run, best_only=retrieves), round_up(length, BLOCK))
+    if retrieves:
+        q, k, v = work.inputs
+        work = replace(work, inputs=[(q * 8).round() / 8, (k * 8).round() / 8, v])
+        # At the length of the prefill row, masking all blocks is quicker than gathering the best.
+        form = partial(plain_retrieval, run=run) if case.shape.queries else form
+    peers = work.peers(form, on_request=False)
+    if case.device == "cuda":
         peers.append(compiled.plain_form(work, form))
-    ours = work.step(partial(fused_landmark_attention, is_mem=None, top_k=top_k))
-    peak = limits.arithmetic(work.q.device.type, work.q.dtype)
-    return Trial(ours, peers, error_against(work, form), flops, {"peak": peak})
+    ours = partial(fused_landmark_attention, is_mem=None, top_k=TOP_K if retrieves else None)
+    flops = softmax.flops_of(case, (TOP_K + 0.5) * BLOCK) if retrieves else softmax.flops(work)
+    common = work.trial(ours, peers, work.one_head_against(form), flops)
+    return common if retrieves else softmax.beside_dense(common, case)
 
 
-def _run(spec: Spec) -> int:
-    return spec.shape.length // 4 if spec.device == "cuda" else BLOCK
-
-
-def trial(spec: Spec) -> Trial:
-    work = Workload.random(spec, causal)
-    form = padded(partial(plain, run=_run(spec)), round_up(spec.shape.length, BLOCK))
-    common = _trial(work, form, None, work.flops())
-    return common if spec.device == "cuda" else reordered.beside_dense(common, spec)
-
-
-def retrieval_trial(spec: Spec) -> Trial:
-    """q and k are multiples of 1/8, so that no rounding changes which blocks are the best."""
-    work = Workload.random(spec)
-    work = replace(work, q=(work.q * 8).round() / 8, k=(work.k * 8).round() / 8)
-    # At the length of the prefill row, masking all blocks is quicker than gathering the best.
-    form = partial(
-        plain_retrieval if spec.shape.queries else partial(plain, best_only=True), run=_run(spec)
-    )
-    return _trial(work, form, TOP_K, 4.0 * work.q.numel() * (TOP_K + 0.5) * BLOCK)
-
-
-def cases(device: str, rng: Random) -> Iterator[Case]:
-    yield from reordered.cases("landmark", trial, device, rng)
-    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+def rows(device: str, rng: Random) -> Iterator[Case]:
+    yield from reordered.rows("landmark", trial, device, rng)
     shapes = {"prefill": Shape(1, 4, 4096, 64), "decode": Shape(1, 8, 32768, 64, queries=1)}
-    for name, shape in shapes.items():
-        case = timed_case("landmark", Spec(device, dtype, shape), retrieval_trial, [Speedup(2)])
-        yield replace(case, detail=f"top-{TOP_K} {name} {shape}")
+    for phase, shape in shapes.items():
+        case = Case("landmark", trial, BF16 if device == "cuda" else FP32, shape)
+        yield case.having(f"top-{TOP_K} {phase} {shape}", retrieves=True)
 
 
-def draw(dice: Dice) -> Case:
-    if dice.train or dice.chance(0.5):
-        spec = dice.spec(dice.shape, lambda shape: 2 * shape.length + BLOCK)
-        return dice.case(spec, trial, reordered.cpu_targets(spec, spec.shape.length / 2))
+def draw(sampler: CaseSampler) -> Case:
+    if sampler.case.train or sampler.chance(0.5):
+        return sampler.fit(sampler.shape, lambda shape: 2 * shape.length + BLOCK)
 
     def shape() -> Shape:
-        drawn = dice.shape(BLOCK)
-        queries = 1 if dice.chance(0.5) else None
+        drawn = sampler.shape(BLOCK)
+        queries = 1 if sampler.chance(0.5) else None
         return replace(drawn, length=round_up(drawn.length, BLOCK), queries=queries)
 
-    spec = dice.spec(shape, lambda shape: 2 * shape.length)
-    words = f"top-{TOP_K} {'decode' if spec.shape.queries else 'prefill'}"
-    return dice.case(spec, retrieval_trial, reordered.cpu_targets(spec, keys_seen=0), words)
+    case = sampler.fit(shape, lambda shape: 2 * shape.length)
+    phase = "decode" if case.shape.queries else "prefill"
+    return case.having(f"{case.detail} top-{TOP_K} {phase}", retrieves=True)
 
 
-SWEPT = [Swept("landmark", draw, BARE, train_share=0.4)]
+FAMILIES = [Family("landmark", rows, [Swept("landmark", trial, draw, BARE, train_share=0.4)])]

@@ -1,4 +1,4 @@
-"""For the sweep: whole layers, with their checks, masks and caches."""
+"""Whole layers, with their checks, masks and caches, beside the same weights in plain PyTorch."""
 
 from collections.abc import Callable
 from copy import copy, deepcopy
@@ -11,30 +11,25 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
 import AttentionGrid as ag
-from AttentionGrid.bench.case import Case, Peer, Trial
-from AttentionGrid.bench.dice import Dice, Swept
-from AttentionGrid.bench.families import decode, hierarchical, longnet
-from AttentionGrid.bench.layer_trial import (
-    Run,
-    error_against_float64,
-    layer_step,
-    layer_trial,
-    projected,
-    random_tokens,
-)
-from AttentionGrid.bench.peers import aft, sdpa
-from AttentionGrid.bench.workload import Attend, Shape, Spec
 from AttentionGrid.layers.plain import alibi_slopes
+from AttentionGrid.reference import dense_band
+
+from ..case import Case, Shape
+from ..compare import Peer, Trial
+from ..layer import Run, against_float64, layer_step, layer_trial, projected, tokens
+from ..peers import aft, sdpa
+from ..sampler import CaseSampler, Swept
+from ..workload import Form
+from . import Family, decode, hierarchical, reordered
 
 WINDOW = 32
 
 
-def _layer(kind: Callable[..., Any], spec: Spec, **options: Any) -> Any:
-    shape = spec.shape
-    return kind(shape.heads * shape.width, shape.heads, num_kv_heads=shape.kv_heads, **options)
+def _layer(kind: Callable[..., Any], case: Case, **options: Any) -> Any:
+    return kind(case.shape.d_model, case.shape.heads, num_kv_heads=case.shape.kv_heads, **options)
 
 
-def _sdpa(bias: Tensor | None = None, causal: bool = False) -> Attend:
+def _sdpa(bias: Tensor | None = None, causal: bool = False) -> Form:
     """With a bias that is ready in the dtype of the call."""
     ready = cache(lambda dtype: None if bias is None else bias.to(dtype))
     return lambda q, k, v: scaled_dot_product_attention(
@@ -42,139 +37,122 @@ def _sdpa(bias: Tensor | None = None, causal: bool = False) -> Attend:
     )
 
 
-def _offsets(spec: Spec) -> Tensor:
+def _offsets(case: Case) -> Tensor:
     """i - j."""
-    tokens = torch.arange(spec.shape.length)
-    return tokens[:, None] - tokens
+    i = torch.arange(case.shape.length)
+    return i[:, None] - i
 
 
-def _key_mask(spec: Spec) -> Tensor:
-    batch, length = spec.shape.batch, spec.shape.length
+def _key_mask(case: Case) -> Tensor:
+    batch, length = case.shape.batch, case.shape.length
     return torch.arange(length) <= torch.randint(length // 2, length, (batch, 1))
 
 
-def dense(spec: Spec, causal: bool = False) -> Trial:
-    return layer_trial(spec, _layer(ag.SelfAttention, spec, causal=causal), _sdpa(causal=causal))
+def dense(case: Case) -> Trial:
+    causal = case.mechanism == "causal"
+    return layer_trial(case, _layer(ag.SelfAttention, case, causal=causal), _sdpa(causal=causal))
 
 
-def padding(spec: Spec) -> Trial:
-    mask = _key_mask(spec)
+def padding(case: Case) -> Trial:
+    mask = _key_mask(case)
 
-    def around(form: Attend) -> Run:
+    def around(form: Form) -> Run:
         return lambda layer, x: projected(form)(layer, x) * mask[..., None]
 
-    form = _sdpa(sdpa.additive(mask[:, None, None], torch.float32))
-    return layer_trial(spec, _layer(ag.SelfAttention, spec), form, lambda f, x: f(x, mask), around)
+    form = _sdpa(sdpa.additive(mask[:, None, None]))
+    return layer_trial(case, _layer(ag.SelfAttention, case), form, lambda f, x: f(x, mask), around)
 
 
-def alibi(spec: Spec) -> Trial:
-    layer, offsets = _layer(ag.SelfAttention, spec, causal=True), _offsets(spec)
+def alibi(case: Case) -> Trial:
+    layer, offsets = _layer(ag.SelfAttention, case, causal=True), _offsets(case)
     layer.use_alibi()
-    bias = -alibi_slopes(spec.shape.heads)[None, :, None, None] * offsets
-    return layer_trial(spec, layer, _sdpa(bias.masked_fill(offsets < 0, -torch.inf)))
+    bias = -alibi_slopes(case.shape.heads)[None, :, None, None] * offsets
+    return layer_trial(case, layer, _sdpa(bias.masked_fill(offsets < 0, -torch.inf)))
 
 
-def window(spec: Spec) -> Trial:
-    bias = sdpa.additive(_offsets(spec).abs() <= WINDOW, torch.float32)
-    return layer_trial(spec, _layer(ag.LocalAttention, spec, window_size=WINDOW), _sdpa(bias))
+def window(case: Case) -> Trial:
+    bias = sdpa.additive(_offsets(case).abs() <= WINDOW)
+    return layer_trial(case, _layer(ag.LocalAttention, case, window_size=WINDOW), _sdpa(bias))
 
 
-def global_tokens(spec: Spec) -> Trial:
-    chosen = torch.rand(spec.shape.length) < 0.02
-    visible = (_offsets(spec).abs() <= WINDOW) | chosen | chosen[:, None]
-    ours = partial(ag.GlobalAttention.__call__, global_mask=chosen.expand(spec.shape.batch, -1))
-    layer = _layer(ag.GlobalAttention, spec, window_size=WINDOW)
-    return layer_trial(spec, layer, _sdpa(sdpa.additive(visible, torch.float32)), ours)
+def global_tokens(case: Case) -> Trial:
+    chosen = torch.rand(case.shape.length) < 0.02
+    visible = (_offsets(case).abs() <= WINDOW) | chosen | chosen[:, None]
+    ours = partial(ag.GlobalAttention.__call__, global_mask=chosen.expand(case.shape.batch, -1))
+    layer = _layer(ag.GlobalAttention, case, window_size=WINDOW)
+    return layer_trial(case, layer, _sdpa(sdpa.additive(visible)), ours)
 
 
-def cross(spec: Spec) -> Trial:
-    context, _ = random_tokens(replace(spec, shape=replace(spec.shape, queries=None)))
-    layer, around = _layer(ag.CrossAttention, spec), partial(projected, context=context)
-    return layer_trial(spec, layer, _sdpa(), lambda f, x: f(x, context), around)
+def cross(case: Case) -> Trial:
+    (context,) = tokens(replace(case, shape=replace(case.shape, queries=None))).inputs
+    layer, around = _layer(ag.CrossAttention, case), partial(projected, context=context)
+    return layer_trial(case, layer, _sdpa(), lambda f, x: f(x, context), around)
 
 
-def dilated(spec: Spec) -> Trial:
-    rates = longnet.RATES
-    layer = _layer(ag.DilatedAttention, spec, dilation_rate=rates, segment_size=WINDOW, causal=True)
-    return layer_trial(spec, layer, longnet.form(spec.shape.length, WINDOW, fused=False))
+def dilated(case: Case) -> Trial:
+    rates = reordered.LONGNET_RATES
+    layer = _layer(ag.DilatedAttention, case, dilation_rate=rates, segment_size=WINDOW, causal=True)
+    return layer_trial(case, layer, reordered.longnet_form(case.shape.length, WINDOW))
 
 
-def pooled(spec: Spec) -> Trial:
-    layer = _layer(ag.HierarchicalAttention, spec, block_size=hierarchical.BLOCK, causal=True)
-    return layer_trial(spec, layer, hierarchical.form(spec.shape.length, causal=True))
+def pooled(case: Case) -> Trial:
+    layer = _layer(ag.HierarchicalAttention, case, block_size=hierarchical.BLOCK, causal=True)
+    return layer_trial(case, layer, hierarchical.form(case.shape.length, causal=True))
 
 
-def attention_free(spec: Spec) -> Trial:
+def attention_free(case: Case) -> Trial:
     """AFT-local as labml calls it: time first, with a causal mask."""
-    shape, offsets = spec.shape, _offsets(spec)
-    layer = ag.AFTLocal(shape.heads * shape.width, shape.length, WINDOW)
-    nn.init.normal_(layer.band)
-    mask = (offsets >= 0)[:, :, None]
-    w = (
-        layer.band.detach()
-        .to(spec.dtype)
-        .float()
-        .gather(1, (WINDOW - 1 - offsets).clamp(0, WINDOW))
-    )
-    w = w.where(offsets < WINDOW, 0).masked_fill(offsets < 0, -torch.inf).requires_grad_(spec.train)
+    shape, mask = case.shape, (_offsets(case) >= 0)[:, :, None]
+    layer = ag.AFTLocal(shape.d_model, shape.length, WINDOW)
+    band = nn.init.normal_(layer.band).detach().to(case.dtype).float()
+    w = dense_band(band, shape.length).where(mask[..., 0], -torch.inf).requires_grad_(case.train)
 
     def ours(layer: Any, x: Tensor) -> Tensor:
         x = x.view(shape.length, shape.batch, -1)
         return layer(query=x, key=x, value=x, mask=mask).view(shape.batch, shape.length, -1)
 
-    def around(form: Attend) -> Run:
+    def around(form: Form) -> Run:
         def run(layer: Any, x: Tensor) -> Tensor:
-            tokens = x.view(shape.length, shape.batch, -1)
-            mixed = form(layer.query(tokens), layer.key(tokens), layer.value(tokens))
+            rows = x.view(shape.length, shape.batch, -1)
+            mixed = form(layer.query(rows), layer.key(rows), layer.value(rows))
             return layer.output(mixed).view_as(x)
 
         return run
 
-    return layer_trial(spec, layer, lambda q, k, v: aft.dense(q, k, v, w.to(q)), ours, around)
+    return layer_trial(case, layer, lambda q, k, v: aft.dense(q, k, v, w.to(q)), ours, around)
 
 
-def multihead(spec: Spec, masks: str, weights: bool) -> Trial:
+def multihead(case: Case, masks: str, with_weights: bool) -> Trial:
     """Beside `nn.MultiheadAttention`, which has a fused path of its own for inference."""
-    shape, (x, dout) = spec.shape, random_tokens(spec)
-    theirs = nn.MultiheadAttention(shape.heads * shape.width, shape.heads, batch_first=True)
+    work = tokens(case)
+    theirs = nn.MultiheadAttention(case.shape.d_model, case.shape.heads, batch_first=True)
     options: dict[str, Any] = {
         "unmasked": {},
-        "padded": {"key_padding_mask": ~_key_mask(spec)},
-        "masked": {"attn_mask": _offsets(spec) < 0},
-        "causal": {"attn_mask": _offsets(spec) < 0, "is_causal": True},
+        "padded": {"key_padding_mask": ~_key_mask(case)},
+        "masked": {"attn_mask": _offsets(case) < 0},
+        "causal": {"attn_mask": _offsets(case) < 0, "is_causal": True},
     }
 
     def run(layer: Any, x: Tensor) -> Tensor:
-        return layer(x, x, x, need_weights=weights, **options[masks])[0]
+        return layer(x, x, x, need_weights=with_weights, **options[masks])[0]
 
-    ours = layer_step(ag.swap_attention(deepcopy(theirs)), x, dout, run)
-    peer = Peer("pytorch", partial(layer_step, theirs, x, dout, run))
-    return Trial(ours, [peer], error_against_float64(theirs, x, dout, run), 0, {})
+    ours = layer_step(ag.swap_attention(deepcopy(theirs)), work, run)
+    peer = Peer("pytorch", partial(layer_step, theirs, work, run))
+    return Trial(ours, [peer], against_float64(theirs, work, run))
 
 
-def cached(spec: Spec, paged: bool) -> Trial:
+def cached(case: Case) -> Trial:
     """New tokens after a cache that is full but for them. The peer writes into fixed buffers."""
-    shape, new = spec.shape, spec.shape.queries or 1
-    layer, past = _layer(ag.SelfAttention, spec, causal=True), shape.length - new
-    kv_heads = layer.num_kv_heads
-    buffers = torch.randn(2, shape.batch, kv_heads, shape.length, shape.width, dtype=spec.dtype)
+    shape, layer = case.shape, _layer(ag.SelfAttention, case, causal=True)
+    buffers, past = torch.randn(2, *shape.kv, dtype=case.dtype), shape.length - shape.q[2]
     k, v = buffers[:, :, :, :past]
-    filled = layer.new_cache(shape.length)
-    if paged:
+    if case.mechanism == "paged":
         filled = ag.PagedKVCache(shape.batch * (shape.length // 16 + 1), page_size=256)
         filled.attend(k, k, v, pattern=ag.patterns.window(0))
     else:
+        filled = layer.new_cache(shape.length)
         filled.append(k, v)
-    later = (
-        torch.ones(new, shape.length, dtype=torch.bool)
-        .tril(past)
-        .repeat(shape.heads // kv_heads, 1)
-    )
-
-    @cache
-    def ready(dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor | None]:
-        keys, values = buffers.to(dtype)
-        return keys, values, sdpa.additive(later, dtype) if new > 1 else None
+    ready = cache(lambda dtype: (*buffers.to(dtype), sdpa.folded_mask(shape, dtype)))
 
     def form(q: Tensor, new_k: Tensor, new_v: Tensor) -> Tensor:
         keys, values, mask = ready(q.dtype)
@@ -182,13 +160,44 @@ def cached(spec: Spec, paged: bool) -> Trial:
         return sdpa.folded(q, keys, values, mask)
 
     # A shallow copy shares the storage, and leaves the length of the original as it is.
-    trial = layer_trial(spec, layer, form, lambda f, x: f(x, cache=copy(filled)))
+    trial = layer_trial(case, layer, form, lambda f, x: f(x, cache=copy(filled)))
     return replace(trial, peers=trial.peers[:1])  # The other would keep its cache in fp32.
 
 
-TRIALS: dict[str, Callable[[Spec], Trial]] = {
+def _fit(sampler: CaseSampler, draw: Callable[[], Shape], heads_by: int = 1) -> Case:
+    """The whole layer runs in float64 too, and PyTorch's 16-bit projections can be far slower."""
+    slowdown = 4 if sampler.case.dtype.itemsize > 2 else 24
+
+    def keys(shape: Shape) -> float:
+        projected = shape.length / shape.q[2] if sampler.case.mechanism == "cross" else 1
+        return 4 * shape.length + slowdown * projected * shape.d_model
+
+    return sampler.fit(draw, keys, heads_by, layouts=())
+
+
+def draw(sampler: CaseSampler) -> Case:
+    mechanism = sampler.case.mechanism
+
+    def shape() -> Shape:
+        drawn = sampler.shape(grouped=mechanism not in UNGROUPED)
+        return replace(drawn, queries=sampler.size(2, 1024)) if mechanism == "cross" else drawn
+
+    case = _fit(sampler, shape, reordered.LONGNET_RATES[-1] if mechanism == "longnet" else 1)
+    if mechanism != "multihead":
+        return case
+    masks = sampler.rng.choice(("unmasked", "padded", "masked", "causal"))
+    return case.having(masks=masks, with_weights=sampler.chance(0.3))
+
+
+def draw_cached(sampler: CaseSampler) -> Case:
+    queries = sampler.size(2, 32) if sampler.chance(0.3) else 1
+    return _fit(sampler, partial(decode.drawn_shape, sampler, queries))
+
+
+UNGROUPED = ("longnet", "hierarchical", "aft-local", "multihead")
+TRIALS = {
     "dense": dense,
-    "causal": partial(dense, causal=True),
+    "causal": dense,
     "padding": padding,
     "alibi": alibi,
     "window": window,
@@ -198,42 +207,10 @@ TRIALS: dict[str, Callable[[Spec], Trial]] = {
     "hierarchical": pooled,
     "aft-local": attention_free,
 }
-UNGROUPED = ("longnet", "hierarchical", "aft-local", "multihead")
-
-
-def _spec(dice: Dice, draw: Callable[[], Shape], heads_by: int = 1) -> Spec:
-    """The whole layer runs in float64 too, and PyTorch's 16-bit projections can be far slower."""
-    slowdown = 4 if dice.dtype.itemsize > 2 else 24
-
-    def keys(shape: Shape) -> float:
-        tokens = shape.length / shape.queries if dice.mechanism == "cross" and shape.queries else 1
-        return 4 * shape.length + slowdown * tokens * shape.heads * shape.width
-
-    return dice.spec(draw, keys, heads_by, layouts=())
-
-
-def draw(dice: Dice) -> Case:
-    def shape() -> Shape:
-        drawn = dice.shape(grouped=dice.mechanism not in UNGROUPED)
-        return replace(drawn, queries=dice.size(2, 1024)) if dice.mechanism == "cross" else drawn
-
-    spec = _spec(dice, shape, longnet.RATES[-1] if dice.mechanism == "longnet" else 1)
-    if dice.mechanism != "multihead":
-        return dice.case(spec, TRIALS[dice.mechanism])
-    masks, weights = dice.rng.choice(("unmasked", "padded", "masked", "causal")), dice.chance(0.3)
-    prepare = partial(multihead, masks=masks, weights=weights)
-    return dice.case(spec, prepare, words=masks + " with-weights" * weights)
-
-
-def draw_cached(dice: Dice) -> Case:
-    queries = dice.size(2, 32) if dice.chance(0.3) else 1
-    spec = _spec(dice, partial(decode.drawn_shape, dice, queries))
-    return dice.case(spec, partial(cached, paged=dice.mechanism == "paged"))
-
-
 SWEPT = [
-    *(Swept(mechanism, draw, ["layer"], weight=0.7) for mechanism in TRIALS),
-    Swept("multihead", draw, ["layer"], weight=2),
-    Swept("decode", draw_cached, ["layer"], weight=2, train_share=0),
-    Swept("paged", draw_cached, ["layer"], train_share=0),
+    *(Swept(mechanism, trial, draw, ["layer"], weight=0.7) for mechanism, trial in TRIALS.items()),
+    Swept("multihead", multihead, draw, ["layer"], weight=2),
+    Swept("decode", cached, draw_cached, ["layer"], weight=2, train_share=0),
+    Swept("paged", cached, draw_cached, ["layer"], train_share=0),
 ]
+FAMILIES = [Family("layers", swept=SWEPT)]

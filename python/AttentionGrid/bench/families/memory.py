@@ -1,63 +1,88 @@
-"""The memory that a training step on 64k causal tokens adds to q, k and v."""
+"""The memory and the time of a training step on very long sequences. These cases are isolated."""
 
-import multiprocessing
-import re
+import statistics
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from random import Random
-from typing import Any, TypeVar
 
-import torch
+from AttentionGrid import attention, hierarchical_attention, patterns
 
-from AttentionGrid import attention
-from AttentionGrid.bench import workload
-from AttentionGrid.bench.case import Case, Measurement, Settings
-from AttentionGrid.bench.reference import Reference
-from AttentionGrid.bench.targets import MemoryUnder
-from AttentionGrid.bench.workload import Shape, Spec, Workload
+from .. import softmax
+from ..case import FP32, Case, Shape
+from ..compare import Measurement
+from ..processes import memory_meter
+from ..timing import Pace, cpu_clock, median_ratio, time_in_turn
+from ..workload import Form, Workload, check, step
+from . import Family
 
-Result = TypeVar("Result")
+# A piece of the sequence, and the rows at its end of the sequence that see nothing outside it.
+HEAD = (slice(4096), slice(4096))
+TAIL = (slice(-8192, None), slice(-4096, None))
 
-
-def resident_bytes(field: str) -> int:
-    """From Linux's own account: getrusage would report the parent's peak in a child."""
-    (kilobytes,) = re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    return int(kilobytes) * 1024
-
-
-def in_new_process(function: Callable[..., Result], *arguments: Any) -> Result:
-    """Whose peak memory owes nothing to earlier rows."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-        return child.submit(function, *arguments).result()
+BRANCHES = patterns.dilated([256, 1024, 4096], [1, 4, 16])
+# The call, the piece that is checked, and about how many keys a row reads on average.
+LINEAR: dict[str, tuple[Form, tuple[slice, slice], int]] = {
+    "window": (partial(attention, pattern=patterns.window(256)), TAIL, 257),
+    "dilated": (partial(attention, pattern=BRANCHES, causal=True), TAIL, 169),
+    "hierarchical": (partial(hierarchical_attention, causal=True), HEAD, 136),
+}
 
 
-def _train_once(spec: Spec, seed: int) -> Measurement:
-    torch.manual_seed(seed)
-    attend = partial(attention, causal=True)
-    # A small step first loads the code and starts the threads.
-    Workload.random(replace(spec, shape=Shape(1, 2, 256, spec.shape.width))).step(attend)()
+def _workload(case: Case, length: int) -> Workload:
+    return Workload.random(replace(case, shape=replace(case.shape, length=length)))
 
-    before = resident_bytes("VmRSS")
-    work = Workload.random(spec, workload.causal)
-    reference = Reference(work)
+
+def causal(case: Case) -> Measurement:
+    """The memory that one step adds to q, k and v."""
+    ours = partial(attention, causal=True)
+    small = replace(case.shape, batch=1, heads=2, length=256)
+    Workload.random(replace(case, shape=small)).step(ours)()  # Loads the code and starts threads.
+
+    added = memory_meter()
+    work = Workload.random(case, visible=softmax.causal)
+    error = softmax.against_reference(work)
     start = time.perf_counter()
-    result = work.step(attend)()
+    results = work.step(ours)()
     seconds = time.perf_counter() - start
-    inputs = sum(tensor.nbytes for tensor in work.inputs)
-    added = resident_bytes("VmHWM") - before - inputs
-    error = reference.error(result)
-    return Measurement(error, seconds, rounds=1, work=work.flops(), memory=added / inputs)
+    memory = added() / sum(x.nbytes for x in work.inputs) - 1
+    return Measurement(error(results), seconds, 1, softmax.flops(work), memory=memory)
 
 
-def measure(spec: Spec, settings: Settings) -> Measurement:
-    return in_new_process(_train_once, spec, settings.seed)
+def million(case: Case, form: str) -> Measurement:
+    """Time and memory per token, beside those of a tenth of the length. The error is that of the
+    output and the gradient of q, against our own float64 run on one piece."""
+    ours, (piece, rows), keys = LINEAR[form]
+    _workload(case, 4096).step(ours)()  # Loads the code and starts the threads.
+
+    steps, peaks = {}, []
+    for length in (case.shape.length // 10, case.shape.length):  # The lower peak goes first.
+        added = memory_meter()
+        work = _workload(case, length)
+        steps[str(length)] = work.step(ours)
+        steps[str(length)]()
+        peaks.append(added())
+
+    *qkv, dout = (x[:, :, piece].double() for x in (*work.inputs, work.dout) if x is not None)
+    exact = [x[:, :, rows] for x in step(ours, qkv, dout)()]
+    error = check(lambda: exact, [(..., rows, slice(None))] * 2)(work.step(ours)())
+
+    short, long = time_in_turn(steps, Pace(cpu_clock, 0.5, 2, most_rounds=3)).values()
+    shares = {
+        "tokens/s of 100k": 10 * median_ratio(short, long),
+        "tokens/byte of 100k": 10 * peaks[0] / peaks[1],
+    }
+    flops = softmax.flops_of(case, keys)
+    return Measurement(error, statistics.median(long), len(long), flops, shares=shares)
 
 
-def cases(device: str, rng: Random) -> Iterator[Case]:
+def rows(device: str, rng: Random) -> Iterator[Case]:
     if device == "cpu":
-        spec = Spec(device, torch.float32, Shape(1, 1, 65536, 64), train=True)
-        yield Case("memory", spec.dtype, str(spec), partial(measure, spec), [MemoryUnder(3)])
+        case = Case("memory", causal, FP32, Shape(1, 1, 65536, 64), train=True, isolated=True)
+        yield case
+        case = replace(case, mechanism="million", prepare=million, shape=Shape(1, 1, 1024000, 64))
+        yield from (case.having(f"{form} {case.detail}", form=form) for form in LINEAR)
+
+
+FAMILIES = [Family("memory", rows)]

@@ -12,15 +12,15 @@ from random import Random
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from AttentionGrid import attention, patterns
-from AttentionGrid.bench.case import Case, Target, Trial
-from AttentionGrid.bench.dice import Dice, Swept
-from AttentionGrid.bench.peers import compiled, sdpa
-from AttentionGrid.bench.peers.plain import also_in_fp32, forms
-from AttentionGrid.bench.targets import Speedup, cpu_speedup, on_hopper
-from AttentionGrid.bench.trials import attention_trial, timed_case
-from AttentionGrid.bench.workload import Attend, Shape, Spec, Visibility, Workload
-from AttentionGrid.patterns import Pattern
+from AttentionGrid import Pattern, attention, patterns
+
+from .. import softmax
+from ..case import BF16, FP32, GPU_SHAPE, Case, Shape
+from ..compare import Trial
+from ..peers import compiled, sdpa
+from ..sampler import BARE, CaseSampler, Swept
+from ..workload import Form, Visibility, Workload
+from . import Family
 
 BLOCK = 128
 
@@ -28,12 +28,9 @@ BLOCK = 128
 SHORT = 512
 FLEX_SHARE = 0.1
 
-FORWARD_TARGET = cpu_speedup(2.5, "flex", train=False)
-TRAIN_TARGET = cpu_speedup(10, "sdpa", train=True)
-
 
 def window(length: int, span: int, device: str) -> tuple[Pattern, Visibility]:
-    return patterns.window(span), lambda b, h, i, j: (j <= i) & (i - j <= span)
+    return patterns.window(span), softmax.window(span)
 
 
 def documents(length: int, span: int, device: str) -> tuple[Pattern, Visibility]:
@@ -60,7 +57,7 @@ def blocks(length: int, span: int, device: str) -> tuple[Pattern, Visibility]:
 MECHANISMS = {"window": window, "documents": documents, "global": global_tokens, "blocks": blocks}
 
 
-def _one_by_one(visible: Visibility, length: int) -> Attend:
+def _one_by_one(visible: Visibility, length: int) -> Form:
     """SDPA on each document. One begins at a token that does not see the token before it."""
     i = torch.arange(1, length)
     starts = [0, *i[~visible(i, i, i, i - 1)].tolist(), length]
@@ -69,58 +66,74 @@ def _one_by_one(visible: Visibility, length: int) -> Attend:
     return lambda *qkv: torch.cat(list(map(attend, *(x.split(sizes, 2) for x in qkv))), 2)
 
 
-def trial(mechanism: str, spec: Spec, span: int | None = None) -> Trial:
-    length = spec.shape.length
-    span = span or length // (16 if spec.device == "cuda" else 32)
-    pattern, visible = MECHANISMS[mechanism](length, span, spec.device)
-    work = Workload.random(spec, visible)
+def trial(case: Case, span: int | None = None) -> Trial:
+    length, on_cpu = case.shape.length, case.device == "cpu"
+    span = span or length // (32 if on_cpu else 16)
+    pattern, visible = MECHANISMS[case.mechanism](length, span, case.device)
+    work = Workload.random(case, visible=visible)
     # FlexAttention has no backward pass on the CPU.
-    if spec.device == "cpu" and (spec.train or length <= SHORT):
-        peers = also_in_fp32(work, sdpa.masked)
-    else:
-        peers = [compiled.flex(work)]
-    if mechanism == "documents" and spec.device == "cpu" and not spec.compiled:
-        peers += [
-            replace(peer, on_request=True) for peer in forms(work, _one_by_one(visible, length))
-        ]
-    return attention_trial(work, partial(attention, pattern=pattern), peers)
+    peers = (
+        sdpa.masked(work) if on_cpu and (case.train or length <= SHORT) else [compiled.flex(work)]
+    )
+    if case.mechanism == "documents" and on_cpu and not case.compiled:
+        peers += work.peers(_one_by_one(visible, length), on_request=True)
+    return softmax.trial(work, partial(attention, pattern=pattern), peers)
 
 
-def _rows(device: str, rng: Random) -> list[tuple[Spec, Target]]:
-    if device == "cuda":
-        target = Speedup(2 if on_hopper() else 1.1, "flex")
-        shape = Shape(1, 32, 16384, 128)
-        return [(Spec(device, torch.bfloat16, shape, train), target) for train in (False, True)]
-    drawn = Shape(1, rng.randint(2, 6), BLOCK * rng.randint(48, 80), rng.choice((64, 128)))
-    return [
-        (Spec(device, torch.float32, Shape(1, 8, 8192, 64)), FORWARD_TARGET),
-        (Spec(device, torch.bfloat16, drawn), FORWARD_TARGET),
-        (Spec(device, torch.float32, Shape(1, 2, 8192, 64), train=True), TRAIN_TARGET),
-    ]
+def local(case: Case, window: int = 256) -> Trial:
+    """A causal window beside the `local-attention` package."""
+    work = Workload.random(case, visible=softmax.window(window))
+
+    def package(_: torch.dtype) -> Form:
+        from local_attention import LocalAttention
+
+        return LocalAttention(window, causal=True, exact_windowsize=True, autopad=True)
+
+    peers = work.built_peers(package, "local-attention")
+    if case.shape.length <= 8 * window:
+        peers += sdpa.masked(work)
+    return softmax.trial(work, partial(attention, pattern=patterns.window(window)), peers)
 
 
-def cases(device: str, rng: Random) -> Iterator[Case]:
+def rows(device: str, rng: Random) -> Iterator[Case]:
     for mechanism in MECHANISMS:
-        for spec, target in _rows(device, rng):
-            quick = device == "cpu" and spec.train and mechanism == "window"
-            yield timed_case(mechanism, spec, partial(trial, mechanism), [target], quick)
+        case = partial(Case, mechanism, trial)
+        if device == "cuda":
+            yield from case(BF16, Shape(1, 32, 16384, 128)).both()
+            continue
+        drawn = Shape(1, rng.randint(2, 6), BLOCK * rng.randint(48, 80), rng.choice((64, 128)))
+        yield case(FP32, Shape(1, 8, 8192, 64))
+        yield case(BF16, drawn)
+        yield case(FP32, Shape(1, 2, 8192, 64), train=True, quick=mechanism == "window")
 
 
-def draw(dice: Dice) -> Case:
+def local_rows(device: str, rng: Random) -> Iterator[Case]:
+    drawn = Shape(1, rng.randint(2, 6), 256 * rng.randint(12, 24), rng.choice((64, 128)))
+    on_cpu = [(FP32, Shape(1, 4, 4096, 64)), (BF16, drawn)]
+    for dtype, shape in on_cpu if device == "cpu" else [(BF16, GPU_SHAPE)]:
+        yield from Case("local", local, dtype, shape).both()
+
+
+def draw(sampler: CaseSampler) -> Case:
     """A long forward pass must be set beside FlexAttention, so few are drawn."""
-    span = 2 * dice.size(4, 256)
-    if flex := not dice.train and dice.interface != "compiled" and dice.chance(FLEX_SHARE):
-        # Its CPU kernels take neither odd widths nor a mask that is made for 64k by 64k pairs.
-        spec = dice.spec(
-            lambda: replace(dice.shape(1024, 8192), width=dice.rng.choice((32, 64, 128))),
-            lambda shape: 4 * span + BLOCK,
-        )
-    else:
-        spec = dice.spec(lambda: dice.shape(most=8192 if dice.train else SHORT, grouped=True))
-    sparse = spec.train and span <= spec.shape.length / 20
-    targets = [FORWARD_TARGET] if flex else [TRAIN_TARGET] if sparse else []
-    case = dice.case(spec, partial(trial, dice.mechanism, span=span), targets, f"span-{span}")
-    return replace(case, quick=not flex)
+    span, train = 2 * sampler.size(4, 256), sampler.case.train
+    if train or sampler.case.compiled or not sampler.chance(FLEX_SHARE):
+        case = sampler.fit(lambda: sampler.shape(most=8192 if train else SHORT, grouped=True))
+        return case.having(span=span)
+    # Its CPU kernels take neither odd widths nor a mask that is made for 64k by 64k pairs.
+    case = sampler.fit(
+        lambda: replace(sampler.shape(1024, 8192), head_dim=sampler.rng.choice((32, 64, 128))),
+        lambda shape: 4 * span + BLOCK,
+    )
+    return replace(case, quick=False).having(span=span)
 
 
-SWEPT = [Swept(mechanism, draw) for mechanism in MECHANISMS]
+def draw_local(sampler: CaseSampler) -> Case:
+    size = sampler.size(8, 512)
+    return sampler.fit(lambda: sampler.shape(2 * size), lambda shape: 8 * size).having(window=size)
+
+
+FAMILIES = [
+    Family("structured", rows, [Swept(mechanism, trial, draw) for mechanism in MECHANISMS]),
+    Family("local", local_rows, [Swept("local", local, draw_local, BARE)]),
+]

@@ -4,23 +4,22 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
-from itertools import product
 from random import Random
 from typing import Any
 
 import torch
 
 from AttentionGrid import attention, patterns
-from AttentionGrid.bench import workload
-from AttentionGrid.bench.case import Call, Case, Peer, Trial
-from AttentionGrid.bench.dice import Dice, Swept
-from AttentionGrid.bench.families import decode
-from AttentionGrid.bench.targets import Speedup, cpu_speedup
-from AttentionGrid.bench.trials import attention_trial, timed_case
-from AttentionGrid.bench.workload import Shape, Spec, Workload
+
+from .. import softmax
+from ..case import BF16, FP16, FP32, Case, Shape
+from ..compare import Peer, Trial
+from ..sampler import CaseSampler, Swept
+from ..workload import Step, Workload
+from . import Family, decode
 
 
-def _compiled_step(work: Workload, attend: Callable[..., Any]) -> Call:
+def _compiled_step(work: Workload, attend: Callable[..., Any]) -> Step:
     """As `Workload.step`, under `jax.jit` and on [B, N, H, D]. It waits for its results."""
     import jax
 
@@ -29,7 +28,7 @@ def _compiled_step(work: Workload, attend: Callable[..., Any]) -> Call:
         return out, *pull_back(dout)
 
     tensors = work.inputs if work.dout is None else (*work.inputs, work.dout)
-    rows = (x.detach().transpose(1, 2).contiguous() for x in tensors)
+    rows = (x.transpose(1, 2).contiguous() for x in tensors)
     arrays = [jax.numpy.from_dlpack(x).copy() for x in rows]
     step = jax.jit(train if work.dout is not None else lambda *qkv: (attend(*qkv),))
 
@@ -41,22 +40,22 @@ def _compiled_step(work: Workload, attend: Callable[..., Any]) -> Call:
     return call
 
 
-def trial(spec: Spec, causal: bool, window: int | None = None) -> Trial:
-    """A window is causal."""
+def trial(case: Case, causal: bool = False, window: int | None = None) -> Trial:
     import jax
 
     from AttentionGrid.jax import dot_product_attention
 
-    work = Workload.random(spec, workload.causal if causal else None)
+    causal = causal or case.mechanism in ("causal", "window")
+    work = Workload.random(case, visible=softmax.causal if causal else None)
     pattern, reach = None, None
     if window is not None:
-        work = replace(work, visible=lambda b, h, i, j: (j <= i) & (i - j <= window))
+        work = replace(work, visible=softmax.window(window))
         pattern, reach = patterns.window(window), (window, 0)
     ours, theirs = (
         partial(function, is_causal=causal, local_window_size=reach)
         for function in (dot_product_attention, jax.nn.dot_product_attention)
     )
-    in_torch = attention_trial(work, partial(attention, pattern=pattern, causal=causal), [])
+    in_torch = softmax.trial(work, partial(attention, pattern=pattern, causal=causal), [])
 
     def error(results: tuple[Any, ...]) -> float:
         if isinstance(results[0], jax.Array):
@@ -67,54 +66,45 @@ def trial(spec: Spec, causal: bool, window: int | None = None) -> Trial:
         return theirs(*(x.astype("float32") for x in qkv)).astype(qkv[0].dtype)
 
     peers = [Peer("ours in torch", lambda: in_torch.ours, own_threads=True)]
-    native = in_fp32 if spec.dtype is torch.float16 else theirs  # It has no fp16 on the CPU.
+    native = in_fp32 if case.dtype is FP16 else theirs  # It has no fp16 on the CPU.
     peers.append(Peer("jax.nn", partial(_compiled_step, work, native), own_threads=True))
-    if spec.dtype is torch.bfloat16:
+    if case.dtype is BF16:
         wide = partial(_compiled_step, work, in_fp32)
         peers.append(Peer("jax.nn in fp32", wide, own_threads=True, on_request=True))
     step = _compiled_step(work, ours)
     return replace(in_torch, ours=step, peers=peers, error=error, own_threads=True)
 
 
-def _targets(train: bool) -> list[Speedup]:
-    return [cpu_speedup(3, "jax.nn", train), Speedup(0.9, "ours in torch")]
-
-
-def cases(device: str, rng: Random) -> Iterator[Case]:
-    if device != "cpu" or find_spec("jax") is None:
-        return
+def rows(device: str, rng: Random) -> Iterator[Case]:
     drawn = Shape(rng.randint(1, 3), rng.randint(2, 6), rng.randint(256, 1536), 64)
     variants = [
-        (torch.float32, Shape(1, 8, 2048, 64), True),
-        (torch.float32, Shape(1, 8, 2048, 64), False),
-        (torch.bfloat16, Shape(1, 4, 2048, 64), True),
-        (torch.float32, Shape(8, 12, 128, 64), False),
-        (torch.float32, Shape(1, 4, 128, 64), True),
-        (torch.float32, drawn, True),
+        ("causal", FP32, Shape(1, 8, 2048, 64)),
+        ("dense", FP32, Shape(1, 8, 2048, 64)),
+        ("causal", BF16, Shape(1, 4, 2048, 64)),
+        ("dense", FP32, Shape(8, 12, 128, 64)),
+        ("causal", FP32, Shape(1, 4, 128, 64)),
+        ("causal", FP32, drawn),
     ]
-    for (dtype, shape, causal), train in product(variants, (False, True)):
-        spec = Spec(device, dtype, shape, train, "token-major")
-        case = timed_case("jax", spec, partial(trial, causal=causal), _targets(train))
-        yield replace(case, detail=f"{'causal' if causal else 'dense'} {case.detail}")
+    for kind, dtype, shape in variants if device == "cpu" else ():
+        for case in Case("jax", trial, dtype, shape, layout="token-major", interface="jax").both():
+            yield case.having(f"{kind} {case.detail}", causal=kind == "causal")
 
 
-def draw(dice: Dice) -> Case:
+def draw(sampler: CaseSampler) -> Case:
     """`jax.nn` computes every score, and holds them all."""
+    mechanism = sampler.case.mechanism
 
     def shape() -> Shape:
-        if dice.mechanism == "decode":
-            return decode.drawn_shape(dice, dice.size(1, 32))
-        return dice.shape(grouped=True)
+        if mechanism == "decode":
+            return decode.drawn_shape(sampler, sampler.size(1, 32))
+        return sampler.shape(grouped=True)
 
-    spec = replace(dice.spec(shape, lambda s: 3 * s.length), layout="token-major")
-    window = dice.size(4, 512) if dice.mechanism == "window" else None
-    prepare = partial(trial, causal=dice.mechanism in ("causal", "window"), window=window)
-    targets = _targets(spec.train) if spec.shape.length >= 1024 else []
-    return dice.case(spec, prepare, targets, f"window-{window}" if window else "")
+    case = replace(sampler.fit(shape, lambda s: 3 * s.length), layout="token-major")
+    return case.having(window=sampler.size(4, 512)) if mechanism == "window" else case
 
 
 SWEPT = [
-    Swept(mechanism, draw, ["jax"], weight=0.6, train_share=0 if mechanism == "decode" else 0.5)
+    Swept(mechanism, trial, draw, ["jax"], 0.6, train_share=0 if mechanism == "decode" else 0.5)
     for mechanism in ("dense", "causal", "window", "decode")
-    if find_spec("jax")
 ]
+FAMILIES = [Family("xla", rows, SWEPT)] if find_spec("jax") else []

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from AttentionGrid.bench.case import Peer
-from AttentionGrid.bench.workload import Attend, Step, Visibility, Workload
+from ..compare import Peer
+from ..workload import Form, Step, Visibility, Workload
 
 
 @cache
@@ -30,8 +30,10 @@ def flex(work: Workload, on_request: bool = False) -> Peer:
     def build() -> Step:
         block_mask = None
         if work.visible is not None:
-            sizes = (work.q.shape[2], work.k.shape[2])
-            block_mask = create_block_mask(work.visible, None, None, *sizes, device=work.q.device)
+            sizes = (work.case.shape.q[2], work.case.shape.length)
+            block_mask = create_block_mask(
+                work.visible, None, None, *sizes, device=work.case.device
+            )
         return work.step(partial(_compiled(flex_attention), block_mask=block_mask))
 
     return Peer("flex", build, on_request=on_request)
@@ -45,5 +47,5 @@ def flex_with_new_mask(q: Tensor, k: Tensor, v: Tensor, visible: Visibility) -> 
     return out
 
 
-def plain_form(work: Workload, form: Attend) -> Peer:
+def plain_form(work: Workload, form: Form) -> Peer:
     return Peer("compiled", lambda: work.step(_compiled(form, False)))

@@ -6,25 +6,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from AttentionGrid.bench.case import Peer
-from AttentionGrid.bench.workload import Spec, Step, Workload
-
-DTYPES = (torch.float32, torch.float16)
+from ..case import BF16, Case
+from ..compare import Peer
+from ..workload import Step, Workload
 
 Tensors = Mapping[str, Tensor]
 
 
-def serves(spec: Spec) -> bool:
+def serves(case: Case) -> bool:
     """It has no gradients, no bf16 and no strides, and torch.compile cannot call it."""
-    dense = spec.layout in ("contiguous", "token-major")
-    return spec.dtype in DTYPES and dense and not (spec.train or spec.compiled)
+    dense = case.layout in ("contiguous", "token-major")
+    return case.dtype is not BF16 and dense and not (case.train or case.compiled)
 
 
-def decodes(spec: Spec) -> bool:
+def decodes(case: Case) -> bool:
     """Whether GroupQueryAttention takes this step over a cache."""
-    shape = spec.shape
-    in_place = spec.layout == "contiguous" and shape.width % 8 == 0
-    return serves(spec) and in_place and (shape.queries == 1 or shape.batch == 1)
+    shape = case.shape
+    in_place = case.layout == "contiguous" and shape.head_dim % 8 == 0
+    return serves(case) and in_place and (shape.queries == 1 or shape.batch == 1)
 
 
 def _session(op: str, inputs: Tensors, outputs: Tensors, **attributes: int) -> Any:
@@ -81,9 +80,9 @@ def _token_major(tensor: Tensor) -> Tensor:
 
 def multi_head_attention(work: Workload, causal: bool) -> Peer:
     def build() -> Step:
-        heads = work.q.shape[1]
-        k, v = (x if x.is_contiguous() else _token_major(x) for x in (work.k, work.v))
-        inputs = {"query": _token_major(work.q), "key": k, "value": v}
+        heads, (q, *kv) = work.case.shape.heads, work.inputs
+        k, v = (x if x.is_contiguous() else _token_major(x) for x in kv)
+        inputs = {"query": _token_major(q), "key": k, "value": v}
         outputs = {"output": torch.empty_like(inputs["query"])}
         session = _session(
             "MultiHeadAttention", inputs, outputs, num_heads=heads, unidirectional=int(causal)
@@ -95,23 +94,24 @@ def multi_head_attention(work: Workload, causal: bool) -> Peer:
 
 def group_query_attention(caches: list[Workload], rotate: Callable[[list[Step]], Step]) -> Peer:
     """One decoding step in place: it writes the last keys and values over themselves."""
+    shape = caches[0].case.shape
+    (batch, kv_heads, length, _), (_, heads, new, _) = shape.kv, shape.q
 
     def operands(work: Workload) -> tuple[Tensors, Tensors]:
-        (batch, _, length, _), new = work.k.shape, work.q.shape[2]
+        q, k, v = work.inputs
         inputs = {
-            "query": _token_major(work.q),
-            "key": _token_major(work.k[:, :, -new:]),
-            "value": _token_major(work.v[:, :, -new:]),
-            "past_key": work.k,
-            "past_value": work.v,
+            "query": _token_major(q),
+            "key": _token_major(k[:, :, -new:]),
+            "value": _token_major(v[:, :, -new:]),
+            "past_key": k,
+            "past_value": v,
             "last_positions": torch.full((batch,), length - 1, dtype=torch.int32),
             "total_length": torch.tensor([length], dtype=torch.int32),
         }
         output = torch.empty_like(inputs["query"])
-        return inputs, {"output": output, "present_key": work.k, "present_value": work.v}
+        return inputs, {"output": output, "present_key": k, "present_value": v}
 
     def build() -> Step:
-        heads, kv_heads = caches[0].q.shape[1], caches[0].k.shape[1]
         session = _session(
             "GroupQueryAttention", *operands(caches[0]), num_heads=heads, kv_num_heads=kv_heads
         )

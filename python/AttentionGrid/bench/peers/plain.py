@@ -1,34 +1,17 @@
-"""Peers that are a PyTorch function of q, k and v."""
+"""What the peers in plain PyTorch share."""
 
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
-
+import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from AttentionGrid.bench.case import Peer
-from AttentionGrid.bench.workload import Attend, Workload
+from ..workload import Form
 
 
-def also_in_fp32(
-    work: Workload, make: Callable[[Workload], Peer], on_request: bool = True
-) -> list[Peer]:
-    """A peer, and for 16 bits on the CPU the same between conversions to fp32 and back, which is
-    far quicker on a processor that has no 16-bit products."""
-    if work.q.dtype.itemsize > 2 or work.q.is_cuda or work.compiled:
-        return [make(work)]
-    wide = make(replace(work, in_fp32=True))
-    return [make(work), replace(wide, name=f"{wide.name} in fp32", on_request=on_request)]
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
 
 
-def forms(
-    work: Workload, form: Attend, name: str = "pytorch", on_request: bool = True
-) -> list[Peer]:
-    return also_in_fp32(work, lambda each: Peer(name, partial(each.step, form)), on_request)
-
-
-def padded(form: Attend, length: int) -> Attend:
+def padded(form: Form, length: int) -> Form:
     """A causal form that needs `length` tokens, on any number up to that."""
 
     def attend(*qkv: Tensor) -> Tensor:
@@ -40,5 +23,23 @@ def padded(form: Attend, length: int) -> Attend:
     return attend
 
 
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+def _flat(index: Tensor, length: int) -> Tensor:
+    """Positions [B, H, M] within heads of `length` tokens, as rows of all heads in a run."""
+    batch, heads, _ = index.shape
+    starts = torch.arange(batch * heads, device=index.device).view(batch, heads, 1) * length
+    return (index + starts).flatten()
+
+
+def take(x: Tensor, index: Tensor) -> Tensor:
+    """x[b, h, index[b, h]], by whole rows, which is far faster than `gather`."""
+    rows = x.flatten(0, 2).index_select(0, _flat(index, x.shape[2]))
+    return rows.view(*index.shape, -1)
+
+
+def put(x: Tensor, index: Tensor, length: int) -> Tensor:
+    """The reverse of `take`: heads of `length` tokens, with zeros where no index points."""
+    batch, heads, _, head_dim = x.shape
+    rows = x.new_zeros(batch * heads * length, head_dim)
+    return rows.index_copy_(0, _flat(index, length), x.flatten(0, 2)).view(
+        batch, heads, -1, head_dim
+    )

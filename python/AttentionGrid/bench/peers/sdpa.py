@@ -8,15 +8,16 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from AttentionGrid.bench.case import Peer
-from AttentionGrid.bench.workload import Attend, Step, Visibility, Workload
+from .. import softmax
+from ..case import Shape
+from ..compare import Peer
+from ..workload import Form, Visibility, Workload
 
 CUDA_BACKENDS = {"flash": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTENTION}
 
 
-def automatic(work: Workload, **options: Any) -> Peer:
-    """With the back end that PyTorch chooses."""
-    if work.k.shape[1] != work.q.shape[1]:
+def _form(work: Workload, **options: Any) -> Form:
+    if work.case.shape.kv[1] != work.case.shape.heads:
         options["enable_gqa"] = True
     attend = partial(scaled_dot_product_attention, **options)
 
@@ -24,46 +25,46 @@ def automatic(work: Workload, **options: Any) -> Peer:
         """The fused kernels need contiguous rows, and the other one is far slower than a copy."""
         return attend(*(x.contiguous() for x in inputs))
 
-    form = attend if work.q.stride(3) == 1 else on_copies
-    return Peer("sdpa", lambda: work.step(form), checked="dropout_p" not in options)
+    return attend if work.inputs[0].stride(3) == 1 else on_copies
 
 
-def on_backend(backend: SDPBackend, **options: Any) -> Attend:
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def automatic(work: Workload, **options: Any) -> list[Peer]:
+    """With the back end that PyTorch chooses."""
+    return work.peers(_form(work, **options), "sdpa")
+
+
+def masked(work: Workload) -> list[Peer]:
+    """With the pattern as a dense mask that is ready."""
+    mask = partial(softmax.mask, work.visible, *work.inputs[:2])
+    return work.built_peers(lambda dtype: _form(work, attn_mask=additive(mask(), dtype)), "sdpa")
+
+
+def cuda_backends(**options: Any) -> dict[str, Form]:
+    def attend(backend: SDPBackend, *qkv: Tensor) -> Tensor:
         with sdpa_kernel(backend):
-            return scaled_dot_product_attention(q, k, v, **options)
+            return scaled_dot_product_attention(*qkv, **options)
 
-    return attend
-
-
-def cuda_backends(work: Workload, **options: Any) -> list[Peer]:
-    return [
-        Peer(name, partial(work.step, on_backend(backend, **options)))
-        for name, backend in CUDA_BACKENDS.items()
-    ]
+    return {name: partial(attend, backend) for name, backend in CUDA_BACKENDS.items()}
 
 
-def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
+def additive(mask: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """A boolean mask in the form that SDPA's kernels take."""
     return mask.new_zeros(mask.shape, dtype=dtype).masked_fill_(~mask, float("-inf"))
 
 
-def masked(work: Workload) -> Peer:
-    """With the pattern as a dense mask that is ready."""
-
-    def build() -> Step:
-        dtype = torch.float32 if work.in_fp32 else work.q.dtype
-        return automatic(work, attn_mask=additive(work.mask(), dtype)).build()
-
-    return Peer("sdpa", build)
-
-
 def with_new_mask(q: Tensor, k: Tensor, v: Tensor, visible: Visibility) -> Tensor:
     """For a pattern that changes from call to call."""
-    return scaled_dot_product_attention(q, k, v, Workload(q, k, v, visible=visible).mask())
+    return scaled_dot_product_attention(q, k, v, softmax.mask(visible, q, k))
 
 
 def folded(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
     """Decoding with each head group as rows of one head, so that K and V are read once."""
     rows = q.reshape(len(q), k.shape[1], -1, q.shape[3])
     return scaled_dot_product_attention(rows, k, v, mask).reshape(q.shape)
+
+
+def folded_mask(shape: Shape, dtype: torch.dtype, device: str = "cpu") -> Tensor | None:
+    """For `folded`, when the queries are the last tokens and causal."""
+    queries, keys = shape.q[2], shape.length
+    visible = torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
+    return additive(visible.repeat(shape.heads // shape.kv[1], 1), dtype) if queries > 1 else None

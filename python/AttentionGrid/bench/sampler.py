@@ -5,12 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 from random import Random
+from typing import Any
 
-import torch
-
-from AttentionGrid.bench.case import DTYPES, Case, Target, Trial
-from AttentionGrid.bench.trials import timed_case
-from AttentionGrid.bench.workload import Layout, Shape, Spec
+from .case import DTYPES, Case, Layout, Shape
 
 LONGEST = 1 << 16
 
@@ -31,14 +28,11 @@ STRIDED: tuple[Layout, ...] = ("token-major", "fused")
 
 
 @dataclass(frozen=True)
-class Dice:
-    """The choices that are common to all families, and the means to make the others."""
+class CaseSampler:
+    """A case with the choices that are common to all families, and the means to make the others."""
 
     rng: Random
-    mechanism: str
-    interface: str
-    dtype: torch.dtype
-    train: bool
+    case: Case
     budget: float
 
     def chance(self, probability: float) -> bool:
@@ -55,37 +49,37 @@ class Dice:
         """The longer of two sizes, since time is spent on long sequences."""
         return max(self.size(least, most), self.size(least, most))
 
-    def width(self) -> int:
+    def head_dim(self) -> int:
         if self.chance(0.3):
             return self.rng.randint(1, 160)
         return self.rng.choice((16, 32, 64, 64, 64, 80, 96, 128, 128, 256))
 
     def fits(self, operations: float) -> bool:
         """Whether a peer whose forward pass in fp32 takes `operations` stays within the budget."""
-        slowdown = HALF_COST[self.train] if self.dtype.itemsize == 2 else 1
-        return operations * slowdown * (3.5 if self.train else 1) <= self.budget
+        slowdown = HALF_COST[self.case.train] if self.case.dtype.itemsize == 2 else 1
+        return operations * slowdown * (3.5 if self.case.train else 1) <= self.budget
 
     def shape(self, least: int = 1, most: int = LONGEST, grouped: bool = False) -> Shape:
         """Of any size. One in five has a single head, which all threads must share."""
-        length, width = self.length(least, most), self.width()
+        length, head_dim = self.length(least, most), self.head_dim()
         if self.chance(0.2):
-            return Shape(1, 1, length, width)
+            return Shape(1, 1, length, head_dim)
         batch, heads = self.size(1, 16), self.size(2, 32)
         if grouped and self.chance(0.4):
             group = self.rng.choice((2, 3, 4, 7, 8))
             kv_heads = -(-heads // group)
-            return Shape(batch, kv_heads * group, length, width, kv_heads)
-        return Shape(batch, heads, length, width)
+            return Shape(batch, kv_heads * group, length, head_dim, kv_heads)
+        return Shape(batch, heads, length, head_dim)
 
-    def spec(
+    def fit(
         self,
         draw: Callable[[], Shape],
         keys: Callable[[Shape], float] = lambda shape: shape.length,
         heads_by: int = 1,
         layouts: Sequence[Layout] = STRIDED,
         most_elements: int = MOST_ELEMENTS,
-    ) -> Spec:
-        """The first shape from `draw` that fits the budget, if need be with fewer heads.
+    ) -> Case:
+        """With the first shape from `draw` that fits the budget, if need be with fewer heads.
 
         Args:
             keys: for how many keys the slowest peer computes a score for each query.
@@ -93,9 +87,8 @@ class Dice:
         """
 
         def fits(s: Shape, slack: float) -> bool:
-            rows = s.batch * s.heads * (s.queries or s.length)
-            elements = s.width * max(rows, s.batch * (s.kv_heads or s.heads) * s.length)
-            operations = rows * keys(s) * (4 * s.width + SOFTMAX_COST)
+            elements = max(math.prod(s.q), math.prod(s.kv))
+            operations = math.prod(s.q[:3]) * keys(s) * (4 * s.head_dim + SOFTMAX_COST)
             return elements <= most_elements and self.fits(operations / slack)
 
         def candidates() -> Iterator[tuple[Shape, float]]:
@@ -109,19 +102,7 @@ class Dice:
 
         shape = next(each for each, slack in candidates() if fits(each, slack))
         layout = self.rng.choice(layouts) if layouts and self.chance(0.35) else "contiguous"
-        compiled = self.interface == "compiled"
-        return Spec("cpu", self.dtype, shape, self.train, layout, compiled, light_check=True)
-
-    def case(
-        self,
-        spec: Spec,
-        prepare: Callable[[Spec], Trial],
-        targets: Sequence[Target] = (),
-        words: str = "",
-    ) -> Case:
-        """`words` name what else was drawn."""
-        case = timed_case(self.mechanism, spec, prepare, targets, quick=True)
-        return replace(case, detail=f"{case.detail} {words}".strip())
+        return replace(self.case, shape=shape, layout=layout)
 
 
 def _halved(shape: Shape, heads_by: int) -> Shape | None:
@@ -138,13 +119,15 @@ def _halved(shape: Shape, heads_by: int) -> Shape | None:
 
 @dataclass(frozen=True)
 class Swept:
-    """A mechanism that the sweep covers. A family lists its own in `SWEPT`.
+    """A mechanism that the sweep covers.
 
-    `draw` allocates nothing, and clears `Case.quick` if a contender must compile.
+    `draw` completes the sampler's case. It allocates nothing, and clears `Case.quick` if a
+    contender must compile.
     """
 
     mechanism: str
-    draw: Callable[[Dice], Case]
+    prepare: Callable[..., Any]
+    draw: Callable[[CaseSampler], Case]
     interfaces: Sequence[str] = (*BARE, "compiled")
     weight: float = 1
     train_share: float = 0.5

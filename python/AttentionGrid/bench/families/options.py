@@ -1,0 +1,105 @@
+"""Dense attention with a learned bias, with dropout and under a boolean mask."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from random import Random
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+import AttentionGrid as ag
+
+from .. import softmax
+from ..case import BF16, FP32, Case, Shape
+from ..compare import Trial
+from ..peers import sdpa
+from ..sampler import BARE, LONGEST, CaseSampler, Swept
+from ..workload import Visibility, Workload
+from . import Family
+
+DROPOUT = 0.1
+WIDEST_VALUE = 512
+
+
+def bias(case: Case) -> Trial:
+    """A learned bias for every head and pair."""
+    work, size = Workload.random(case), (*case.shape.q[:3], case.shape.length)
+    learned = torch.randn(size, dtype=case.dtype, device=case.device)
+    work = replace(work, inputs=[*work.inputs, learned])
+    peers = sdpa.automatic(work)
+    return softmax.trial(work, lambda q, k, v, bias: ag.attention(q, k, v, bias=bias), peers)
+
+
+def dropout(case: Case) -> Trial:
+    work, length = Workload.random(case, visible=softmax.causal), case.shape.length
+    state = torch.get_rng_state()
+
+    def ours(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        torch.set_rng_state(state)  # The same mask on every call, so that it can be checked.
+        return ag.attention(q, k, v, causal=True, dropout=DROPOUT)
+
+    def gains(b: int, h: int) -> Tensor:
+        """The mask depends on indices alone, so columns of the identity as values reveal it."""
+        zeros = torch.zeros(b + 1, h + 1, length, 1)
+        outputs = [
+            ours(zeros, zeros, columns.expand(b + 1, h + 1, -1, -1))[b, h]
+            for columns in torch.eye(length).split(WIDEST_VALUE, dim=1)
+        ]
+        return (torch.cat(outputs, dim=1) != 0).double() / (1 - DROPOUT)
+
+    def theirs(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        torch.set_rng_state(state)  # At the same cost, which a tiny call would feel.
+        return scaled_dot_product_attention(q, k, v, dropout_p=DROPOUT, is_causal=True)
+
+    return softmax.trial(work, ours, work.peers(theirs, "sdpa", checked=False), gains)
+
+
+def _visibility(case: Case, kind: str) -> Visibility:
+    batch, length = case.shape.batch, case.shape.length
+    last = torch.randint(length // 2, length, (batch,))
+    if kind == "padding":
+        return lambda b, h, i, j: j <= last[b]
+    if kind == "causal-padding":
+        return lambda b, h, i, j: (j <= last[b]) & (j <= i)
+    pairs = (torch.rand(length, length) < 0.5).fill_diagonal_(True)
+    return lambda b, h, i, j: pairs[i, j]
+
+
+def masked(case: Case, kind: str) -> Trial:
+    """Our SDPA drop-in reads its boolean mask in every call. The peer's is already additive."""
+    work = Workload.random(case, visible=_visibility(case, kind))
+    mask = softmax.mask(work.visible, *work.inputs[:2])
+    ours = partial(ag.scaled_dot_product_attention, attn_mask=mask, enable_gqa=True)
+    return softmax.trial(work, ours, sdpa.masked(work))
+
+
+def rows(prepare: Callable[[Case], Trial], device: str, rng: Random) -> Iterator[Case]:
+    if device == "cpu":
+        case = Case(prepare.__name__, prepare, FP32, Shape(1, 8, 2048, 64), train=True)
+        drawn = Shape(1, rng.randint(2, 4), rng.randint(2048, 2560), 64)
+        yield case
+        yield replace(case, shape=drawn, quick=True)
+        if prepare is dropout:
+            yield replace(case, dtype=BF16, shape=Shape(1, 4, 2048, 64))
+
+
+def draw(sampler: CaseSampler, most: int = LONGEST) -> Case:
+    return sampler.fit(lambda: sampler.shape(most=most), lambda shape: 2 * shape.length)
+
+
+def draw_masked(sampler: CaseSampler) -> Case:
+    kind = sampler.rng.choice(("padding", "causal-padding", "random"))
+    return sampler.fit(lambda: sampler.shape(most=4096, grouped=True)).having(kind=kind)
+
+
+FAMILIES = [
+    Family("bias", partial(rows, bias), [Swept("bias", bias, draw)]),
+    Family(
+        "dropout",
+        partial(rows, dropout),
+        [Swept("dropout", dropout, partial(draw, most=2560), BARE, weight=0.7, train_share=1)],
+    ),
+    Family("masks", swept=[Swept("mask", masked, draw_masked, weight=1.5)]),
+]

@@ -1,1 +1,0 @@
-"""`attentiongrid bench --sweep`: the families' trials on random shapes, through every interface."""
