@@ -14,7 +14,7 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from AttentionGrid import __version__, available_isas, built_with_cuda, current_isa
+from AttentionGrid import __version__, available_isas, built_with_cuda, check, current_isa
 from AttentionGrid.bench import peers, report, runner, scaling, sweep
 from AttentionGrid.bench.case import DTYPES, Case
 from AttentionGrid.bench.compare import Settings
@@ -49,6 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="attentiongrid", description="Fast attention kernels.")
     commands = parser.add_subparsers(dest="command", required=True)
     info = commands.add_parser("info", help="show the instruction set, the threads and CUDA")
+    check.add_arguments(commands.add_parser("check", help="test every kernel against float64"))
     bench = commands.add_parser(
         "bench",
         help="time the kernels beside their peers",
@@ -200,4 +201,6 @@ def main(argv: Sequence[str] | None = None, show: Show = report.show) -> int:
     arguments = _parser().parse_args(argv)
     if arguments.command == "info":
         return _info(arguments)
+    if arguments.command == "check":
+        return check.run(arguments)
     return _bench(arguments, show) if arguments.plot is None else _plot(arguments)

@@ -36,6 +36,9 @@ def _check_setting(assignment):
 
 
 def _attentiongrid(*arguments):
+    if arguments[0] == "check":  # test_check.py runs it.
+        cli._parser().parse_args(arguments)
+        return
     if "--plot" in arguments:  # It takes no other option, so there are no rows to list.
         scaling.check_destination(cli._parser().parse_args(arguments).plot)
         assert len(arguments) == 3, f"attentiongrid refuses {arguments}"
@@ -80,6 +83,7 @@ def _script(path, *arguments):
 
 
 def _pytest(*arguments):
+    assert "--device" not in arguments, "pytest takes the next word for a path; use --device="
     for path in (x for x in arguments if x.startswith("tests/")):
         assert (ROOT / path.partition("::")[0]).exists(), path
 

@@ -7,11 +7,13 @@ float64 it is the reference; in the kernel's own dtype it shows the error of pla
 from .accuracy import DTYPES as DTYPES
 from .accuracy import allowed_error as allowed_error
 from .accuracy import assert_accurate as assert_accurate
+from .accuracy import assert_all_accurate as assert_all_accurate
 from .accuracy import assert_matches as assert_matches
 from .accuracy import differentiate as differentiate
 from .accuracy import dtype_name as dtype_name
 from .accuracy import largest_error as largest_error
 from .accuracy import relative_error as relative_error
+from .accuracy import results_of as results_of
 from .attention_free import aft as aft
 from .attention_free import dense_band as dense_band
 from .hierarchical import hierarchical_attention as hierarchical_attention

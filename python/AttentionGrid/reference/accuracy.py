@@ -13,7 +13,7 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _results(function: Callable[..., Any], inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def results_of(function: Callable[..., Any], inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
     results = function(**inputs)
     results = results if isinstance(results, tuple) else (results,)
     return {f"result {index}": x for index, x in enumerate(results)}
@@ -27,7 +27,7 @@ def differentiate(
 ) -> dict[str, Tensor]:
     """The results of `function(**inputs)` and the inputs' gradients under a random upstream one."""
     leaves = {name: x.detach().to(dtype or x.dtype).requires_grad_() for name, x in inputs.items()}
-    results = _results(function, leaves)
+    results = results_of(function, leaves)
     outputs, generator = list(results.values()), torch.Generator().manual_seed(seed)
     # Values that every dtype holds exactly.
     upstream = [torch.randn(x.shape, generator=generator).bfloat16().half().to(x) for x in outputs]
@@ -77,6 +77,18 @@ def assert_accurate(
         raise AssertionError(f"{name}: error {error:.3g}, allowed {allowed:.3g}")
 
 
+def assert_all_accurate(
+    ours: Mapping[str, Tensor],
+    plain: Mapping[str, Tensor],
+    exact: Mapping[str, Tensor],
+    remark: str = "",
+) -> None:
+    """For what `differentiate` returns: twice the plain error for results, thrice for gradients."""
+    for name, x in ours.items():
+        factor = 2 if name.startswith("result") else 3
+        assert_accurate(name + remark, x, plain[name], exact[name], factor)
+
+
 def assert_matches(
     function: Callable[..., Any], formula: Callable[..., Any], **inputs: Tensor
 ) -> None:
@@ -88,11 +100,6 @@ def assert_matches(
     ours = differentiate(function, inputs)
     plain = differentiate(formula, inputs)
     exact = differentiate(formula, inputs, torch.float64)
-    for name in exact:
-        factor = 2 if name.startswith("result") else 3
-        assert_accurate(name, ours[name], plain[name], exact[name], factor)
-
+    assert_all_accurate(ours, plain, exact)
     with torch.no_grad():
-        results = _results(function, inputs)
-    for name, result in results.items():
-        assert_accurate(f"{name} without gradients", result, plain[name], exact[name])
+        assert_all_accurate(results_of(function, inputs), plain, exact, " without gradients")

@@ -1,0 +1,116 @@
+"""The families of cases for the ops that have kernels of their own."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import AttentionGrid as ag
+from AttentionGrid import reference
+from AttentionGrid.ops.buckets import project_to_buckets
+from AttentionGrid.ops.routing import route
+from AttentionGrid.ops.tokens import gather_tokens
+
+from .case import Case, Draw
+
+N = 150
+
+
+def landmark(draw: Draw) -> Iterator[Case]:
+    pair = ag.fused_landmark_attention, reference.landmark_attention
+    regular = {"is_mem": None, "block_size": 50}
+    yield Case("regular", *pair, draw.qkv(N, N), regular)
+    scattered = {"is_mem": draw.integers(30, N) == 0, "key_mask": draw.flags(2, N)}
+    yield Case("scattered", *pair, draw.qkv(70, N, 128), scattered)
+    yield Case("top-k step", *pair, draw.qkv(1, N + 9), regular | {"top_k": 2})
+
+
+def hierarchical(draw: Draw) -> Iterator[Case]:
+    pair = ag.hierarchical_attention, reference.hierarchical_attention
+    yield Case("padded", *pair, draw.qkv(N, N), {"key_mask": draw.flags(2, N)})
+    yield Case("causal", *pair, draw.qkv(N, N), {"causal": True})
+    yield Case("step", *pair, draw.qkv(1, N), {"causal": True})
+
+
+def aft(draw: Draw) -> Iterator[Case]:
+    qkv = {name: draw.normal(2, 70, 24) for name in "qkv"}
+    local = qkv | {"band": draw.normal(70, 9)}
+    yield Case("simple", ag.aft, reference.aft, qkv, {"key_mask": draw.flags(2, 70)})
+    yield Case("local", ag.aft, reference.aft, local, {"causal": True})
+    yield Case("full", ag.aft, reference.aft, qkv | {"bias": draw.normal(70, 70)})
+    image = {name: draw.normal(2, 7, 9, 3 if name == "k" else 24) for name in "qkv"}
+    yield Case("conv", ag.aft_conv, reference.aft, image | {"kernel": draw.normal(3, 3, 5)})
+    causal = partial(reference.aft, causal=True)
+    yield Case("decode", lambda **x: ag.aft_decode(**x)[0], causal, local, trains=False)
+
+
+def routing(draw: Draw) -> Iterator[Case]:
+    scores = {"scores": draw.normal(3, 700)}
+    options = {"k": 40, "mask": draw.flags(3, 700)}
+    yield Case("soft top-k", ag.soft_top_k, reference.soft_top_k, scores, options)
+
+    def best(scores: Tensor) -> Tensor:
+        order = scores.argsort(descending=True, stable=True)
+        return reference.soft_top_k(scores, 40).gather(1, order[:, :50])
+
+    yield Case("choice", lambda scores: route(scores, 40, 50).weights[:, 0], best, scores)
+
+
+def tokens(draw: Draw) -> Iterator[Case]:
+    """The ops that hash, sort and drop the tokens of [B, N, H, D]."""
+    x, ids, keep = draw.normal(2, N, 2, 8), draw.integers(300, 2, N, 2), draw.flags(2, N, 2)
+
+    def by(x: Tensor, keys: Tensor) -> Tensor:
+        return x.take_along_dim(keys.argsort(dim=1, stable=True)[..., None], 1)
+
+    def kept(x: Tensor) -> Tensor:
+        return gather_tokens(x, ag.pad_index(*ag.compact(x, keep)[1:]))
+
+    def kept_formula(x: Tensor) -> Tensor:
+        return by(x * keep[..., None], (~keep).long())[:, : int(keep.sum(1).max())]
+
+    def hashed() -> Tensor:
+        return project_to_buckets(x, torch.eye(8), 16).float()
+
+    def placed(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        q, k, v = (y.transpose(1, 2) for y in (q, k, v))
+        out = ag.qk_sparse_attention_kernel(q, k, v, q_idx=ids, k_idx=ids[:, :, :1])
+        return out.transpose(1, 2)
+
+    yield Case(
+        "sort", lambda x: ag.sort_bucketed_attention(x, ids)[0], lambda x: by(x, ids), {"x": x}
+    )
+    yield Case("compact", kept, kept_formula, {"x": x})
+    yield Case("hash", hashed, torch.cat([x, -x], -1).argmax(-1).float, {}, trains=False)
+    formula = partial(reference.attention, mask=ids.mT[..., None] >= ids[:, None, None, :, 0])
+    yield Case("positions", placed, formula, draw.qkv(N, N))
+
+
+def loss(draw: Draw) -> Iterator[Case]:
+    pair = ag.linear_cross_entropy, reference.linear_cross_entropy
+    head = {"hidden": draw.normal(N, 32), "weight": draw.normal(1003, 32) / 4}
+    targets = draw.integers(1003, N).where(draw.flags(N), -100)
+    yield Case("mean", *pair, head, {"targets": targets})
+    each = {"targets": targets, "reduction": "none"}
+    yield Case("each, with a bias", *pair, head | {"bias": draw.normal(1003)}, each)
+
+
+def rotary(draw: Draw) -> Iterator[Case]:
+    pair, x = (ag.rotary_embedding, reference.rotary_embedding), {"x": draw.normal(2, 3, N, 64)}
+    yield Case("halves", *pair, x)
+    options = {"positions": draw.integers(N, 2, N), "rotary_dim": 40, "interleaved": True}
+    yield Case("interleaved", *pair, x, options)
+    angles = draw.arange(N)[:, None] * 10000 ** -(draw.arange(32).double() / 32)
+    tables = angles.cos().to(draw.dtype), angles.sin().to(draw.dtype)
+    yield Case("tables", partial(ag.rotary_embedding, tables=tables), pair[1], x)
+
+
+def merge(draw: Draw) -> Iterator[Case]:
+    def of_stacks(merge_lists: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda outputs, lses: merge_lists(outputs.unbind(), lses.unbind())
+
+    parts = {"outputs": draw.normal(3, 2, 2, N, 59), "lses": draw.normal(3, 2, 2, N)}
+    pair = of_stacks(ag.merge_attention), of_stacks(reference.merge_attention)
+    yield Case("three parts", *pair, parts)
