@@ -1,17 +1,24 @@
 #!/usr/bin/env bash
 # Builds and checks the project on a machine with a GPU. Fetches nothing: it needs nvcc,
-# compute-sanitizer, CMake, Ninja, and a Python with the `dev` extra's packages and pytest-xdist.
+# compute-sanitizer, CMake, Ninja, and a Python with the `dev` extra's packages.
 #
-#   scripts/gpu_check.sh [build] [python] [sanitize] [bench] [cpp]     all but cpp by default
+#   scripts/gpu_check.sh [build] [check] [python] [sanitize] [bench] [cpp]    all but cpp by default
 #
-# The stages share MINUTES minutes (10). BUILD names the build folder, which also gets a log of each
-# stage. BENCH_ARGS replaces the benchmark's arguments. cpp needs GoogleTest: installed, or as
-# sources in the folder that GOOGLETEST names.
+# docs/cuda.md describes the stages, and the settings OUT, MODULE, BUILD, PYTHON, MINUTES,
+# BENCH_ARGS and GOOGLETEST.
 set -euo pipefail
-cd "$(dirname "$0")/.."
 
+refuse() {
+  echo "gpu_check.sh: $1" >&2
+  exit 2
+}
+
+out=${OUT:+$(realpath --canonicalize-missing "$OUT")}
+module=${MODULE:+$(realpath --canonicalize-missing "$MODULE")}
+cd "$(dirname "$0")/.."
 build=$(realpath --canonicalize-missing "${BUILD:-build/gpu}")
-python=$(command -v "${PYTHON:-python3}")
+out=${out:-$build}
+python=$(command -v "${PYTHON:-python3}") || refuse "no program '${PYTHON:-python3}'; set PYTHON"
 workers=$(($(nproc) > 16 ? 8 : ($(nproc) + 1) / 2)) # Each holds a CUDA context of its own.
 deadline=$((${MINUTES:-10} * 60 - 20))
 export PYTHONPATH=$PWD/python${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
@@ -34,12 +41,35 @@ wait_for() {
   return $status
 }
 
+# Puts MODULE into a copy of the package, so that a module that was built in place stays.
+use_module() {
+  local copy loaded
+  copy=$(mktemp --directory)
+  # shellcheck disable=SC2064 # The name is local.
+  trap "rm -r $(printf %q "$copy")" EXIT
+  cp --recursive --dereference python/AttentionGrid "$copy"
+  rm -f "$copy"/AttentionGrid/_native*.so
+  cp "$module" "$copy/AttentionGrid/_native.so"
+  export PYTHONPATH=$copy:$PYTHONPATH
+  loaded=$("$python" -c 'from AttentionGrid import _native; print(_native.__file__)') ||
+    refuse "$python cannot load MODULE, $module"
+  [[ $loaded -ef $copy/AttentionGrid/_native.so ]] ||
+    refuse "an editable install hides MODULE: $python loads $loaded"
+}
+
 stage_build() {
   configure -DATTENTION_GRID_TESTS=OFF && in_time cmake --build "$build" --target _native
 }
 
+stage_check() {
+  in_time "$python" -m AttentionGrid info --json > "$out/info.json" &&
+    in_time "$python" -m AttentionGrid check --device=cuda --json > "$out/check.json"
+}
+
+# pytest would take a separate word `cuda` for a path, and then not find the option's conftest.py.
 stage_python() {
-  OMP_NUM_THREADS=2 in_time "$python" -m pytest --device cuda --numprocesses $workers --quiet
+  OMP_NUM_THREADS=2 in_time "$python" -m pytest --device=cuda --numprocesses=$workers --quiet \
+    --junitxml="$out/python.xml"
 }
 
 # Without PyTorch's cache each tensor is an allocation of its own, whose bounds memcheck knows.
@@ -47,7 +77,7 @@ stage_sanitize() {
   local tool jobs=()
   for tool in memcheck racecheck synccheck; do
     PYTORCH_NO_CUDA_MEMORY_CACHING=1 in_time compute-sanitizer --tool $tool --error-exitcode 1 \
-      --kernel-name kns=attention_grid --report-api-errors no "$python" -m pytest --device cuda \
+      --kernel-name kns=attention_grid --report-api-errors no "$python" -m pytest --device=cuda \
       --quiet tests/python/test_devices.py -k test_trains_as_on_the_cpu 2>&1 | sed "s/^/$tool: /" &
     jobs+=($!)
   done
@@ -56,7 +86,8 @@ stage_sanitize() {
 
 stage_bench() {
   # shellcheck disable=SC2086 # The variable holds several arguments.
-  in_time "$python" -m AttentionGrid bench --device cuda ${BENCH_ARGS:---quick}
+  in_time "$python" -m AttentionGrid bench --device=cuda --json ${BENCH_ARGS:---quick} \
+    > "$out/bench.json"
 }
 
 # The C++ suite, on both families of attention kernels.
@@ -77,26 +108,37 @@ stage_cpp() {
   wait_for "${jobs[@]}"
 }
 
-(($#)) || set -- build python sanitize bench
+if (($# == 0)); then
+  set -- check python sanitize bench
+  [[ -n $module ]] || set -- build "$@"
+fi
 for stage in "$@"; do
-  if ! declare -F "stage_$stage" > /dev/null; then
-    echo "gpu_check.sh: no stage '$stage'; there are build, python, sanitize, bench and cpp" >&2
-    exit 2
-  fi
+  declare -F "stage_$stage" > /dev/null ||
+    refuse "no stage '$stage'; there are build, check, python, sanitize, bench and cpp"
+  [[ -z $module || $stage != build ]] || refuse "MODULE takes the place of the build stage"
 done
+if [[ -n $module ]]; then
+  [[ -f $module ]] || refuse "MODULE must name a file, _native*.so; got $module"
+  use_module
+fi
 
-mkdir -p "$build"
+mkdir -p "$out"
 status=0
 summary=()
 stages_left=$#
 for stage in "$@"; do
   echo "== $stage"
   start=$SECONDS
-  stage_end=$((deadline - 90 * --stages_left)) # Leaves each later stage a minute and a half.
+  # Each later stage is left a minute and a half, or an equal share if that is less. Nothing can
+  # run without the build, which may take all the time.
+  share=$(((deadline - start) / stages_left--))
+  stage_end=$((deadline - (share < 90 ? share : 90) * stages_left))
+  [[ $stage != build ]] || stage_end=$deadline
   outcome=ok
-  "stage_$stage" 2>&1 | tee "$build/$stage.log" || { outcome=FAILED && status=1; }
+  "stage_$stage" 2>&1 | tee "$out/$stage.log" || { outcome=FAILED && status=1; }
   summary+=("$stage: $outcome after $((SECONDS - start)) s")
   [[ $stage != build || $outcome == ok ]] || break
 done
-printf '%s\n' "${summary[@]}"
+printf '%s\n' "${summary[@]}" | tee "$out/summary.txt"
+echo "The logs are in $out"
 exit $status
