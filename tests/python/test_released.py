@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from AttentionGrid.utils import load_model
+from AttentionGrid.utils import load_model, save_model
 from released.freeze import logits, shapes
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("released/*/shapes.json"))
@@ -25,7 +25,10 @@ def test_state_dicts_keep_their_names_shapes_and_order(folder):
 
 
 @each_release
-def test_saved_models_give_the_logits_that_they_gave(folder):
+def test_saved_models_give_the_logits_that_they_gave(folder, tmp_path):
     for name, expected in json.loads((folder / "logits.json").read_text()).items():
-        got = logits(load_model(folder / f"{name}.safetensors"))
-        torch.testing.assert_close(got, got.new_tensor(expected), rtol=0, atol=1e-9)
+        path = folder / f"{name}.safetensors"
+        save_model(model := load_model(path), tmp_path / name)
+        for loaded in (model, load_model(tmp_path / name), load_model(path, into=load_model(path))):
+            got = logits(loaded)
+            torch.testing.assert_close(got, got.new_tensor(expected), rtol=0, atol=1e-9)

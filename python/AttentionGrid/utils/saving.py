@@ -1,129 +1,108 @@
-"""A model in one safetensors file, whose header holds the JSON config."""
+"""Saving a whole model, and building it again."""
 
-import json
 import os
-import uuid
-import zlib
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from ..models.recorded import uncompiled
-from .recipes import Builder, describe
-
-FORMAT_VERSION = 2
-_CONFIG, _CHECKSUM = "attention_grid.config", "attention_grid.crc32"
-
-
-def _checksum(config: str, tensors: dict[str, Tensor]) -> str:
-    """safetensors checks sizes and offsets, but would not notice a changed byte."""
-    value = zlib.crc32(config.encode())
-    for name, x in sorted(tensors.items()):
-        value = zlib.crc32(f"{name} {x.dtype} {list(x.shape)}".encode(), value)
-        if x.numel():
-            value = zlib.crc32(x.reshape(-1).view(torch.uint8).numpy().data, value)
-    return f"{value:08x}"
-
-
-def _plain_name(name: str) -> str:
-    """The name that a weight has when no part of the model is compiled."""
-    return name.replace("_orig_mod.", "")
-
-
-def _weights(model: nn.Module) -> dict[str, Tensor]:
-    """On the CPU, and each with storage of its own, as safetensors requires."""
-    tensors, seen = {}, set()
-    for name, x in model.state_dict().items():
-        x = x.cpu().contiguous()
-        storage = x.untyped_storage().data_ptr()
-        tensors[_plain_name(name)] = x.clone() if storage in seen else x
-        seen.add(storage)
-    return tensors
+from . import model_file
+from .config import USE_INTO, Builder, assign, describe, is_storable, locate
+from .model_file import plain_name
+from .structure import TENSOR, Structure, attributes, uncompiled, weights
 
 
 def save_model(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Writes the weights of `model`, and the arguments that built it, to one file.
+    """Writes the weights of `model`, the arguments that built it and its settings to one file.
 
     The file appears whole or not at all: an interruption leaves an earlier one as it was.
+
+    Raises:
+        TypeError: for a weight that is no dense tensor, such as a quantised one.
+        PermissionError: if `path` is a read-only file.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"save_model: model is a {type(model).__name__}; expected an nn.Module")
+    tensors = model.state_dict()
+    for name, x in tensors.items():
+        if not is_storable(x):
+            got = f"{x.type()} on {x.device}" if isinstance(x, Tensor) else type(x).__name__
+            raise TypeError(f"save_model: {name} is a {got}; expected a plain, dense tensor")
+    structure = Structure.of(model)
+    tensors |= {x: y for x, y in attributes(model).items() if structure.settings.get(x) == TENSOR}
     path = Path(path).expanduser().resolve()
-    if path.is_dir():
-        raise IsADirectoryError(f"save_model: {path} is a folder; expected the path of a file")
-    config = json.dumps({"format_version": FORMAT_VERSION, "model": describe(uncompiled(model))})
-    tensors = _weights(model)
-    metadata = {"format": "pt", _CONFIG: config, _CHECKSUM: _checksum(config, tensors)}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        # safetensors would leave the file readable by its owner alone.
-        partial.touch()
-        mode = (path if path.exists() else partial).stat().st_mode
-        save_file(tensors, partial, metadata)
-        partial.chmod(mode)
-        with partial.open("rb") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except SafetensorError as error:
-        raise OSError(f"save_model: cannot write {path}: {error}") from error
-    finally:
-        partial.unlink(missing_ok=True)
+    model_file.write(path, describe(uncompiled(model)), structure, tensors)
 
 
-def _read(path: Path) -> tuple[Any, dict[str, Tensor]]:
-    """The recipe and the weights."""
-    try:
-        with safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-            if _CONFIG not in metadata:
-                raise ValueError("it has no config; expected a file from save_model")
-            config = json.loads(metadata[_CONFIG])
-            version = config["format_version"]
-            if version > FORMAT_VERSION:
-                raise ValueError(
-                    f"it has format version {version}; expected at most {FORMAT_VERSION}. "
-                    "A newer AttentionGrid wrote it"
-                )
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            recipe = config["model"]
-    except (SafetensorError, json.JSONDecodeError, KeyError, TypeError, RecursionError) as error:
-        raise ValueError(f"it is damaged, or not from save_model ({error!r})") from error
-    if metadata.get(_CHECKSUM) != _checksum(metadata[_CONFIG], tensors):
-        raise ValueError("it is damaged: its checksum does not match")
-    return recipe, {_plain_name(name): x for name, x in tensors.items()}
-
-
-def _check_fit(model: nn.Module, tensors: dict[str, Tensor]) -> None:
+def _check_shapes(model: nn.Module, tensors: dict[str, Tensor], advice: str = "") -> None:
     saved = {name: list(x.shape) for name, x in tensors.items()}
-    wanted = {_plain_name(name): list(x.shape) for name, x in model.state_dict().items()}
+    wanted = {plain_name(name): list(x.shape) for name, x in model.state_dict().items()}
     for name in sorted(saved | wanted):
         if saved.get(name) != wanted.get(name):
             raise ValueError(
                 f"{name} is {saved.get(name, 'absent')} in the file "
-                f"and {wanted.get(name, 'absent')} in the model"
+                f"and {wanted.get(name, 'absent')} in the model{advice}"
             )
 
 
-def _build(recipe: Any, tensors: dict[str, Tensor], custom: list[Any]) -> nn.Module:
+def _check_structure(model: nn.Module, saved: Structure, advice: str) -> None:
+    for name, in_file, in_model in saved.differences(model):
+        raise ValueError(
+            f"{name} is {shorten(in_file, 200)} in the file and {shorten(in_model, 200)} in the "
+            f"model{advice}. With strict=False the difference is accepted"
+        )
+
+
+def _restore(
+    model: nn.Module, saved: Structure, builder: Builder, loose: dict[str, Tensor]
+) -> None:
+    """Makes the changes that followed construction, as far as the file can describe them."""
+    built = Structure.of(model).settings
+    for name, value in saved.settings.items():
+        # A setting that is a part, as a `Rotary` is, may no longer be shared as it was built.
+        if name not in built or value != built[name] or name in saved.parts:
+            with suppress(AttributeError, TypeError, ValueError):  # _check_structure reports it.
+                assign(model, name, loose[name].clone() if name in loose else builder(value))
+    for first, *others in [*saved.shared_parts, *saved.ties]:
+        for name in others:
+            with suppress(AttributeError, TypeError):
+                setattr(*locate(model, name), getattr(*locate(model, first)))
+
+
+def _build(
+    call: Any,
+    saved: Structure,
+    tensors: dict[str, Tensor],
+    loose: dict[str, Tensor],
+    custom: list[Any],
+) -> nn.Module:
     try:
-        if not custom:
-            # A trial without storage, so that a config cannot take more memory than its weights.
-            with torch.device("meta"):
-                _check_fit(Builder([], len(tensors))(recipe), tensors)
-        with torch.random.fork_rng([]), torch.device("cpu"):
-            model = Builder(custom, len(tensors))(recipe)
-        _check_fit(model, tensors)
+        # The trial has no storage, so that a config cannot take more memory than its weights.
+        for device in ["cpu"] if custom else ["meta", "cpu"]:
+            with torch.random.fork_rng([]), torch.device(device):
+                model = (builder := Builder(custom, len(tensors)))(call)
+                _restore(model, saved, builder, loose)
+            _check_shapes(model, tensors, f"; {USE_INTO}")
     except (ArithmeticError, AttributeError, RuntimeError, TypeError) as error:
         raise ValueError(f"its config builds no model ({error})") from error
     for name, x in model.state_dict(keep_vars=True).items():
-        x.data = x.data.to(tensors[_plain_name(name)].dtype)
+        x.data = x.data.to(tensors[plain_name(name)].dtype)
+        if saved.parts and isinstance(x, nn.Parameter):
+            x.requires_grad_(x.is_floating_point() or x.is_complex())
     return model.eval()
+
+
+def _fill_loose(model: nn.Module, loose: dict[str, Tensor], keeps_dtypes: bool) -> None:
+    """Those that are views of weights, or computed from them, stay so."""
+    for name, old in attributes(model).items():
+        if name in loose and is_storable(old) and old.grad_fn is None:
+            new = loose[name].to(old.device, old.dtype if keeps_dtypes else None, copy=True)
+            if new.dtype != old.dtype or not torch.equal(new, old):
+                assign(model, name, new.requires_grad_(old.requires_grad))
 
 
 def load_model(
@@ -132,6 +111,7 @@ def load_model(
     *,
     custom: Iterable[Callable[..., Any]] = (),
     into: nn.Module | None = None,
+    strict: bool = True,
 ) -> Any:
     """Builds the model that `save_model` wrote, in evaluation mode and in its saved dtypes.
 
@@ -139,8 +119,9 @@ def load_model(
         device: where to put it; the CPU by default.
         custom: the classes and functions of your own that built it. The file holds only their
             names, and nothing is imported for a name.
-        into: a model to fill instead, which keeps its dtypes and mode. This serves any module,
-            such as one that was built from a lambda.
+        into: a model to fill instead, which keeps its dtypes, its mode and what it has frozen. This
+            serves any module, such as one that was built from a lambda.
+        strict: False accepts a model whose classes, hooks, settings or ties are not the file's.
 
     Raises:
         ValueError: for a file that is damaged, newer or another model's. `into` is then unchanged.
@@ -151,12 +132,24 @@ def load_model(
     if not path.is_file():
         raise FileNotFoundError(f"load_model: {path} is not a file")
     try:
-        recipe, tensors = _read(path)
+        call, saved, tensors = model_file.read(path)
+        # Loose tensors are plain attributes and the buffers that `state_dict` leaves out.
+        loose = {x: tensors.pop(x) for x in [*tensors] if saved.settings.get(x) == TENSOR}
         if into is None:
-            model = _build(recipe, tensors, [custom] if callable(custom) else list(custom))
+            custom = [custom] if callable(custom) else list(custom)
+            model = _build(call, saved, tensors, loose, custom)
+            advice = f" that it builds; pass your own functions in custom=, or {USE_INTO}"
         else:
-            _check_fit(model := uncompiled(into), tensors)
+            _check_shapes(model := uncompiled(into), tensors)
+            advice = "; expected the same"
+        if strict and (saved.parts or into is not None):
+            _check_structure(model, saved, advice)
     except ValueError as error:
         raise ValueError(f"load_model: cannot load {path}: {error}") from error
-    model.load_state_dict({name: tensors[_plain_name(name)] for name in model.state_dict()})
+    model.load_state_dict({name: tensors[plain_name(name)] for name in model.state_dict()})
+    if strict or into is None:
+        _fill_loose(model, loose, keeps_dtypes=into is not None)
+        present = weights(model)
+        for name in present.keys() & saved.frozen:
+            present[name].requires_grad_(False)
     return (model if into is None else into).to(device)
