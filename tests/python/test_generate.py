@@ -1,3 +1,6 @@
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -71,6 +74,45 @@ def test_ragged_prompts_continue_as_they_do_alone(options, device):
         alone = model.generate(row, 12, temperature=0, context=own[None], use_cache=False)
         assert torch.equal(alone, expected)
     assert [block.training for block in layers.layers] == [False, True]
+
+
+@pytest.mark.parametrize("same_wrapper", [False, True])
+def test_a_thread_that_ends_first_leaves_dropout_off_for_the_other(same_wrapper):
+    layers = ag.Decoder(16, 1, 2, residual_dropout=0.5)
+    net = ag.TransformerWrapper(num_tokens=50, max_seq_len=40, attn_layers=layers)
+    first = ag.AutoregressiveWrapper(net)
+    second = first if same_wrapper else ag.AutoregressiveWrapper(net)
+    prompt = torch.tensor([1, 2])
+    expected = second.generate(prompt, 30, temperature=0)
+    first_began, second_began, first_ended = Event(), Event(), Event()
+
+    def meet(*_):
+        began, awaited = (second_began, first_ended)
+        if not first_began.is_set():
+            began, awaited = first_began, second_began
+        began.set()
+        assert awaited.wait(120)
+
+    layers.register_forward_pre_hook(meet)
+    with ThreadPoolExecutor(1) as pool:
+        short = pool.submit(first.generate, prompt, 1)
+        short.add_done_callback(lambda _: first_ended.set())
+        assert first_began.wait(120)
+        assert torch.equal(second.generate(prompt, 30, temperature=0), expected)
+        short.result()
+    assert all(x.training for model in (first, second) for x in model.modules())
+
+
+def test_a_layer_hears_that_training_goes_on():
+    class Merging(torch.nn.Identity):
+        def train(self, mode=True):
+            self.merged = not mode
+            return super().train(mode)
+
+    model = ag.AutoregressiveWrapper(Bigrams(torch.eye(2)))
+    model.net.adapter = Merging()
+    model.generate(torch.tensor([1]), 1, use_cache=False)
+    assert not model.net.adapter.merged
 
 
 @pytest.mark.usefixtures("on_device")

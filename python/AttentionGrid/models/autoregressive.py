@@ -1,33 +1,23 @@
 """A causal transformer as a language model: its loss, and generation."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
 
 from ..checks import check_count
 from ..layers.fusing import is_plain
 from ..ops.loss import linear_cross_entropy
 from ..ops.tensors import accumulator_dtype
-from .base import AbstractTransformer, Recorded
+from .base import AbstractTransformer
+from .evaluating import evaluating
+from .recorded import Recorded
 from .sampling import Sampler
 from .transformer import check_ids
 
 _ABOUT_THE_CONTEXT = ("context", "context_mask")
-
-
-@contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes:
-            module.training = training
 
 
 def _mean_cross_entropy(logits: Tensor, targets: Tensor, ignore_index: int) -> Tensor:
@@ -134,7 +124,7 @@ class AutoregressiveWrapper(Recorded):
         ended = ids.new_zeros(len(ids), 1, dtype=torch.bool)
         ends = None if eos_token is None else torch.as_tensor(eos_token, device=ids.device)
         new: list[Tensor] = []
-        with _evaluating(self):
+        with evaluating(self):
             steps = self._logits(ids, mask, new, use_cache, options)
             for _ in range(seq_len):
                 token = sample(next(steps))
