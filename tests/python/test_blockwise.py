@@ -225,6 +225,20 @@ def test_only_some_parameters_need_gradients(device, learned):
     torch.testing.assert_close(got, {name: expected[name] for name in got})
 
 
+@pytest.mark.parametrize("length", [3, 23])
+@pytest.mark.parametrize("policy", POLICIES)
+def test_a_retained_graph_serves_again(device, policy, length):
+    block = make(device, policy=policy, attn_pdrop=0.3, resid_pdrop=0.2)
+    x = torch.randn(2, length, WIDTH, device=device, requires_grad=True)
+    _, *expected = step(block, x, deterministic=False)
+    torch.manual_seed(1)
+    with torch.autograd.graph.save_on_cpu():
+        y = block(x, deterministic=False)
+    for again in (True, True, False):
+        got = torch.autograd.grad(y, [x, *block.parameters()], x.detach().cos(), retain_graph=again)
+        torch.testing.assert_close(got, expected)
+
+
 def test_a_projection_may_be_wrapped_and_draw_random_numbers(device):
     block = make(device)
     for name in ("q_proj", "fc_in"):
