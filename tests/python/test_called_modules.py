@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import AttentionGrid as ag
 from AttentionGrid.layers.fusing import is_plain
+from mechanisms import MECHANISMS, WIDTH
 
 
 class LoRA(nn.Module):
@@ -212,3 +213,28 @@ def test_a_quantised_block_with_a_wrapped_norm():
     block = quantised(block)
     with torch.no_grad():
         assert_close(block(x), unchunked(block, x))
+
+
+@pytest.mark.parametrize("mechanism", MECHANISMS, ids=lambda x: x.name)
+def test_a_layer_calls_each_of_its_submodules(mechanism):
+    for causal in mechanism.forms:
+        layer, called = mechanism.build(causal), set()
+        for part in layer.modules():
+            part.register_forward_pre_hook(lambda module, inputs, seen=called: seen.add(module))
+        for cached in {False, causal}:
+            called.clear()
+            with torch.no_grad():
+                layer(torch.randn(2, 9, WIDTH), cache=layer.new_cache() if cached else None)
+            assert not [name for name, part in layer.named_modules() if part not in called]
+
+
+@pytest.mark.parametrize("mechanism", MECHANISMS, ids=lambda x: x.name)
+def test_a_pruned_layer_reads_its_present_weights(mechanism):
+    """Pruning computes a weight in a hook, before each call."""
+    layer, x = mechanism.build(True), torch.randn(2, 20, WIDTH)
+    expected = layer(x)
+    for part in layer.modules():
+        for name, weight in list(part.named_parameters(recurse=False)):
+            prune.identity(part, name)
+            setattr(part, name, torch.full_like(weight, torch.nan))
+    assert_close(layer(x), expected)

@@ -312,3 +312,26 @@ def test_a_replaced_projection_is_called(name, kind):
     expected = merged(x)
     assert jnp.abs(expected - plain).max() > 0.01
     assert jnp.abs(block(x, init_cache=kind == "lora") - expected).max() < 1e-4
+
+
+class Counting(nnx.Module):
+    """A wrapper with state."""
+
+    def __init__(self, base):
+        self.base, self.calls = base, nnx.Variable(jnp.zeros((), int))
+
+    def __call__(self, x):
+        self.calls[...] += 1
+        return self.base(x)
+
+
+def test_a_wrapper_keeps_its_state_and_is_called_once():
+    (x,), block = normal((40, 60, 16)), make()
+    model = nnx.Sequential(block, head := ag.Blockwise_LM_Head(5, 4, hidden_size=16))
+    expected = model(x), ag.blockwise_compute_ffn(block, x, 7)
+    block.k_proj, block.fc_out, head.lm_head = wrappers = [
+        Counting(y) for y in (block.k_proj, block.fc_out, head.lm_head)
+    ]
+    np.testing.assert_allclose(nnx.jit(lambda y: y(x))(model), expected[0], atol=1e-5)
+    np.testing.assert_allclose(ag.blockwise_compute_ffn(block, x, 7), expected[1], atol=1e-5)
+    assert [int(y.calls[...]) for y in wrappers] == [1, 2, 1]

@@ -29,15 +29,13 @@ class Router(nn.Module):
         self.count = count
         self.weight = nn.Parameter(torch.randn(dim) * dim**-0.5)
 
-    def scores(self, x: Tensor) -> Tensor:
-        """[B, N], not in 16 bits, where many would tie."""
+    def forward(self, x: Tensor) -> Tensor:
+        """The scores [B, N], not in 16 bits, where many would tie."""
         dtype = accumulator_dtype(x.dtype)
         with torch.autocast(device_kind(x), enabled=False):
             return x.to(dtype) @ self.weight.to(dtype)
 
-    def forward(
-        self, scores: Tensor, mask: Tensor | None, run: int = 0, queries: int = 0
-    ) -> Routes:
+    def choose(self, scores: Tensor, mask: Tensor | None, run: int = 0, queries: int = 0) -> Routes:
         take = -(-9 * self.count // 8) if self.training else self.count
         take = min(take, max(scores.shape[1], 1))
         return route(scores, min(self.count, take), take, mask, run, queries)
@@ -83,18 +81,21 @@ class RoutedAttention(ProjectedAttention):
         self.q_router = None if causal else Router(dim, queries)
         self.kv_router = Router(dim, keys)
 
-    def add_to(
+    def forward(  # type: ignore[override]
         self, light: Tensor, x: Tensor, mask: Tensor | None, cache: KVCache | None
     ) -> Tensor:
         x = without_padding(x, mask)
-        scores = self.kv_router.scores(x)
+        scores = self.kv_router(x)
         if self.q_router is None:
             return light + self.mix(
                 *self.project(x, mask, cache), mask, cache, scores=scores[:, None]
             )
         if x.shape[1] == 0:
             return light
-        queries, keys = self.q_router(self.q_router.scores(x), mask), self.kv_router(scores, mask)
+        queries, keys = (
+            self.q_router.choose(self.q_router(x), mask),
+            self.kv_router.choose(scores, mask),
+        )
         context = _weighed(_rows(x, keys), keys)
         q = self.split_heads(self.q_proj(_rows(x, queries)))
         k, v = self.split_heads(self.k_proj(context)), self.split_heads(self.v_proj(context))
@@ -116,7 +117,7 @@ class RoutedAttention(ProjectedAttention):
         assert scores is not None
         if k.shape[2] == 0:
             return q
-        keys = self.kv_router(scores[:, 0], key_mask, self.run, q.shape[2])
+        keys = self.kv_router.choose(scores[:, 0], key_mask, self.run, q.shape[2])
         k, v = (
             self.split_heads(_weighed(_rows(y.transpose(1, 2), keys).flatten(2), keys))
             for y in (k, v)
@@ -192,9 +193,9 @@ class Colt5Attention(AbstractAttention):
         check_tokens(self, "x", x, self.light.d_model)
         check_cache(self, cache, Colt5Cache, causal=self.causal)
         if cache is None:
-            return self.heavy.add_to(self.light(x, mask), x, mask, None)
+            return self.heavy(self.light(x, mask), x, mask, None)
         # The heavy cache is the first to fill up, and refuses before either has changed.
-        heavy = self.heavy.add_to(x.new_zeros(()), x, mask, cache.heavy)
+        heavy = self.heavy(x.new_zeros(()), x, mask, cache.heavy)
         return self.light(x, mask, cache=cache.light) + heavy
 
     def new_cache(self, capacity: int | None = None) -> Colt5Cache:
@@ -234,5 +235,5 @@ class Colt5FeedForward(nn.Module):
         light = without_padding(self.light(x), mask)
         if x.shape[1] == 0:
             return light
-        routes = self.router(self.router.scores(x), mask)
+        routes = self.router.choose(self.router(x), mask)
         return _add_rows(light, routes, self.heavy(_rows(x, routes)))

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax import Array
 from jax import checkpoint_policies as policies
 
@@ -35,6 +36,12 @@ def check_policy(op: str, policy: Any) -> Policy:
     if not (callable(policy) or (isinstance(policy, str) and policy in _POLICIES)):
         raise refusal(op, "policy", f"be a function or one of {list(_POLICIES)}", repr(policy))
     return policy
+
+
+def is_stateless(*modules: Any) -> bool:
+    """Whether they hold only parameters. A chunk or a `jax.jit` would lose any other update."""
+    others = [x for x in modules if type(x) not in (nnx.Linear, nnx.LayerNorm)]
+    return not others or not jax.tree.leaves(nnx.state(others, nnx.Not(nnx.Param)))
 
 
 def recomputed(function: Callable[..., Any], policy: Policy, prevent_cse: bool) -> Any:

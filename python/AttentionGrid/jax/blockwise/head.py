@@ -11,7 +11,7 @@ from ...checks import check_count
 from ..arrays import as_array
 from ..loss import cross_entropy, log_softmax
 from .checks import as_rngs, check_dtype, check_tokens, refusal
-from .chunks import Policy, check_policy, efficient_step, map_chunks
+from .chunks import Policy, check_policy, efficient_step, is_stateless, map_chunks
 
 _HEAD = "Blockwise_LM_Head"
 
@@ -55,7 +55,7 @@ class Blockwise_LM_Head(nnx.Module):
                 expected = "be given unless the first call is outside jit and grad"
                 raise refusal(_HEAD, "hidden_size", expected, None)
             self._build(x.shape[2])
-        return _apply(self, x)
+        return _in_chunks(self, x) if is_stateless(self.lm_head) else _apply(self, x)
 
     __call__ = forward
 
@@ -66,17 +66,19 @@ class Blockwise_LM_Head(nnx.Module):
         self.hidden_size, self.rngs = hidden_size, None
 
 
-@jax.jit
 def _apply(head: Blockwise_LM_Head, x: Array) -> Array:
-    def one_chunk(rows: Array, _: Any) -> Array:
-        logs = log_softmax(head.lm_head(rows[0]))[None]
-        return jnp.exp(logs) if head.probabilities else logs
+    logits = head.lm_head(x)
+    logs = log_softmax(logits.reshape(-1, logits.shape[2])).reshape(logits.shape)
+    return jnp.exp(logs) if head.probabilities else logs
 
+
+@jax.jit
+def _in_chunks(head: Blockwise_LM_Head, x: Array) -> Array:
     batch, length, width = x.shape
     rows = x.reshape(1, batch * length, width)
     step = efficient_step(head.chunk_size, 1)
-    result = map_chunks(one_chunk, rows, step, head.policy, head.prevent_cse)
-    return result.reshape(batch, length, head.vocab_size)
+    result = map_chunks(lambda y, _: _apply(head, y), rows, step, head.policy, head.prevent_cse)
+    return result.reshape(batch, length, result.shape[2])
 
 
 def blockwise_cross_entropy(

@@ -13,7 +13,7 @@ from ..arrays import accumulator_dtype
 from ..rowwise import rotary_embedding
 from ..softmax import attention
 from .cache import Slots
-from .chunks import LEAST_TOKENS, efficient_step, map_chunks, recomputed
+from .chunks import LEAST_TOKENS, efficient_step, is_stateless, map_chunks, recomputed
 
 if TYPE_CHECKING:
     from .block import BlockwiseParallelJax as Block
@@ -35,7 +35,14 @@ def attention_dtype(block: "Block") -> Any:
     return jnp.promote_types(block.dtype, jnp.float32) if block.float32_logits else block.dtype
 
 
+def _is_stateless(block: "Block") -> bool:
+    projections = block.q_proj, block.k_proj, block.v_proj, block.out_proj
+    return is_stateless(*projections, block.attn_norm, block.ffn_norm, block.fc_in, block.fc_out)
+
+
 def _in_chunks(block: "Block", function: Any, x: Array) -> Array:
+    if not _is_stateless(block):
+        return function(x, 0)
     step = efficient_step(block.q_chunk_size, len(x))
     return map_chunks(function, x, step, block.policy, block.prevent_cse)
 
@@ -88,7 +95,8 @@ def _attend(block: "Block", x: Array, visible: Any, positions: Any, key: Array |
         def all_heads(normed: Array) -> Array:
             return block.out_proj(_mix(block, _project(block, normed, positions), visible, key))
 
-        return recomputed(all_heads, block.policy, block.prevent_cse)(normed).astype(x.dtype)
+        again = recomputed(all_heads, block.policy, block.prevent_cse)
+        return (again if _is_stateless(block) else all_heads)(normed).astype(x.dtype)
 
     is_long = x.shape[0] * x.shape[1] > 2 * LEAST_TOKENS
     choices = range(1, _MOST_HEAD_GROUPS + 1) if is_long else [1]
@@ -149,15 +157,20 @@ def _feed_forward(block: "Block", key: Array | None, h: Array, start: Any) -> Ar
 
 
 @partial(jax.jit, static_argnums=(3, 4, 5))
-def feed_forward(
+def _chunked_feed_forward(
     block: "Block", h: Array, key: Array | None, step: int, policy: Any, prevent_cse: bool
 ) -> Array:
-    """The feed-forward branch, with its norm and without the residual."""
     return map_chunks(partial(_feed_forward, block, key), h, step, policy, prevent_cse)
 
 
-@jax.jit
-def forward(
+def feed_forward(block: "Block", h: Array, key: Array | None, *chunking: Any) -> Array:
+    """The feed-forward branch, with its norm and without the residual."""
+    if _is_stateless(block):
+        return _chunked_feed_forward(block, h, key, *chunking)
+    return _feed_forward(block, key, h, 0)
+
+
+def _forward(
     block: "Block", x: Array, mask: Any, positions: Any, key: Array | None, slots: Slots | None
 ) -> tuple[Array, Any]:
     x = x.astype(block.dtype)
@@ -174,3 +187,10 @@ def forward(
         return h + _feed_forward(block, keys[2], h, start)
 
     return _in_chunks(block, finish, x + attended), slots
+
+
+_compiled_forward = jax.jit(_forward)
+
+
+def forward(block: "Block", *arguments: Any) -> tuple[Array, Any]:
+    return (_compiled_forward if _is_stateless(block) else _forward)(block, *arguments)

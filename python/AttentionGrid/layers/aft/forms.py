@@ -18,22 +18,29 @@ class FactorisedBias(nn.Module):
         self.u = nn.Parameter(0.1 * torch.randn(seq_len, rank))
         self.v = nn.Parameter(0.1 * torch.randn(seq_len, rank))
 
+    def forward(self) -> tuple[Tensor, Tensor]:
+        """u and v, which are read through this call so that hooks and pruning apply."""
+        return self.u, self.v
+
     def dense(self, length: int) -> Tensor:
-        return self.u[:length] @ self.v[:length].T
+        u, v = self()
+        return u[:length] @ v[:length].T
 
     def band(self, length: int, window: int) -> Tensor:
         """Multiplies each `window` queries with the keys around them, and shears the products."""
         taps = 2 * window - 1
         spare = window - length % window
-        u = pad(self.u[:length], (0, 0, 0, spare)).unflatten(0, (-1, window))
-        v = pad(self.v[:length], (0, 0, window - 1, spare + window - 1))
+        u, v = self()
+        u = pad(u[:length], (0, 0, 0, spare)).unflatten(0, (-1, window))
+        v = pad(v[:length], (0, 0, window - 1, spare + window - 1))
         products = u @ v.unfold(0, window + taps - 1, window)
         sheared = pad(products.flatten(1), (0, window)).unflatten(1, (window, window + taps))
         return sheared.flatten(0, 1)[:length, :taps]
 
     def pairs(self, queries: Tensor, keys: Tensor) -> Tensor:
         """For queries [...] and their keys [..., n]."""
-        return (self.v[keys] @ self.u[queries][..., None])[..., 0]
+        u, v = self()
+        return (v[keys] @ u[queries][..., None])[..., 0]
 
 
 def _recent(positions: Tensor, window: int) -> Tensor:
@@ -158,5 +165,6 @@ class AFTFull(AFTLayer):
         if self.factors is None:
             past = self.pos_bias[positions[..., None], keys]
         else:
-            past = (self.factors.u[positions] @ self.factors.v.T).gather(-1, keys)
+            u, v = self.factors()
+            past = (u[positions] @ v.T).gather(-1, keys)
         return pad(past, (0, self.seq_len - 1))
