@@ -89,8 +89,9 @@ def describe(value: Any) -> Any:
     if isinstance(value, Enum):
         return _call("call", type(value), [value.value], {})
     if dataclasses.is_dataclass(value) and not isinstance(value, type | nn.Module):
-        fields = {x.name: getattr(value, x.name) for x in dataclasses.fields(value) if x.init}
-        return _call("call", type(value), [], fields)
+        fields = {x.name: getattr(value, x.name, None) for x in dataclasses.fields(value) if x.init}
+        if fields.keys() >= getattr(value, "__dict__", {}).keys():
+            return _call("call", type(value), [], fields)
     if isinstance(value, set | frozenset):
         return {"set": sorted(map(describe, value), key=str)}
     if type(value) is dict:
