@@ -143,7 +143,8 @@ class TransformerWrapper(AbstractTransformer):
         return x
 
     def projection(self) -> tuple[Tensor, Tensor | None]:
-        head, bias = self.to_logits, self.logits_bias
+        head = self.to_logits
+        bias: Tensor | None = self.logits_bias
         if head is None:
             return self._token_table(), bias
         if type(head).forward is not nn.Linear.forward:
