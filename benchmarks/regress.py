@@ -39,8 +39,8 @@ def _remote_clock(call: Callable[..., float], repeats: int) -> float:
 
 
 # A row that seems slower at a glance is timed again for longer, and the second result counts.
-GLANCE = timing.Pace(_remote_clock, turn=0.01, budget=0.15, most_rounds=4)
-CLOSE_LOOK = timing.Pace(_remote_clock, turn=0.03, budget=3, most_rounds=16)
+GLANCE = timing.Pace(_remote_clock, turn=0.01, budget=0.3, most_rounds=4)
+CLOSE_LOOK = timing.Pace(_remote_clock, turn=0.02, budget=3, most_rounds=12)
 
 
 def serve(seed: int) -> None:

@@ -74,7 +74,7 @@ def test_only_the_script_shows_targets(monkeypatch, capsys):
     assert "missed  short fp32 forward B8 H8 N8 D8: 2x sdpa (1.50)" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("seconds", "rounds"), [(1.02e-3, 4), (1.05e-3, 16)])
+@pytest.mark.parametrize(("seconds", "rounds"), [(1.02e-3, 4), (1.05e-3, 12)])
 def test_a_row_that_seems_slower_gets_a_close_look(monkeypatch, seconds, rounds):
     monkeypatch.setattr(regress.timing, "SPIN_SECONDS", 0)
     monkeypatch.setattr(regress, "ask", lambda servers, n=1: n == "row" or servers[0] * n)

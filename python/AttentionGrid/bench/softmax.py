@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -85,16 +86,16 @@ def against_reference(work: Workload, gains: Gains | None = None) -> Check:
             work.dout[b, heads] = 0
             work.dout[b, heads, rows] = kept
 
-    def attend(q: Tensor, k: Tensor, v: Tensor, i: Tensor, **per_pair: Tensor) -> Tensor:
+    def attend(q: Tensor, k: Tensor, v: Tensor, i: Tensor, per_pair: dict[str, Any]) -> Tensor:
         """Leaves out the keys that none of the rows `i` sees."""
         if work.visible is not None:
             h, j = (torch.arange(size, device=device) for size in (all_heads, keys))
             visible = work.visible(i.new_tensor(b), h[heads, None, None], i[:, None], j)
-            per_pair["mask"] = visible.expand(group, len(i), keys)
-            seen = j[per_pair["mask"].any(0).any(0)]
+            visible = visible.expand(group, len(i), keys)
+            seen = j[visible.any(0).any(0)]
             k, v = k[:, :, seen], v[:, :, seen]
-            per_pair = {name: x[..., seen] for name, x in per_pair.items()}
-        return reference.attention(q, k, v, **per_pair)  # type: ignore[arg-type]
+            per_pair = {name: x[..., seen] for name, x in (per_pair | {"mask": visible}).items()}
+        return reference.attention(q, k, v, **per_pair)
 
     def formula(q: Tensor, k: Tensor, v: Tensor, *bias: Tensor) -> Tensor:
         per_pair = {"bias": bias[0]} if bias else {}
@@ -104,7 +105,7 @@ def against_reference(work: Workload, gains: Gains | None = None) -> Check:
         for at in torch.arange(len(rows), device=device).split(size):
             chunk = {name: x[..., at, :] for name, x in per_pair.items()}
             inputs = q[:, :, at], k, v, rows[at]
-            pieces.append(checkpoint(attend, *inputs, **chunk, use_reentrant=False))
+            pieces.append(checkpoint(attend, *inputs, chunk, use_reentrant=False))
         return torch.cat(pieces, 2)
 
     in_rows, in_keys = (sequence, heads, rows), (sequence, slice(kv_head, kv_head + 1))

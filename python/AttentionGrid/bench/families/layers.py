@@ -152,10 +152,10 @@ def cached(case: Case) -> Trial:
     else:
         filled = layer.new_cache(shape.length)
         filled.append(k, v)
-    ready = cache(lambda dtype: (*buffers.to(dtype), sdpa.folded_mask(shape, dtype)))
+    ready = cache(lambda dtype: (buffers.to(dtype).unbind(), sdpa.folded_mask(shape, dtype)))
 
     def form(q: Tensor, new_k: Tensor, new_v: Tensor) -> Tensor:
-        keys, values, mask = ready(q.dtype)
+        (keys, values), mask = ready(q.dtype)
         keys[:, :, past:], values[:, :, past:] = new_k, new_v
         return sdpa.folded(q, keys, values, mask)
 

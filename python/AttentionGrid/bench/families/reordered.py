@@ -120,7 +120,8 @@ def dilated(case: Case, segment: int | None = None, rate: int = 4) -> Trial:
         return together & (i % rate == h % rate) & (j % rate == h % rate)
 
     def plain(*qkv: Tensor) -> Tensor:
-        out = scaled_dot_product_attention(*_thin(qkv, rate, size // rate), is_causal=True)
+        q, k, v = _thin(qkv, rate, size // rate)
+        out = scaled_dot_product_attention(q, k, v, is_causal=True)
         return _spread(out, out.new_zeros(qkv[0].shape), rate)
 
     whole = padded(plain, round_up(case.shape.length, size))

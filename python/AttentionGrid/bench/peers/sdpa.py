@@ -40,9 +40,9 @@ def masked(work: Workload) -> list[Peer]:
 
 
 def cuda_backends(**options: Any) -> dict[str, Form]:
-    def attend(backend: SDPBackend, *qkv: Tensor) -> Tensor:
+    def attend(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         with sdpa_kernel(backend):
-            return scaled_dot_product_attention(*qkv, **options)
+            return scaled_dot_product_attention(q, k, v, **options)
 
     return {name: partial(attend, backend) for name, backend in CUDA_BACKENDS.items()}
 
