@@ -20,6 +20,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   op.cpp
   paged.cpp
   pattern.cpp
+  plans.cpp
   reader.cpp
   rotary.cpp
   routing.cpp

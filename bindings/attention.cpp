@@ -67,7 +67,7 @@ void accumulate(const nb::tuple& tensors, const nb::tuple& options, const nb::tu
                 bool first) {
   const AttentionInputs inputs = read_inputs({kOp, tensors}, {kOp, options});
   const AttentionOutputs running = read_outputs({kOp, results});
-  launch(inputs.q.device,
+  launch(tensors, inputs.q.device,
          [&](const Context& context) { attention_accumulate(inputs, running, first, context); });
 }
 
@@ -77,7 +77,7 @@ void accumulate_backward(const nb::tuple& tensors, const nb::tuple& options,
   const AttentionInputs inputs = read_inputs({kOp, tensors}, {kOp, options});
   const AttentionOutputs outputs = read_outputs({kOp, results});
   const AttentionGradients sums = read_gradients({kOp, upstream}, {kOp, gradients});
-  launch(inputs.q.device, [&](const Context& context) {
+  launch(tensors, inputs.q.device, [&](const Context& context) {
     attention_accumulate_backward(inputs, outputs, sums, first, context);
   });
 }

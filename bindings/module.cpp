@@ -12,6 +12,7 @@ NB_MODULE(_native, module) {
   bind_merge(module);
   bind_paged(module);
   bind_pattern(module);
+  bind_plans(module);
   bind_rotary(module);
   bind_routing(module);
   bind_sparse(module);

@@ -17,6 +17,7 @@ void bind_machine(nanobind::module_& module);
 void bind_merge(nanobind::module_& module);
 void bind_paged(nanobind::module_& module);
 void bind_pattern(nanobind::module_& module);
+void bind_plans(nanobind::module_& module);
 void bind_rotary(nanobind::module_& module);
 void bind_routing(nanobind::module_& module);
 void bind_sparse(nanobind::module_& module);

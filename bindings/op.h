@@ -27,7 +27,9 @@ const Definitions& definitions();
 template <class Op>
 void launch(const Items& items, Device device, const Op& op) {
   if (items.context != nullptr) return op(*items.context);
+  const std::int64_t insertions = shared_plans().insertions();
   launch(device, op);
+  if (shared_plans().insertions() != insertions) tie_plans_to(nb::borrow<nb::tuple>(items.objects));
 }
 
 /// For tensors, or None, that the Python side has just allocated to be filled.

@@ -127,6 +127,7 @@ TorchResources::TorchResources(Device device) {
   static TorchExecutor executor;
   const Torch& api = torch();
   context_.executor = &executor;
+  context_.plans = &shared_plans();
   if (device.kind == DeviceKind::cpu) return;
   if (api.exchange->current_stream(dlpack::kCuda, device.index, &context_.stream) != 0) {
     throw nb::python_error();

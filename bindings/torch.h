@@ -9,6 +9,7 @@
 
 #include "attention_grid/context.h"
 #include "dlpack.h"
+#include "plans.h"
 
 namespace attention_grid::python {
 
@@ -42,7 +43,7 @@ struct OpClock {
 
   template <class Op>
   void time(const Op& op, const Context& lent) {
-    const Context context = lent.executor->concurrency() == 1 ? lent : Context{};
+    const Context context = lent.executor->concurrency() == 1 ? lent : Context{.plans = lent.plans};
     const auto start = std::chrono::steady_clock::now();
     for (int i = 0; i < repeats; ++i) op(context);
     elapsed += std::chrono::steady_clock::now() - start;

@@ -12,6 +12,7 @@
 
 #include "core/huge_pages.h"
 #include "module.h"
+#include "plans.h"
 #include "xla/invocation.h"
 #include "xla/resources.h"
 #include "xla/samples.h"
@@ -48,7 +49,7 @@ void run_samples(const Invocation& invocation, const Samples& samples, ffi::Thre
   PoolExecutor share(pool, (threads + together - 1) / together);
   if (together == 1) {
     for (std::int64_t sample = begin; sample < end; ++sample) {
-      invocation.run(samples.data(sample), {}, {.executor = &share});
+      invocation.run(samples.data(sample), {}, {.executor = &share, .plans = &shared_plans()});
     }
     return;
   }
@@ -57,7 +58,7 @@ void run_samples(const Invocation& invocation, const Samples& samples, ffi::Thre
   auto draw = [&](int worker) {
     try {
       for (std::int64_t sample = next++; sample < end; sample = next++) {
-        invocation.run(samples.data(sample), {}, {.executor = &share});
+        invocation.run(samples.data(sample), {}, {.executor = &share, .plans = &shared_plans()});
       }
     } catch (...) {
       errors[worker] = std::current_exception();

@@ -12,6 +12,7 @@
 #include "attention_grid/merge.h"
 #include "attention_grid/paged.h"
 #include "attention_grid/pattern.h"
+#include "attention_grid/plan_cache.h"
 #include "attention_grid/rotary.h"
 #include "attention_grid/routing.h"
 #include "attention_grid/sparse.h"

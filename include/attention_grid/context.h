@@ -1,4 +1,4 @@
-// The resources that a caller lends to an op: threads, a stream and scratch memory.
+// The resources that a caller lends to an op: threads, a stream, scratch memory and kept plans.
 #pragma once
 
 #include <cstddef>
@@ -34,11 +34,14 @@ class Allocator {
   virtual void release(void* block, Device device) noexcept = 0;
 };
 
+class PlanCache;
+
 struct Context {
   Executor* executor = nullptr;    ///< Null: the library's own thread pool.
   Allocator* allocator = nullptr;  ///< Null: the heap, or the CUDA stream's memory pool.
   void* stream = nullptr;          ///< A cudaStream_t.
   bool deterministic = false;      ///< Makes CUDA gradients repeat bit for bit, as all else does.
+  PlanCache* plans = nullptr;      ///< Null: each call plans its pattern.
 };
 
 }  // namespace attention_grid

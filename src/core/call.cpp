@@ -38,6 +38,7 @@ Call::~Call() { release_to(0); }
 
 void* Call::allocate_bytes(std::size_t bytes) {
   bytes = std::max<std::size_t>(bytes, 1);
+  bytes_held_ += bytes;
   // Room for the record comes first, so that a block is never held without one.
   if (blocks_.size() == blocks_.capacity()) blocks_.reserve(2 * blocks_.size() + 16);
   if (context_.allocator != nullptr) {
@@ -60,9 +61,13 @@ void Call::release_to(std::size_t blocks) {
   }
 }
 
-Call::Scope::Scope(Call& call) : call_(call), blocks_(call.blocks_.size()) {}
+Call::Scope::Scope(Call& call)
+    : call_(call), blocks_(call.blocks_.size()), bytes_held_(call.bytes_held_) {}
 
-Call::Scope::~Scope() { call_.release_to(blocks_); }
+Call::Scope::~Scope() {
+  call_.release_to(blocks_);
+  call_.bytes_held_ = bytes_held_;
+}
 
 int Call::workers_for(int64_t tasks, double cost) const {
   const double useful = std::min(static_cast<double>(tasks), cost / kLeastCostPerWorker);

@@ -17,6 +17,7 @@ class Call {
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
 
+  AG_INLINE const Context& context() const { return context_; }
   AG_INLINE Device device() const { return device_; }
   AG_INLINE void* stream() const { return context_.stream; }
   AG_INLINE bool deterministic() const { return context_.deterministic; }
@@ -26,6 +27,8 @@ class Call {
   [[gnu::always_inline]] T* allocate(int64_t count) {
     return static_cast<T*>(allocate_bytes(static_cast<std::size_t>(count) * sizeof(T)));
   }
+
+  AG_INLINE std::size_t bytes_held() const { return bytes_held_; }
 
   /// When it ends, releases what was allocated while it lived.
   class Scope {
@@ -38,6 +41,7 @@ class Call {
    private:
     Call& call_;
     std::size_t blocks_;
+    std::size_t bytes_held_;
   };
 
   /// How many workers to use for `tasks` tasks that take about `cost` multiply-adds in all.
@@ -61,6 +65,7 @@ class Call {
   Context context_;
   Device device_;
   std::vector<void*> blocks_;
+  std::size_t bytes_held_ = 0;
 };
 
 }  // namespace attention_grid

@@ -74,6 +74,7 @@ struct Strided {
   int64_t column = 0;
 
   AG_INLINE explicit operator bool() const { return data != nullptr; }
+  bool operator==(const Strided&) const = default;
 
   AG_INLINE int64_t offset(int64_t b, int64_t h, int64_t i = 0, int64_t j = 0) const {
     return b * batch + h * head + i * row + j * column;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backend/ops.h"
+#include "plan/store.h"
 
 namespace attention_grid {
 namespace {
@@ -10,6 +11,10 @@ namespace {
 bool is_part_of_a_band(const Pattern::Node& node) {
   using Kind = Pattern::Kind;
   return node.kind == Kind::causal || node.kind == Kind::window || node.kind == Kind::both;
+}
+
+Plan build(const PlanSpec& spec, Call& call) {
+  return portable_ops(call.device()).build(spec, call);
 }
 
 }  // namespace
@@ -50,7 +55,11 @@ Plan Planner::plan(int pass, Call& call) const {
   if (branches_.empty() || band_.keys == 0) return band(call);
   const PlanSpec spec = make_spec(branches_[pass], band(call), scores_);
   if (spec.structure.count == 0 && spec.rest.rule_count == 0) return spec.band;
-  return portable_ops(call.device()).build(spec, call);
+  kept_.reset();
+  if (const PlanCache* cache = call.context().plans) {
+    kept_ = cache->store_->find_or_build(branches_[pass], spec, scores_, build, call);
+  }
+  return kept_ ? kept_->plan : build(spec, call);
 }
 
 Plan Planner::write_dense(const Strided& target, Call& call) const {

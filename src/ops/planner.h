@@ -1,6 +1,7 @@
 // Checks what a call says about visibility, and compiles it to plans.
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "attention_grid/attention.h"
@@ -8,6 +9,8 @@
 #include "plan/mask_expr.h"
 
 namespace attention_grid {
+
+struct KeptPlan;
 
 class Planner {
  public:
@@ -17,7 +20,8 @@ class Planner {
   /// One for each branch of the pattern.
   int passes() const { return branches_.empty() ? 1 : static_cast<int>(branches_.size()); }
 
-  /// For scores with at least one query. The plan's tables belong to `call`.
+  /// For scores with at least one query. The plan's tables belong to `call`. If that has a
+  /// PlanCache they may be the cache's, and then last only until the next plan is asked for.
   Plan plan(int pass, Call& call) const;
 
   /// The part of each plan that gives the queries' positions.
@@ -33,7 +37,8 @@ class Planner {
   Extents scores_;
   Plan band_;
   Strided lengths_;
-  std::vector<MaskExpr> branches_;  ///< Empty when the band says everything.
+  std::vector<MaskExpr> branches_;                ///< Empty when the band says everything.
+  mutable std::shared_ptr<const KeptPlan> kept_;  ///< Another thread may drop it from the cache.
 };
 
 }  // namespace attention_grid

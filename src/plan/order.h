@@ -52,10 +52,7 @@ inline bool sorts_alike(const Structure& structure, const Plan& plan) {
   bool alike = plan.queries == plan.keys && !plan.lengths && !structure.has_shared;
   for (int i = 0; i < structure.count; ++i) {
     const Rule& rule = structure.rules[i];
-    if (rule.kind != Rule::Kind::keep && !rule.is_group()) continue;
-    const Strided &q = rule.first, &k = rule.second;
-    alike &= q.data == k.data && q.dtype == k.dtype && q.batch == k.batch && q.head == k.head &&
-             q.column == k.column;
+    if (rule.kind == Rule::Kind::keep || rule.is_group()) alike &= rule.first == rule.second;
   }
   return alike && structure.sorts_keys;
 }

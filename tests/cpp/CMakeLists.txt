@@ -25,8 +25,8 @@ target_include_directories(attention_grid_suite
   PUBLIC . ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(attention_grid_suite PUBLIC GTest::gtest_main)
 
-set(cpu_tests bad_input_test.cpp memory_test.cpp threads_test.cpp validation_test.cpp
-  support/arguments.cpp support/cpu_device.cpp support/op_table.cpp)
+set(cpu_tests bad_input_test.cpp memory_test.cpp plan_cache_test.cpp threads_test.cpp
+  validation_test.cpp support/arguments.cpp support/cpu_device.cpp support/op_table.cpp)
 add_executable(attention_grid_tests ${cpu_tests})
 target_link_libraries(attention_grid_tests PRIVATE attention_grid_suite attention_grid)
 

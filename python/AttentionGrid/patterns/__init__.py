@@ -10,6 +10,7 @@ import sys
 from . import frameworks
 from .flex import from_block_mask
 from .pattern import Pattern
+from .plans import plan_cache_info, set_plan_cache_limit
 from .rules import (
     blocks,
     buckets,
@@ -45,7 +46,9 @@ __all__ = [
     "keep",
     "packed",
     "padding",
+    "plan_cache_info",
     "prefix",
     "ragged",
+    "set_plan_cache_limit",
     "window",
 ]
