@@ -1,5 +1,7 @@
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import AttentionGrid as ag
@@ -73,6 +75,30 @@ def test_causal_and_padding_masks_take_the_linear_path(device):
     assert recognise(mask) == (True, None, False)
     mask[0, 5] = True
     assert recognise(mask).needs_pairs
+
+
+@settings(max_examples=300)
+@given(st.integers(2, 4), st.integers(1, 2), st.randoms(use_true_random=False))
+def test_the_parts_of_a_mask_make_it_up(length, batch, rng):
+    earlier = torch.arange(length)[:, None, None] >= torch.arange(length)[:, None]
+    keys = torch.tensor([rng.random() < 0.7 for _ in range(length * batch)]).view(1, length, batch)
+    mask = keys & (earlier | (rng.random() < 0.5))
+    for _ in range(flips := rng.randrange(3)):
+        mask.view(-1)[rng.randrange(mask.numel())] ^= True
+    causal, keys, needs_pairs = recognise(mask)
+    parts = (
+        (earlier | (not causal)) & (True if keys is None else keys.T) & (mask | (not needs_pairs))
+    )
+    assert torch.equal(parts, mask)
+    assert flips or not needs_pairs
+
+
+def test_a_mask_that_numpy_has_changed_is_read_again():
+    layer, x = randomised(LAYERS["local"](), "cpu"), torch.randn(T, B, C)
+    mask = torch.ones(T, T, 1, dtype=torch.bool)
+    layer(query=x, key=x, value=x, mask=mask)
+    mask.numpy()[:] = masks("cpu")["causal"].numpy()
+    assert_close(*(layer(query=x, key=x, value=x, mask=y) for y in (mask, mask.clone())))
 
 
 def labml_checkpoint(window):

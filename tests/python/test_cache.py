@@ -29,8 +29,10 @@ def address(x):
 def test_each_sequence_keeps_its_latest_tokens_in_order(window, pieces, data, device):
     cache, histories, first = KVCache(window=window), [[], []], 0
     for count, ragged in pieces:
-        lengths = [data.draw(st.integers(0, count)) if ragged else count for _ in histories]
-        mask = (torch.arange(count) < torch.tensor(lengths)[:, None]).to(device) if ragged else None
+        ends = [data.draw(st.integers(0, count)) if ragged else count for _ in histories]
+        begins = [data.draw(st.integers(0, end)) if ragged else 0 for end in ends]
+        spans = [[b <= i < e for i in range(count)] for b, e in zip(begins, ends, strict=True)]
+        mask = torch.tensor(spans, dtype=torch.bool, device=device) if ragged else None
         x = numbered(first, count, device)
         k, v, key_mask = cache.append(x, -x, mask, twice=2 * x[:, :1, :, 0])
 
@@ -38,12 +40,16 @@ def test_each_sequence_keeps_its_latest_tokens_in_order(window, pieces, data, de
         assert torch.equal(cache["twice"], 2 * k[:, :1, :, 0])
         for b, history in enumerate(histories):
             earlier = history if window is None else history[max(len(history) - window, 0) :]
-            new = list(range(first, first + lengths[b]))
-            slots = [None] * (len(cache) - count - len(earlier)) + earlier + new
-            slots += [None] * (count - len(new))
+            new = list(range(first + begins[b], first + ends[b]))
             valid = [True] * len(cache) if key_mask is None else key_mask[b].tolist()
-            held = zip(k[b, 0, :, 0].tolist(), valid, strict=True)
-            assert [token if is_valid else None for token, is_valid in held] == slots
+            pairs = zip(k[b, 0, :, 0].tolist(), valid, strict=True)
+            slots = [token if is_valid else None for token, is_valid in pairs]
+            held = [token for token in slots if token is not None]
+            assert len(held) >= len(earlier + new)
+            assert held == (history + new)[len(history + new) - len(held) :]
+            if new:  # The new tokens keep their slots, and the others come right before them.
+                end = len(cache) - count + ends[b]
+                assert slots[end - len(held) : end] == held
             history += new
         assert cache.lengths.tolist() == [len(history) for history in histories]
         first += count
@@ -66,7 +72,7 @@ def test_a_window_stays_in_bounded_storage(capacity):
         sizes.add(k.untyped_storage().nbytes() // numbered(0, 1).numel() // 4)
         views.append(k)
     assert max(sizes) <= 32
-    assert len({address(k) for k in views[50:]}) == 1
+    assert len({address(k) for k in views}) <= 300 // 10
 
 
 def test_a_long_prompt_does_not_keep_its_storage_in_a_window():

@@ -195,6 +195,13 @@ def test_varlen_reads_pages(device, name):
     seen = ([x[b, :n] for b, n in enumerate(nk)] for x in (k, v))
     torch.testing.assert_close(out, torch.cat(next(each_sequence(q.split(nq), *seen, options))))
 
+    q.requires_grad_()
+    out = flash.flash_attn_varlen_func(q, k_pages, v_pages, cu_q, cu_k, 20, 48, **table, **options)
+    seen = ([x[b, :n] for b, n in enumerate(nk)] for x in (k, v))
+    results = out, torch.cat(next(each_sequence(q.split(nq), *seen, options)))
+    upstream = torch.randn_like(out)
+    torch.testing.assert_close(*((y, *torch.autograd.grad(y, q, upstream)) for y in results))
+
 
 @pytest.mark.parametrize(
     ("change", "message"),

@@ -172,7 +172,7 @@ def test_steps_read_few_keys_on_average(monkeypatch):
         lengths.append(k.shape[2])
         return ag.attention(q, k, *rest, **options)
 
-    monkeypatch.setattr("AttentionGrid.layers.pooled_cache.attention", counting)
+    monkeypatch.setattr("AttentionGrid.layers.cache.pooled.attention", counting)
     for _ in range(256):
         layer(x, cache=cache)
     assert 256 * 4 < sum(lengths) < 256 * 100

@@ -86,6 +86,33 @@ def test_alibi_has_the_published_slopes(device):
     assert_matches(layer, lambda x: by_formula(layer, x, None, alibi_slopes=slopes), x=x)
 
 
+@pytest.mark.parametrize("name", ["self", "grouped-query", "local", "longnet"])
+def test_softcap_and_sinks_match_the_formula(name, device):
+    kind, arguments, visible = LAYERS[name]
+    layer = kind(WIDTH, HEADS, *arguments, softcap=0.3, sinks=True).to(device)
+    sinks, x = nn.init.normal_(layer.sink_logits), torch.randn(2, LENGTH, WIDTH, device=device)
+    results = [layer(x), by_formula(layer, x, visible, softcap=0.3, sinks=sinks)]
+    assert_close(*results)
+    upstream = torch.randn_like(x)
+    assert_close(*(torch.autograd.grad(y, sinks, upstream) for y in results), rtol=1e-4, atol=1e-4)
+
+
+def test_memory_keys_are_capped_and_share_one_sink(device):
+    layer = ag.Attention(WIDTH, 8, HEADS, num_mem_kv=2, softcap=0.3, sinks=True).to(device)
+    sinks, x = nn.init.normal_(layer.sink_logits), torch.randn(1, 9, WIDTH, device=device)
+    q, k, v = (layer.split_heads(p(x)) for p in (layer.q_proj, layer.k_proj, layer.v_proj))
+    k, v = torch.cat([layer.mem_k[None], k], 2), torch.cat([layer.mem_v[None], v], 2)
+    heads = reference.attention(q, k, v, softcap=0.3, sinks=sinks)
+    assert_close(layer(x), layer.output(heads, None))
+
+
+def test_a_static_pattern_is_kept_until_its_settings_change():
+    for layer in (ag.LongNet(8, 2, [1, 2], 4), local := ag.LocalAttention(8, 2, 3)):
+        assert layer.pattern(None) is layer.pattern(None)
+    local.window_size = 5
+    assert repr(local.pattern(None)) == "window(5, 5)"
+
+
 def test_parameter_gradients_pass_gradcheck():
     layer = ag.LongNet(4, 2, [1, 2], [3, 6], causal=True, rotary=ag.Rotary()).double()
     names, values = zip(*layer.named_parameters(), strict=True)
@@ -164,6 +191,8 @@ X = torch.zeros(2, 3, 8)
     [
         (lambda: ag.SelfAttention(10, 4), "num_heads is 4; expected a divisor of d_model=10"),
         (lambda: ag.SelfAttention(8, 2, dropout=2), "dropout is 2"),
+        (lambda: ag.SelfAttention(8, 2, softcap=0), "softcap is 0"),
+        (lambda: ag.LocalAttention(8, 2, 3, sinks=4), "sinks is 4"),
         (lambda: ag.MultiQueryAttention(8, 4, 3), "num_kv_heads is 3"),
         (lambda: ag.LocalAttention(8, 2, -1), "LocalAttention: window_size is -1"),
         (lambda: ag.HashAttention(8, 2, 0), "num_buckets is 0"),

@@ -67,14 +67,16 @@ def test_a_layer_that_is_more_than_a_pattern_gets_no_paged_cache(name):
         transformer(ag.Decoder, [None, FACTORIES[name]], 2).new_paged_cache()
 
 
-def test_a_step_that_failed_midway_is_never_continued(device):
+def test_a_failed_step_is_never_continued_from_a_state_that_is_no_cache(device):
     short = partial(ag.AFTFull, seq_len=4)
-    net = precise(transformer(ag.Decoder, [ag.SelfAttention, short], 2), device)
+    net = precise(transformer(ag.Decoder, [FACTORIES["own"], short], 2), device)
     cache, ids = net.new_cache(), random_ids(1, 6, device=device)
     net(ids[:, :3], cache=cache)
+    with pytest.raises(ValueError, match="got 2 sequences"):
+        net(ids.expand(2, -1), cache=cache)
     with pytest.raises(ValueError, match="seq_len=4"):
         net(ids[:, 3:], cache=cache)
-    with pytest.raises(ValueError, match="a step failed after some layers had taken it"):
+    with pytest.raises(ValueError, match="whose state is no Cache"):
         net(ids[:, 3:4], cache=cache)
     cache.clear()
     assert_same(net(ids[:, :4], cache=cache), net(ids[:, :4]))

@@ -231,10 +231,9 @@ def test_a_layer_that_would_ignore_a_pattern_refuses_it():
         def attend(self, q, k, v, key_mask):
             return ag.attention(q, k, v, causal=True)
 
-    packed = pack_documents([[1, 2], [3]])._asdict()
-    for attention in (Own, ag.HierarchicalAttention):
+    for attention in (Own, ag.HierarchicalAttention, RunningMean):
         with pytest.raises(TypeError, match="pattern"):
-            transformer(ag.Decoder, attention)(**packed)
+            transformer(ag.Decoder, attention)(random_ids(1, 3), pattern=ag.patterns.window(1))
 
 
 def test_keywords_reach_the_sublayers():

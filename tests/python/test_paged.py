@@ -81,12 +81,13 @@ def test_sequences_fork_leave_and_join(device):
     x, more = torch.randn(2, 10, 32, device=device), torch.randn(4, 2, 32, device=device)
     layer(x, cache=cache)
     cache.select(torch.tensor([1, 1, 1]))
-    assert cache.pages_in_use == 2 + 3
+    assert cache.pages_in_use == 3
     cache.add()
     out = layer(more, cache=cache)
     whole = torch.cat([x[[1, 1, 1]], more[:3]], 1)
     torch.testing.assert_close(out, torch.cat([layer(whole)[:, 10:], layer(more[3:])]))
     assert cache.lengths.tolist() == [12, 12, 12, 2]
+    assert cache.pages_in_use == 2 + 3 + 1
 
 
 def test_a_refused_step_changes_nothing(device):

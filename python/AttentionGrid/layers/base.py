@@ -1,53 +1,16 @@
-"""What every attention layer is built on."""
+"""The base of the mechanisms that have queries, keys and values in heads."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from typing import Any, TypedDict
 
-import torch
 from torch import Tensor, nn
 
 from ..checks import check_count, check_divides, check_probability, check_switch
-from .cache import KVCache
-from .checks import check_cache, check_sequences
+from .cache import Cache, KVCache
+from .mixer import TokenMixer
+from .packing import find_documents
 from .padding import token_positions, without_padding
-from .paged import PagedKVCache
 from .rotary import Rotary
-
-
-class AbstractAttention(nn.Module, ABC):
-    """A mechanism as a model sees it: a map from [B, N, C] to [B, N, C].
-
-    A causal layer that is given a cache continues the sequences that the cache has seen, and its
-    outputs equal those of one pass over the whole.
-    """
-
-    causal: bool = False
-
-    @property
-    def takes_pages(self) -> bool:
-        """Whether `cache` may be a `PagedKVCache`."""
-        return False
-
-    @abstractmethod
-    def forward(self, x: Tensor, mask: Tensor | None = None, *, cache: Any = None) -> Tensor:
-        """
-        Args:
-            x: [B, N, C].
-            mask: boolean [B, N], False for padding. It covers `x` alone, not what is cached.
-            cache: from `new_cache`; it is updated in place.
-        """
-
-    def new_cache(self, capacity: int | None = None) -> Any:
-        """An empty state for incremental decoding of at most `capacity` tokens, or any number."""
-        raise NotImplementedError(f"{type(self).__name__} cannot decode from a cache")
-
-    def use_rotary(self, rotary: Rotary) -> None:
-        """Makes the layer rotate its queries and keys by their positions."""
-        raise NotImplementedError(f"{type(self).__name__} cannot use a rotary embedding")
-
-    def use_alibi(self) -> None:
-        """Makes the layer subtract a multiple of the distance, fixed per head, from its logits."""
-        raise NotImplementedError(f"{type(self).__name__} cannot use ALiBi")
 
 
 class HeadOptions(TypedDict, total=False):
@@ -61,7 +24,7 @@ class ProjectionOptions(HeadOptions, total=False):
     num_kv_heads: int | None
 
 
-class ProjectedAttention(AbstractAttention):
+class ProjectedAttention(TokenMixer):
     """Projections into heads and back, rotary embedding and the cache, around `attend`.
 
     The parameters are `q_proj`, `k_proj`, `v_proj` and `out_proj`. Padding may hold any values, and
@@ -129,10 +92,7 @@ class ProjectedAttention(AbstractAttention):
             key_mask: boolean [B, Nk], False for padding, or None.
         """
 
-    def forward(self, x: Tensor, mask: Tensor | None = None, *, cache: Any = None) -> Tensor:
-        return self.mix(*self.project(x, mask, cache), mask, cache)
-
-    def new_cache(self, capacity: int | None = None) -> Any:
+    def new_cache(self, capacity: int | None = None) -> Cache:
         return KVCache(capacity, self.reach)
 
     def use_rotary(self, rotary: Rotary) -> None:
@@ -145,57 +105,10 @@ class ProjectedAttention(AbstractAttention):
         """`dropout` in training, else 0."""
         return self.dropout if self.training else 0.0
 
-    def project(
-        self, x: Tensor, mask: Tensor | None = None, cache: KVCache | None = None
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Checks the arguments of `forward`, and returns the rotated q, k and v of `x` alone."""
-        check_sequences(self, x, mask, self.d_model)
-        if cache is not None:
-            kinds = (KVCache, PagedKVCache) if self.takes_pages else (KVCache,)
-            check_cache(self, cache, *kinds, causal=self.causal)
-        x = without_padding(x, mask)
-        q, k, v = (self.split_heads(p(x)) for p in (self.q_proj, self.k_proj, self.v_proj))
-        if self.rotary is not None:
-            positions = token_positions(mask, 0 if cache is None else cache.next_position, x)
-            q, k = self.rotary(q, positions), self.rotary(k, positions)
-        return q, k, v
-
-    def mix(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        mask: Tensor | None,
-        cache: KVCache | PagedKVCache | None,
-        **marks: Any,
-    ) -> Tensor:
-        """The rest of `forward`: the cache, `attend` and `output`.
-
-        `marks` describe each token, [B, heads or 1, N, ...]. They are cached beside the keys, and
-        `attend` gets them, for all keys, as keywords.
-        """
-        if isinstance(cache, PagedKVCache):
-            return self.output(self.attend_paged(q, k, v, mask, cache), mask)
-        key_mask = mask
-        if cache is not None:
-            if cache.window is not None and (self.reach is None or cache.window < self.reach):
-                raise ValueError(
-                    f"{type(self).__name__}: cache has window={cache.window}; expected one that "
-                    "keeps every key that the layer reads, as new_cache() gives"
-                )
-            k, v, key_mask = cache.append(k, v, mask, **marks)
-            marks = {name: cache[name] for name in marks}
-        return self.output(self.attend(q, k, v, key_mask, **marks), mask)
-
-    def attend_paged(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, cache: PagedKVCache
-    ) -> Tensor:
-        """`attend` for new tokens, whose earlier ones lie in `cache`, if `takes_pages`."""
-        raise NotImplementedError
-
     def split_heads(self, x: Tensor) -> Tensor:
         """[B, N, H * D] as [B, H, N, D]."""
-        return torch.unflatten(x, 2, (x.shape[2] // self.head_dim, self.head_dim)).transpose(1, 2)
+        batch, length, channels = x.shape
+        return x.view(batch, length, channels // self.head_dim, self.head_dim).transpose(1, 2)
 
     def output(self, heads: Tensor, mask: Tensor | None) -> Tensor:
         """[B, H, N, D] projected to [B, N, C]."""
@@ -203,3 +116,50 @@ class ProjectedAttention(AbstractAttention):
 
     def extra_repr(self) -> str:
         return f"num_heads={self.num_heads}, causal={self.causal}, dropout={self.dropout}"
+
+    @property
+    def _cache_kinds(self) -> tuple[type[Cache], ...]:
+        return (KVCache,)
+
+    def _mix(self, x: Tensor, mask: Tensor | None, cache: Any, **per_token: Any) -> Tensor:
+        """`attend` gets each of `per_token` for all keys, as [B, 1, Nk]."""
+        pattern = per_token.pop("pattern", None)
+        x = without_padding(x, mask)
+        q, (k, v) = self._queries(x), self._keys_and_values(x)
+        if (rotary := self.rotary) is not None:
+            positions: Tensor | int
+            if (documents := find_documents(self, pattern, mask, x)) is not None:
+                positions, _ = documents.places()
+            else:
+                positions = token_positions(mask, 0 if cache is None else cache.next_position, x)
+            q, k = rotary(q, positions), rotary(k, positions)
+        keywords: dict[str, Any] = {name: y[:, None] for name, y in per_token.items()}
+        if cache is not None:
+            return self.output(self._attend_cached(q, k, v, mask, cache, keywords), mask)
+        if pattern is not None:
+            keywords["pattern"] = pattern
+        return self.output(self.attend(q, k, v, mask, **keywords), mask)
+
+    def _queries(self, x: Tensor) -> Tensor:
+        return self.split_heads(self.q_proj(x))
+
+    def _keys_and_values(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self.split_heads(self.k_proj(x)), self.split_heads(self.v_proj(x))
+
+    def _attend_cached(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        cache: Any,
+        marks: dict[str, Tensor],
+    ) -> Tensor:
+        """`attend` of new tokens. Their `marks` [B, heads or 1, N, ...] are cached with them."""
+        if cache.window is not None and (self.reach is None or cache.window < self.reach):
+            raise ValueError(
+                f"{type(self).__name__}: cache has window={cache.window}; expected one that "
+                "keeps every key that the layer reads, as new_cache() gives"
+            )
+        k, v, key_mask = cache._append({"k": k, "v": v, **marks}, mask)
+        return self.attend(q, k, v, key_mask, **{name: cache[name] for name in marks})

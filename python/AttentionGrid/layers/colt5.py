@@ -1,6 +1,5 @@
 """CoLT5: a light branch for every token, and a heavy one for the few that a router chooses."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,10 +10,14 @@ from ..checks import check_count
 from ..ops.attention import attention
 from ..ops.routing import Routes, route
 from ..ops.tensors import accumulator_dtype, device_kind
-from .base import AbstractAttention, ProjectedAttention, token_positions, without_padding
-from .cache import KVCache
-from .checks import check_cache, check_flags, check_tokens
+from ..patterns import Pattern
+from .base import ProjectedAttention
+from .cache import Cache
+from .checks import check_sequences
 from .local import LocalAttention
+from .mixer import TokenMixer
+from .packing import check_pattern, each_document, only_packs
+from .padding import token_positions, without_padding
 from .rotary import Rotary
 
 
@@ -81,24 +84,17 @@ class RoutedAttention(ProjectedAttention):
         self.q_router = None if causal else Router(dim, queries)
         self.kv_router = Router(dim, keys)
 
-    def forward(  # type: ignore[override]
-        self, light: Tensor, x: Tensor, mask: Tensor | None, cache: KVCache | None
-    ) -> Tensor:
+    def _mix(self, x: Tensor, mask: Tensor | None, cache: Any, **per_token: Any) -> Tensor:
         x = without_padding(x, mask)
         scores = self.kv_router(x)
         if self.q_router is None:
-            return light + self.mix(
-                *self.project(x, mask, cache), mask, cache, scores=scores[:, None]
-            )
+            return super()._mix(x, mask, cache, scores=scores)
         if x.shape[1] == 0:
-            return light
-        queries, keys = (
-            self.q_router.choose(self.q_router(x), mask),
-            self.kv_router.choose(scores, mask),
-        )
-        context = _weighed(_rows(x, keys), keys)
-        q = self.split_heads(self.q_proj(_rows(x, queries)))
-        k, v = self.split_heads(self.k_proj(context)), self.split_heads(self.v_proj(context))
+            return x
+        queries = self.q_router.choose(self.q_router(x), mask)
+        keys = self.kv_router.choose(scores, mask)
+        q = self._queries(_rows(x, queries))
+        k, v = self._keys_and_values(_weighed(_rows(x, keys), keys))
         if self.rotary is not None:
             positions = token_positions(mask, 0, x)
             q, k = (
@@ -109,7 +105,8 @@ class RoutedAttention(ProjectedAttention):
             )
         found = None if mask is None else patterns.padding(keys.indices[:, 0] >= 0)
         heads = attention(q, k, v, found, dropout=self.active_dropout)
-        return _add_rows(light, queries, self.output(heads, None))
+        rows = self.output(heads, None)
+        return _add_rows(rows.new_zeros(x.shape), queries, rows)
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, scores: Tensor | None = None
@@ -128,30 +125,11 @@ class RoutedAttention(ProjectedAttention):
         return attention(q, k, v, own_run, dropout=self.active_dropout)
 
 
-@dataclass
-class Colt5Cache:
-    """The caches of both branches."""
-
-    light: KVCache
-    heavy: KVCache
-
-    def __len__(self) -> int:
-        return len(self.heavy)
-
-    @property
-    def next_position(self) -> Tensor | int:
-        return self.heavy.next_position
-
-    def select(self, sequences: Tensor) -> None:
-        self.light.select(sequences)
-        self.heavy.select(sequences)
-
-    def clear(self) -> None:
-        self.light.clear()
-        self.heavy.clear()
+class Colt5Cache(Cache):
+    """Its parts are the caches of the light and the heavy branch."""
 
 
-class Colt5Attention(AbstractAttention):
+class Colt5Attention(TokenMixer):
     """Local attention for every token, plus full attention of routed queries over routed keys.
 
     Args:
@@ -162,6 +140,8 @@ class Colt5Attention(AbstractAttention):
             form, each run of this many queries has its own choice of keys.
         dropout: the probability of dropping an attention weight in training.
     """
+
+    _cache_kinds = (Colt5Cache,)
 
     def __init__(
         self,
@@ -188,22 +168,22 @@ class Colt5Attention(AbstractAttention):
         self.heavy = RoutedAttention(
             dim, heavy_heads, heavy_dim_head, queries, keys, window, causal, dropout
         )
-
-    def forward(self, x: Tensor, mask: Tensor | None = None, *, cache: Any = None) -> Tensor:
-        check_tokens(self, "x", x, self.light.d_model)
-        check_cache(self, cache, Colt5Cache, causal=self.causal)
-        if cache is None:
-            return self.heavy(self.light(x, mask), x, mask, None)
-        # The heavy cache is the first to fill up, and refuses before either has changed.
-        heavy = self.heavy(x.new_zeros(()), x, mask, cache.heavy)
-        return self.light(x, mask, cache=cache.light) + heavy
+        self.d_model = self.light.d_model
 
     def new_cache(self, capacity: int | None = None) -> Colt5Cache:
-        return Colt5Cache(self.light.new_cache(), self.heavy.new_cache(capacity))
+        return Colt5Cache([self.light.new_cache(), self.heavy.new_cache(capacity)], capacity)
 
     def use_rotary(self, rotary: Rotary) -> None:
         self.light.use_rotary(rotary)
         self.heavy.use_rotary(rotary)
+
+    def _mix(self, x: Tensor, mask: Tensor | None, cache: Any, **per_token: Any) -> Tensor:
+        light = heavy = None
+        if cache is not None:
+            cache.check_room(*x.shape[:2])
+            cache.advance(len(x), x.shape[1], mask, x.device)
+            light, heavy = cache.parts
+        return self.light(x, mask, cache=light) + self.heavy(x, mask, cache=heavy)
 
 
 class Colt5FeedForward(nn.Module):
@@ -227,10 +207,25 @@ class Colt5FeedForward(nn.Module):
         hidden = check_count(self, f"dim * {name}", int(self.dim * mult))
         return nn.Sequential(nn.Linear(self.dim, hidden), nn.GELU(), nn.Linear(hidden, self.dim))
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        """x is [B, N, C]; `mask` is boolean [B, N], False for padding, whose rows are 0."""
-        check_tokens(self, "x", x, self.dim)
-        check_flags(self, "mask", mask, x.shape[0], x.shape[1])
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, *, pattern: Pattern | None = None
+    ) -> Tensor:
+        """
+        Args:
+            x: [B, N, C].
+            mask: boolean [B, N], False for padding, whose rows are 0.
+            pattern: packed documents, each of which routes its own tokens.
+        """
+        check_sequences(self, x, mask, self.dim)
+        if pattern is None:
+            return self._mix(x, mask)
+        if not only_packs(check_pattern(self, pattern)):
+            raise TypeError(
+                f"Colt5FeedForward: got the pattern {pattern}; expected only packed or documents"
+            )
+        return each_document(self, self._mix, pattern, x, mask)
+
+    def _mix(self, x: Tensor, mask: Tensor | None) -> Tensor:
         x = without_padding(x, mask)
         light = without_padding(self.light(x), mask)
         if x.shape[1] == 0:

@@ -6,16 +6,74 @@ import torch
 from torch import Tensor, nn
 
 from ..patterns import Pattern
-from .base import ProjectionOptions
-from .cache import KVCache
-from .checks import check_cache, check_flags, check_tokens
+from .cache import KVCache, atomic
+from .checks import check_cache, check_flags, check_sequences, check_tokens
+from .packing import check_pattern
 from .padding import without_padding
-from .plain import SelfAttention
+from .plain import SelfAttention, SoftmaxOptions
 
 _INPUTS = ("q_proj", "k_proj", "v_proj")
 
 
-class CrossAttention(SelfAttention):
+class ContextAttention(SelfAttention):
+    """What `CrossAttention` and `Attention` share: keys and values may come from a context."""
+
+    def __init__(
+        self,
+        d_model: int,
+        num_heads: int,
+        context_dim: int | None,
+        causal: bool,
+        dropout: float,
+        bias: bool,
+        **options: Unpack[SoftmaxOptions],
+    ) -> None:
+        super().__init__(
+            d_model, num_heads, causal, dropout, bias, context_dim=context_dim, **options
+        )
+        self.register_load_state_dict_pre_hook(_rename_torch_weights)
+
+    def _run_with_context(
+        self,
+        x: Tensor,
+        context: Tensor | None,
+        mask: Tensor | None,
+        context_mask: Tensor | None,
+        pattern: Pattern | None,
+        cache: KVCache | None,
+    ) -> Tensor:
+        """`mask` is that of `x`, as in every layer, and `context_mask` that of `context`."""
+        name = type(self).__name__
+        check_sequences(self, x, mask, self.d_model)
+        if context is None:
+            if self.context_dim != self.d_model:
+                raise ValueError(f"{name}: context is None; expected [B, M, {self.context_dim}]")
+            if context_mask is not None:
+                raise ValueError(f"{name}: got a context_mask; expected a context with it")
+            return self._run(x, mask, pattern, cache)
+
+        check_tokens(self, "context", context, self.context_dim)
+        if context.shape[0] != x.shape[0]:
+            raise ValueError(f"{name}: context has batch {len(context)}; expected {len(x)}, as x")
+        if self.causal or self.alibi or self.rotary is not None:
+            raise ValueError(
+                f"{name}: got a context; expected none with causal=True, rotary or ALiBi"
+            )
+        check_flags(self, "the context's mask", context_mask, context.shape[0], context.shape[1])
+        check_cache(self, cache, KVCache)
+        keywords = {} if pattern is None else {"pattern": check_pattern(self, pattern)}
+        x = without_padding(x, mask)
+        with atomic(cache):
+            if cache is not None and len(cache) > 0:
+                k, v, context_mask = cache["k"], cache["v"], cache.key_mask
+            else:
+                k, v = self._keys_and_values(without_padding(context, context_mask))
+                if cache is not None:
+                    cache.append(k, v, context_mask)
+            return self.output(self.attend(self._queries(x), k, v, context_mask, **keywords), mask)
+
+
+class CrossAttention(ContextAttention):
     """Queries come from `x`, and keys and values from a context, which is `x` by default.
 
     `load_state_dict` also takes the weights of a `torch.nn.MultiheadAttention`, as in ImageBind.
@@ -35,14 +93,11 @@ class CrossAttention(SelfAttention):
         causal: bool = False,
         dropout: float = 0.0,
         bias: bool = True,
-        **options: Unpack[ProjectionOptions],
+        **options: Unpack[SoftmaxOptions],
     ) -> None:
-        super().__init__(
-            d_model, num_heads, causal, dropout, bias, context_dim=context_dim, **options
-        )
+        super().__init__(d_model, num_heads, context_dim, causal, dropout, bias, **options)
         self.bias_k = self._learned_token() if add_bias_kv else None
         self.bias_v = self._learned_token() if add_bias_kv else None
-        self.register_load_state_dict_pre_hook(_rename_torch_weights)
 
     def forward(  # type: ignore[override]
         self,
@@ -50,50 +105,23 @@ class CrossAttention(SelfAttention):
         context: Tensor | None = None,
         mask: Tensor | None = None,
         *,
+        context_mask: Tensor | None = None,
+        pattern: Pattern | None = None,
         cache: KVCache | None = None,
     ) -> Tensor:
         """
         Args:
             x: [B, N, C].
             context: [B, M, context_dim].
-            mask: boolean [B, M], False for the context's padding.
+            mask: boolean [B, M], False for the padding of the context, which is `x` by default.
+            context_mask: the name that `Attention` has for the mask of a given context.
             cache: with a context, it keeps the first call's keys, values and mask for later calls.
         """
-        if context is None:
-            self.check_no_context()
-            return super().forward(x, mask, cache=cache)
-        return self.output(self.attend(*self.project_context(x, context, mask, cache)), None)
-
-    def check_no_context(self) -> None:
-        """Raises unless `x` can serve as its own context."""
-        if self.context_dim != self.d_model:
-            raise ValueError(
-                f"{type(self).__name__}: context is None; expected [B, M, {self.context_dim}]"
-            )
-
-    def project_context(
-        self, x: Tensor, context: Tensor, mask: Tensor | None, cache: KVCache | None
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        """Checks the arguments of `forward`, and returns those of `attend`."""
-        name = type(self).__name__
-        check_tokens(self, "x", x, self.d_model)
-        check_tokens(self, "context", context, self.context_dim)
-        if context.shape[0] != x.shape[0]:
-            raise ValueError(f"{name}: context has batch {len(context)}; expected {len(x)}, as x")
-        if self.causal or self.alibi or self.rotary is not None:
-            raise ValueError(
-                f"{name}: got a context; expected none with causal=True, rotary or ALiBi"
-            )
-        check_flags(self, "mask", mask, context.shape[0], context.shape[1])
-        check_cache(self, cache, KVCache)
-        if cache is not None and len(cache) > 0:
-            k, v, mask = cache["k"], cache["v"], cache.key_mask
-        else:
-            context = without_padding(context, mask)
-            k, v = self.split_heads(self.k_proj(context)), self.split_heads(self.v_proj(context))
-            if cache is not None:
-                cache.append(k, v, mask)
-        return self.split_heads(self.q_proj(x)), k, v, mask
+        if context is not None and mask is not None:
+            if context_mask is not None:
+                raise ValueError("CrossAttention: got mask and context_mask; expected one of them")
+            mask, context_mask = None, mask
+        return self._run_with_context(x, context, mask, context_mask, pattern, cache)
 
     def attend(
         self,
@@ -105,6 +133,8 @@ class CrossAttention(SelfAttention):
         pattern: Pattern | None = None,
     ) -> Tensor:
         if self.bias_k is not None and self.bias_v is not None:
+            if pattern is not None:
+                raise ValueError("CrossAttention: got a pattern; expected none with add_bias_kv")
             # In front, where a causal query sees it too.
             k, v = self._prepend(self.bias_k, k), self._prepend(self.bias_v, v)
             if key_mask is not None:
@@ -113,7 +143,13 @@ class CrossAttention(SelfAttention):
 
     @property
     def takes_pages(self) -> bool:
-        return type(self).attend is CrossAttention.attend and self.bias_k is None
+        return self.bias_k is None
+
+    @property
+    def packs_in_place(self) -> bool:
+        return self.bias_k is None
+
+    _ignores_gaps = SelfAttention._ignores_gaps
 
     def use_alibi(self) -> None:
         if self.bias_k is not None:

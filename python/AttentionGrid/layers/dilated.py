@@ -1,16 +1,19 @@
 """Dilated attention (LongNet, arXiv 2307.02486)."""
 
 from collections.abc import Sequence
+from functools import partial, reduce
 from typing import Unpack
 
+import torch
 from torch import Tensor, nn
 
 from .. import patterns
 from ..checks import check_count, check_probability
 from ..patterns import Pattern
-from .base import ProjectionOptions
+from ..patterns.pattern import join
+from .packing import Documents, find_documents
 from .padding import leading_padding
-from .plain import SelfAttention
+from .plain import SelfAttention, SoftmaxOptions, both, static_pattern
 
 
 def _branches(layer: nn.Module, **arguments: int | Sequence[int]) -> list[list[int]]:
@@ -27,6 +30,10 @@ def _branches(layer: nn.Module, **arguments: int | Sequence[int]) -> list[list[i
     return [values * (count // len(values)) for values in lists]
 
 
+def _hashable(x: int | Sequence[int]) -> int | tuple[int, ...]:
+    return tuple(x) if isinstance(x, Sequence) else x
+
+
 class LongNet(SelfAttention):
     """Several dilated branches that share q, k, v and one softmax.
 
@@ -38,6 +45,8 @@ class LongNet(SelfAttention):
         segment_lengths: w for each branch.
     """
 
+    takes_pages = packs_in_place = True
+
     def __init__(
         self,
         d_model: int,
@@ -47,7 +56,7 @@ class LongNet(SelfAttention):
         causal: bool = False,
         dropout: float = 0.0,
         bias: bool = True,
-        **options: Unpack[ProjectionOptions],
+        **options: Unpack[SoftmaxOptions],
     ) -> None:
         super().__init__(d_model, num_heads, causal, dropout, bias, **options)
         self.dilation_rates, self.segment_lengths = _branches(
@@ -55,8 +64,36 @@ class LongNet(SelfAttention):
         )
 
     def pattern(self, key_mask: Tensor | None) -> Pattern:
-        origins = None if key_mask is None else leading_padding(key_mask)
-        return patterns.dilated(self.segment_lengths, self.dilation_rates, origins=origins)
+        lengths, rates = self.segment_lengths, self.dilation_rates
+        if key_mask is None:
+            return static_pattern(patterns.dilated, _hashable(lengths), _hashable(rates))
+        return patterns.dilated(lengths, rates, origins=leading_padding(key_mask))
+
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        key_mask: Tensor | None,
+        *,
+        pattern: Pattern | None = None,
+    ) -> Tensor:
+        documents = find_documents(self, pattern, key_mask, k.transpose(1, 2)) if pattern else None
+        own = self.pattern(key_mask) if documents is None else self._in_documents(documents)
+        return self.attend_within(both(pattern, own), q, k, v, key_mask)
+
+    def _in_documents(self, documents: Documents) -> Pattern:
+        """`pattern` with segments that count from each document's first token."""
+        positions, starts = documents.places()
+        heads = torch.arange(self.num_heads, device=positions.device)[:, None]
+        branches = []
+        sizes = _branches(self, lengths=self.segment_lengths, rates=self.dilation_rates)
+        for length, rate in zip(*sizes, strict=True):
+            offsets = positions % length
+            chosen = (offsets % rate)[:, None] == (heads % rate if rate > 1 else 0)
+            segments = patterns.documents(starts + positions - offsets)
+            branches.append(segments & patterns.keep(chosen, chosen))
+        return reduce(partial(join, kind="branches"), branches)
 
     def extra_repr(self) -> str:
         branches = f"dilation_rates={self.dilation_rates}, segment_lengths={self.segment_lengths}"
@@ -81,7 +118,7 @@ class DilatedAttention(LongNet):
         dropout: float = 0.0,
         causal: bool = False,
         bias: bool = True,
-        **options: Unpack[ProjectionOptions],
+        **options: Unpack[SoftmaxOptions],
     ) -> None:
         rates, sizes = _branches(self, dilation_rate=dilation_rate, segment_size=segment_size)
         lengths = [size * rate for size, rate in zip(sizes, rates, strict=True)]

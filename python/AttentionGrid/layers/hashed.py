@@ -9,8 +9,7 @@ from .. import patterns
 from ..checks import check_count
 from ..ops.buckets import lsh_directions, project_to_buckets
 from ..patterns import Pattern
-from .base import ProjectionOptions
-from .plain import SelfAttention, both
+from .plain import SelfAttention, SoftmaxOptions, both
 
 
 class HashAttention(SelfAttention):
@@ -21,6 +20,7 @@ class HashAttention(SelfAttention):
     """
 
     directions: Tensor
+    packs_in_place = True
 
     def __init__(
         self,
@@ -30,22 +30,11 @@ class HashAttention(SelfAttention):
         causal: bool = False,
         dropout: float = 0.0,
         bias: bool = True,
-        **options: Unpack[ProjectionOptions],
+        **options: Unpack[SoftmaxOptions],
     ) -> None:
         super().__init__(d_model, num_heads, causal, dropout, bias, **options)
         self.num_buckets = check_count(self, "num_buckets", num_buckets)
         self.register_buffer("directions", lsh_directions(self.head_dim, self.num_buckets))
-
-    def forward(
-        self,
-        x: Tensor,
-        mask: Tensor | None = None,
-        *,
-        pattern: Pattern | None = None,
-        cache: Any = None,
-    ) -> Tensor:
-        q, k, v = self.project(x, mask, cache)
-        return self.mix(q, k, v, mask, cache, k_ids=self.buckets(k), **self.hiding(pattern, cache))
 
     def attend(
         self,
@@ -72,3 +61,18 @@ class HashAttention(SelfAttention):
 
     def extra_repr(self) -> str:
         return f"num_buckets={self.num_buckets}, {super().extra_repr()}"
+
+    @property
+    def _ignores_gaps(self) -> bool:
+        return not self.alibi
+
+    def _attend_cached(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        cache: Any,
+        marks: dict[str, Tensor],
+    ) -> Tensor:
+        return super()._attend_cached(q, k, v, mask, cache, {"k_ids": self.buckets(k)})

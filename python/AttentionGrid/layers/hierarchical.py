@@ -8,7 +8,7 @@ from torch.nn.functional import dropout as drop
 from ..checks import check_count
 from ..ops.hierarchical import hierarchical_attention
 from .base import ProjectedAttention, ProjectionOptions
-from .pooled_cache import PooledCache
+from .cache import PooledCache
 
 
 class HierarchicalAttention(ProjectedAttention):
@@ -30,16 +30,8 @@ class HierarchicalAttention(ProjectedAttention):
         super().__init__(d_model, num_heads, causal, dropout, bias, **options)
         self.block_size = check_count(self, "block_size", block_size)
 
-    def new_cache(self, capacity: int | None = None) -> Any:
+    def new_cache(self, capacity: int | None = None) -> PooledCache:
         return PooledCache(capacity)
-
-    def forward(self, x: Tensor, mask: Tensor | None = None, *, cache: Any = None) -> Tensor:
-        q, k, v = self.project(x, mask, cache)
-        is_step = isinstance(cache, PooledCache) and mask is None and x.shape[1] == 1 and len(x) > 0
-        if not is_step or type(self).attend is not HierarchicalAttention.attend:
-            return self.mix(q, k, v, mask, cache)
-        heads = cache.step(q, k, v, self.block_size)
-        return self.output(drop(heads, self.dropout, self.training), None)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> Tensor:
         heads = hierarchical_attention(
@@ -49,3 +41,18 @@ class HierarchicalAttention(ProjectedAttention):
 
     def extra_repr(self) -> str:
         return f"block_size={self.block_size}, {super().extra_repr()}"
+
+    def _attend_cached(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        cache: Any,
+        marks: dict[str, Tensor],
+    ) -> Tensor:
+        is_step = isinstance(cache, PooledCache) and mask is None and q.shape[2] == 1 and len(q) > 0
+        if not is_step or type(self).attend is not HierarchicalAttention.attend:
+            return super()._attend_cached(q, k, v, mask, cache, marks)
+        cache.append(k, v)
+        return drop(cache.attend_newest(q, self.block_size), self.dropout, self.training)

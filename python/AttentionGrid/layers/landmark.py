@@ -8,40 +8,25 @@ from torch import Tensor, nn
 from ..checks import check_count
 from ..ops.landmark import fused_landmark_attention
 from ..ops.tensors import accumulator_dtype
+from ..patterns import Pattern
 from .base import ProjectedAttention, ProjectionOptions
-from .cache import KVCache
-from .checks import check_cache, check_flags, check_sequences, check_tensor
-from .weave import Weave
+from .cache import Cache, KVCache
+from .checks import check_flags, check_sequences, check_tensor
+from .landmark_layout import LandmarkLayout
 
 
-class LandmarkCache(KVCache):
-    """Also holds the sum of each sequence's open block. `limit` counts tokens, not landmarks."""
+class _KeysWithGaps(KVCache):
+    """Landmark attention skips padding by itself, so a step never moves the earlier tokens."""
 
-    def __init__(self, limit: int | None = None) -> None:
-        super().__init__()
-        self.limit = None if limit is None else check_count(self, "capacity", limit)
+    _closes_gaps = False
+
+
+class LandmarkCache(Cache):
+    """The keys and values, landmarks included, and the sum of each sequence's open block."""
 
     def clear(self) -> None:
         super().clear()
         self.open_sum: Tensor | None = None
-        self.tokens = 0
-
-    def select(self, sequences: Tensor) -> None:
-        super().select(sequences)
-        if self.open_sum is not None:
-            self.open_sum = self.open_sum[sequences]
-
-    def check_room(self, x: Tensor) -> None:
-        """Raises unless the tokens `x` can follow those that are here."""
-        if self.limit is not None and self.tokens + x.shape[1] > self.limit:
-            raise ValueError(
-                f"LandmarkCache: got {x.shape[1]} more tokens after {self.tokens}; "
-                f"expected at most capacity={self.limit} in all"
-            )
-        if self.open_sum is not None and len(x) != len(self.open_sum):
-            raise ValueError(
-                f"LandmarkCache: got {len(x)} sequences; expected {len(self.open_sum)}, as before"
-            )
 
 
 class LandmarkAttention(ProjectedAttention):
@@ -57,6 +42,9 @@ class LandmarkAttention(ProjectedAttention):
         dropout: the probability of dropping an element of the heads' outputs in training.
         bias: whether the projections have a bias.
     """
+
+    _ignores_gaps = True
+    _cache_kinds = (LandmarkCache,)
 
     def __init__(
         self,
@@ -77,12 +65,14 @@ class LandmarkAttention(ProjectedAttention):
         self.top_k = None if top_k is None else check_count(self, "top_k", top_k)
         self.landmark = nn.Parameter(torch.randn(d_model) * 0.02)
 
-    def forward(
+    def forward(  # type: ignore[override]
         self,
         x: Tensor,
         mask: Tensor | None = None,
         is_mem: Tensor | None = None,
         cache: LandmarkCache | None = None,
+        *,
+        pattern: Pattern | None = None,
     ) -> Tensor:
         """
         Args:
@@ -92,21 +82,15 @@ class LandmarkAttention(ProjectedAttention):
                 the layer inserts one after every `block_size - 1` tokens, their mean plus the
                 parameter `landmark`, and leaves it out of the result.
             cache: from `new_cache`; it is updated in place.
+            pattern: packed documents, each of which gives what it gives alone.
         """
         check_sequences(self, x, mask, self.d_model)
-        check_cache(self, cache, LandmarkCache)
-        if cache is not None:
-            cache.check_room(x)
         if is_mem is None:
-            y = self._with_own_landmarks(x, mask, cache)
-        else:
-            check_tensor(self, "is_mem", is_mem)
-            is_mem = is_mem.expand(len(x), -1) if is_mem.ndim == 1 else is_mem
-            check_flags(self, "is_mem", is_mem, x.shape[0], x.shape[1])
-            y = self.mix(*self.project(x, mask, cache), mask, cache, is_mem=is_mem[:, None])
-        if cache is not None:
-            cache.tokens += x.shape[1]
-        return y
+            return self._run(x, mask, pattern, cache)
+        check_tensor(self, "is_mem", is_mem)
+        is_mem = is_mem.expand(len(x), -1) if is_mem.ndim == 1 else is_mem
+        check_flags(self, "is_mem", is_mem, x.shape[0], x.shape[1])
+        return self._run(x, mask, pattern, cache, is_mem=is_mem)
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, is_mem: Tensor | None = None
@@ -117,23 +101,28 @@ class LandmarkAttention(ProjectedAttention):
         )
         return nn.functional.dropout(heads, self.dropout, self.training)
 
-    def new_cache(self, capacity: int | None = None) -> Any:
-        return LandmarkCache(capacity)
+    def new_cache(self, capacity: int | None = None) -> Cache:
+        return LandmarkCache([_KeysWithGaps()], capacity)
 
     def extra_repr(self) -> str:
         return f"num_heads={self.num_heads}, block_size={self.block_size}, top_k={self.top_k}"
 
-    def _with_own_landmarks(
-        self, x: Tensor, mask: Tensor | None, cache: LandmarkCache | None
-    ) -> Tensor:
-        opened = 0 if cache is None else cache.next_position % self.block_size
-        weave = Weave(x, mask, self.block_size, opened, tight=cache is not None)
-        blocks = weave.blocks(x)
-        sums = blocks.sum(2, dtype=accumulator_dtype(x.dtype))
-        if cache is not None and cache.open_sum is not None:
-            sums[:, 0] += cache.open_sum
-        woven = weave.join(blocks, (sums / weave.period + self.landmark).to(x.dtype))
-        y = super().forward(woven, weave.mask, cache=cache)
+    def _mix(self, x: Tensor, mask: Tensor | None, cache: Any, **per_token: Any) -> Tensor:
+        keys = None
         if cache is not None:
-            cache.open_sum = sums[weave.sequences, weave.closed][:, 0]
-        return weave.strip(y)
+            cache.check_room(*x.shape[:2])
+            cache.advance(len(x), x.shape[1], mask, x.device)
+            keys = cache.part(0)
+        if "is_mem" in per_token:
+            return super()._mix(x, mask, keys, **per_token)
+
+        opened = 0 if keys is None else keys.next_position % self.block_size
+        layout = LandmarkLayout(x, mask, self.block_size, opened, tight=cache is not None)
+        blocks = layout.blocks(x)
+        sums = blocks.sum(2, dtype=accumulator_dtype(x.dtype))
+        if cache is not None:
+            if cache.open_sum is not None:
+                sums[:, 0] += cache.open_sum
+            cache.open_sum = sums[layout.sequences, layout.closed][:, 0]
+        joined = layout.join(blocks, (sums / layout.period + self.landmark).to(x.dtype))
+        return layout.strip(super()._mix(joined, layout.mask, keys))

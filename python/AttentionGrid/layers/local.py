@@ -8,13 +8,15 @@ from torch import Tensor
 from .. import patterns
 from ..checks import check_count
 from ..patterns import Pattern
-from .base import ProjectionOptions
-from .checks import check_flags
-from .plain import SelfAttention, both
+from .cache import Cache
+from .checks import check_flags, check_sequences
+from .plain import SelfAttention, SoftmaxOptions, both, static_pattern
 
 
 class LocalAttention(SelfAttention):
     """Token i sees token j when |i - j| <= `window_size`. Its cache holds only the window."""
+
+    packs_in_place = True
 
     def __init__(
         self,
@@ -24,7 +26,7 @@ class LocalAttention(SelfAttention):
         causal: bool = False,
         dropout: float = 0.0,
         bias: bool = True,
-        **options: Unpack[ProjectionOptions],
+        **options: Unpack[SoftmaxOptions],
     ) -> None:
         super().__init__(d_model, num_heads, causal, dropout, bias, **options)
         self.window_size = check_count(self, "window_size", window_size, least=0)
@@ -35,7 +37,7 @@ class LocalAttention(SelfAttention):
             self.reach = value
 
     def pattern(self, key_mask: Tensor | None) -> Pattern:
-        return patterns.window(self.window_size, self.window_size)
+        return static_pattern(patterns.window, self.window_size, self.window_size)
 
     def extra_repr(self) -> str:
         return f"window_size={self.window_size}, {super().extra_repr()}"
@@ -48,6 +50,8 @@ class GlobalAttention(SelfAttention):
         window_size: token i sees token j when |i - j| <= window_size. With None it sees all.
     """
 
+    packs_in_place = True
+
     def __init__(
         self,
         d_model: int,
@@ -56,7 +60,7 @@ class GlobalAttention(SelfAttention):
         causal: bool = False,
         dropout: float = 0.0,
         bias: bool = True,
-        **options: Unpack[ProjectionOptions],
+        **options: Unpack[SoftmaxOptions],
     ) -> None:
         super().__init__(d_model, num_heads, causal, dropout, bias, **options)
         if window_size is not None:
@@ -70,15 +74,15 @@ class GlobalAttention(SelfAttention):
         global_mask: Tensor | None = None,
         *,
         pattern: Pattern | None = None,
-        cache: Any = None,
+        cache: Cache | None = None,
     ) -> Tensor:
         """`global_mask` is boolean [B, N], True for the global tokens, if there are any."""
-        q, k, v = self.project(x, mask, cache)
+        check_sequences(self, x, mask, self.d_model)
         check_flags(self, "global_mask", global_mask, x.shape[0], x.shape[1])
         if global_mask is None and cache is not None:
             global_mask = x.new_zeros(x.shape[:2], dtype=torch.bool)
-        marks = {} if global_mask is None else {"is_global": global_mask[:, None]}
-        return self.mix(q, k, v, mask, cache, **marks, **self.hiding(pattern, cache))
+        flags = {} if global_mask is None else {"is_global": global_mask}
+        return self._run(x, mask, pattern, cache, **flags)
 
     def attend(
         self,
@@ -91,7 +95,7 @@ class GlobalAttention(SelfAttention):
         pattern: Pattern | None = None,
     ) -> Tensor:
         if self.window_size is not None:
-            near = patterns.window(self.window_size, self.window_size)
+            near = static_pattern(patterns.window, self.window_size, self.window_size)
             if is_global is not None:
                 near = near | patterns.global_tokens(is_global[:, 0])
             pattern = both(pattern, near)

@@ -1,7 +1,11 @@
 """What a mask [B, N], False for padding, says about where the tokens are."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
+
+from ..ops.internals import is_observed
 
 
 def without_padding(x: Tensor, mask: Tensor | None) -> Tensor:
@@ -26,3 +30,22 @@ def token_positions(mask: Tensor | None, first: Tensor | int, x: Tensor) -> Tens
     if mask is None:
         mask = x.new_ones(1, x.shape[1], dtype=torch.bool)
     return mask.cumsum(1) + (first - 1 if isinstance(first, int) else first[:, None] - 1)
+
+
+def is_sorted(keys: Tensor) -> bool:
+    """Whether each row of [B, N] is known to rise. Only the CPU can tell without a wait."""
+    return keys.is_cpu and not is_observed() and not (keys[:, 1:] < keys[:, :-1]).any()
+
+
+def in_sorted_order(
+    function: Callable[..., Tensor], keys: Tensor, x: Tensor, **per_token: Tensor
+) -> Tensor:
+    """`function(x, **per_token)` with each row sorted by `keys` [B, N], and its result put back."""
+    order = keys.argsort(dim=1, stable=True)
+    starts = torch.arange(len(x), device=x.device)[:, None] * x.shape[1]
+
+    def take(y: Tensor, places: Tensor) -> Tensor:
+        return y.flatten(0, 1).index_select(0, (places + starts).flatten()).view(y.shape)
+
+    out = function(take(x, order), **{name: take(y, order) for name, y in per_token.items()})
+    return take(out, order.argsort(1))

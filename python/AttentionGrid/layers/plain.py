@@ -1,17 +1,30 @@
 """Self-attention over all tokens, and the base of every mechanism that is only a pattern."""
 
 import functools
+import math
+from collections.abc import Callable
+from numbers import Real
 from typing import Any, Unpack
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import patterns
+from ..checks import check_switch
 from ..ops.attention import attention
 from ..ops.internals import is_observed
 from ..patterns import Pattern
-from .base import HeadOptions, ProjectedAttention
-from .paged import PagedKVCache
+from .base import HeadOptions, ProjectedAttention, ProjectionOptions
+from .cache import AttendingCache, Cache, KVCache
+
+
+class LogitOptions(HeadOptions, total=False):
+    softcap: float | None
+    sinks: bool
+
+
+class SoftmaxOptions(ProjectionOptions, LogitOptions, total=False):
+    """The keywords of `SelfAttention` that a mechanism passes on."""
 
 
 def alibi_slopes(num_heads: int, device: torch.device | None = None) -> Tensor:
@@ -29,6 +42,14 @@ def _kept_slopes(num_heads: int) -> Tensor:
         return alibi_slopes(num_heads, torch.device("cpu"))
 
 
+_kept_pattern = functools.lru_cache(256, typed=True)(lambda rule, *numbers: rule(*numbers))
+
+
+def static_pattern(rule: Callable[..., Pattern], *numbers: Any) -> Pattern:
+    """`rule(*numbers)`, as one object for every call and layer that has these settings."""
+    return rule(*numbers) if torch.compiler.is_compiling() else _kept_pattern(rule, *numbers)
+
+
 def both(first: Pattern | None, second: Pattern | None) -> Pattern | None:
     """Their intersection, where None hides nothing."""
     if first is None or second is None:
@@ -37,41 +58,45 @@ def both(first: Pattern | None, second: Pattern | None) -> Pattern | None:
 
 
 class SelfAttention(ProjectedAttention):
-    """Each token attends to all tokens. The arguments are those of `ProjectedAttention`.
+    """Each token attends to all tokens. The other arguments are those of `ProjectedAttention`.
 
     A subclass becomes a sparse mechanism by overriding `pattern`.
+
+    Args:
+        softcap: turns each score s into softcap * tanh(s / softcap).
+        sinks: adds the parameter `sink_logits` [H], one more logit in each row's denominator.
     """
 
     alibi: bool = False
+    _takes_patterns = True
+
+    def __init__(
+        self,
+        d_model: int,
+        num_heads: int,
+        causal: bool = False,
+        dropout: float = 0.0,
+        bias: bool = True,
+        *,
+        softcap: float | None = None,
+        sinks: bool = False,
+        context_dim: int | None = None,
+        **options: Unpack[ProjectionOptions],
+    ) -> None:
+        super().__init__(
+            d_model, num_heads, causal, dropout, bias, context_dim=context_dim, **options
+        )
+        if not (softcap is None or (isinstance(softcap, Real) and 0 < softcap < math.inf)):
+            raise ValueError(
+                f"{type(self).__name__}: softcap is {softcap!r}; expected a positive number or None"
+            )
+        self.softcap = None if softcap is None else float(softcap)
+        has_sinks = check_switch(self, "sinks", sinks)
+        self.sink_logits = nn.Parameter(torch.zeros(self.num_heads)) if has_sinks else None
 
     def pattern(self, key_mask: Tensor | None) -> Pattern | None:
         """The keys that each query may see, before causality and padding; None for all."""
         return None
-
-    def forward(
-        self,
-        x: Tensor,
-        mask: Tensor | None = None,
-        *,
-        pattern: Pattern | None = None,
-        cache: Any = None,
-    ) -> Tensor:
-        """`pattern` hides further keys, such as those of other documents."""
-        return self.mix(*self.project(x, mask, cache), mask, cache, **self.hiding(pattern, cache))
-
-    def hiding(self, pattern: Pattern | None, cache: Any) -> dict[str, Any]:
-        """The caller's `pattern` as a keyword, which an `attend` that would ignore it refuses."""
-        if pattern is None:
-            return {}
-        name = type(self).__name__
-        if not isinstance(pattern, Pattern):
-            raise TypeError(
-                f"{name}: pattern is a {type(pattern).__name__}; "
-                "expected one from AttentionGrid.patterns, such as from_mask(mask)"
-            )
-        if cache is not None:
-            raise ValueError(f"{name}: got attn_mask or pattern; expected neither with a cache")
-        return {"pattern": pattern}
 
     def attend(
         self,
@@ -87,41 +112,65 @@ class SelfAttention(ProjectedAttention):
     def attend_within(
         self, pattern: Pattern | None, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None
     ) -> Tensor:
-        """`attention` under `pattern`, with the layer's causality, padding, dropout and ALiBi."""
-        pattern, options = self.restrictions(pattern, key_mask, q.device)
+        """`attention` under `pattern`, with the layer's causality, padding, dropout and logits."""
+        pattern, options = self._arguments(pattern, key_mask, q)
         return attention(q, k, v, pattern, **options)
 
-    def restrictions(
-        self, pattern: Pattern | None, key_mask: Tensor | None, device: torch.device
+    def use_alibi(self) -> None:
+        self.alibi = True
+
+    @property
+    def takes_pages(self) -> bool:
+        return True
+
+    @property
+    def packs_in_place(self) -> bool:
+        return True
+
+    @property
+    def _ignores_gaps(self) -> bool:
+        return not self.alibi and self.reach is None
+
+    @property
+    def _cache_kinds(self) -> tuple[type[Cache], ...]:
+        return (KVCache, AttendingCache) if self.takes_pages else (KVCache,)
+
+    def _arguments(
+        self, pattern: Pattern | None, key_mask: Tensor | None, q: Tensor
     ) -> tuple[Pattern | None, dict[str, Any]]:
         """The pattern and the keywords that `attend_within` gives to `attention`."""
         if key_mask is not None:
             pattern = both(pattern, patterns.padding(key_mask))
-        # Not a buffer, which casting the model to 16 bits would round.
-        slopes = None
+        options: dict[str, Any] = {"causal": self.causal, "softcap": self.softcap}
+        options["sinks"] = self.sink_logits
         if self.alibi:
-            plain = device.type == "cpu" and not is_observed()
-            slopes = _kept_slopes(self.num_heads) if plain else alibi_slopes(self.num_heads, device)
-        options = {"causal": self.causal, "alibi_slopes": slopes, "dropout": self.active_dropout}
+            # Not a buffer, which casting the model to 16 bits would round.
+            plain, heads = q.is_cpu and not is_observed(), self.num_heads
+            options["alibi_slopes"] = (
+                _kept_slopes(heads) if plain else alibi_slopes(heads, q.device)
+            )
+        if self.training and self.dropout:
+            options["dropout"] = self.dropout
         return pattern, options
 
-    @property
-    def takes_pages(self) -> bool:
-        """Only if the layer is no more than its pattern."""
-        return type(self).attend is SelfAttention.attend
-
-    def attend_paged(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, cache: PagedKVCache
+    def _attend_cached(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        cache: Any,
+        marks: dict[str, Tensor],
     ) -> Tensor:
-        pattern, options = self.restrictions(self.pattern(None), None, q.device)
-        if options.pop("dropout"):
+        if isinstance(cache, KVCache):
+            return super()._attend_cached(q, k, v, mask, cache, marks)
+        pattern, options = self._arguments(self.pattern(None), None, q)
+        if "dropout" in options:
             raise ValueError(
-                f"{type(self).__name__}: got a PagedKVCache in training; expected eval() first"
+                f"{type(self).__name__}: got a {type(cache).__name__} in training; "
+                "expected eval() first"
             )
         return cache.attend(q, k, v, mask, pattern, **options)
-
-    def use_alibi(self) -> None:
-        self.alibi = True
 
 
 class MultiQueryAttention(SelfAttention):
@@ -139,7 +188,7 @@ class MultiQueryAttention(SelfAttention):
         causal: bool = False,
         dropout: float = 0.0,
         bias: bool = True,
-        **options: Unpack[HeadOptions],
+        **options: Unpack[LogitOptions],
     ) -> None:
         super().__init__(
             d_model, num_heads, causal, dropout, bias, num_kv_heads=num_kv_heads, **options

@@ -8,10 +8,8 @@ from torch import Tensor, nn
 from .. import patterns
 from ..checks import check_count
 from ..layers.cache import KVCache
-from ..layers.checks import check_sequences
-from ..layers.cross import CrossAttention
-from ..layers.padding import without_padding
-from ..layers.plain import both
+from ..layers.cross import ContextAttention
+from ..layers.plain import SelfAttention, both, static_pattern
 from ..ops.attention import attention
 from ..ops.merge import merge_attention
 from ..patterns import Pattern
@@ -24,7 +22,7 @@ def _unit_rms(x: Tensor) -> Tensor:
     return nn.functional.rms_norm(x, x.shape[-1:], eps=1e-6).to(x.dtype)
 
 
-class Attention(CrossAttention):
+class Attention(ContextAttention):
     """Softmax attention of `x` over itself or over a context.
 
     Args:
@@ -37,7 +35,11 @@ class Attention(CrossAttention):
         max_attend_past: hides the keys that lie more than this many tokens back.
         dim_context: the width of the context's tokens; `dim` by default.
         bias: whether the projections have a bias.
+        softcap: and `sinks` are those of `SelfAttention`.
     """
+
+    packs_in_place = True
+    _ignores_gaps = SelfAttention._ignores_gaps
 
     def __init__(
         self,
@@ -54,14 +56,18 @@ class Attention(CrossAttention):
         *,
         dim_context: int | None = None,
         bias: bool = False,
+        softcap: float | None = None,
+        sinks: bool = False,
     ) -> None:
         if one_kv_head and kv_heads not in (None, 1):
             raise ValueError(f"Attention: kv_heads is {kv_heads}; expected none with one_kv_head")
         kv_heads = 1 if one_kv_head else kv_heads
         super().__init__(
-            *(dim, heads, dim_context, False, causal, dropout, bias),
+            *(dim, heads, dim_context, causal, dropout, bias),
             num_kv_heads=kv_heads,
             head_dim=dim_head,
+            softcap=softcap,
+            sinks=sinks,
         )
         self.qk_norm = qk_norm
         if max_attend_past is not None:
@@ -93,21 +99,9 @@ class Attention(CrossAttention):
         """
         if attn_mask is not None:
             pattern = both(pattern, patterns.from_mask(attn_mask))
-        if context is not None:
-            if self.reach is not None:
-                raise ValueError("Attention: got a context; expected none with max_attend_past")
-            check_sequences(self, x, mask, self.d_model)
-            x = without_padding(x, mask)
-            q, k, v, key_mask = self.project_context(x, context, context_mask, cache)
-            q, k = self._normalise(q, k)
-            return self.output(self.attend(q, k, v, key_mask, **self.hiding(pattern, None)), mask)
-
-        self.check_no_context()
-        if context_mask is not None:
-            raise ValueError("Attention: got a context_mask; expected a context with it")
-        q, k, v = self.project(x, mask, cache)
-        q, k = self._normalise(q, k)
-        return self.mix(q, k, v, mask, cache, **self.hiding(pattern, cache))
+        if context is not None and self.reach is not None:
+            raise ValueError("Attention: got a context; expected none with max_attend_past")
+        return self._run_with_context(x, context, mask, context_mask, pattern, cache)
 
     def attend(
         self,
@@ -125,24 +119,29 @@ class Attention(CrossAttention):
         # The memory is a call of its own: it has no position, and the cache is not copied.
         mem_k = _unit_rms(self.mem_k) if self.qk_norm else self.mem_k
         mem_k, mem_v = (y.to(k.dtype).expand(len(q), -1, -1, -1) for y in (mem_k, self.mem_v))
-        memory = attention(q, mem_k, mem_v, dropout=self.active_dropout, return_lse=True)
-        pattern, options = self.restrictions(pattern, key_mask, q.device)
+        memory = attention(
+            q, mem_k, mem_v, softcap=self.softcap, dropout=self.active_dropout, return_lse=True
+        )
+        pattern, options = self._arguments(pattern, key_mask, q)
         tokens = attention(q, k, v, pattern, return_lse=True, **options)
         return merge_attention([memory[0], tokens[0]], [memory[1], tokens[1]])[0]
 
-    def restrictions(
-        self, pattern: Pattern | None, key_mask: Tensor | None, device: torch.device
-    ) -> tuple[Pattern | None, dict[str, Any]]:
-        if self.reach is not None:
-            pattern = both(pattern, patterns.window(self.reach, _UNBOUNDED))
-        return super().restrictions(pattern, key_mask, device)
-
     @property
     def takes_pages(self) -> bool:
-        return type(self).attend is Attention.attend and self.mem_k is None
+        return self.mem_k is None
 
-    def _normalise(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-        if not self.qk_norm:
-            return q, k
+    def _arguments(
+        self, pattern: Pattern | None, key_mask: Tensor | None, q: Tensor
+    ) -> tuple[Pattern | None, dict[str, Any]]:
+        if self.reach is not None:
+            pattern = both(pattern, static_pattern(patterns.window, self.reach, _UNBOUNDED))
+        return super()._arguments(pattern, key_mask, q)
+
+    def _queries(self, x: Tensor) -> Tensor:
+        q = super()._queries(x)
         # Rows of unit mean square have the product D cos, which `attention` divides by sqrt(D).
-        return _unit_rms(q) * (_COSINE_SCALE * self.head_dim**-0.5), _unit_rms(k)
+        return _unit_rms(q) * (_COSINE_SCALE * self.head_dim**-0.5) if self.qk_norm else q
+
+    def _keys_and_values(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        k, v = super()._keys_and_values(x)
+        return _unit_rms(k) if self.qk_norm else k, v

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..layers.paged import PAGE_SIZE
+from ..layers.cache import PAGE_SIZE, Cache, atomic
 from .recorded import Recorded
 
 
@@ -45,10 +45,10 @@ class AbstractDecoder(AbstractStack):
     causal = True
 
     @abstractmethod
-    def new_cache(self, capacity: int | None = None) -> Any:
+    def new_cache(self, capacity: int | None = None) -> Cache:
         """An empty state for incremental decoding of at most `capacity` tokens, or any number."""
 
-    def new_paged_cache(self, num_pages: int | None = None, page_size: int = PAGE_SIZE) -> Any:
+    def new_paged_cache(self, num_pages: int | None = None, page_size: int = PAGE_SIZE) -> Cache:
         """The same with a `PagedKVCache` of these sizes for each layer."""
         raise NotImplementedError(f"{type(self).__name__} cannot decode from a paged cache")
 
@@ -75,7 +75,7 @@ class AbstractTransformer(Recorded, ABC):
         head = self._unfused_head()
         return nn.functional.linear(hidden, *self.projection()) if head is None else head(hidden)
 
-    def new_cache(self, capacity: int | None = None) -> Any:
+    def new_cache(self, capacity: int | None = None) -> Cache:
         """An empty state to pass as `cache=`, for at most `capacity` tokens or any number."""
         raise NotImplementedError(f"{type(self).__name__} cannot decode from a cache")
 
@@ -88,5 +88,6 @@ class AbstractTransformer(Recorded, ABC):
         **options: Any,
     ) -> Tensor:
         """The logits [B, N, tokens], or with `return_embeddings` the hidden states."""
-        hidden = self.hidden_states(ids, mask, **options)
-        return hidden if return_embeddings else self._apply_head(hidden)
+        with atomic(options.get("cache")):
+            hidden = self.hidden_states(ids, mask, **options)
+            return hidden if return_embeddings else self._apply_head(hidden)

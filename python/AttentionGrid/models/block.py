@@ -5,11 +5,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..layers.cache import Cache
+from ..layers.packing import document_rule, each_document
+from ..patterns.pattern import rule
 from .cache import ModelCache
 
 
 class Residual(nn.Module):
-    """x + layer(norm(x)), or norm(x + layer(x))."""
+    """x + layer(norm(x)), or norm(x + layer(x)).
+
+    A layer that takes no `pattern` gets packed documents as the rows of a padded batch.
+    """
 
     def __init__(self, layer: nn.Module, norm: nn.Module, pre_norm: bool, dropout: float) -> None:
         super().__init__()
@@ -18,9 +24,13 @@ class Residual(nn.Module):
         self.keywords = tuple(inspect.signature(layer.forward).parameters)
 
     def forward(self, x: Tensor, **keywords: Any) -> Tensor:
-        if self.pre_norm:
-            return x + self.dropout(self.layer(self.norm(x), **keywords))
-        return self.norm(x + self.dropout(self.layer(x, **keywords)))
+        y = self.norm(x) if self.pre_norm else x
+        if "pattern" in keywords and "pattern" not in self.keywords:
+            y = each_document(self.layer, self.layer, x=y, **keywords)
+        else:
+            y = self.layer(y, **keywords)
+        y = x + self.dropout(y)
+        return y if self.pre_norm else self.norm(y)
 
 
 class Block(nn.Module):
@@ -32,7 +42,7 @@ class Block(nn.Module):
         super().__init__()
         self.attention, self.cross, self.feed_forward = attention, cross, feed_forward
 
-    def new_cache(self, capacity: int | None) -> list[Any]:
+    def new_cache(self, capacity: int | None) -> list[Cache]:
         """The state of each attention. That of a context does not grow."""
         parts: list[tuple[Any, int | None]] = [(self.attention, capacity), (self.cross, None)]
         return [part.layer.new_cache(size) for part, size in parts if part is not None]
@@ -49,16 +59,18 @@ class Block(nn.Module):
     ) -> Tensor:
         """The block's own states are those of `cache` from `first_part` on."""
         if self.attention is not None:
-            keywords = {name: y for name, y in options.items() if name in self.attention.keywords}
+            taken = (*self.attention.keywords, "pattern")
+            keywords = {name: y for name, y in options.items() if name in taken}
             if cache is not None:
-                keywords["cache"] = cache.parts[first_part]
+                keywords["cache"] = cache.part(first_part)
             x = self.attention(x, mask=mask, **keywords)
-            if cache is not None:
-                cache.is_midway = True
         if self.cross is not None:
             name = "context_mask" if "context_mask" in self.cross.keywords else "mask"
-            state = None if cache is None else cache.parts[first_part + 1]
+            state = None if cache is None else cache.part(first_part + 1)
             x = self.cross(x, context=context, cache=state, **{name: context_mask})
-        if "mask" in self.feed_forward.keywords:
-            return self.feed_forward(x, mask=mask)
-        return self.feed_forward(x)
+        if "mask" not in self.feed_forward.keywords:
+            return self.feed_forward(x)
+        # A layer that needs the mask mixes tokens, and so must not mix documents.
+        if (packing := document_rule(options.get("pattern"))) is not None:
+            return self.feed_forward(x, mask=mask, pattern=rule(*packing))
+        return self.feed_forward(x, mask=mask)

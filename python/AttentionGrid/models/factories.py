@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 
 from ..layers.aft import AFTAttention, AFTLayer
-from ..layers.base import AbstractAttention
 from ..layers.colt5 import Colt5Attention
+from ..layers.mixer import AbstractAttention
 
 Factory = Callable[..., nn.Module]
 Factories = Factory | Sequence[Factory | None] | None

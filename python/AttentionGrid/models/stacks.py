@@ -6,10 +6,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..checks import check_count, check_probability
-from ..layers.base import AbstractAttention
+from ..layers.cache import PAGE_SIZE, PagedKVCache, atomic
 from ..layers.checks import check_cache, check_sequences
+from ..layers.mixer import AbstractAttention
+from ..layers.packing import only_packs
 from ..layers.padding import without_padding
-from ..layers.paged import PAGE_SIZE, PagedKVCache
 from ..layers.rotary import Rotary
 from .attention import Attention
 from .base import AbstractDecoder, AbstractEncoder, AbstractStack
@@ -120,14 +121,15 @@ class Stack(AbstractStack):
         batch, length, _ = x.shape
         parts_each = 1 + self.cross_attend
         if cache is not None:
-            self._check_cache(cache, parts_each * len(self.layers))
+            self._check_cache(cache, parts_each * len(self.layers), options)
             cache.check_room(batch, length)
         x = without_padding(x, mask)
-        for i, block in enumerate(self.layers):
-            x = block(x, context, mask, context_mask, cache, i * parts_each, options)
-        if cache is not None:
-            cache.advance(batch, length, mask)
-        return without_padding(self.final_norm(x), mask)
+        with atomic(cache):
+            for i, block in enumerate(self.layers):
+                x = block(x, context, mask, context_mask, cache, i * parts_each, options)
+            if cache is not None:
+                cache.advance(batch, length, mask, x.device)
+            return without_padding(self.final_norm(x), mask)
 
     def _check(
         self,
@@ -143,7 +145,9 @@ class Stack(AbstractStack):
             raise ValueError(f"{owner}: context is None; expected [B, M, C] for cross attention")
         if not self.cross_attend and (context is not None or context_mask is not None):
             raise ValueError(f"{owner}: got a context; expected cross_attend=True for one")
-        for name in options:
+        for name, value in options.items():
+            if name == "pattern" and only_packs(value) and not self.only_cross:
+                continue
             blocks: Any = self.layers
             takes = [b.attention is not None and name in b.attention.keywords for b in blocks]
             if not (all(takes) if name in _FOR_EVERY_LAYER else any(takes)):
@@ -152,11 +156,13 @@ class Stack(AbstractStack):
                     f"{takes.index(False)} does not take"
                 )
 
-    def _check_cache(self, cache: ModelCache, parts: int) -> None:
+    def _check_cache(self, cache: ModelCache, parts: int, options: dict[str, Any]) -> None:
         owner = type(self).__name__
         if not self.causal:
             raise ValueError(f"{owner}: got a cache; expected a Decoder for one")
         check_cache(self, cache, ModelCache)
+        if options.keys() & _FOR_EVERY_LAYER:
+            raise ValueError(f"{owner}: got attn_mask or pattern; expected neither with a cache")
         if len(cache.parts) != parts:
             raise ValueError(
                 f"{owner}: got a cache of {len(cache.parts)} parts; "

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from ..checks import check_count, check_probability
+from ..layers.cache import PAGE_SIZE, atomic
 from ..layers.checks import check_cache, check_flags, check_tensor
 from ..layers.fusing import is_plain
+from ..layers.packing import find_documents
 from ..layers.padding import token_positions
-from ..layers.paged import PAGE_SIZE
+from ..patterns import Pattern
 from .base import AbstractDecoder, AbstractStack, AbstractTransformer
 from .cache import ModelCache, PagedModelCache
 
@@ -119,7 +121,8 @@ class TransformerWrapper(AbstractTransformer):
         Args:
             ids: integers [B, N]. Padding may hold any number.
             mask: boolean [B, N], False for padding, which takes no position.
-            positions: integers [B or 1, N] for the position embedding; by default they count up.
+            positions: integers [B or 1, N] for the position embedding; by default they count up
+                in each sequence or packed document.
             cache: from `new_cache`; it is updated in place.
             options: for the stack, such as `context` and `context_mask`.
         """
@@ -127,20 +130,20 @@ class TransformerWrapper(AbstractTransformer):
         check_cache(self, cache, ModelCache)
         if cache is not None:
             cache.check_room(*ids.shape)
-            options["cache"] = cache.parts[0]
         x = _look_up(self.token_emb, "ids", ids if mask is None else ids.where(mask, 0))
         if self.emb_scale != 1:
             x = x * self.emb_scale
         if self.pos_emb is not None or self.sinusoidal or positions is not None:
-            positions = self._positions(ids, mask, positions, cache)
+            positions = self._positions(ids, mask, positions, cache, options.get("pattern"))
             if self.pos_emb is not None:
                 x = x + _look_up(self.pos_emb, "positions", positions)
             elif self.sinusoidal:
                 x = x + sinusoids(positions, x.shape[2]).to(x)
-        x = self.attn_layers(self.emb_dropout(x), mask=mask, **options)
-        if cache is not None:
-            cache.advance(ids.shape[0], ids.shape[1], mask)
-        return x
+        if cache is None:
+            return self.attn_layers(self.emb_dropout(x), mask=mask, **options)
+        with atomic(cache):
+            cache.advance(ids.shape[0], ids.shape[1], mask, ids.device)
+            return self.attn_layers(self.emb_dropout(x), mask=mask, cache=cache.part(0), **options)
 
     def projection(self) -> tuple[Tensor, Tensor | None]:
         head = self.to_logits
@@ -190,7 +193,12 @@ class TransformerWrapper(AbstractTransformer):
         return self.attn_layers
 
     def _positions(
-        self, ids: Tensor, mask: Tensor | None, given: Tensor | None, cache: ModelCache | None
+        self,
+        ids: Tensor,
+        mask: Tensor | None,
+        given: Tensor | None,
+        cache: ModelCache | None,
+        pattern: Pattern | None,
     ) -> Tensor:
         batch, length = ids.shape
         if given is not None:
@@ -202,6 +210,8 @@ class TransformerWrapper(AbstractTransformer):
                 )
             return given
         positions = token_positions(mask, 0 if cache is None else cache.next_position, ids)
+        if (documents := find_documents(self, pattern, mask, ids)) is not None:
+            positions, _ = documents.places()
         total = length + (0 if cache is None else len(cache))
         if self.pos_emb is not None and total > self.max_seq_len:
             # Padding takes no position, so the sequences may still fit. This waits for the device.

@@ -13,14 +13,16 @@ from .conventions import Result, band, check_axes, check_integers, logits
 _OP = "flash_attn_with_kvcache"
 
 
-def _read_angles(cos: Tensor | None, sin: Tensor | None, capacity: int, width: int) -> list[Tensor]:
+def _read_angles(
+    cos: Tensor | None, sin: Tensor | None, capacity: int, head_dim: int
+) -> list[Tensor]:
     if cos is None or sin is None:
         raise ValueError(f"{_OP}: rotary_cos and rotary_sin must both be given, got one")
     check_axes(_OP, "positions, rotary_dim / 2", rotary_cos=cos, rotary_sin=sin)
-    if cos.shape != sin.shape or len(cos) < capacity or 2 * cos.shape[1] > width:
+    if cos.shape != sin.shape or len(cos) < capacity or 2 * cos.shape[1] > head_dim:
         raise ValueError(
             f"{_OP}: rotary_cos and rotary_sin must have one shape, with at least {capacity} rows "
-            f"and at most {width // 2} columns, got {list(cos.shape)} and {list(sin.shape)}"
+            f"and at most {head_dim // 2} columns, got {list(cos.shape)} and {list(sin.shape)}"
         )
     return [cos, sin]
 

@@ -46,6 +46,15 @@ class _Batch:
             (first[:, None] + torch.arange(self.longest, device=x.device)).clamp(0, len(x) - 1)
         ]
 
+    def gather(self, pages: Tensor, table: Tensor) -> Tensor:
+        """Pages [P, S, ...] as [B, slots, ...], each sequence at the start of its row."""
+        check_integers(_OP, f"{len(self.lengths)}, M", block_table=table)
+        size = pages.shape[1]
+        table = table[:, : -(-self.longest // size)]
+        in_use = torch.arange(table.shape[1], device=table.device) * size < self.lengths[:, None]
+        rows = pages.index_select(0, table.where(in_use, 0).flatten())
+        return rows.unflatten(0, table.shape).flatten(1, 2)
+
     def ends(self) -> Tensor:
         """[B, longest]: where `pad(at_end=True)` puts tokens."""
         return torch.arange(-self.longest, 0, device=self.lengths.device) >= -self.lengths[:, None]
@@ -84,7 +93,8 @@ def flash_attn_varlen_func(
         cu_seqlens_q: [B + 1], where each sequence's queries start and the last ends.
         cu_seqlens_k: the same for keys.
         return_attn_probs: returns (output, log-sum-exp [H, total_q], None).
-        block_table: [B, M]; k and v are then pages [P, S, Hkv, D], and there is no gradient.
+        block_table: [B, M]; k and v are then pages [P, S, Hkv, D], which are read in
+            place unless a gradient is needed.
     """
     check_axes(_OP, "total, H, D", q=q)
     check_axes(_OP, "total, H, D" if block_table is None else "P, S, H, D", k=k, v=v)
@@ -117,12 +127,16 @@ def flash_attn_varlen_func(
     keys = _Batch("k", cu_seqlens_k, int(max_seqlen_k), len(k) if block_table is None else None)
     pattern = band(_OP, causal, window_size) & patterns.from_mask(queries.ends()[:, None, :, None])
     padded = queries.pad(q, at_end=True)
-    if block_table is None:
-        k, v = (keys.pad(x, at_end=False) for x in (k, v))
+    if block_table is not None and dropout_p:
+        raise ValueError(f"{_OP}: dropout_p must be 0 with a block_table, got {dropout_p}")
+    needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
+    if block_table is None or needs_gradient:
+        k, v = (
+            keys.pad(x, at_end=False) if block_table is None else keys.gather(x, block_table)
+            for x in (k, v)
+        )
         options |= {"kv_lengths": keys.lengths, "dropout": dropout_p}
         out, lse = attend(padded, k, v, pattern, return_attn_probs, **options)
-    elif dropout_p:
-        raise ValueError(f"{_OP}: dropout_p must be 0 with a block_table, got {dropout_p}")
     else:
         padded, k, v = (x.transpose(1, 2) for x in (padded, k, v))
         out, lse = paged_attention(padded, k, v, block_table, keys.lengths, pattern, **options)

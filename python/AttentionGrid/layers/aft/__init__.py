@@ -4,7 +4,6 @@ from .attention import AFTAttention
 from .base import AFTLayer
 from .conv import AFTConv1d, AFTConv2d
 from .forms import AFTFull, AFTLocal, AFTSimple
-from .state import AFTState
 
 __all__ = [
     "AFTAttention",
@@ -14,5 +13,4 @@ __all__ = [
     "AFTLayer",
     "AFTLocal",
     "AFTSimple",
-    "AFTState",
 ]

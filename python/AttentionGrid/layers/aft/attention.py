@@ -1,26 +1,24 @@
 """An AFT layer as the attention of a model."""
 
-import torch
+from typing import Any
+
 from torch import Tensor
+from torch.nn.functional import pad
 
-from ..base import AbstractAttention
-from ..checks import check_cache, check_sequences
-from ..padding import leading_padding, without_padding
+from ..cache import AFTState
+from ..mixer import TokenMixer
+from ..padding import without_padding
 from .base import AFTLayer
-from .state import AFTState
 
 
-def _rotate(x: Tensor, shifts: Tensor) -> Tensor:
-    """Moves the tokens of each sequence `shifts` [B, 1] places towards its start."""
-    sources = (torch.arange(x.shape[1], device=x.device) + shifts) % max(x.shape[1], 1)
-    return x.gather(1, sources if x.ndim == 2 else sources[..., None].expand_as(x))
-
-
-class AFTAttention(AbstractAttention):
+class AFTAttention(TokenMixer):
     """Gives an AFTSimple, AFTLocal or AFTFull the interface of the other attention layers.
 
-    Positions count from each sequence's first token, so padding on either side changes nothing.
+    Positions count from each sequence's first token, so padding changes nothing.
     """
+
+    _starts_at_slot_0 = True
+    _cache_kinds = (AFTState,)
 
     def __init__(self, layer: AFTLayer) -> None:
         super().__init__()
@@ -35,19 +33,13 @@ class AFTAttention(AbstractAttention):
         """Its size does not depend on `capacity`."""
         return AFTState()
 
-    def forward(
-        self, x: Tensor, mask: Tensor | None = None, *, cache: AFTState | None = None
-    ) -> Tensor:
-        check_sequences(self, x, mask, self.d_model)
-        check_cache(self, cache, AFTState, causal=self.causal)
-        x = without_padding(x, mask)
-        if mask is None or self.layer.seq_len is None:
-            return without_padding(self._attend(x, mask, cache), mask)
-        leading = leading_padding(mask)[:, None]
-        if cache is not None:
-            leading = leading * (cache.positions(1, x.device) == 0)
-        out = self._attend(_rotate(x, leading), _rotate(mask, leading), cache)
-        return without_padding(_rotate(out, -leading), mask)
+    def _mix(self, x: Tensor, mask: Tensor | None, cache: Any, **per_token: Any) -> Tensor:
+        x, limit = without_padding(x, mask), self.layer.seq_len
+        # Padding takes no position, so the sequences may still fit. This waits for the device.
+        if mask is not None and limit and x.shape[1] > limit and not mask[:, limit:].any():
+            out = self._mix(x[:, :limit], mask[:, :limit], cache)
+            return pad(out, (0, 0, 0, x.shape[1] - limit))
+        return without_padding(self._attend(x, mask, cache), mask)
 
     def _attend(self, x: Tensor, mask: Tensor | None, cache: AFTState | None) -> Tensor:
         keys = None if mask is None else mask.T[None]

@@ -6,9 +6,10 @@ from torch.nn.functional import pad
 
 from ...checks import check_count
 from ...ops.aft import aft, aft_decode
+from ..cache import AFTState, atomic
 from ..checks import check_cache, check_tensor
+from ..padding import trailing_padding
 from .masks import recognise
-from .state import AFTState
 
 
 def band_to_dense(band: Tensor, length: int) -> Tensor:
@@ -68,12 +69,13 @@ class AFTLayer(nn.Module):
                 The layer or the mask must then be causal, and the mask covers the new tokens alone.
         """
         check_cache(self, cache, AFTState)
-        self._check(query, key, value, mask, 0 if cache is None else len(cache))
+        self._check(query, key, value, mask)
         q, k, v = self.query(query), self.key(key), self.value(value)
-        if self.batch_first:
-            return self.output(self._mix(q, k, v, mask, cache))
-        q, k, v = q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1)
-        return self.output(self._mix(q, k, v, mask, cache).transpose(0, 1))
+        with atomic(cache):
+            if self.batch_first:
+                return self.output(self._mix(q, k, v, mask, cache))
+            q, k, v = q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1)
+            return self.output(self._mix(q, k, v, mask, cache).transpose(0, 1))
 
     def _mix(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, cache: AFTState | None
@@ -87,11 +89,13 @@ class AFTLayer(nn.Module):
                     f"{type(self).__name__}: got a cache; expected causal=True or a causal mask, "
                     "which may also hide padding"
                 )
-            band = self.band_at(cache.positions(length, q.device))
+            cache.check_room(batch, length)
+            band = self.band_at(self._positions(cache, length, keys, q.device))
             out, state = aft_decode(q, k, v, cache.tensor, band=band, key_mask=keys)
-            cache.advance(state, length, keys)
+            cache.append(state, length, keys)
             return out
 
+        self._check_length(length)
         bias, band = self.weights(length)
         if mask is not None and needs_pairs:
             if bias is None:
@@ -100,9 +104,26 @@ class AFTLayer(nn.Module):
             bias = bias if len(bias) == batch else bias[0]
         return aft(q, k, v, bias=bias, band=band, causal=causal, key_mask=keys)
 
-    def _check(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, earlier: int
-    ) -> None:
+    def _positions(
+        self, cache: AFTState, length: int, keys: Tensor | None, device: torch.device
+    ) -> Tensor:
+        """Those of the new tokens, within `seq_len`."""
+        positions = cache.positions(length, device)
+        if self.seq_len is None or len(cache) + length <= self.seq_len:
+            return positions
+        # Padding takes no position, so the sequences may still fit. This waits for the device.
+        added = length if keys is None else length - trailing_padding(keys)
+        self._check_length(int(torch.as_tensor(cache.next_position + added).max()))
+        return positions.clamp(max=self.seq_len - 1)
+
+    def _check_length(self, length: int) -> None:
+        if self.seq_len is not None and length > self.seq_len:
+            raise ValueError(
+                f"{type(self).__name__}: got {length} tokens; "
+                f"expected at most seq_len={self.seq_len}"
+            )
+
+    def _check(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> None:
         owner = type(self).__name__
         layout = "B, T" if self.batch_first else "T, B"
         for name, x in (("query", query), ("key", key), ("value", value)):
@@ -113,10 +134,6 @@ class AFTLayer(nn.Module):
                     f"expected [{layout}, {self.d_model}], the same for query, key and value"
                 )
         batch, length = query.shape[:2] if self.batch_first else query.shape[1::-1]
-        if self.seq_len is not None and earlier + length > self.seq_len:
-            raise ValueError(
-                f"{owner}: got {earlier + length} tokens; expected at most seq_len={self.seq_len}"
-            )
         if mask is not None and not (
             mask.dtype is torch.bool
             and mask.ndim == 3

@@ -1,15 +1,17 @@
 """AFT-conv, on sequences and on images."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from ...checks import check_count, check_divides
 from ...ops.aft import aft_conv, aft_decode
-from ..base import AbstractAttention
-from ..checks import check_cache, check_flags, check_sequences, check_tokens
+from ..cache import AFTState
+from ..checks import check_flags, check_tokens
+from ..mixer import TokenMixer
 from ..padding import without_padding
-from .state import AFTState
 
 
 class AFTConv(nn.Module):
@@ -49,8 +51,11 @@ class AFTConv(nn.Module):
         return f"heads={self.heads}, kernel_size={tuple(self.weight.shape[1:])}"
 
 
-class AFTConv1d(AFTConv, AbstractAttention):
+class AFTConv1d(AFTConv, TokenMixer):
     """AFT-conv on [B, T, C]. The kernel is centred on a token, or if `causal` ends at it."""
+
+    _starts_at_slot_0 = True
+    _cache_kinds = (AFTState,)
 
     def __init__(
         self, d_model: int, heads: int, kernel_size: int, causal: bool = False, bias: bool = True
@@ -62,11 +67,7 @@ class AFTConv1d(AFTConv, AbstractAttention):
         """Its size does not depend on `capacity`."""
         return AFTState()
 
-    def forward(
-        self, x: Tensor, mask: Tensor | None = None, *, cache: AFTState | None = None
-    ) -> Tensor:
-        check_sequences(self, x, mask, self.d_model)
-        check_cache(self, cache, AFTState, causal=self.causal)
+    def _mix(self, x: Tensor, mask: Tensor | None, cache: Any, **per_token: Any) -> Tensor:
         q, k, v = self.project(x, mask)
         if cache is None:
             out = aft_conv(q, k, v, self.kernel(), causal=self.causal, key_mask=mask)
@@ -79,6 +80,7 @@ class AFTConv1d(AFTConv, AbstractAttention):
     ) -> Tensor:
         """Each head as a sequence of AFT-local, whose band is the head's kernel."""
         batch, length, heads = k.shape
+        cache.check_room(batch, length)
 
         def split(x: Tensor) -> Tensor:
             return x.unflatten(2, (heads, -1)).transpose(1, 2).flatten(0, 1)
@@ -96,7 +98,7 @@ class AFTConv1d(AFTConv, AbstractAttention):
             band=band[:, None],
             key_mask=None if mask is None else mask.repeat_interleave(heads, 0),
         )
-        cache.advance(join(state), length, mask)
+        cache.append(join(state), length, mask)
         return join(out)
 
 

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 
 class Visibility(NamedTuple):
@@ -17,20 +16,16 @@ class Visibility(NamedTuple):
     """Whether the mask itself is a part too, because it hides more than the others."""
 
 
-# A model gives one mask to every layer at every step, and reading it takes T x T time.
-_known = WeakIdKeyDictionary()
-
-
 def _inspect(mask: Tensor) -> Visibility:
+    """Every call reads the mask anew: PyTorch cannot tell whether NumPy has written to it."""
+    # Down a column, a padding mask never changes, and a causal one only at the diagonal.
+    changes = int((mask[1:].view(torch.uint8) ^ mask[:-1].view(torch.uint8)).count_nonzero())
+    diagonal = mask.diagonal()
+    if changes == 0 or (changes == diagonal[:, 1:].sum() and not mask.diagonal(1).any()):
+        return Visibility(changes > 0, None if diagonal.all() else diagonal)
     pairs = mask.permute(2, 0, 1)
     keys = pairs.any(1)
-    padding = keys[:, None].expand_as(pairs)
-    some_keys = None if keys.all() else keys
-    if torch.equal(pairs, padding):
-        return Visibility(False, some_keys)
-    if torch.equal(pairs, padding.tril()):
-        return Visibility(True, some_keys)
-    return Visibility(not pairs.triu(1).any(), some_keys, needs_pairs=True)
+    return Visibility(not pairs.triu(1).any(), None if keys.all() else keys, needs_pairs=True)
 
 
 def recognise(mask: Tensor | None) -> Visibility:
@@ -41,11 +36,4 @@ def recognise(mask: Tensor | None) -> Visibility:
         return Visibility(keys=mask[0].T)
     if torch.compiler.is_compiling():
         return Visibility(needs_pairs=True)
-    # Inference tensors keep no count of their changes, and must not reach a later training step.
-    if mask.is_inference() or torch.is_inference_mode_enabled():
-        return _inspect(mask)
-    version, visibility = _known.get(mask, (None, None))
-    if version != mask._version:
-        visibility = _inspect(mask)
-        _known[mask] = mask._version, visibility
-    return visibility
+    return _inspect(mask)

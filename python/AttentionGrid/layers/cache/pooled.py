@@ -8,12 +8,12 @@ only the rows of the bits up to the lowest set one change: a step takes O(log N)
 import torch
 from torch import Tensor
 
-from .. import patterns
-from ..ops.attention import attention
-from ..ops.merge import merge_attention
-from ..patterns import Pattern
-from .cache import KVCache
-from .padding import leading_padding
+from ... import patterns
+from ...ops.attention import attention
+from ...ops.merge import merge_attention
+from ...patterns import Pattern
+from ..padding import leading_padding
+from .dense import KVCache
 
 
 class PooledCache(KVCache):
@@ -21,32 +21,22 @@ class PooledCache(KVCache):
 
     def clear(self) -> None:
         super().clear()
-        self._block_size = 0  # That of the means; 0 while they are out of date.
+        self._pooled_for = (0, 0)  # The block size and the length at which the means were read.
         self._means: list[Tensor] = []  # Of k and v [B, Hkv, rows, D], and log(count).
         self._origins: Tensor | int = 0  # The slot of each sequence's first token.
         self._distinct_origins = {0}
 
-    def append(
-        self, k: Tensor, v: Tensor, mask: Tensor | None = None, **marks: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
-        self._block_size = 0
-        return super().append(k, v, mask, **marks)
-
-    def select(self, sequences: Tensor) -> None:
-        self._block_size = 0
-        super().select(sequences)
-
-    def step(self, q: Tensor, k: Tensor, v: Tensor, block_size: int) -> Tensor:
-        """Appends one token to each sequence, and returns its attention [B, H, 1, D]."""
-        super().append(k, v)
+    def attend_newest(self, q: Tensor, block_size: int) -> Tensor:
+        """The attention [B, H, 1, D] of the last slot, which holds a token in every sequence."""
         pair_size = 2 * block_size
-        if block_size != self._block_size:
+        if self._pooled_for != (block_size, len(self) - 1):
             self._find_origins()
             self._pool(block_size, ((len(self) - 1) // pair_size).bit_length(), [])
         else:
             places = (divmod(len(self) - 1 - x, pair_size) for x in self._distinct_origins)
             if bits := max((p & -p).bit_length() * (offset == 0) for p, offset in places):
                 self._pool(block_size, bits, self._means)
+        self._pooled_for = block_size, len(self)
 
         newest = self._newest(q.device)
         k, v, own_pair = self._tail(pair_size, newest - newest % pair_size, newest + 1, newest)
@@ -56,7 +46,7 @@ class PooledCache(KVCache):
         return merge_attention([near[0], far[0]], [near[1], far[1]])[0]
 
     def _find_origins(self) -> None:
-        """With a mask this waits for the device, once after each masked piece or `select`."""
+        """With a mask this waits for the device, once after each masked or longer piece."""
         if self.key_mask is not None:
             origins = leading_padding(self.key_mask)
             self._origins, self._distinct_origins = origins[:, None, None], {*origins.tolist()}
@@ -97,4 +87,4 @@ class PooledCache(KVCache):
             means = [
                 torch.cat([x, y[:, :, len(rows) :]], 2) for x, y in zip(means, kept, strict=True)
             ]
-        self._means, self._block_size = means, block_size
+        self._means = means

@@ -8,7 +8,7 @@ from .checks import check_flags, check_tensor
 from .padding import without_padding
 
 
-class Weave:
+class LandmarkLayout:
     """Puts a landmark after every `block_size - 1` tokens of [B, N, C], and takes them out again.
 
     Padding does not count, and moves to the front.
@@ -45,7 +45,7 @@ class Weave:
         self.block_count = length // self.period + 2
         used = count + self.closed
         slots = int(used.max()) if tight and batch else length + length // self.period
-        # A woven sequence is the stretch of the whole blocks that ends with the last token.
+        # A joined sequence is the stretch of the whole blocks that ends with the last token.
         shift = before + used - slots
         places = torch.arange(slots, device=x.device)
         self.mask, self.sources = places >= slots - used, (places + shift).clamp(min=0)
@@ -64,17 +64,17 @@ class Weave:
         return x.unflatten(1, (self.block_count, self.period))
 
     def join(self, blocks: Tensor, landmarks: Tensor) -> Tensor:
-        """The woven sequence, given `landmarks` [B, blocks, C]."""
+        """The sequence with its landmarks, given `landmarks` [B, blocks, C]."""
         whole = torch.cat([blocks, landmarks[:, :, None]], dim=2).flatten(1, 2)
         if self.mask is None:
             return whole[:, self.opened : self.opened + self.length + self.closed]
         return whole[self.sequences, self.sources]
 
-    def strip(self, woven: Tensor) -> Tensor:
+    def strip(self, joined: Tensor) -> Tensor:
         """The rows of the tokens, and zeros for padding."""
         if self.mask is None:
-            return woven.index_select(1, self.places)
-        return nn.functional.pad(woven, (0, 0, 0, 1))[self.sequences, self.places]
+            return joined.index_select(1, self.places)
+        return nn.functional.pad(joined, (0, 0, 0, 1))[self.sequences, self.places]
 
 
 def insert_landmarks(
@@ -101,9 +101,9 @@ def insert_landmarks(
     if not (landmark_id == int(landmark_id) and landmark_id <= torch.iinfo(ids.dtype).max):
         raise ValueError(f"{op}: landmark_id is {landmark_id}; expected one that fits {ids.dtype}")
     check_flags(op, "mask", mask, *ids.shape)
-    weave = Weave(ids, mask, check_count(op, "block_size", block_size, least=2))
+    layout = LandmarkLayout(ids, mask, check_count(op, "block_size", block_size, least=2))
     # The second channel marks the landmarks.
-    blocks = weave.blocks(torch.stack([ids, torch.zeros_like(ids)], dim=2))
+    blocks = layout.blocks(torch.stack([ids, torch.zeros_like(ids)], dim=2))
     landmarks = ids.new_tensor([landmark_id, 1]).expand(*blocks.shape[:2], 2)
-    woven = without_padding(weave.join(blocks, landmarks), weave.mask)
-    return woven[..., 0].contiguous(), woven[..., 1] != 0, weave.mask
+    joined = without_padding(layout.join(blocks, landmarks), layout.mask)
+    return joined[..., 0].contiguous(), joined[..., 1] != 0, layout.mask

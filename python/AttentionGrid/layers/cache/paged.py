@@ -6,16 +6,34 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..checks import check_count
-from ..ops.paged import paged_attention
-from ..patterns import Pattern
-from .checks import check_flags
+from ...checks import check_count
+from ...ops.paged import paged_attention
+from ...patterns import Pattern
+from ..checks import check_flags
+from .protocol import AttendingCache, Cache, atomic, ordinary_tensors
 
 PAGE_SIZE = 384
 _NO_PAGE = -1
 
 
-class PagedKVCache:
+class JoinableCache(Cache):
+    """A cache whose batch sequences may join as well as leave."""
+
+    def add(self, count: int = 1) -> None:
+        """Adds empty sequences to the end of the batch."""
+        count = check_count(self, "count", count)
+        with atomic(self):
+            for part in self.parts:
+                part.add(count)
+            self._add(count)
+
+    def _add(self, count: int) -> None:
+        if self._slots:
+            self.next_position = pad(self.lengths, (0, count))
+        self._batch = (self._batch or 0) + count
+
+
+class PagedKVCache(AttendingCache, JoinableCache):
     """Keys and values in a pool of pages that the sequences of a batch share. It stores no padding.
 
     Args:
@@ -27,10 +45,10 @@ class PagedKVCache:
     def __init__(self, num_pages: int | None = None, page_size: int = PAGE_SIZE) -> None:
         self.num_pages = None if num_pages is None else check_count(self, "num_pages", num_pages)
         self.page_size = check_count(self, "page_size", page_size)
-        self.clear()
+        super().__init__()
 
     def clear(self) -> None:
-        """Forgets every sequence and frees the pool."""
+        super().clear()
         self._pools: tuple[Tensor, ...] = ()  # Keys and values, [P, Hkv, S, D].
         # Pages are handed out on the host, so that a step reads nothing back from a device.
         self._lengths = torch.zeros(0, dtype=torch.int64)
@@ -40,16 +58,6 @@ class PagedKVCache:
     def __len__(self) -> int:
         """The number of tokens in the longest sequence."""
         return int(self._lengths.max()) if len(self._lengths) else 0
-
-    @property
-    def lengths(self) -> Tensor:
-        """[B]: how many tokens each sequence has."""
-        return self._lengths.to(self._pools[0].device if self._pools else "cpu", copy=True)
-
-    @property
-    def next_position(self) -> Tensor | int:
-        """The position of the next token: 0 at the start, then [B]."""
-        return self.lengths if self._pools and len(self._lengths) else 0
 
     @property
     def pages_in_use(self) -> int:
@@ -64,16 +72,8 @@ class PagedKVCache:
         pattern: Pattern | None = None,
         **options: Any,
     ) -> Tensor:
-        """Appends n tokens, and returns their attention [B, H, n, Dv] over their sequences.
-
-        Args:
-            q: [B, H, n, D].
-            k: [B, Hkv, n, D].
-            v: [B, Hkv, n, Dv].
-            mask: boolean [B, n], False for padding, whose rows of the result mean nothing.
-            pattern: and `options` are those of `paged_attention`.
-        """
         batch, count = self._check(q, k, v, mask)
+        # New tokens go to rows that no sequence reads yet, so the old table and lengths stay true.
         if mask is None and 0 < count <= self._room:
             pools, table, lengths = self._pools, self._table, self._lengths + count
             room = self._room - count
@@ -91,35 +91,24 @@ class PagedKVCache:
         out, _ = paged_attention(
             q, pools[0], pools[1], next(places), next(places), pattern, new_k=k, new_v=v, **options
         )
-        self._pools, self._table, self._lengths, self._room = pools, table, lengths, room
-        return out if mask is None else out.take_along_dim(order.argsort(2), 2)
+        out = out if mask is None else out.take_along_dim(order.argsort(2), 2)
+        with atomic(self):
+            if not self._batch:
+                self.next_position = 0
+            self._pools, self._table, self._lengths, self._room = pools, table, lengths, room
+            self.advance(batch, count, mask, q.device)
+        return out
 
-    def add(self, count: int = 1) -> None:
-        """Adds empty sequences to the end of the batch."""
-        self._lengths = pad(self._lengths, (0, check_count(self, "count", count)))
+    def _add(self, count: int) -> None:
+        super()._add(count)
+        self._lengths = pad(self._lengths, (0, count))
         self._table = torch.cat([self._table, torch.full((count, self._table.shape[1]), _NO_PAGE)])
         self._room = 0
 
-    def select(self, sequences: Tensor) -> None:
-        """Keeps the sequences with these indices, in this order, and frees the pages of the rest.
-
-        Copies of one sequence share its full pages.
-        """
-        sequences = torch.as_tensor(sequences, device="cpu")
-        table, lengths = self._table[sequences], self._lengths[sequences]
-        rows = (lengths % self.page_size).nonzero()[:, 0]
-        columns = lengths[rows] // self.page_size
-        unfilled, order = table[rows, columns].sort()
-        repeats = order[1:][unfilled[1:] == unfilled[:-1]]
-        if len(repeats):
-            wanted = torch.zeros_like(table, dtype=torch.bool)
-            wanted[rows[repeats], columns[repeats]] = True
-            sources = table[wanted]
-            self._pools = self._assign(table, wanted, self._pools)
-            for pool in self._pools:
-                pool[table[wanted]] = pool[sources]
-        self._table, self._lengths = table, lengths
-        self._room = self._room if len(lengths) else 0
+    def _keep(self, indices: Tensor) -> None:
+        """Copies of a sequence share its pages, and the pages of those that leave are free."""
+        super()._keep(indices)
+        self._room = 0
 
     def _check(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[int, int]:
         """B and n. `paged_attention` checks the other axes."""
@@ -128,7 +117,7 @@ class PagedKVCache:
             if x.ndim != 4 or (x.shape[0], x.shape[2]) != (batch, q.shape[2]):
                 raise ValueError(
                     f"PagedKVCache: {name} has shape {list(x.shape)}; expected "
-                    f"[{batch}, heads, n, width] with the same n for q, k and v"
+                    f"[{batch}, heads, n, head_dim] with the same n for q, k and v"
                 )
         check_flags(self, "mask", mask, batch, q.shape[2])
         return batch, q.shape[2]
@@ -142,14 +131,30 @@ class PagedKVCache:
         pools = self._pools or tuple(self._new_pool(x, self.num_pages or 0) for x in (k, v))
 
         pages = (lengths + self.page_size - 1) // self.page_size
-        width = int(pages.max()) if len(added) else 0
-        table = pad(table, (0, width - table.shape[1]), value=_NO_PAGE)
-        wanted = (torch.arange(width) < pages[:, None]) & (table < 0)
-        return self._assign(table, wanted, pools), table, lengths
+        columns = int(pages.max()) if len(added) else 0
+        table = pad(table, (0, columns - table.shape[1]), value=_NO_PAGE)
+        wanted = (torch.arange(columns) < pages[:, None]) & (table < 0)
+        shared = self._shared_last_pages()
+        wanted[shared] = True
+        sources = table[shared]
+        pools = self._assign(table, wanted, pools)
+        for pool in pools if len(sources) else ():
+            pool[table[shared]] = pool[sources]
+        return pools, table, lengths
+
+    def _shared_last_pages(self) -> tuple[Tensor, Tensor]:
+        """The entries of the table that need a copy, as another sequence fills the same page."""
+        rows = (self._lengths % self.page_size).nonzero()[:, 0]
+        columns = self._lengths[rows] // self.page_size
+        unfilled, order = self._table[rows, columns].sort()
+        repeats = order[1:][unfilled[1:] == unfilled[:-1]]
+        return rows[repeats], columns[repeats]
 
     def _new_pool(self, like: Tensor, pages: int) -> Tensor:
         """Heads lie outermost, so that a head's rows in neighbouring pages form one stream."""
-        return like.new_empty(like.shape[1], pages, self.page_size, like.shape[3]).transpose(0, 1)
+        _, heads, _, head_dim = like.shape
+        with ordinary_tensors():
+            return like.new_empty(heads, pages, self.page_size, head_dim).transpose(0, 1)
 
     def _assign(
         self, table: Tensor, wanted: Tensor, pools: tuple[Tensor, ...]

@@ -1,0 +1,19 @@
+"""What layers remember between the steps of decoding."""
+
+from .aft import AFTState
+from .dense import KVCache
+from .paged import PAGE_SIZE, JoinableCache, PagedKVCache
+from .pooled import PooledCache
+from .protocol import AttendingCache, Cache, atomic
+
+__all__ = [
+    "PAGE_SIZE",
+    "AFTState",
+    "AttendingCache",
+    "Cache",
+    "JoinableCache",
+    "KVCache",
+    "PagedKVCache",
+    "PooledCache",
+    "atomic",
+]

@@ -1,0 +1,33 @@
+"""What a causal AFT layer remembers of the tokens that it has seen."""
+
+import torch
+from torch import Tensor
+
+from .protocol import Cache
+
+
+class AFTState(Cache):
+    """Sums over the far keys, and the keys and values of the last window: its size never grows.
+
+    Pass a new one, then the same one, as a layer's `cache`. Sequences may differ in length: padding
+    after a sequence's last token takes no position.
+    """
+
+    def clear(self) -> None:
+        super().clear()
+        self.tensor: Tensor | None = None
+        """[B, 2s + 3, C]."""
+
+    def positions(self, count: int, device: torch.device) -> Tensor:
+        """Those of the next `count` tokens: [count] or [B, count]."""
+        first = self.next_position
+        return torch.arange(count, device=device) + (
+            first if isinstance(first, int) else first[:, None]
+        )
+
+    def append(self, tensor: Tensor, count: int, key_mask: Tensor | None) -> None:
+        """Takes the state that `aft_decode` returned for `count` more tokens."""
+        if key_mask is not None:
+            key_mask = (key_mask.flip(1).cumsum(1) > 0).expand(len(tensor), -1)
+        self.tensor = tensor
+        self.advance(len(tensor), count, key_mask, tensor.device)

@@ -1,0 +1,169 @@
+"""What a model expects of a mechanism, and why padding, packing and caching change nothing."""
+
+from abc import ABC, abstractmethod
+from functools import partial
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from .. import patterns
+from ..checks import name_of
+from ..patterns import Pattern
+from .cache import Cache, atomic
+from .checks import check_cache, check_sequences
+from .packing import check_pattern, document_rule, each_document, find_documents, only_packs
+from .padding import in_sorted_order, is_sorted
+from .rotary import Rotary
+
+
+class AbstractAttention(nn.Module, ABC):
+    """A mechanism as a model sees it: a map from [B, N, C] to [B, N, C].
+
+    A causal layer that is given a cache continues the sequences that the cache has seen, and its
+    outputs equal those of one pass over the whole.
+    """
+
+    causal: bool = False
+
+    @property
+    def takes_pages(self) -> bool:
+        """Whether `cache` may be a `PagedKVCache`."""
+        return False
+
+    @abstractmethod
+    def forward(self, x: Tensor, mask: Tensor | None = None, *, cache: Any = None) -> Tensor:
+        """
+        Args:
+            x: [B, N, C].
+            mask: boolean [B, N], False for padding. It covers `x` alone, not what is cached.
+            cache: from `new_cache`; it is updated in place.
+        """
+
+    def new_cache(self, capacity: int | None = None) -> Cache:
+        """An empty state for incremental decoding of at most `capacity` tokens, or any number."""
+        raise NotImplementedError(f"{type(self).__name__} cannot decode from a cache")
+
+    def use_rotary(self, rotary: Rotary) -> None:
+        """Makes the layer rotate its queries and keys by their positions."""
+        raise NotImplementedError(f"{type(self).__name__} cannot use a rotary embedding")
+
+    def use_alibi(self) -> None:
+        """Makes the layer subtract a multiple of the distance, fixed per head, from its logits."""
+        raise NotImplementedError(f"{type(self).__name__} cannot use ALiBi")
+
+
+# What a class declares about these methods lapses in a subclass that replaces one of them.
+_DECLARATIONS = {
+    "takes_pages": {"attend"},
+    "packs_in_place": {"attend", "pattern"},
+    "_ignores_gaps": {"attend", "pattern"},
+}
+
+
+class TokenMixer(AbstractAttention):
+    """The base of the library's mechanisms. Its `_mix` gets sequences without gaps."""
+
+    d_model: int
+    _takes_patterns: ClassVar = False
+    _starts_at_slot_0: ClassVar = False
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        for name, methods in _DECLARATIONS.items():
+            nearest = next(vars(x) for x in cls.__mro__ if vars(x).keys() & {name, *methods})
+            if name not in nearest:
+                setattr(cls, name, False)
+
+    @property
+    def packs_in_place(self) -> bool:
+        """Whether a document may start at any slot. Otherwise each is moved to a row of its own."""
+        return False
+
+    @property
+    def _ignores_gaps(self) -> bool:
+        """Whether padding between two tokens changes nothing as it is."""
+        return False
+
+    @property
+    @abstractmethod
+    def _cache_kinds(self) -> tuple[type[Cache], ...]: ...
+
+    @abstractmethod
+    def _mix(self, x: Tensor, mask: Tensor | None, cache: Any, **per_token: Any) -> Tensor:
+        """`forward` after its checks. It gets a `pattern` only if `_takes_patterns`."""
+
+    def forward(
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        *,
+        pattern: Pattern | None = None,
+        cache: Cache | None = None,
+    ) -> Tensor:
+        """`pattern` hides further keys. Packed documents each give what they give alone."""
+        check_sequences(self, x, mask, self.d_model)
+        return self._run(x, mask, pattern, cache)
+
+    def _run(
+        self,
+        x: Tensor,
+        mask: Tensor | None,
+        pattern: Pattern | None,
+        cache: Cache | None,
+        **per_token: Tensor,
+    ) -> Tensor:
+        """`forward` of checked tokens, and of tensors [B, N] that move with them."""
+        if pattern is not None:
+            check_pattern(self, pattern)
+            if cache is not None:
+                raise ValueError(
+                    f"{name_of(self)}: got attn_mask or pattern; expected neither with a cache"
+                )
+            return self._mix_within(pattern, x, mask, **per_token)
+        mix = self._mix if mask is None else self._mix_padded
+        if cache is None:
+            return mix(x, mask, None, **per_token)
+        check_cache(self, cache, *self._cache_kinds, causal=self.causal)
+        with atomic(cache):
+            return mix(x, mask, cache, **per_token)
+
+    def _mix_padded(self, x: Tensor, mask: Any, cache: Cache | None, **per_token: Tensor) -> Tensor:
+        if self._starts_at_slot_0:
+            keys = ~mask
+        elif cache is not None:
+            keys = mask  # Tokens last, so that the next step follows them with no move.
+        elif self._ignores_gaps:
+            return self._mix(x, mask, None, **per_token)
+        else:
+            keys = ~mask & (mask.cumsum(1) > 0)  # Each first token stays where it is.
+        if is_sorted(keys):
+            return self._mix(x, mask, cache, **per_token)
+        mix = partial(self._mix, cache=cache)
+        return in_sorted_order(mix, keys.byte(), x, mask=mask, **per_token)
+
+    def _mix_within(
+        self, pattern: Pattern, x: Tensor, mask: Tensor | None, **per_token: Tensor
+    ) -> Tensor:
+        rule, name = document_rule(pattern), type(self).__name__
+        if rule is not None and only_packs(pattern):
+            if not self.packs_in_place:
+                return each_document(
+                    self, partial(self._mix, cache=None), pattern, x, mask, **per_token
+                )
+            may_have_gaps = mask is not None or rule[0] != "packed"
+            if may_have_gaps and not self._ignores_gaps:
+                documents = find_documents(self, pattern, mask, x)
+                if documents is not None and not is_sorted(documents.ids):
+                    per_token |= {"mask": documents.mask, "ids": documents.ids}
+                    return in_sorted_order(self._mix_documents, documents.ids, x, **per_token)
+        elif not self._takes_patterns:
+            raise TypeError(f"{name}: got the pattern {pattern}; expected only packed or documents")
+        elif rule is not None and not self.packs_in_place:
+            raise ValueError(
+                f"{name}: got the pattern {pattern}; expected {rule[0]} alone, since the class "
+                "does not declare packs_in_place = True"
+            )
+        return self._mix(x, mask, None, pattern=pattern, **per_token)
+
+    def _mix_documents(self, x: Tensor, mask: Tensor, ids: Tensor, **per_token: Tensor) -> Tensor:
+        return self._mix(x, mask, None, pattern=patterns.documents(ids), **per_token)
