@@ -219,6 +219,8 @@ def test_packed_documents_have_the_loss_of_padded_ones(name, rotary, device):
     rows = [random_ids(n, device=device) for n in (5, 6, 12, 1, 3)]
     alone = sum(model(row[None]) * (len(row) - 1) for row in rows) / (27 - len(rows))
     assert_same(model(**pack_documents(rows, LENGTH)._asdict()), alone)
+    ids, mask, _, pattern = pack_documents(rows, LENGTH)
+    assert_same(model(ids, mask, pattern=pattern), alone)
     assert_same(model(*pad_batch(rows, side="left")), alone)
     assert_same(model(pad_batch(rows, -100)[0]), alone)
     assert model(torch.full((2, 5), -100, device=device)) == 0

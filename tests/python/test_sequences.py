@@ -87,6 +87,10 @@ def forms():
                 yield name, positions, True
 
 
+def interrupt(*_):
+    raise KeyboardInterrupt
+
+
 @contextmanager
 def interrupted(lines):
     """Ctrl-C before a line of the package, after so many others. Gives the count of those run."""
@@ -311,9 +315,6 @@ def test_a_later_piece_may_be_padded_on_the_left(name, positions, device):
 )
 @torch.no_grad()
 def test_a_step_can_be_retried_after_ctrl_c(where, paged, device):
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
     net, ids = network("self", device), random_ids(2, 9, device=device)
     cache = net.new_paged_cache() if paged else net.new_cache()
     net(ids[:, :4], cache=cache)
@@ -323,6 +324,17 @@ def test_a_step_can_be_retried_after_ctrl_c(where, paged, device):
     ):
         net(ids[:, 4:], cache=cache)
     assert_same(net(ids[:, 4:], cache=cache), net(ids)[:, 4:])
+
+
+@torch.no_grad()
+def test_a_blockwise_step_can_be_retried(device):
+    block = precise(ag.BlockwiseParallel(4, 4, WIDTH, HEADS, None, WIDTH), device)
+    x = torch.randn(2, 9, WIDTH).to(block.fc_out.weight)
+    expected = block(x, None, None)
+    block(x[:, :4], None, None, init_cache=True)
+    with block.fc_out.register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        block(x[:, 4:], None, None)
+    assert_same(block(x[:, 4:], None, None), expected[:, 4:])
 
 
 @pytest.mark.parametrize("paged", [False, True])

@@ -9,6 +9,7 @@ from torch.nn.functional import cross_entropy, pad
 
 from ..checks import check_count
 from ..layers.fusing import is_plain
+from ..layers.packing import find_documents
 from ..ops.loss import linear_cross_entropy
 from ..ops.tensors import accumulator_dtype
 from .base import AbstractTransformer
@@ -62,7 +63,8 @@ class AutoregressiveWrapper(Recorded):
         Args:
             ids: integers [B, N].
             mask: boolean [B, N], False for padding.
-            options: for `net`. With `positions`, a token at position 0 is no target.
+            options: for `net`. The first token of a packed document is no target, nor is one whose
+                entry in `positions` is 0.
         """
         check_ids(self, "ids", ids, mask)
         targets = ids[:, 1:].long()
@@ -79,6 +81,8 @@ class AutoregressiveWrapper(Recorded):
             out = run(inputs, mask, **options)[:, :-1]
         if (positions := options.get("positions")) is not None:
             targets = targets.where(positions[:, 1:] != 0, self.ignore_index)
+        if (documents := find_documents(self, options.get("pattern"), mask, ids)) is not None:
+            targets = targets.where(documents.ids.diff() == 0, self.ignore_index)
         if not plain:
             return _mean_cross_entropy(out, targets, self.ignore_index)
         if (head := net._unfused_head()) is not None:

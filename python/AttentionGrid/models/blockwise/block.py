@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import gelu, relu, silu
 
 from ...checks import check_block, check_choice, check_count, check_probability
-from ...layers.cache import KVCache
+from ...layers.cache import KVCache, atomic
 from ...layers.checks import check_tokens
 from ...layers.fusing import is_plain
 from ...ops.rotary import rotary_embedding
@@ -161,17 +161,28 @@ class BlockwiseParallel(Recorded):
         saves_memory = long or torch.is_grad_enabled()
 
         flat = x.reshape(1, tokens, self.hidden_size)
+        rest = partial(self._after_attention, x, drops, saves_memory, lean, step)
         if cache is not None:
-            mixed = self._attend_cached(x, positions, mixer, cache)
+            with atomic(cache):
+                y = rest(self._attend_cached(x, positions, mixer, cache))
             self.cache = cache
-        elif not (saves_memory and self._are_plain(_BEFORE_ATTENTION)):
+            return y
+        if not (saves_memory and self._are_plain(_BEFORE_ATTENTION)):
             mixed = self._attend(x, positions, mixer)
         elif lean:
             positions = positions.expand(batch, length).reshape(1, tokens)
             mixed = project_and_mix(Rows(self, self._project, step, x), mixer, flat, positions)
         else:
             mixed = Recomputed(self, self._attend, self.policy, _ATTENTION)(x, positions, mixer)
+        return rest(mixed)
 
+    def _after_attention(
+        self, x: Tensor, drops: bool, saves_memory: bool, lean: bool, step: int, mixed: Tensor
+    ) -> Tensor:
+        """`_finish`, in chunks of `step` tokens if that saves memory."""
+        batch, length, _ = x.shape
+        tokens = batch * length
+        flat = x.reshape(1, tokens, self.hidden_size)
         # The flags are drawn for all tokens at once, so that they do not depend on the chunks.
         flags = 2 * self.hidden_size if drops and self.resid_pdrop else 0
         kept = x.new_empty(1, tokens, flags, dtype=torch.bool)
