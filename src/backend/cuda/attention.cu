@@ -30,7 +30,7 @@ bool may_use_hopper(Device device) {
 void attention(const Problem& problem, Call& call) {
   const DeviceGuard guard(call.device());
   const bool hopper =
-      !sm80::is_decoding(problem) && may_use_hopper(call.device()) && sm90::supports(problem);
+      may_use_hopper(call.device()) && !sm80::is_decoding(problem) && sm90::supports(problem);
   (hopper ? sm90::attention : sm80::attention)(problem, call);
 }
 
