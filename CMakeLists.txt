@@ -20,10 +20,13 @@ endif()
 
 find_package(Threads REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS src/core/*.cpp src/plan/*.cpp src/ops/*.cpp)
-add_library(attention_grid STATIC ${sources} src/backend/cpu/policy.cpp src/backend/cpu/portable_ops.cpp)
+# The ops are compiled with or without CUDA in mind, and the portable kernels once for each back end.
+file(GLOB op_sources CONFIGURE_DEPENDS src/ops/*.cpp)
+file(GLOB portable_sources CONFIGURE_DEPENDS src/backend/portable/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS src/core/*.cpp src/plan/*.cpp src/backend/*.cpp src/backend/cpu/*.cpp)
+add_library(attention_grid STATIC ${sources} ${op_sources} ${portable_sources})
 # GCC vectorises the float16 conversions only if it may compute both sides of a choice.
-set_source_files_properties(src/backend/cpu/portable_ops.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
+set_source_files_properties(${portable_sources} PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 add_library(attention_grid::attention_grid ALIAS attention_grid)
 target_compile_features(attention_grid PUBLIC cxx_std_20)
 target_include_directories(attention_grid

@@ -85,7 +85,7 @@ cuda-check: ## Compile the CUDA kernels for sm_80 and sm_90a and check for spill
 	    -DATTENTION_GRID_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES='80;90a' -DATTENTION_GRID_FORBID_SPILLS=ON
 	cmake --build $(BUILD)/cuda
 
-lint: lint-python lint-cpp ## Run ruff, mypy, import-linter, clang-format and clang-tidy
+lint: lint-python lint-cpp ## Run ruff, mypy, import-linter, the include check, clang-format and clang-tidy
 
 lint-python: $(VENV)/.dev
 	$(python) -m ruff check .
@@ -95,6 +95,7 @@ lint-python: $(VENV)/.dev
 
 lint-cpp: $(VENV)/.build
 	@$(need) $(test_packages) clang-format-14 clang-tidy-14
+	$(python) scripts/check_includes.py
 	@$(CLANG_FORMAT) --dry-run --Werror $(all_cpp_files)
 	$(call configure,tidy) -DATTENTION_GRID_PYTHON=ON -DPython_EXECUTABLE=$(python) \
 	    -DCMAKE_EXPORT_COMPILE_COMMANDS=ON

@@ -5,22 +5,25 @@
 #include <new>
 #include <stdexcept>
 
-#include "backend/cuda/backend.h"
 #include "core/huge_pages.h"
 #include "core/thread_pool.h"
 
 namespace attention_grid {
 namespace {
 
-constexpr std::align_val_t kCacheLine{64};
-
 // Below this many multiply-adds, handing work to another thread takes longer than doing it.
 constexpr double kLeastCostPerWorker = 100'000;
 
-void* allocate_on_host(std::size_t bytes) {
+constexpr std::align_val_t kCacheLine{64};
+
+void* allocate_on_host(std::size_t bytes, Device /*device*/, void* /*stream*/) {
   void* block = ::operator new(bytes, kCacheLine);
   prefer_huge_pages(block, bytes);
   return block;
+}
+
+void release_on_host(void* block, Device /*device*/, void* /*stream*/) noexcept {
+  ::operator delete(block, kCacheLine);
 }
 
 Executor& executor_of(const Context& context) {
@@ -29,7 +32,10 @@ Executor& executor_of(const Context& context) {
 
 }  // namespace
 
-Call::Call(const Context& context, Device device) : context_(context), device_(device) {
+Call::Heap Call::host_heap() { return {allocate_on_host, release_on_host}; }
+
+Call::Call(const Context& context, Device device, Heap heap, Isa isa)
+    : context_(context), device_(device), heap_(heap), isa_(isa) {
   // The XLA binding ends a call here to have its arguments checked and nothing computed.
   if (device.index < 0) throw std::out_of_range("the index of a device must not be negative");
 }
@@ -44,19 +50,15 @@ void* Call::allocate_bytes(std::size_t bytes) {
   if (context_.allocator != nullptr) {
     return blocks_.emplace_back(context_.allocator->allocate(bytes, device_));
   }
-  return blocks_.emplace_back(device_.kind == DeviceKind::cuda
-                                  ? cuda::allocate(bytes, device_, context_.stream)
-                                  : allocate_on_host(bytes));
+  return blocks_.emplace_back(heap_.allocate(bytes, device_, context_.stream));
 }
 
 void Call::release_to(std::size_t blocks) {
   for (; blocks_.size() > blocks; blocks_.pop_back()) {
     if (context_.allocator != nullptr) {
       context_.allocator->release(blocks_.back(), device_);
-    } else if (device_.kind == DeviceKind::cuda) {
-      cuda::release(blocks_.back(), device_, context_.stream);
     } else {
-      ::operator delete(blocks_.back(), kCacheLine);
+      heap_.release(blocks_.back(), device_, context_.stream);
     }
   }
 }

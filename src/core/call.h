@@ -9,16 +9,30 @@
 
 namespace attention_grid {
 
+/// The instruction sets that the CPU's kernels are compiled for.
+enum class Isa : uint8_t { baseline, avx2, avx512, avx512_bf16, neon };
+
 /// Fills in the defaults of a Context, and holds scratch memory until the op returns.
 class Call {
  public:
-  Call(const Context& context, Device device);
+  /// The device's own memory, for a Context with no allocator.
+  struct Heap {
+    void* (*allocate)(std::size_t bytes, Device device, void* stream);
+    void (*release)(void* block, Device device, void* stream) noexcept;
+  };
+
+  static Heap host_heap();
+
+  /// Ops get theirs from Backend::begin.
+  Call(const Context& context, Device device, Heap heap, Isa isa = Isa::baseline);
   ~Call();
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
 
   AG_INLINE const Context& context() const { return context_; }
   AG_INLINE Device device() const { return device_; }
+  AG_INLINE bool on_host() const { return device_.kind == DeviceKind::cpu; }
+  AG_INLINE Isa isa() const { return isa_; }
   AG_INLINE void* stream() const { return context_.stream; }
   AG_INLINE bool deterministic() const { return context_.deterministic; }
 
@@ -64,6 +78,8 @@ class Call {
 
   Context context_;
   Device device_;
+  Heap heap_;
+  Isa isa_;
   std::vector<void*> blocks_;
   std::size_t bytes_held_ = 0;
 };

@@ -1,10 +1,10 @@
 // Validates calls to AFT and hands them to a back end.
 #include "attention_grid/aft.h"
 
-#include "backend/cpu/kernels.h"
-#include "backend/ops.h"
+#include "backend/backend.h"
 #include "core/check.h"
-#include "problem/aft/backends.h"
+#include "plan/plan.h"
+#include "problem/aft/problem.h"
 
 namespace attention_grid {
 namespace {
@@ -150,20 +150,14 @@ AftProblem validate(const AftInputs& inputs, const AftOutputs& outputs, const Ch
 
 bool is_empty(const AftProblem& p) { return p.batch == 0 || p.length == 0 || p.channels == 0; }
 
-const AftKernels& kernels_for(const AftProblem& p, const Checker& check) {
-  // Products of bf16 pairs would round the exponentials, so 16-bit tensors take the fp32 kernels.
-  return check.on_host() ? *cpu::kernels_for(accumulator_dtype(p.q.dtype)).aft
-                         : cuda::aft_kernels();
-}
-
 }  // namespace
 
 void aft(const AftInputs& inputs, const AftOutputs& outputs, const Context& context) {
   const Checker check("aft", inputs.q.device);
   const AftProblem p = validate(inputs, outputs, check);
   if (is_empty(p)) return;
-  Call call(context, check.device());
-  kernels_for(p, check).forward(p, call);
+  Call call = Backend::begin(context, check.device());
+  Backend(call).kernels<AftKernels>(p.q.dtype).forward(p, call);
 }
 
 void aft_backward(const AftInputs& inputs, const AftOutputs& outputs, const AftGradients& gradients,
@@ -186,11 +180,10 @@ void aft_backward(const AftInputs& inputs, const AftOutputs& outputs, const AftG
                                     weights_of(inputs), check);
   }
 
-  Call call(context, check.device());
-  if (!is_empty(p)) return kernels_for(p, check).backward(p, results, call);
-  const PortableOps& ops = portable_ops(check.device());
-  if (results.weights) ops.zero(results.weights, p.weight_extents, call);
-  ops.zero(results.k, {p.batch, 1, p.length, keys.size}, call);
+  Call call = Backend::begin(context, check.device());
+  if (!is_empty(p)) return Backend(call).kernels<AftKernels>(p.q.dtype).backward(p, results, call);
+  if (results.weights) Backend(call).zero(results.weights, p.weight_extents);
+  Backend(call).zero(results.k, {p.batch, 1, p.length, keys.size});
 }
 
 void aft_decode(const AftInputs& inputs, const View& state, const View& out, const View& next_state,
@@ -208,8 +201,8 @@ void aft_decode(const AftInputs& inputs, const View& state, const View& out, con
   if (state) states.state = check.input("state", state, wide, axes);
   states.next = check.output("next_state", next_state, wide, axes);
   if (p.batch == 0 || p.channels == 0) return;
-  Call call(context, check.device());
-  kernels_for(p, check).decode(p, states, call);
+  Call call = Backend::begin(context, check.device());
+  Backend(call).kernels<AftKernels>(p.q.dtype).decode(p, states, call);
 }
 
 }  // namespace attention_grid

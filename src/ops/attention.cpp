@@ -1,6 +1,7 @@
 #include "attention_grid/attention.h"
 
 #include "attention_grid/accumulate.h"
+#include "backend/backend.h"
 #include "ops/passes.h"
 #include "ops/validate.h"
 
@@ -12,7 +13,7 @@ void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs,
   Problem problem = validate(inputs, outputs, check);
   const Planner planner(inputs, score_extents(problem), check);
   if (has_no_queries(problem)) return;
-  Call call(context, check.device());
+  Call call = Backend::begin(context, check.device());
   run_passes(problem, planner, call);
 }
 
@@ -23,7 +24,7 @@ void attention_backward(const AttentionInputs& inputs, const AttentionOutputs& o
   if (!outputs.stats) check.fail("stats", "be the tensor that attention wrote", "none");
   const Gradients results = validate_gradients(inputs, gradients, problem, check);
   const Planner planner(inputs, score_extents(problem), check);
-  Call call(context, check.device());
+  Call call = Backend::begin(context, check.device());
   if (has_no_queries(problem)) {
     zero_gradients(problem, results, call);
   } else {
@@ -38,7 +39,7 @@ void attention_accumulate(const AttentionInputs& inputs, const AttentionOutputs&
   if (!running.stats) check.fail("stats", "be a tensor", "none");
   const Planner planner(inputs, score_extents(problem), check);
   if (has_no_queries(problem)) return;
-  Call call(context, check.device());
+  Call call = Backend::begin(context, check.device());
   accumulate_passes(problem, first, planner, call);
 }
 
@@ -50,7 +51,7 @@ void attention_accumulate_backward(const AttentionInputs& inputs, const Attentio
   if (!outputs.stats) check.fail("stats", "be the tensor that attention_accumulate wrote", "none");
   const Gradients sums = validate_gradients(inputs, gradients, problem, check, true);
   const Planner planner(inputs, score_extents(problem), check);
-  Call call(context, check.device());
+  Call call = Backend::begin(context, check.device());
   if (!has_no_queries(problem)) {
     accumulate_passes_backward(problem, sums, first, planner, call);
   } else if (first) {

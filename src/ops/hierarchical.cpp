@@ -1,10 +1,10 @@
 #include "attention_grid/hierarchical.h"
 
-#include "backend/cpu/kernels.h"
-#include "backend/ops.h"
+#include "backend/backend.h"
 #include "core/scratch.h"
 #include "ops/passes.h"
 #include "ops/validate.h"
+#include "problem/hierarchical/problem.h"
 
 namespace attention_grid {
 namespace {
@@ -61,16 +61,15 @@ void hierarchical_attention(const HierarchicalInputs& inputs, const Hierarchical
                             const Context& context) {
   const Arguments arguments("hierarchical_attention", Checker::Pass::forward, inputs, outputs);
   if (has_no_queries(arguments.problem)) return;
-  Call call(context, inputs.q.device);
+  Call call = Backend::begin(context, inputs.q.device);
   HierarchicalProblem problem = arguments.whole();
   Strided& stats = problem.attention.stats;
   if (!inputs.causal && stats) {
-    portable_ops(call.device()).zero(stats, arguments.stats_extents(), call);
+    Backend(call).zero(stats, arguments.stats_extents());
   } else if (!inputs.causal) {
     stats = allocate_tensor(accumulator_dtype(inputs.q.dtype), arguments.stats_extents(), call);
   }
-  if (!arguments.check.on_host()) return cuda::hierarchical_attention(problem, call);
-  cpu::kernels_for(inputs.q.dtype).hierarchical_attention(problem, call);
+  Backend(call).kernels<HierarchicalKernels>(inputs.q.dtype).forward(problem, call);
 }
 
 void hierarchical_attention_backward(const HierarchicalInputs& inputs,
@@ -84,12 +83,10 @@ void hierarchical_attention_backward(const HierarchicalInputs& inputs,
   const Gradients results = validate_gradients(
       arguments.plain, {gradients.out, {}, gradients.q, gradients.k, gradients.v, {}, {}, {}},
       arguments.problem, arguments.check);
-  Call call(context, inputs.q.device);
+  Call call = Backend::begin(context, inputs.q.device);
   if (has_no_queries(arguments.problem)) return zero_gradients(arguments.problem, results, call);
   const HierarchicalProblem problem = arguments.whole();
-  if (!arguments.check.on_host())
-    return cuda::hierarchical_attention_backward(problem, results, call);
-  cpu::kernels_for(inputs.q.dtype).hierarchical_attention_backward(problem, results, call);
+  Backend(call).kernels<HierarchicalKernels>(inputs.q.dtype).backward(problem, results, call);
 }
 
 }  // namespace attention_grid

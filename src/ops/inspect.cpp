@@ -3,6 +3,7 @@
 #include <bit>
 #include <vector>
 
+#include "backend/backend.h"
 #include "ops/planner.h"
 
 namespace attention_grid {
@@ -58,7 +59,7 @@ void to_dense(const Pattern& pattern, const View& visible, const Context& contex
                kMaxLength);
   const Planner planner = planner_for(
       pattern, {visible.shape[0], visible.shape[1], visible.shape[2], visible.shape[3]}, check);
-  Call call(context, check.device());
+  Call call = Backend::begin(context, check.device());
   planner.write_dense(target, call);
 }
 
@@ -66,7 +67,7 @@ double density(const Pattern& pattern, int64_t queries, int64_t keys, int64_t ba
                const Context& context) {
   const Planner planner = planner_for(pattern, {batch, heads, queries, keys}, {"density", {}});
   if (batch == 0 || heads == 0 || queries == 0 || keys == 0) return 0;
-  Call call(context, {});
+  Call call = Backend::begin(context, {});
   std::vector<MaskProgram> earlier;
   double visible = 0;
   for (int pass = 0; pass < planner.passes(); ++pass) {

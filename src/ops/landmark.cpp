@@ -1,11 +1,11 @@
 // Checks a call of landmark attention, lays out its blocks and hands it to a back end.
 #include "attention_grid/landmark.h"
 
-#include "backend/cpu/kernels.h"
-#include "backend/ops.h"
+#include "backend/backend.h"
 #include "ops/passes.h"
+#include "ops/retrieval.h"
 #include "ops/validate.h"
-#include "problem/landmark/ops.h"
+#include "problem/landmark/retrieval.h"
 
 namespace attention_grid {
 namespace {
@@ -62,15 +62,13 @@ void landmark_attention(const LandmarkInputs& inputs, const LandmarkOutputs& out
   const LandmarkMarks marks = validate_marks(inputs, p, check);
   if (has_no_queries(p)) return;
 
-  Call call(context, check.device());
-  const PortableOps& ops = portable_ops(check.device());
-  ops.landmark_ops().lay_out(marks, p, call);
+  Call call = Backend::begin(context, check.device());
+  Backend(call).kernels<landmark::LayoutKernels>().lay_out(marks, p, call);
   if (const int32_t top_k = blocks_to_retrieve(inputs, p, check); top_k > 0) {
-    if (p.stats) ops.fill(p.stats, {p.batch, p.heads, p.plan.queries, 2}, 0, call);
+    if (p.stats) Backend(call).fill(p.stats, {p.batch, p.heads, p.plan.queries, 2}, 0);
     return landmark::retrieve(p, top_k, call);
   }
-  (check.on_host() ? cpu::kernels_for(p.q.dtype).landmark_attention : cuda::landmark_attention)(
-      p, call);
+  Backend(call).kernels<LandmarkKernels>(p.q.dtype).forward(p, call);
 }
 
 void landmark_attention_backward(const LandmarkInputs& inputs, const LandmarkOutputs& outputs,
@@ -83,15 +81,13 @@ void landmark_attention_backward(const LandmarkInputs& inputs, const LandmarkOut
       as_attention(inputs), {gradients.out, {}, gradients.q, gradients.k, gradients.v, {}, {}, {}},
       p, check);
 
-  Call call(context, check.device());
-  const PortableOps& ops = portable_ops(check.device());
+  Call call = Backend::begin(context, check.device());
   if (has_no_queries(p)) return zero_gradients(p, results, call);
-  ops.landmark_ops().lay_out(marks, p, call);
+  Backend(call).kernels<landmark::LayoutKernels>().lay_out(marks, p, call);
   if (const int32_t top_k = blocks_to_retrieve(inputs, p, check); top_k > 0) {
     return landmark::retrieve_backward(p, top_k, results, call);
   }
-  (check.on_host() ? cpu::kernels_for(p.q.dtype).landmark_attention_backward
-                   : cuda::landmark_attention_backward)(p, results, call);
+  Backend(call).kernels<LandmarkKernels>(p.q.dtype).backward(p, results, call);
 }
 
 }  // namespace attention_grid

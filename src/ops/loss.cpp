@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "backend/cpu/kernels.h"
+#include "backend/backend.h"
 #include "core/check.h"
 #include "problem/loss/problem.h"
 
@@ -39,11 +39,6 @@ void check_targets(const LossProblem& p, const Checker& check) {
   }
 }
 
-const LossKernels& kernels_for(const LogitRows& p, const Call& call) {
-  return call.device().kind == DeviceKind::cpu ? *cpu::kernels_for(p.input.dtype).loss
-                                               : cuda::loss_kernels();
-}
-
 }  // namespace
 
 void cross_entropy(const CrossEntropy& inputs, const CrossEntropyResults& results,
@@ -63,8 +58,8 @@ void cross_entropy(const CrossEntropy& inputs, const CrossEntropyResults& result
   }
   if (check.on_host()) check_targets(p, check);
   if (p.rows == 0) return;
-  Call call(context, check.device());
-  kernels_for(p, call).cross_entropy(p, call);
+  Call call = Backend::begin(context, check.device());
+  Backend(call).kernels<LossKernels>(p.input.dtype).cross_entropy(p, call);
 }
 
 void log_softmax(const View& logits, const View& out, const Context& context) {
@@ -72,8 +67,8 @@ void log_softmax(const View& logits, const View& out, const Context& context) {
   LogitRows p = read_rows("logits", logits, check);
   p.output = read_output("out", out, p, check);
   if (p.rows == 0) return;
-  Call call(context, check.device());
-  kernels_for(p, call).log_softmax(p, call);
+  Call call = Backend::begin(context, check.device());
+  Backend(call).kernels<LossKernels>(p.input.dtype).log_softmax(p, call);
 }
 
 void log_softmax_backward(const View& out, const View& grad_out, const View& grad_logits,
@@ -85,8 +80,10 @@ void log_softmax_backward(const View& out, const View& grad_out, const View& gra
                         {Axis::row("N", p.rows), Axis::column("V", p.classes)});
   p.output = read_output("grad_logits", grad_logits, p, check);
   if (p.rows == 0) return;
-  Call call(context, check.device());
-  kernels_for(p, call).log_softmax_backward(p, log_probabilities, call);
+  Call call = Backend::begin(context, check.device());
+  Backend(call)
+      .kernels<LossKernels>(p.input.dtype)
+      .log_softmax_backward(p, log_probabilities, call);
 }
 
 }  // namespace attention_grid

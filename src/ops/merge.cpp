@@ -2,8 +2,10 @@
 
 #include <vector>
 
-#include "backend/ops.h"
+#include "backend/backend.h"
 #include "core/check.h"
+#include "plan/plan.h"
+#include "problem/merge/problem.h"
 
 namespace attention_grid {
 namespace {
@@ -57,8 +59,9 @@ void merge_attention(std::span<const AttentionPart> parts, const AttentionPart& 
                      const Context& context) {
   const PartReader reader("merge_attention", parts);
   const MergePart result = reader.read(&Checker::output, "out", "lse", merged, true);
-  Call call(context, reader.check().device());
-  portable_ops(call.device()).merge(reader.merge(), {result.out, {}, {}}, result.top, call);
+  Call call = Backend::begin(context, reader.check().device());
+  Backend(call).kernels<MergeKernels>().forward(reader.merge(), {result.out, {}, {}}, result.top,
+                                                call);
 }
 
 void merge_attention_backward(std::span<const AttentionPart> parts,
@@ -78,8 +81,8 @@ void merge_attention_backward(std::span<const AttentionPart> parts,
     results.push_back(
         reader.read(&Checker::output, "each gradient of outputs", "each gradient of lses", part));
   }
-  Call call(context, reader.check().device());
-  portable_ops(call.device()).merge_backward(reader.merge(), gradient, results.data(), call);
+  Call call = Backend::begin(context, reader.check().device());
+  Backend(call).kernels<MergeKernels>().backward(reader.merge(), gradient, results.data(), call);
 }
 
 }  // namespace attention_grid

@@ -2,11 +2,11 @@
 
 #include <optional>
 
-#include "backend/cuda/backend.h"
-#include "backend/ops.h"
+#include "backend/backend.h"
 #include "core/scratch.h"
 #include "ops/passes.h"
 #include "ops/validate.h"
+#include "problem/paged/problem.h"
 
 namespace attention_grid {
 namespace {
@@ -111,7 +111,7 @@ std::optional<Appends> read_appends(const Paging& paging, const Pool& pool, cons
 }
 
 void copy(const Copy& rows, Call& call) {
-  if (rows.extents.columns > 0) portable_ops(call.device()).copy_pages(rows, call);
+  if (rows.extents.columns > 0) Backend(call).kernels<paged::Kernels>().copy(rows, call);
 }
 
 Strided gathered(const Problem& p, const PageTable& table, const Strided& pages, int32_t width,
@@ -154,17 +154,17 @@ bool run_in_place(Problem p, const Pool& pool, const Planner& planner, Call& cal
   p.k = as_rows(pool.k, pool.table);
   p.v = as_rows(pool.v, pool.table);
   p.plan = planner.plan(0, call);
-  if (call.device().kind == DeviceKind::cuda && !cuda::follows_key_map(p)) return false;
+  if (!engine_for(p, call).follows_key_map(p)) return false;
 
   const bool by_head = (p.plan.key_rows.head | p.plan.key_counts.head) != 0;
   const TableGrid grid{p.batch, by_head ? p.heads : 1};
   auto* map = call.allocate<int32_t>(grid.count() * p.plan.keys + 1);
   int32_t* in_order = map + grid.count() * p.plan.keys;
-  portable_ops(call.device())
-      .map_pages({pool.table, p.plan, grid, *rows, map, in_order}, grid.count(), call);
+  Backend(call).kernels<paged::Kernels>().map_keys({pool.table, p.plan, grid, *rows, map, in_order},
+                                                   call);
   p.plan.key_rows = grid.table<const int32_t>(map, p.plan.keys);
   p.plan.keys_in_order = {in_order};
-  back_end(call).forward(p, call);
+  engine_for(p, call).forward(p, call);
   return true;
 }
 
@@ -182,7 +182,7 @@ void paged_attention(const AttentionInputs& inputs, const Paging& paging,
   check_entries(pool.table, p.batch, check);
   const std::optional<Appends> appends = read_appends(paging, pool, p, check);
 
-  Call call(context, check.device());
+  Call call = Backend::begin(context, check.device());
   if (appends) {
     copy(appends->k, call);
     copy(appends->v, call);

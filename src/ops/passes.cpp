@@ -4,14 +4,11 @@
 #include <cmath>
 #include <utility>
 
-#include "backend/cpu/backend.h"
-#include "backend/cpu/kernels.h"
-#include "backend/cpu/stats.h"
-#include "backend/cuda/backend.h"
-#include "backend/ops.h"
+#include "backend/backend.h"
 #include "core/broadcast.h"
 #include "core/scratch.h"
 #include "ops/validate.h"
+#include "problem/merge/problem.h"
 
 namespace attention_grid {
 namespace {
@@ -27,7 +24,7 @@ MergePart as_part(const Strided& out, const Strided& stats) {
 Strided silent_sinks(const Problem& problem, Call& call) {
   if (!problem.sinks) return {};
   const Strided sinks = allocate_tensor(problem.sinks.dtype, {}, call);
-  portable_ops(call.device()).fill(sinks, {}, -INFINITY, call);
+  Backend(call).fill(sinks, {}, -INFINITY);
   return sinks;
 }
 
@@ -46,42 +43,38 @@ std::array<Sum, 6> sums_of(const Problem& p, const Gradients& gradients) {
            {&Gradients::bias, own_extents(gradients.bias, score_extents(p))}}};
 }
 
-// Only the CPU kernels write accumulators beside 16-bit inputs.
-DType widest_result(const Problem& problem, const Call& call) {
+DType widest_result(const Problem& problem, Call& call) {
   const DType dtype = problem.q.dtype;
-  return call.device().kind == DeviceKind::cpu ? accumulator_dtype(dtype) : dtype;
+  return engine_for(problem, call).add_gradients != nullptr ? accumulator_dtype(dtype) : dtype;
 }
 
 // Adds the passes from `first` on straight to the gradients, if the back end can.
 bool add_passes_in_place(Problem& problem, const Gradients& gradients, int first,
                          const Planner& planner, Call& call) {
-  if (call.device().kind != DeviceKind::cpu || gradients.bias || gradients.relative_bias ||
-      gradients.sinks || gradients.q.dtype != accumulator_dtype(problem.q.dtype)) {
+  const auto add_gradients = engine_for(problem, call).add_gradients;
+  if (add_gradients == nullptr || gradients.bias || gradients.relative_bias || gradients.sinks ||
+      gradients.q.dtype != accumulator_dtype(problem.q.dtype)) {
     return false;
   }
   for (int pass = first; pass < planner.passes(); ++pass) {
     const Call::Scope scope(call);
     problem.plan = planner.plan(pass, call);
-    cpu::kernels_for(problem.q.dtype).add_attention_gradients(problem, gradients, call);
+    add_gradients(problem, gradients, call);
   }
   return true;
 }
 
 }  // namespace
 
-BackEnd back_end(const Call& call) {
-  if (call.device().kind == DeviceKind::cuda) {
-    return {cuda::attention, cuda::attention_backward, cuda::stats_unit};
-  }
-  return {cpu::attention, cpu::attention_backward,
-          [](const Problem& problem) { return cpu::logit_unit(problem); }};
+AttentionKernels engine_for(const Problem& problem, Call& call) {
+  return Backend(call).kernels<AttentionKernels>(problem.q.dtype);
 }
 
 void run_passes(Problem& problem, const Planner& planner, Call& call) {
   const auto run = [&](int index, Problem& pass) {
     const Call::Scope scope(call);
     pass.plan = planner.plan(index, call);
-    back_end(call).forward(pass, call);
+    engine_for(problem, call).forward(pass, call);
   };
   if (planner.passes() == 1) return run(0, problem);
 
@@ -104,19 +97,19 @@ void run_passes(Problem& problem, const Planner& planner, Call& call) {
     run(index, pass);
     const bool last = index + 1 == planner.passes();
     const MergePart parts[] = {as_part(problem.out, stats), as_part(pass.out, pass.stats)};
-    portable_ops(call.device())
-        .merge({parts, 2, extents, back_end(call).stats_unit(problem), true},
-               as_part(problem.out, last ? problem.stats : next_stats),
-               last ? problem.lse : Strided{}, call);
+    Backend(call).kernels<MergeKernels>().forward(
+        {parts, 2, extents, engine_for(problem, call).stats_unit(problem), true},
+        as_part(problem.out, last ? problem.stats : next_stats), last ? problem.lse : Strided{},
+        call);
     std::swap(stats, next_stats);
   }
 }
 
 // Given the merged output and stats, a pass finds the true gradient of each of its logits.
 void run_passes_backward(Problem& problem, const Gradients& gradients, const Planner& planner,
-                         Call& call, BackEnd::Backward backward) {
+                         Call& call, AttentionKernels::Backward backward) {
   const bool of_attention = backward == nullptr;
-  if (of_attention) backward = back_end(call).backward;
+  if (of_attention) backward = engine_for(problem, call).backward;
   const auto run = [&](int pass, const Gradients& results) {
     const Call::Scope scope(call);
     problem.plan = planner.plan(pass, call);
@@ -137,7 +130,7 @@ void run_passes_backward(Problem& problem, const Gradients& gradients, const Pla
     run(pass, terms);
     for (const auto& [tensor, extents] : sums) {
       if (!(terms.*tensor)) continue;
-      portable_ops(call.device()).add(gradients.*tensor, terms.*tensor, extents, call);
+      Backend(call).add(gradients.*tensor, terms.*tensor, extents);
     }
   }
 }
@@ -147,18 +140,17 @@ void accumulate_passes(Problem& problem, bool first, const Planner& planner, Cal
   if (first && widest_result(problem, call) == accumulator)
     return run_passes(problem, planner, call);
 
-  const PortableOps& ops = portable_ops(call.device());
   const Extents extents{problem.batch, problem.heads, problem.plan.queries, problem.value_width};
   const Extents stats{extents.batch, extents.heads, extents.rows, 2};
   const auto wide_copy = [&](const Strided& tensor, Extents size) {
     const Strided copy = allocate_tensor(accumulator, size, call);
-    ops.zero(copy, size, call);
-    ops.add(copy, tensor, size, call);
+    Backend(call).zero(copy, size);
+    Backend(call).add(copy, tensor, size);
     return copy;
   };
   if (first) {
-    ops.zero(problem.out, extents, call);
-    ops.zero(problem.stats, stats, call);
+    Backend(call).zero(problem.out, extents);
+    Backend(call).zero(problem.stats, stats);
   }
   Problem part = problem;
   part.out = allocate_tensor(widest_result(problem, call), extents, call);
@@ -170,8 +162,9 @@ void accumulate_passes(Problem& problem, bool first, const Planner& planner, Cal
   // Every piece of a row reads the earlier stats, while the first writes the new ones.
   const MergePart parts[] = {as_part(problem.out, wide_copy(problem.stats, stats)),
                              as_part(part.out, part.stats)};
-  ops.merge({parts, 2, extents, back_end(call).stats_unit(problem), true},
-            as_part(problem.out, problem.stats), problem.lse, call);
+  Backend(call).kernels<MergeKernels>().forward(
+      {parts, 2, extents, engine_for(problem, call).stats_unit(problem), true},
+      as_part(problem.out, problem.stats), problem.lse, call);
 }
 
 void accumulate_passes_backward(Problem& problem, Gradients gradients, bool first,
@@ -191,16 +184,14 @@ void accumulate_passes_backward(Problem& problem, Gradients gradients, bool firs
   }
   run_passes_backward(problem, terms, planner, call);
 
-  const PortableOps& ops = portable_ops(call.device());
   for (const auto& [tensor, extents] : sums) {
-    if (terms.*tensor) ops.add(gradients.*tensor, terms.*tensor, extents, call);
+    if (terms.*tensor) Backend(call).add(gradients.*tensor, terms.*tensor, extents);
   }
 }
 
 void zero_gradients(const Problem& problem, const Gradients& gradients, Call& call) {
-  const PortableOps& ops = portable_ops(call.device());
   for (const auto& [tensor, extents] : sums_of(problem, gradients)) {
-    if (gradients.*tensor) ops.zero(gradients.*tensor, extents, call);
+    if (gradients.*tensor) Backend(call).zero(gradients.*tensor, extents);
   }
 }
 

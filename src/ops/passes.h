@@ -6,23 +6,14 @@
 
 namespace attention_grid {
 
-struct BackEnd {
-  using Backward = void (*)(const Problem&, const Gradients&, Call&);
-
-  void (*forward)(const Problem&, Call&);
-  Backward backward;
-  double (*stats_unit)(const Problem&);
-};
-
-/// The engine for the device of a call.
-BackEnd back_end(const Call& call);
+AttentionKernels engine_for(const Problem& problem, Call& call);
 
 /// `problem` has at least one query. Its plan is replaced, here and in the next.
 void run_passes(Problem& problem, const Planner& planner, Call& call);
 
 /// `backward`, if given, takes the place of the back end's.
 void run_passes_backward(Problem& problem, const Gradients& gradients, const Planner& planner,
-                         Call& call, BackEnd::Backward backward = nullptr);
+                         Call& call, AttentionKernels::Backward backward = nullptr);
 
 /// Folds the passes into the `out` and `stats` that `problem` holds. `out` is an accumulator.
 /// With `first`, here and in the next, the results hold nothing yet.

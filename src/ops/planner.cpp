@@ -1,9 +1,9 @@
 #include "ops/planner.h"
+#include "backend/backend.h"
+#include "plan/kernels.h"
+#include "plan/store.h"
 
 #include <algorithm>
-
-#include "backend/ops.h"
-#include "plan/store.h"
 
 namespace attention_grid {
 namespace {
@@ -14,7 +14,7 @@ bool is_part_of_a_band(const Pattern::Node& node) {
 }
 
 Plan build(const PlanSpec& spec, Call& call) {
-  return portable_ops(call.device()).build(spec, call);
+  return Backend(call).kernels<PlanKernels>().build(spec, call);
 }
 
 }  // namespace
@@ -45,8 +45,9 @@ Planner::Planner(const AttentionInputs& inputs, Extents scores, const Checker& c
 Plan Planner::band(Call& call) const {
   Plan plan = band_;
   if (lengths_) {
-    plan.lengths = {
-        portable_ops(call.device()).clamp_lengths(lengths_, scores_.batch, plan.keys, call), 1};
+    plan.lengths = {Backend(call).kernels<PlanKernels>().clamp_lengths(lengths_, scores_.batch,
+                                                                       plan.keys, call),
+                    1};
   }
   return plan;
 }
@@ -65,8 +66,8 @@ Plan Planner::plan(int pass, Call& call) const {
 Plan Planner::write_dense(const Strided& target, Call& call) const {
   const Plan positions = band(call);
   for (int pass = 0; pass < passes(); ++pass) {
-    portable_ops(call.device())
-        .write_dense({positions, definition(pass), target, scores_, pass == 0}, call);
+    Backend(call).kernels<PlanKernels>().write_dense(
+        {positions, definition(pass), target, scores_, pass == 0}, call);
   }
   return positions;
 }

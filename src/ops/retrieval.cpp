@@ -2,15 +2,15 @@
 //
 // Ordinary attention gives every entry (see Entries) the output of its block. Merging these, with
 // the logit of a block's landmark in place of its log-sum-exp, is then the landmark formula.
+#include "ops/retrieval.h"
+
 #include <vector>
 
-#include "backend/cpu/kernels.h"
-#include "backend/cuda/backend.h"
-#include "backend/ops.h"
+#include "backend/backend.h"
 #include "core/scratch.h"
-#include "ops/passes.h"
 #include "plan/order.h"
-#include "problem/landmark/ops.h"
+#include "problem/landmark/retrieval.h"
+#include "problem/merge/problem.h"
 
 namespace attention_grid::landmark {
 namespace {
@@ -27,15 +27,14 @@ class Retrieval {
   Retrieval(const LandmarkProblem& problem, int32_t top_k, Call& call)
       : p_(problem),
         call_(call),
-        ops_(portable_ops(call.device())),
+        backend_(call),
+        engine_(backend_.kernels<AttentionKernels>(problem.q.dtype)),
         accumulator_(accumulator_dtype(problem.q.dtype)),
         entries_{problem, {top_k}, {}, {}, nullptr},
         logits_(allocate(choices_per_head(), 1, accumulator_)) {
     entries_.choices = {top_k, call.allocate<int32_t>(heads() * p_.plan.queries * top_k),
                         logits_.data};
-    const bool on_host = call.device().kind == DeviceKind::cpu;
-    (on_host ? cpu::kernels_for(p_.q.dtype).choose_blocks : cuda::choose_blocks)(
-        p_, entries_.choices, call);
+    backend_.kernels<LandmarkKernels>(p_.q.dtype).choose_blocks(p_, entries_.choices, call);
   }
 
   void forward() {
@@ -43,28 +42,30 @@ class Retrieval {
     const bool few = int64_t{entries_.per_head()} * p_.period < 4 * int64_t{p_.plan.keys} &&
                      int64_t{entries_.per_head()} * p_.heads <= kMaxLength;
     Problem blocks = over_blocks(!few);
-    back_end(call_).forward(few ? as_heads(blocks) : blocks, call_);
+    engine_.forward(few ? as_heads(blocks) : blocks, call_);
     const std::vector<MergePart> outputs = parts(blocks.out, logits_, blocks.lse);
-    ops_.merge(merge_of(outputs), {p_.out, {}, {}}, {}, call_);
+    backend_.kernels<MergeKernels>().forward(merge_of(outputs), {p_.out, {}, {}}, {}, call_);
   }
 
   /// Repeats the forward pass, which spares the memory of every entry's output between the two.
   void backward(const Gradients& gradients) {
     Problem blocks = over_blocks(true);
     blocks.stats = allocate(entries_.per_head(), 2, accumulator_);
-    back_end(call_).forward(blocks, call_);
+    engine_.forward(blocks, call_);
 
     Gradients of_blocks = gradients;
     of_blocks.q = allocate(entries_.per_head(), p_.width, p_.q.dtype);
     of_blocks.out = allocate(entries_.per_head(), p_.value_width, p_.q.dtype);
     of_blocks.lse = allocate(entries_.per_head(), 1, accumulator_);
-    ops_.fill(of_blocks.lse, {p_.batch, p_.heads, entries_.per_head(), 1}, 0, call_);
+    backend_.zero(of_blocks.lse, {p_.batch, p_.heads, entries_.per_head(), 1});
     const Strided of_logits = allocate(choices_per_head(), 1, accumulator_);
     const std::vector<MergePart> outputs = parts(blocks.out, logits_, blocks.lse);
-    ops_.merge_backward(merge_of(outputs), {gradients.out, {}, {}},
-                        parts(of_blocks.out, of_logits, of_blocks.lse).data(), call_);
-    back_end(call_).backward(blocks, of_blocks, call_);
-    ops_.landmark_ops().gather_gradients(entries_, of_blocks.q, of_logits.data, gradients, call_);
+    backend_.kernels<MergeKernels>().backward(merge_of(outputs), {gradients.out, {}, {}},
+                                              parts(of_blocks.out, of_logits, of_blocks.lse).data(),
+                                              call_);
+    engine_.backward(blocks, of_blocks, call_);
+    backend_.kernels<LayoutKernels>().gather_gradients(entries_, of_blocks.q, of_logits.data,
+                                                       gradients, call_);
   }
 
  private:
@@ -81,7 +82,7 @@ class Retrieval {
     entries_.q = allocate(count, p_.width, p_.q.dtype);
     entries_.spans = call_.allocate<RowSpans>(heads() * count);
     if (sorted) entries_.by_block = allocate_sorted(heads(), count, true, call_);
-    ops_.landmark_ops().list_entries(entries_, call_);
+    backend_.kernels<LayoutKernels>().list_entries(entries_, call_);
 
     Problem blocks = static_cast<const Problem&>(p_);
     blocks.plan.queries = count;
@@ -123,7 +124,8 @@ class Retrieval {
 
   const LandmarkProblem& p_;
   Call& call_;
-  const PortableOps& ops_;
+  Backend backend_;
+  AttentionKernels engine_;
   DType accumulator_;
   Entries entries_;
   Strided logits_;
@@ -141,9 +143,8 @@ void by_heads(const LandmarkProblem& p, int32_t top_k, const Gradients& g, Call&
               const Work& work) {
   constexpr int64_t kEntries = 1 << 14;
   const int64_t per_head = p.batch * p.group() * p.plan.queries * (top_k + 1);
-  const int32_t step = call.device().kind == DeviceKind::cpu
-                           ? static_cast<int32_t>(ceil_div(kEntries, per_head))
-                           : p.kv_heads;
+  const int32_t step =
+      call.on_host() ? static_cast<int32_t>(ceil_div(kEntries, per_head)) : p.kv_heads;
   for (int32_t first = 0; first < p.kv_heads; first += step) {
     LandmarkProblem part = p;
     Gradients of_part = g;

@@ -3,8 +3,7 @@
 #include <cmath>
 #include <numbers>
 
-#include "backend/cpu/kernels.h"
-#include "backend/ops.h"
+#include "backend/backend.h"
 #include "core/check.h"
 #include "problem/rotary/rotation.h"
 
@@ -76,12 +75,8 @@ Rotation read_rotation(const Rotary& rotary, const View& x, const View& out, con
 void rotate(const Rotation& r, Device device, const Context& context) {
   const Extents& e = r.extents;
   if (e.batch == 0 || e.heads == 0 || e.rows == 0 || e.columns == 0) return;
-  Call call(context, device);
-  if (device.kind == DeviceKind::cpu && r.x.dtype != DType::f64) {
-    cpu::kernels_for(r.x.dtype).rotate(r, call);
-  } else {
-    portable_ops(device).rotate(r, call);
-  }
+  Call call = Backend::begin(context, device);
+  Backend(call).kernels<RotaryKernels>(r.x.dtype).rotate(r, call);
 }
 
 }  // namespace

@@ -2,8 +2,10 @@
 
 #include <cmath>
 
-#include "backend/ops.h"
+#include "backend/backend.h"
 #include "core/check.h"
+#include "plan/plan.h"
+#include "problem/routing/problem.h"
 
 namespace attention_grid {
 namespace {
@@ -55,8 +57,8 @@ Strided per_rank(const char* name, const View& view, DType dtype, const Routing&
 }
 
 void run(const Routing& r, const Checker& check, const Context& context) {
-  Call call(context, check.device());
-  portable_ops(call.device()).route(r, call);
+  Call call = Backend::begin(context, check.device());
+  Backend(call).kernels<RoutingKernels>().route(r, call);
 }
 
 void run_backward(Routing r, const View& scores_gradient, const Checker& check,

@@ -2,9 +2,10 @@
 
 #include <algorithm>
 
-#include "backend/ops.h"
+#include "backend/backend.h"
 #include "core/check.h"
-#include "problem/sparse/ops.h"
+#include "plan/plan.h"
+#include "problem/sparse/problem.h"
 
 namespace attention_grid {
 namespace {
@@ -66,11 +67,11 @@ class TokenChecker : public Checker {
 };
 
 template <class Task>
-void run(void (sparse::Ops::*op)(const Task&, Call&) const, const Task& task, const Checker& check,
+void run(void (*sparse::Kernels::*op)(const Task&, Call&), const Task& task, const Checker& check,
          const Context& context) {
   if (task.extents.batch == 0 || task.extents.heads == 0) return;
-  Call call(context, check.device());
-  (portable_ops(check.device()).sparse_ops().*op)(task, call);
+  Call call = Backend::begin(context, check.device());
+  (Backend(call).kernels<sparse::Kernels>().*op)(task, call);
 }
 
 // On a device such an index selects zeros, as a negative one does.
@@ -96,7 +97,7 @@ void lsh_buckets(const View& projections, int64_t buckets, const View& ids,
   task.projections = check.tokens("projections", projections, kFloats, (buckets + 1) / 2);
   task.ids = check.label_result("ids", ids, projections.shape[1]);
   task.extents = check.extents(projections.shape[1], projections.shape[3]);
-  run(&sparse::Ops::hash, task, check, context);
+  run(&sparse::Kernels::hash, task, check, context);
 }
 
 void compaction_index(const View& keep, const View& index, const View& counts,
@@ -107,7 +108,7 @@ void compaction_index(const View& keep, const View& index, const View& counts,
   task.index = check.label_result("index", index, keep.shape[1]);
   task.counts = check.count_result("counts", counts);
   task.extents = check.extents(keep.shape[1]);
-  run(&sparse::Ops::order, task, check, context);
+  run(&sparse::Kernels::order, task, check, context);
 }
 
 void pad_index(const View& index, const View& counts, int64_t pad, const View& out,
@@ -119,7 +120,7 @@ void pad_index(const View& index, const View& counts, int64_t pad, const View& o
   task.out = check.label_result("out", out, index.shape[1]);
   task.extents = check.extents(index.shape[1]);
   task.pad = pad;
-  run(&sparse::Ops::pad, task, check, context);
+  run(&sparse::Kernels::pad, task, check, context);
 }
 
 void sort_buckets(const View& ids, const View& sorted_ids, const View& index,
@@ -130,7 +131,7 @@ void sort_buckets(const View& ids, const View& sorted_ids, const View& index,
   task.sorted_ids = check.label_result("sorted_ids", sorted_ids, ids.shape[1]);
   task.index = check.label_result("index", index, ids.shape[1]);
   task.extents = check.extents(ids.shape[1]);
-  run(&sparse::Ops::order, task, check, context);
+  run(&sparse::Kernels::order, task, check, context);
 }
 
 void gather_tokens(const View& x, const View& index, const View& out, const Context& context) {
@@ -142,7 +143,7 @@ void gather_tokens(const View& x, const View& index, const View& out, const Cont
   task.extents = check.extents(x.shape[1], x.shape[3]);
   task.count = static_cast<int32_t>(index.shape[1]);
   check_index(task, check);
-  run(&sparse::Ops::gather, task, check, context);
+  run(&sparse::Kernels::gather, task, check, context);
 }
 
 void gather_tokens_backward(const View& index, const View& grad_out, const View& grad_x,
@@ -156,7 +157,7 @@ void gather_tokens_backward(const View& index, const View& grad_out, const View&
                                grad_x.shape[3]);
   task.count = static_cast<int32_t>(index.shape[1]);
   check_index(task, check);
-  run(&sparse::Ops::scatter_sums, task, check, context);
+  run(&sparse::Kernels::scatter_sums, task, check, context);
 }
 
 void merge_positions(const View& q_positions, const View& k_positions, bool keys_first,
@@ -173,7 +174,7 @@ void merge_positions(const View& q_positions, const View& k_positions, bool keys
   task.extents = check.extents(slots);
   task.query_count = static_cast<int32_t>(q_positions.shape[1]);
   task.keys_first = keys_first;
-  run(&sparse::Ops::merge, task, check, context);
+  run(&sparse::Kernels::merge, task, check, context);
 }
 
 }  // namespace attention_grid

@@ -1,6 +1,5 @@
 // attention_weights and its gradient.
-#include "backend/cpu/kernels.h"
-#include "backend/ops.h"
+#include "backend/backend.h"
 #include "core/scratch.h"
 #include "ops/passes.h"
 #include "ops/validate.h"
@@ -13,11 +12,6 @@ Strided per_pair(const char* name, const View& view, const Problem& p, const Che
   return check.result(name, view, {accumulator_dtype(p.q.dtype)},
                       {Axis::batch(p.batch), Axis::head("H", p.heads),
                        Axis::row("Nq", p.plan.queries), Axis::column("Nk", p.plan.keys)});
-}
-
-/// CUDA and float64 take the portable loops, which follow the definition.
-bool runs_on_engine(const Problem& problem, const Call& call) {
-  return call.device().kind == DeviceKind::cpu && problem.q.dtype != DType::f64;
 }
 
 /// Finds each row's maximum and sum, by attention with no values.
@@ -35,18 +29,18 @@ void attention_weights(const AttentionInputs& inputs, const View& weights, const
   problem.out = per_pair("weights", weights, problem, check);
   const Planner planner(inputs, score_extents(problem), check);
   if (has_no_queries(problem) || problem.plan.keys == 0) return;
-  Call call(context, check.device());
-  const PortableOps& ops = portable_ops(call.device());
-  if (!runs_on_engine(problem, call)) {
+  Call call = Backend::begin(context, check.device());
+  const auto kernels = Backend(call).kernels<WeightKernels>(problem.q.dtype);
+  if (!kernels.on_engine) {
     problem.plan = planner.write_dense(problem.out, call);
-    return ops.weights(problem, call);
+    return kernels.forward(problem, call);
   }
   find_stats(problem, planner, call);
-  ops.zero(problem.out, score_extents(problem), call);
+  Backend(call).zero(problem.out, score_extents(problem));
   for (int pass = 0; pass < planner.passes(); ++pass) {
     const Call::Scope scope(call);
     problem.plan = planner.plan(pass, call);
-    cpu::kernels_for(problem.q.dtype).add_weights(problem, call);
+    kernels.forward(problem, call);
   }
 }
 
@@ -61,17 +55,17 @@ void attention_weights_backward(const AttentionInputs& inputs, const View& weigh
   Gradients results = validate_logit_gradients(inputs, gradients, problem, check);
   results.out = per_pair("the gradient of weights", gradients.out, problem, check);
   const Planner planner(inputs, score_extents(problem), check);
-  Call call(context, check.device());
+  Call call = Backend::begin(context, check.device());
   if (has_no_queries(problem) || problem.plan.keys == 0) {
     return zero_gradients(problem, results, call);
   }
-  if (!runs_on_engine(problem, call)) {
+  const auto kernels = Backend(call).kernels<WeightKernels>(problem.q.dtype);
+  if (!kernels.on_engine) {
     problem.plan = planner.band(call);
-    return portable_ops(call.device()).weights_backward(problem, results, call);
+    return kernels.backward(problem, results, call);
   }
   find_stats(problem, planner, call);
-  run_passes_backward(problem, results, planner, call,
-                      cpu::kernels_for(problem.q.dtype).weights_backward);
+  run_passes_backward(problem, results, planner, call, kernels.backward);
 }
 
 }  // namespace attention_grid

@@ -30,7 +30,7 @@ bool is_worth_keeping(const MaskExpr& branch, const PlanSpec& spec, Extents scor
 
 KeptPlan::KeptPlan(PlanKey from, Build build, Executor* executor)
     : key(std::move(from)),
-      tables({.executor = executor}, {}),
+      tables({.executor = executor}, {}, Call::host_heap()),
       plan(build(key.spec(), tables)),
       bytes(sizeof(KeptPlan) + key.bytes() + tables.bytes_held()) {}
 

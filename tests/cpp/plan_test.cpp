@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "backend/backend.h"
 #include "ops/planner.h"
 #include "support/case.h"
 
@@ -11,7 +12,8 @@ namespace {
 
 class Plans {
  public:
-  explicit Plans(const Instance& instance) : call_({.allocator = &allocator_}, test_device()) {
+  explicit Plans(const Instance& instance)
+      : call_(Backend::begin({.allocator = &allocator_}, test_device())) {
     const Case& c = instance.c;
     const Planner planner(instance.inputs(), {c.batch, c.heads, c.queries, c.keys},
                           Checker("plan", test_device()));

@@ -15,15 +15,17 @@ target_compile_options(every_op PRIVATE -O0 -Wno-missing-field-initializers)
 target_sources(attention_grid_tests PRIVATE no_device_test.cpp $<TARGET_OBJECTS:every_op>)
 
 # cuda_host_tests needs no GPU and no nvcc. It compiles the kernels as C++ against host/, which
-# replaces src/backend/cuda/ptx/ and the runtime, and links them ahead of the library's own CUDA back end.
+# replaces src/backend/cuda/ptx/ and the runtime, and links them ahead of the library, with a
+# copy of the ops that knows of them.
 include(${PROJECT_SOURCE_DIR}/src/backend/cuda/sources.cmake)
-set(kernels ${portable_sources} ${hopper_sources})
-list(TRANSFORM kernels PREPEND ${PROJECT_SOURCE_DIR}/src/backend/cuda/)
+set(kernels ${cuda_sources} ${hopper_sources})
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
-add_executable(cuda_host_tests ${kernels} host/capture_test.cpp host/device.cpp
+set_source_files_properties(${op_sources} PROPERTIES COMPILE_OPTIONS -O0)
+add_executable(cuda_host_tests ${kernels} ${op_sources} host/capture_test.cpp host/device.cpp
   host/device_test.cpp host/driver.cpp host/far_offsets_test.cpp host/fibres.cpp
   host/hazards_test.cpp host/proxies.cpp host/runtime.cpp host/small_card_test.cpp)
 target_include_directories(cuda_host_tests PRIVATE host)
+target_compile_definitions(cuda_host_tests PRIVATE AG_WITH_CUDA)
 target_compile_options(cuda_host_tests PRIVATE -fno-strict-aliasing -Wno-psabi $<$<CONFIG:Release>:-O2>)
 # A switch of fibres skips frames, whose guard zones would stay behind on the stack.
 set_source_files_properties(host/fibres.cpp PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=all")

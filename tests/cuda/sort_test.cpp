@@ -7,6 +7,7 @@
 #include <span>
 #include <tuple>
 
+#include "backend/backend.h"
 #include "support/device.h"
 #include "support/tensor.h"
 
@@ -27,7 +28,7 @@ TEST_P(CudaSort, EqualsAStableSort) {
     entries[n] = {id, tier, static_cast<int32_t>(n % columns)};
   }
   PoisoningAllocator allocator;
-  Call call({.allocator = &allocator}, test_device());
+  Call call = Backend::begin({.allocator = &allocator}, test_device());
   const Sorted sorted{call.allocate<int32_t>(2 * columns + 1),
                       call.allocate<int64_t>(2 * columns + 1), call.allocate<SortSummary>(2)};
   auto* copy = call.allocate<cuda::SortEntry>(2 * columns + 1);

@@ -1,46 +1,14 @@
-target_sources(attention_grid PRIVATE backend.cpp isa.cpp)
-
-set(kernel_sources
-  kernels.cpp
-  hierarchical/bidirectional.cpp
-  hierarchical/causal.cpp
-  hierarchical/chunk.cpp
-  landmark/choose.cpp
-  landmark/entry.cpp
-  landmark/gates.cpp
-  landmark/survey.cpp
-  loss/loss.cpp
-  rotary/rotate.cpp
-  tile/product.cpp
-  tile/rows.cpp
-  weights/weights.cpp
-  attention/backward.cpp
-  attention/decode.cpp
-  attention/forward.cpp
-  attention/gradient.cpp
-  attention/logits.cpp
-  attention/panel.cpp
-  attention/softmax.cpp
-  attention/tiled.cpp)
-
-set(aft_sources
-  aft/backward.cpp
-  aft/decode.cpp
-  aft/forward.cpp
-  aft/gather.cpp
-  aft/kernel_mixer.cpp
-  aft/mixer.cpp
-  aft/slabs.cpp
-  aft/tiling.cpp)
+file(GLOB kernel_sources CONFIGURE_DEPENDS */*.cpp)
 
 # Compiles the kernels into the namespace `name`, with arithmetic in `real` and the given flags.
 # They are optimised in every build type, so that nothing shared is left out of line.
 function(add_kernel_target name real)
   set(target attention_grid_${name})
-  add_library(${target} OBJECT ${kernel_sources})
-  if(NOT name MATCHES "bf16")
-    target_sources(${target} PRIVATE ${aft_sources})
+  if(name MATCHES "bf16")
+    list(FILTER kernel_sources EXCLUDE REGEX "/aft/[^/]*$")
+    list(APPEND kernel_sources aft/entry.cpp)
   endif()
+  add_library(${target} OBJECT ${kernel_sources})
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
   target_compile_definitions(${target} PRIVATE AG_TARGET=${name} AG_REAL=${real}
     $<$<STREQUAL:${real},double>:AG_DOUBLE>)

@@ -5,7 +5,7 @@
 #include <numeric>
 #include <utility>
 
-namespace attention_grid {
+namespace attention_grid::cpu {
 namespace {
 
 constexpr int kDigitBits = 10;
@@ -39,7 +39,7 @@ void separate_tiers(const int32_t* from, int32_t* to, int32_t count, const uint8
 
 }  // namespace
 
-void CpuPolicy::sort_row(const RowKeys& keys, int32_t count, const Sorted& sorted) {
+void Policy::sort_row(const RowKeys& keys, int32_t count, const Sorted& sorted) {
   int32_t shown = 0;
   int32_t first = 0;
   int64_t low = INT64_MAX;
@@ -79,4 +79,4 @@ void CpuPolicy::sort_row(const RowKeys& keys, int32_t count, const Sorted& sorte
   for (int32_t i = 0; i < count; ++i) sorted.ids[i] = keys.ids[sorted.columns[i]];
 }
 
-}  // namespace attention_grid
+}  // namespace attention_grid::cpu

@@ -7,13 +7,13 @@
 #include "core/policy.h"
 #include "core/team.h"
 
-namespace attention_grid {
+namespace attention_grid::cpu {
 
-class CpuPolicy {
+class Policy {
  public:
   static constexpr bool kOnHost = true;
 
-  explicit CpuPolicy(Call& call) : call_(call) {}
+  explicit Policy(Call& call) : call_(call) {}
 
   template <class Body>
   void for_each(int64_t rows, int64_t columns, double cost, const Body& body) {
@@ -70,4 +70,4 @@ class CpuPolicy {
   Call& call_;
 };
 
-}  // namespace attention_grid
+}  // namespace attention_grid::cpu

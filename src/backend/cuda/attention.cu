@@ -25,6 +25,15 @@ bool may_use_hopper(Device device) {
                               std::string(choice) + "'");
 }
 
+// Hopper's tensor maps, and the copies of unaligned rows, both end at `plan.keys`.
+bool follows_key_map(const Problem& problem) {
+  return sm80::is_decoding(problem) && sm80::kernel_dtype(problem) == problem.q.dtype &&
+         has_aligned_rows(problem.k, problem.width) &&
+         has_aligned_rows(problem.v, problem.value_width);
+}
+
+double stats_unit(const Problem& problem) { return scoring_of(problem).unit; }
+
 }  // namespace
 
 void attention(const Problem& problem, Call& call) {
@@ -40,13 +49,9 @@ void attention_backward(const Problem& problem, const Gradients& gradients, Call
   (hopper ? sm90::attention_backward : sm80::attention_backward)(problem, gradients, call);
 }
 
-// Hopper's tensor maps, and the copies of unaligned rows, both end at `plan.keys`.
-bool follows_key_map(const Problem& problem) {
-  return sm80::is_decoding(problem) && sm80::kernel_dtype(problem) == problem.q.dtype &&
-         has_aligned_rows(problem.k, problem.width) &&
-         has_aligned_rows(problem.v, problem.value_width);
+template <>
+AttentionKernels kernels() {
+  return {attention, attention_backward, nullptr, stats_unit, follows_key_map};
 }
-
-double stats_unit(const Problem& problem) { return scoring_of(problem).unit; }
 
 }  // namespace attention_grid::cuda

@@ -1,5 +1,6 @@
 // A thread block for each row. It reads the row once for the maximum and the sum together, and once
 // more, mostly from the L2 cache, to write the result.
+#include "backend/backend.h"
 #include "backend/cuda/common/elements.h"
 #include "backend/cuda/common/softmax.h"
 #include "backend/cuda/ptx/warp.h"
@@ -164,14 +165,13 @@ void launch_rows(void (*kernel)(Job<Problem>), const Problem& p, const Call& cal
 
 }  // namespace
 
-const LossKernels& loss_kernels() {
-  static constexpr LossKernels kKernels = {
-      [](const LossProblem& p, Call& call) { launch_rows(cross_entropy_kernel, p, call); },
-      [](const LogitRows& p, Call& call) { launch_rows(log_softmax_kernel, p, call); },
-      [](const LogitRows& p, const Strided& log_probabilities, Call& call) {
-        launch_rows(log_softmax_backward_kernel, p, call, log_probabilities);
-      }};
-  return kKernels;
+template <>
+LossKernels kernels() {
+  return {[](const LossProblem& p, Call& call) { launch_rows(cross_entropy_kernel, p, call); },
+          [](const LogitRows& p, Call& call) { launch_rows(log_softmax_kernel, p, call); },
+          [](const LogitRows& p, const Strided& log_probabilities, Call& call) {
+            launch_rows(log_softmax_backward_kernel, p, call, log_probabilities);
+          }};
 }
 
 }  // namespace attention_grid::cuda

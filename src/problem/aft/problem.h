@@ -5,7 +5,7 @@
 // have w = 0, and come from running sums over the *granules* before and after a window.
 #pragma once
 
-#include "core/portable.h"
+#include "core/call.h"
 
 namespace attention_grid {
 
@@ -115,6 +115,13 @@ struct AftStates {
 
   Strided state;
   Strided next;
+};
+
+/// No size of the problem is 0, but for the length in decoding.
+struct AftKernels {
+  void (*forward)(const AftProblem&, Call&);
+  void (*backward)(const AftProblem&, const AftResults&, Call&);
+  void (*decode)(const AftProblem&, const AftStates&, Call&);
 };
 
 }  // namespace attention_grid

@@ -1,7 +1,7 @@
 // A validated attention call, as every back end receives it.
 #pragma once
 
-#include "core/portable.h"
+#include "core/call.h"
 #include "plan/plan.h"
 
 namespace attention_grid {
@@ -60,6 +60,35 @@ struct Gradients {
   Strided relative_bias;
   Strided sinks;
   SinkShare sink_share = SinkShare::first;
+};
+
+struct AttentionKernels {
+  using Backward = void (*)(const Problem&, const Gradients&, Call&);
+
+  void (*forward)(const Problem&, Call&);
+  Backward backward;
+
+  /// Adds to gradients of q, k and v that are accumulators, and takes no others. Null for a back
+  /// end that writes no accumulators beside 16-bit inputs.
+  Backward add_gradients;
+
+  /// What a row's top in `stats` is multiplied by to give a natural logit.
+  double (*stats_unit)(const Problem&);
+
+  /// Whether `forward` would read k and v through the plan's key map alone, so that the map may
+  /// name rows past `plan.keys`.
+  bool (*follows_key_map)(const Problem&);
+};
+
+/// The dense probabilities, which are the problem's `out`, with a column for each key.
+struct WeightKernels {
+  /// The engine gets no values and the final `stats`, and adds the probabilities of one plan.
+  /// The other kernels follow the definition, for an `out` that holds each pair's count of
+  /// branches.
+  bool on_engine;
+
+  void (*forward)(const Problem&, Call&);
+  AttentionKernels::Backward backward;  ///< `out` holds the probabilities of all plans.
 };
 
 }  // namespace attention_grid

@@ -15,10 +15,9 @@ struct HierarchicalProblem {
   hierarchical::Pyramid pyramid;
 };
 
-namespace cuda {
-void hierarchical_attention(const HierarchicalProblem& problem, Call& call);
-void hierarchical_attention_backward(const HierarchicalProblem& problem, const Gradients& gradients,
-                                     Call& call);
-}  // namespace cuda
+struct HierarchicalKernels {
+  void (*forward)(const HierarchicalProblem&, Call&);
+  void (*backward)(const HierarchicalProblem&, const Gradients&, Call&);
+};
 
 }  // namespace attention_grid

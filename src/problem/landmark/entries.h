@@ -3,7 +3,7 @@
 
 #include "core/chunk.h"
 #include "plan/order.h"
-#include "problem/landmark/ops.h"
+#include "problem/landmark/retrieval.h"
 
 namespace attention_grid::landmark {
 

@@ -105,4 +105,10 @@ AG_INLINE void offer(int32_t block, Real logit, int32_t* blocks, Real* logits, i
   logits[place] = logit;
 }
 
+struct LandmarkKernels {
+  void (*forward)(const LandmarkProblem&, Call&);
+  void (*backward)(const LandmarkProblem&, const Gradients&, Call&);
+  void (*choose_blocks)(const LandmarkProblem&, const Choices&, Call&);
+};
+
 }  // namespace attention_grid

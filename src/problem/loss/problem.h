@@ -1,4 +1,4 @@
-// The validated arguments of the ops of attention_grid/loss.h, and each back end's kernels.
+// The validated arguments of the ops of attention_grid/loss.h.
 #pragma once
 
 #include "core/call.h"
@@ -44,9 +44,5 @@ struct LossKernels {
   /// The input is the upstream gradient.
   void (*log_softmax_backward)(const LogitRows&, const Strided& log_probabilities, Call&);
 };
-
-namespace cuda {
-const LossKernels& loss_kernels();
-}
 
 }  // namespace attention_grid

@@ -1,7 +1,7 @@
 // A validated merge of softmax results over disjoint sets of keys.
 #pragma once
 
-#include "core/portable.h"
+#include "core/call.h"
 
 namespace attention_grid {
 
@@ -19,6 +19,15 @@ struct Merge {
   Extents extents;  ///< Of each `out`.
   double unit = 1;
   bool in_place = false;  ///< Whether the result's `out` is that of the first part.
+};
+
+/// The arrays of parts are the host's.
+struct MergeKernels {
+  /// `lse` and the `top` and `sum` of `result` are optional.
+  void (*forward)(Merge, const MergePart& result, const Strided& lse, Call&);
+
+  /// For parts with no `sum`. Each `top` holds the gradient of a log-sum-exp.
+  void (*backward)(Merge, const MergePart& gradient, const MergePart* results, Call&);
 };
 
 }  // namespace attention_grid

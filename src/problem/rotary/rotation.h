@@ -86,4 +86,8 @@ AG_INLINE auto leading_bits(Phase phase) {
 template <class Real>
 inline constexpr Real kTurnsPerUnit = sizeof(Real) == 4 ? 0x1p-32F : 0x1p-64F;
 
+struct RotaryKernels {
+  void (*rotate)(const Rotation&, Call&);
+};
+
 }  // namespace attention_grid

@@ -1,7 +1,7 @@
 // A validated call of soft_top_k or route, or of their gradients.
 #pragma once
 
-#include "core/portable.h"
+#include "core/call.h"
 
 namespace attention_grid {
 
@@ -28,6 +28,10 @@ struct Routing {
   /// Tokens are sorted, and then taken in, this many at a time.
   AG_INLINE int32_t chunk() const { return greater(run == 0 ? length : lesser(run, length), 1); }
   AG_INLINE int32_t chunks() const { return ceil_div(length, chunk()); }
+};
+
+struct RoutingKernels {
+  void (*route)(const Routing&, Call&);
 };
 
 }  // namespace attention_grid

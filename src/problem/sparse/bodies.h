@@ -1,5 +1,5 @@
-// The sort keys and the elementwise steps of sparse::Ops. A sort has a row for each head of each
-// sequence, and every other body a row for each token of each sequence.
+// The sort keys and the elementwise steps of sparse::Kernels. A sort has a row for each head of
+// each sequence, and every other body a row for each token of each sequence.
 #pragma once
 
 #include <cstring>
@@ -7,7 +7,7 @@
 #include "core/aligned_rows.h"
 #include "core/policy.h"
 #include "core/reals.h"
-#include "problem/sparse/ops.h"
+#include "problem/sparse/problem.h"
 
 namespace attention_grid::sparse {
 

@@ -21,14 +21,4 @@ AG_INLINE double hierarchy_cost(const HierarchicalProblem& problem) {
          (p.width + p.value_width + 16);
 }
 
-AG_INLINE void hierarchical_attention(const HierarchicalProblem& problem, Call& call) {
-  (problem.pyramid.causal ? causal_hierarchy : bidirectional_hierarchy)(problem, call);
-}
-
-AG_INLINE void hierarchical_attention_backward(const HierarchicalProblem& problem,
-                                               const Gradients& gradients, Call& call) {
-  (problem.pyramid.causal ? causal_hierarchy_backward : bidirectional_hierarchy_backward)(
-      problem, gradients, call);
-}
-
 }  // namespace attention_grid::cpu::AG_TARGET

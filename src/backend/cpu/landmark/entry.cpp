@@ -1,6 +1,7 @@
 // Runs the engine under the landmark rule, on tiles that end where blocks do.
 #include "backend/cpu/landmark/entry.h"
 
+#include "backend/backend.h"
 #include "backend/cpu/landmark/gates.h"
 
 namespace attention_grid::cpu::AG_TARGET {
@@ -63,8 +64,6 @@ class LandmarkRule final : public Rule {
   int32_t* cuts_ = nullptr;
 };
 
-}  // namespace
-
 void landmark_attention(const LandmarkProblem& problem, Call& call) {
   attention_under(LandmarkRule(problem, false, call), problem, call);
 }
@@ -72,6 +71,13 @@ void landmark_attention(const LandmarkProblem& problem, Call& call) {
 void landmark_attention_backward(const LandmarkProblem& problem, const Gradients& gradients,
                                  Call& call) {
   attention_backward_under(LandmarkRule(problem, true, call), problem, gradients, call);
+}
+
+}  // namespace
+
+template <>
+LandmarkKernels kernels() {
+  return {landmark_attention, landmark_attention_backward, choose_blocks};
 }
 
 }  // namespace attention_grid::cpu::AG_TARGET

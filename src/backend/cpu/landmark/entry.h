@@ -6,9 +6,6 @@
 
 namespace attention_grid::cpu::AG_TARGET {
 
-void landmark_attention(const LandmarkProblem& problem, Call& call);
-void landmark_attention_backward(const LandmarkProblem& problem, const Gradients& gradients,
-                                 Call& call);
 void choose_blocks(const LandmarkProblem& problem, const Choices& choices, Call& call);
 
 }  // namespace attention_grid::cpu::AG_TARGET

@@ -1,11 +1,12 @@
 // One worker takes a row from memory once, into a copy that stays in its cache for the maximum, the
 // exponentials and the result. No sum depends on the number of threads.
-#include "backend/cpu/loss/entry.h"
+#include "backend/backend.h"
 #include "backend/cpu/simd/math.h"
 #include "backend/cpu/tile/rows.h"
 #include "backend/cpu/tile/scratch.h"
+#include "problem/loss/problem.h"
 
-namespace attention_grid::cpu::AG_TARGET::loss {
+namespace attention_grid::cpu::AG_TARGET {
 namespace {
 
 /// Independent chains of maxima or sums, and the columns of one step of them all.
@@ -173,6 +174,9 @@ void log_softmax_backward(const LogitRows& p, const Strided& log_probabilities, 
 
 }  // namespace
 
-const LossKernels kKernels = {cross_entropy, log_softmax, log_softmax_backward};
+template <>
+LossKernels kernels() {
+  return {cross_entropy, log_softmax, log_softmax_backward};
+}
 
-}  // namespace attention_grid::cpu::AG_TARGET::loss
+}  // namespace attention_grid::cpu::AG_TARGET

@@ -1,10 +1,10 @@
 // Both pairings are one formula for each channel c:
 //   out[c] = x[c] cos(a) + x[partner of c] sin(a),
 // in which a is the pair's angle for its second channel, and minus that for its first.
-#include "backend/cpu/rotary/rotate.h"
-
+#include "backend/backend.h"
 #include "backend/cpu/simd/elements.h"
 #include "backend/cpu/tile/rows.h"
+#include "problem/rotary/rotation.h"
 
 namespace attention_grid::cpu::AG_TARGET {
 namespace {
@@ -168,8 +168,6 @@ class Rotator {
   alignas(kCacheLine) Real rows_[(2 * kTileRows + 1) * kMaxWidth];
 };
 
-}  // namespace
-
 void rotate(const Rotation& rotation, Call& call) {
   const Extents& e = rotation.extents;
   const int64_t rows = e.batch * e.rows * e.heads;
@@ -183,6 +181,15 @@ void rotate(const Rotation& rotation, Call& call) {
       rotator.rotate_next(static_cast<int>(lesser<int64_t>(kTileRows, end - row)));
     }
   });
+}
+
+}  // namespace
+
+template <>
+RotaryKernels kernels() {
+  // Double precision takes the portable kernels, which follow the definition.
+  if constexpr (kRealDType == DType::f64) return cpu::kernels<RotaryKernels>();
+  return {rotate};
 }
 
 }  // namespace attention_grid::cpu::AG_TARGET

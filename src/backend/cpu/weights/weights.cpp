@@ -1,5 +1,5 @@
-#include "backend/cpu/weights/weights.h"
-
+// The dense probabilities, and their gradient, as a rule for the engine.
+#include "backend/backend.h"
 #include "backend/cpu/attention/entries.h"
 #include "backend/cpu/attention/rule.h"
 #include "backend/cpu/simd/math.h"
@@ -109,8 +109,6 @@ Real mean_gradient(const Problem& p, const Strided& gradient, int64_t b, int64_t
   return total;
 }
 
-}  // namespace
-
 void add_weights(const Problem& problem, Call& call) {
   Problem without_stats = problem;
   without_stats.stats = {};
@@ -135,6 +133,15 @@ void weights_backward(const Problem& problem, const Gradients& gradients, Call& 
   Gradients with_means = gradients;
   with_means.lse = {means, kRealDType, problem.heads * queries, queries, 1, 0};
   attention_backward_under(DenseRule(problem, gradients.out), problem, with_means, call);
+}
+
+}  // namespace
+
+template <>
+WeightKernels kernels() {
+  // Double precision takes the portable kernels, which follow the definition.
+  if constexpr (kRealDType == DType::f64) return cpu::kernels<WeightKernels>();
+  return {true, add_weights, weights_backward};
 }
 
 }  // namespace attention_grid::cpu::AG_TARGET

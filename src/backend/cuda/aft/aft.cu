@@ -1,7 +1,7 @@
 // AFT's forward and backward passes, and decoding. A thread gathers kStrip targets of one channel,
 // so that it reads each source once for all of them.
+#include "backend/backend.h"
 #include "backend/cuda/aft/sources.h"
-#include "problem/aft/backends.h"
 
 namespace attention_grid::cuda::aft {
 namespace {
@@ -233,7 +233,11 @@ void decode(const AftProblem& p, const AftStates& states, Call& call) {
 }  // namespace
 }  // namespace attention_grid::cuda::aft
 
-const attention_grid::AftKernels& attention_grid::cuda::aft_kernels() {
-  static constexpr AftKernels kKernels = {aft::forward, aft::backward, aft::decode};
-  return kKernels;
+namespace attention_grid::cuda {
+
+template <>
+AftKernels kernels() {
+  return {aft::forward, aft::backward, aft::decode};
 }
+
+}  // namespace attention_grid::cuda

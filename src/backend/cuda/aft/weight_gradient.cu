@@ -1,8 +1,8 @@
 // The gradient of AFT's weights. Each sum has one owner and a fixed order, so there are no atomics.
+#include "backend/backend.h"
 #include "backend/cuda/aft/sources.h"
 #include "backend/cuda/common/across_lanes.h"
 #include "backend/cuda/ptx/warp.h"
-#include "backend/ops.h"
 
 namespace attention_grid::cuda::aft {
 namespace {
@@ -159,7 +159,7 @@ struct SumTaps : Taps {
 void write_weight_gradient(const AftProblem& p, const AftResults& gradients, Call& call) {
   const Extents& extents = p.weight_extents;
   if (p.form != AftForm::kernel && extents.rows > 1) {
-    portable_ops().zero(gradients.weights, extents, call);
+    Backend(call).zero(gradients.weights, extents);
     const int32_t across = ceil_div(lesser(p.left + p.right + kQueries, p.length), +kKeys);
     const int64_t blocks = extents.batch * ceil_div(p.length, +kQueries) * across;
     launch(sum_pairs, {blocks, kThreads, sizeof(Partials)}, call, {p, gradients, across});

@@ -2,7 +2,6 @@
 #include "backend/cuda/backend.h"
 #include "backend/cuda/hierarchical/layout.h"
 #include "backend/cuda/runtime.h"
-#include "backend/ops.h"
 #include "core/scratch.h"
 #include "problem/hierarchical/problem.h"
 
@@ -128,7 +127,7 @@ class Pooled {
     gradients.out = pool(shares(), gradients.out, given_.heads, given_.value_width);
     on_slots_.stats = stats_of_slots();
     on_slots_.out = allocate_tensor(given_.q.dtype, {1, 1, 1, extents.columns}, call_);
-    portable_ops().zero(on_slots_.out, {1, 1, 1, extents.columns}, call_);
+    Backend(call_).zero(on_slots_.out, {1, 1, 1, extents.columns});
   }
 
   const Problem& given_;
@@ -141,13 +140,12 @@ class Pooled {
 
 }  // namespace
 
-void hierarchical_attention(const HierarchicalProblem& problem, Call& call) {
-  Pooled(problem, call).forward();
-}
-
-void hierarchical_attention_backward(const HierarchicalProblem& problem, const Gradients& gradients,
-                                     Call& call) {
-  Pooled(problem, call).backward(gradients);
+template <>
+HierarchicalKernels kernels() {
+  return {[](const HierarchicalProblem& p, Call& call) { Pooled(p, call).forward(); },
+          [](const HierarchicalProblem& p, const Gradients& g, Call& call) {
+            Pooled(p, call).backward(g);
+          }};
 }
 
 }  // namespace attention_grid::cuda

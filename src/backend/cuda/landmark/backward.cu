@@ -6,11 +6,11 @@
 // place of the mean.
 #include <utility>
 
+#include "backend/cuda/landmark/entry.h"
 #include "backend/cuda/landmark/operands.h"
 #include "backend/cuda/ptx/atomic.h"
 #include "backend/cuda/runtime.h"
 #include "backend/cuda/sm80/operands.h"
-#include "problem/landmark/ops.h"
 
 namespace attention_grid::cuda {
 namespace sm80::landmark {

@@ -1,9 +1,10 @@
 // Scores the past landmarks of each query, and keeps the best.
+#include "backend/backend.h"
 #include "backend/cuda/common/elements.h"
 #include "backend/cuda/common/softmax.h"
+#include "backend/cuda/landmark/entry.h"
 #include "backend/cuda/ptx/warp.h"
 #include "backend/cuda/runtime.h"
-#include "problem/landmark/ops.h"
 
 namespace attention_grid::cuda {
 namespace {
@@ -49,12 +50,17 @@ struct ChooseBlocks {
   }
 };
 
-}  // namespace
-
 void choose_blocks(const LandmarkProblem& problem, const Choices& choices, Call& call) {
   const DeviceGuard guard(call.device());
   for_each(problem.batch * problem.heads * problem.plan.queries * 32, call,
            ChooseBlocks{problem, choices, static_cast<float>(problem.scale)});
+}
+
+}  // namespace
+
+template <>
+LandmarkKernels kernels() {
+  return {landmark_attention, landmark_attention_backward, choose_blocks};
 }
 
 }  // namespace attention_grid::cuda

@@ -8,11 +8,12 @@
 #include <cfloat>
 #include <vector>
 
+#include "backend/backend.h"
+#include "backend/cuda/landmark/entry.h"
 #include "backend/cuda/landmark/piece.h"
 #include "backend/cuda/runtime.h"
 #include "backend/cuda/sm80/operands.h"
-#include "backend/ops.h"
-#include "problem/landmark/ops.h"
+#include "problem/merge/problem.h"
 
 namespace attention_grid::cuda {
 namespace sm80::landmark {
@@ -266,7 +267,7 @@ void join_splits(const Job& job, const Problem& p, Call& call) {
   };
   std::vector<MergePart> parts(job.splits);
   for (int32_t split = 0; split < job.splits; ++split) parts[split] = part(job.p, split);
-  portable_ops().merge(
+  kernels<MergeKernels>().forward(
       {parts.data(), job.splits, query_extents(p, p.value_width), job.scoring.unit}, part(p, 0), {},
       call);
 }

@@ -1,12 +1,13 @@
 // The merged output is the mean of the parts' outputs, weighted by their denominators.
-#pragma once
-
 #include <cmath>
 
-#include "problem/elementwise.h"
+#include "backend/portable/policy.h"
+#include "core/chunk.h"
+#include "core/share.h"
 #include "problem/merge/problem.h"
 
-namespace attention_grid {
+namespace attention_grid::AG_BACKEND {
+namespace {
 
 /// The parts' shares of one row's denominator.
 template <class Real>
@@ -147,7 +148,6 @@ struct SplitLseGradient {
   }
 };
 
-template <class Policy>
 void merge_rows(Merge merge, const MergePart& result, const Strided& lse, Call& call) {
   merge.parts = share_with_device<Policy>(merge.parts, merge.count, call);
   with_dtype(result.out.dtype, [&]<DType kDType>() {
@@ -157,7 +157,6 @@ void merge_rows(Merge merge, const MergePart& result, const Strided& lse, Call& 
   });
 }
 
-template <class Policy>
 void merge_rows_backward(Merge merge, const MergePart& gradient, const MergePart* results,
                          Call& call) {
   merge.parts = share_with_device<Policy>(merge.parts, merge.count, call);
@@ -176,4 +175,11 @@ void merge_rows_backward(Merge merge, const MergePart& gradient, const MergePart
   });
 }
 
-}  // namespace attention_grid
+}  // namespace
+
+template <>
+MergeKernels kernels() {
+  return {merge_rows, merge_rows_backward};
+}
+
+}  // namespace attention_grid::AG_BACKEND

@@ -1,11 +1,12 @@
-// The primitives of core/policy.h on a CUDA stream, and with them the ops written on those.
+// The primitives of core/policy.h on a CUDA stream.
+#pragma once
+
 #include "backend/cuda/runtime.h"
 #include "backend/cuda/sort.h"
 #include "backend/cuda/team.h"
-#include "backend/ops_on.h"
+#include "core/policy.h"
 
 namespace attention_grid::cuda {
-namespace {
 
 template <class Key>
 struct ListKey {
@@ -21,11 +22,11 @@ struct ListKey {
   }
 };
 
-class CudaPolicy {
+class Policy {
  public:
-  [[maybe_unused]] static constexpr bool kOnHost = false;
+  static constexpr bool kOnHost = false;
 
-  explicit CudaPolicy(Call& call) : call_(call), guard_(call.device()) {}
+  explicit Policy(Call& call) : call_(call), guard_(call.device()) {}
 
   template <class Body>
   void for_each(int64_t rows, int64_t columns, double /*cost*/, const Body& body) {
@@ -49,12 +50,5 @@ class CudaPolicy {
   Call& call_;
   DeviceGuard guard_;
 };
-
-}  // namespace
-
-const PortableOps& portable_ops() {
-  static const PortableOpsOn<CudaPolicy> ops;
-  return ops;
-}
 
 }  // namespace attention_grid::cuda

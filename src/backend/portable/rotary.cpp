@@ -1,13 +1,12 @@
-// The rotary embedding for any policy. The CPU has a vector kernel for all but double precision.
-#pragma once
-
+// The rotary embedding pair by pair. The CPU has a vector kernel for all but double precision.
 #include <type_traits>
 
-#include "core/call.h"
+#include "backend/portable/policy.h"
 #include "core/reals.h"
 #include "problem/rotary/rotation.h"
 
-namespace attention_grid {
+namespace attention_grid::AG_BACKEND {
+namespace {
 
 /// Turns one pair of one token in every head, or copies a channel that is not rotated.
 template <class Real>
@@ -36,12 +35,18 @@ struct RotatePair {
   }
 };
 
-template <class Policy>
-void rotate_on(const Rotation& r, Call& call) {
+void rotate(const Rotation& r, Call& call) {
   const Extents& e = r.extents;
   using Real = std::conditional_t<Policy::kOnHost, double, float>;
   Policy(call).for_each(e.batch * e.rows, e.columns - r.pairs, 200.0 + 50.0 * e.heads,
                         RotatePair<Real>{r});
 }
 
-}  // namespace attention_grid
+}  // namespace
+
+template <>
+RotaryKernels kernels() {
+  return {rotate};
+}
+
+}  // namespace attention_grid::AG_BACKEND

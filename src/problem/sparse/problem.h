@@ -52,16 +52,13 @@ struct Merging {
 };
 
 /// Each is called with at least one sequence and one head.
-class Ops {
- public:
-  virtual ~Ops() = default;
-
-  virtual void hash(const Hashing& task, Call& call) const = 0;
-  virtual void order(const Ordering& task, Call& call) const = 0;
-  virtual void pad(const Padding& task, Call& call) const = 0;
-  virtual void gather(const Selection& task, Call& call) const = 0;
-  virtual void scatter_sums(const Selection& task, Call& call) const = 0;
-  virtual void merge(const Merging& task, Call& call) const = 0;
+struct Kernels {
+  void (*hash)(const Hashing&, Call&);
+  void (*order)(const Ordering&, Call&);
+  void (*pad)(const Padding&, Call&);
+  void (*gather)(const Selection&, Call&);
+  void (*scatter_sums)(const Selection&, Call&);
+  void (*merge)(const Merging&, Call&);
 };
 
 }  // namespace attention_grid::sparse

@@ -1,39 +1,12 @@
-// Copies between tokens and pages, and the key map that lets the engine read pages in place.
-#pragma once
-
-#include "core/call.h"
+#include "backend/portable/policy.h"
 #include "core/chunk.h"
-#include "plan/spec.h"
+#include "problem/paged/problem.h"
 
-namespace attention_grid::paged {
+namespace attention_grid::AG_BACKEND {
+namespace {
 
-struct PageTable {
-  Strided entries;  ///< On the batch and column axes. When absent, page b holds sequence b.
-  Strided lengths;  ///< When absent, each is `capacity`.
-  int32_t pages = 0;
-  int32_t page_size = 0;
-  int32_t capacity = 0;  ///< Of a sequence, in tokens.
-
-  /// Not clamped to the capacity, so that an overflowing sequence keeps its earlier tokens.
-  AG_INLINE int64_t length(int64_t b) const {
-    return lengths ? clamped<int64_t>(lengths.integer(b, 0), 0, INT32_MAX) : capacity;
-  }
-
-  AG_INLINE int64_t page(int64_t b, int32_t key) const {
-    return entries ? entries.integer(b, 0, 0, key / page_size) : b;
-  }
-
-  AG_INLINE int64_t nearest(int64_t page) const { return clamped<int64_t>(page, 0, pages - 1); }
-};
-
-struct Copy {
-  PageTable table;
-  Strided pages;
-  Strided tokens;
-  Extents extents;      ///< Of `tokens`.
-  bool append = false;  ///< Writes the last tokens of each sequence. Otherwise reads all of them.
-  Strided new_lengths;
-};
+using paged::Copy;
+using paged::MapKeys;
 
 template <class RowChunk>
 struct CopyChunk {
@@ -62,8 +35,7 @@ struct CopyChunk {
   }
 };
 
-template <class Policy>
-void copy_on(const Copy& copy, Call& call) {
+void copy_pages(const Copy& copy, Call& call) {
   with_dtype(copy.pages.dtype, [&]<DType kDType>() {
     using RowChunk = Chunk<kDType, Policy::kOnHost>;
     Policy(call).for_each(copy.extents.row_count(), RowChunk::per_row(copy.extents), 1000,
@@ -71,20 +43,9 @@ void copy_on(const Copy& copy, Call& call) {
   });
 }
 
-/// Sends each key slot of a plan to its row in the pool, in which pages lie `page_rows` rows apart.
-struct MapKeys {
-  PageTable table;
-  Plan plan;
-  TableGrid grid;
-  int32_t page_rows;
-  int32_t* rows;
-  int32_t* in_order;  ///< One flag for all tables, which is cleared.
-};
-
 /// A GPU may load any slot of the map. A CPU reads only those in use, so it gets only those.
-template <bool kOnHost>
 struct MapRun {
-  static constexpr int32_t kRun = kOnHost ? 1024 : 1;
+  static constexpr int32_t kRun = Policy::kOnHost ? 1024 : 1;
   MapKeys m;
 
   AG_INLINE void operator()(int64_t table, int64_t piece) const {
@@ -92,7 +53,8 @@ struct MapRun {
     const int64_t b = m.grid.b(table);
     const int64_t h = m.grid.h(table);
     const int32_t first = static_cast<int32_t>(piece) * kRun;
-    const int32_t end = lesser(first + kRun, kOnHost ? m.plan.key_count(b, h) : m.plan.keys);
+    const int32_t end =
+        lesser(first + kRun, Policy::kOnHost ? m.plan.key_count(b, h) : m.plan.keys);
     Span page;  // Its keys; it spares neighbours a division.
     int32_t shift = 0;
     for (int32_t slot = first; slot < end; ++slot) {
@@ -108,10 +70,16 @@ struct MapRun {
   }
 };
 
-template <class Policy>
-void map_on(const MapKeys& map, int64_t tables, Call& call) {
-  using Run = MapRun<Policy::kOnHost>;
-  Policy(call).for_each(tables, ceil_div(map.plan.keys, Run::kRun), 20.0 * Run::kRun, Run{map});
+void map_keys(const MapKeys& map, Call& call) {
+  Policy(call).for_each(map.grid.count(), ceil_div(map.plan.keys, MapRun::kRun),
+                        20.0 * MapRun::kRun, MapRun{map});
 }
 
-}  // namespace attention_grid::paged
+}  // namespace
+
+template <>
+paged::Kernels kernels() {
+  return {copy_pages, map_keys};
+}
+
+}  // namespace attention_grid::AG_BACKEND

@@ -1,0 +1,86 @@
+#include "backend/isa.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cstdlib>
+#include <stdexcept>
+
+#include "attention_grid/machine.h"
+
+namespace attention_grid {
+namespace {
+
+std::string name_of(Isa isa) {
+  constexpr const char* kNames[] = {"baseline", "avx2", "avx512", "avx512_bf16", "neon"};
+  return kNames[static_cast<int>(isa)];
+}
+
+/// The fastest comes first.
+std::vector<Isa> detect() {
+  std::vector<Isa> isas;
+#if defined(__x86_64__)
+  __builtin_cpu_init();
+  // Every processor with AVX2 and FMA has F16C too.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+      isas.push_back(Isa::avx512);
+      if (__builtin_cpu_supports("avx512bf16")) {
+        // The bf16 dot product has twice the rate of fp32 on AMD, and half of it on Intel.
+        isas.insert(__builtin_cpu_is("amd") ? isas.begin() : isas.end(), Isa::avx512_bf16);
+      }
+    }
+    isas.push_back(Isa::avx2);
+  }
+#elif defined(__aarch64__)
+  isas.push_back(Isa::neon);
+#endif
+  isas.push_back(Isa::baseline);
+  return isas;
+}
+
+const std::vector<Isa>& available() {
+  static const std::vector<Isa> isas = detect();
+  return isas;
+}
+
+const Isa& find(std::string_view name, const char* source) {
+  std::string names;
+  for (const Isa& isa : available()) {
+    if (name == name_of(isa)) return isa;
+    names += (names.empty() ? "" : ", ") + name_of(isa);
+  }
+  throw std::invalid_argument(std::string(source) + ": got the instruction set '" +
+                              std::string(name) +
+                              "', expected one that this processor runs: " + names);
+}
+
+/// The one in use until use_isa() is called.
+Isa initial_isa() {
+  static const Isa isa = [] {
+    const char* forced = std::getenv("ATTENTIONGRID_ISA");  // NOLINT(concurrency-mt-unsafe)
+    return forced == nullptr || *forced == 0 ? available()[0] : find(forced, "ATTENTIONGRID_ISA");
+  }();
+  return isa;
+}
+
+std::atomic<const Isa*> chosen = nullptr;
+
+}  // namespace
+
+Isa selected_isa() {
+  const Isa* isa = chosen;
+  return isa != nullptr ? *isa : initial_isa();
+}
+
+std::vector<std::string> available_isas() {
+  std::vector<std::string> names(available().size());
+  std::ranges::transform(available(), names.begin(), name_of);
+  return names;
+}
+
+std::string current_isa() { return name_of(selected_isa()); }
+
+void use_isa(std::string_view name) { chosen = &find(name, "use_isa"); }
+
+}  // namespace attention_grid
