@@ -16,7 +16,7 @@ std::vector<std::string> available_isas();
 /// The one in use: the fastest, unless use_isa() or the variable ATTENTIONGRID_ISA names another.
 std::string current_isa();
 
-/// Throws unless `name` is available. Not to be called between an op and its gradient.
+/// Throws unless `name` is available. A gradient keeps the instruction set of its forward pass.
 void use_isa(std::string_view name);
 
 /// Whether the library was built with its CUDA kernels.

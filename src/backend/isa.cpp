@@ -15,7 +15,6 @@ std::string name_of(Isa isa) {
   return kNames[static_cast<int>(isa)];
 }
 
-/// The fastest comes first.
 std::vector<Isa> detect() {
   std::vector<Isa> isas;
 #if defined(__x86_64__)
@@ -39,14 +38,9 @@ std::vector<Isa> detect() {
   return isas;
 }
 
-const std::vector<Isa>& available() {
-  static const std::vector<Isa> isas = detect();
-  return isas;
-}
-
 const Isa& find(std::string_view name, const char* source) {
   std::string names;
-  for (const Isa& isa : available()) {
+  for (const Isa& isa : supported_isas()) {
     if (name == name_of(isa)) return isa;
     names += (names.empty() ? "" : ", ") + name_of(isa);
   }
@@ -55,18 +49,23 @@ const Isa& find(std::string_view name, const char* source) {
                               "', expected one that this processor runs: " + names);
 }
 
-/// The one in use until use_isa() is called.
-Isa initial_isa() {
-  static const Isa isa = [] {
-    const char* forced = std::getenv("ATTENTIONGRID_ISA");  // NOLINT(concurrency-mt-unsafe)
-    return forced == nullptr || *forced == 0 ? available()[0] : find(forced, "ATTENTIONGRID_ISA");
-  }();
-  return isa;
-}
-
 std::atomic<const Isa*> chosen = nullptr;
 
 }  // namespace
+
+const std::vector<Isa>& supported_isas() {
+  static const std::vector<Isa> isas = detect();
+  return isas;
+}
+
+Isa initial_isa() {
+  static const Isa isa = [] {
+    const char* forced = std::getenv("ATTENTIONGRID_ISA");  // NOLINT(concurrency-mt-unsafe)
+    return forced == nullptr || *forced == 0 ? supported_isas()[0]
+                                             : find(forced, "ATTENTIONGRID_ISA");
+  }();
+  return isa;
+}
 
 Isa selected_isa() {
   const Isa* isa = chosen;
@@ -74,8 +73,8 @@ Isa selected_isa() {
 }
 
 std::vector<std::string> available_isas() {
-  std::vector<std::string> names(available().size());
-  std::ranges::transform(available(), names.begin(), name_of);
+  std::vector<std::string> names(supported_isas().size());
+  std::ranges::transform(supported_isas(), names.begin(), name_of);
   return names;
 }
 

@@ -33,6 +33,7 @@ class Call {
   AG_INLINE Device device() const { return device_; }
   AG_INLINE bool on_host() const { return device_.kind == DeviceKind::cpu; }
   AG_INLINE Isa isa() const { return isa_; }
+  AG_INLINE void set_isa(Isa isa) { isa_ = isa; }
   AG_INLINE void* stream() const { return context_.stream; }
   AG_INLINE bool deterministic() const { return context_.deterministic; }
 

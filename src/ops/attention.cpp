@@ -2,6 +2,7 @@
 
 #include "attention_grid/accumulate.h"
 #include "backend/backend.h"
+#include "backend/isa_tag.h"
 #include "ops/passes.h"
 #include "ops/validate.h"
 
@@ -15,6 +16,7 @@ void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs,
   if (has_no_queries(problem)) return;
   Call call = Backend::begin(context, check.device());
   run_passes(problem, planner, call);
+  tag_isa(problem.stats, problem.stats_extents(), call);
 }
 
 void attention_backward(const AttentionInputs& inputs, const AttentionOutputs& outputs,
@@ -28,6 +30,7 @@ void attention_backward(const AttentionInputs& inputs, const AttentionOutputs& o
   if (has_no_queries(problem)) {
     zero_gradients(problem, results, call);
   } else {
+    problem.stats = follow_isa(problem.stats, problem.stats_extents(), call);
     run_passes_backward(problem, results, planner, call);
   }
 }
@@ -40,7 +43,9 @@ void attention_accumulate(const AttentionInputs& inputs, const AttentionOutputs&
   const Planner planner(inputs, score_extents(problem), check);
   if (has_no_queries(problem)) return;
   Call call = Backend::begin(context, check.device());
+  if (!first) resume_isa(problem.stats, problem.stats_extents(), call);
   accumulate_passes(problem, first, planner, call);
+  tag_isa(problem.stats, problem.stats_extents(), call);
 }
 
 void attention_accumulate_backward(const AttentionInputs& inputs, const AttentionOutputs& outputs,
@@ -53,6 +58,7 @@ void attention_accumulate_backward(const AttentionInputs& inputs, const Attentio
   const Planner planner(inputs, score_extents(problem), check);
   Call call = Backend::begin(context, check.device());
   if (!has_no_queries(problem)) {
+    problem.stats = follow_isa(problem.stats, problem.stats_extents(), call);
     accumulate_passes_backward(problem, sums, first, planner, call);
   } else if (first) {
     zero_gradients(problem, sums, call);

@@ -1,6 +1,7 @@
 #include "attention_grid/hierarchical.h"
 
 #include "backend/backend.h"
+#include "backend/isa_tag.h"
 #include "core/scratch.h"
 #include "ops/passes.h"
 #include "ops/validate.h"
@@ -70,6 +71,7 @@ void hierarchical_attention(const HierarchicalInputs& inputs, const Hierarchical
     stats = allocate_tensor(accumulator_dtype(inputs.q.dtype), arguments.stats_extents(), call);
   }
   Backend(call).kernels<HierarchicalKernels>(inputs.q.dtype).forward(problem, call);
+  tag_isa(arguments.problem.stats, arguments.stats_extents(), call);
 }
 
 void hierarchical_attention_backward(const HierarchicalInputs& inputs,
@@ -85,7 +87,8 @@ void hierarchical_attention_backward(const HierarchicalInputs& inputs,
       arguments.problem, arguments.check);
   Call call = Backend::begin(context, inputs.q.device);
   if (has_no_queries(arguments.problem)) return zero_gradients(arguments.problem, results, call);
-  const HierarchicalProblem problem = arguments.whole();
+  HierarchicalProblem problem = arguments.whole();
+  problem.attention.stats = follow_isa(problem.attention.stats, arguments.stats_extents(), call);
   Backend(call).kernels<HierarchicalKernels>(inputs.q.dtype).backward(problem, results, call);
 }
 

@@ -2,6 +2,7 @@
 #include "attention_grid/landmark.h"
 
 #include "backend/backend.h"
+#include "backend/isa_tag.h"
 #include "ops/passes.h"
 #include "ops/retrieval.h"
 #include "ops/validate.h"
@@ -65,10 +66,12 @@ void landmark_attention(const LandmarkInputs& inputs, const LandmarkOutputs& out
   Call call = Backend::begin(context, check.device());
   Backend(call).kernels<landmark::LayoutKernels>().lay_out(marks, p, call);
   if (const int32_t top_k = blocks_to_retrieve(inputs, p, check); top_k > 0) {
-    if (p.stats) Backend(call).fill(p.stats, {p.batch, p.heads, p.plan.queries, 2}, 0);
-    return landmark::retrieve(p, top_k, call);
+    if (p.stats) Backend(call).zero(p.stats, p.stats_extents());
+    landmark::retrieve(p, top_k, call);
+  } else {
+    Backend(call).kernels<LandmarkKernels>(p.q.dtype).forward(p, call);
   }
-  Backend(call).kernels<LandmarkKernels>(p.q.dtype).forward(p, call);
+  tag_isa(p.stats, p.stats_extents(), call);
 }
 
 void landmark_attention_backward(const LandmarkInputs& inputs, const LandmarkOutputs& outputs,
@@ -83,6 +86,7 @@ void landmark_attention_backward(const LandmarkInputs& inputs, const LandmarkOut
 
   Call call = Backend::begin(context, check.device());
   if (has_no_queries(p)) return zero_gradients(p, results, call);
+  p.stats = follow_isa(p.stats, p.stats_extents(), call);
   Backend(call).kernels<landmark::LayoutKernels>().lay_out(marks, p, call);
   if (const int32_t top_k = blocks_to_retrieve(inputs, p, check); top_k > 0) {
     return landmark::retrieve_backward(p, top_k, results, call);

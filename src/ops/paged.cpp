@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "backend/backend.h"
+#include "backend/isa_tag.h"
 #include "core/scratch.h"
 #include "ops/passes.h"
 #include "ops/validate.h"
@@ -188,12 +189,14 @@ void paged_attention(const AttentionInputs& inputs, const Paging& paging,
     copy(appends->v, call);
   }
   if (has_no_queries(p)) return;
-  if (paging.table) {
-    if (run_in_place(p, pool, planner, call)) return;
+  if (!paging.table) {
+    run_passes(p, planner, call);
+  } else if (!run_in_place(p, pool, planner, call)) {
     p.k = gathered(p, pool.table, pool.k, p.width, call);
     p.v = gathered(p, pool.table, pool.v, p.value_width, call);
+    run_passes(p, planner, call);
   }
-  run_passes(p, planner, call);
+  tag_isa(p.stats, p.stats_extents(), call);
 }
 
 }  // namespace attention_grid

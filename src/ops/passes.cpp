@@ -80,8 +80,7 @@ void run_passes(Problem& problem, const Planner& planner, Call& call) {
 
   const Extents extents{problem.batch, problem.heads, problem.plan.queries, problem.value_width};
   const auto new_stats = [&] {
-    return allocate_tensor(accumulator_dtype(problem.q.dtype),
-                           {extents.batch, extents.heads, extents.rows, 2}, call);
+    return allocate_tensor(accumulator_dtype(problem.q.dtype), problem.stats_extents(), call);
   };
   Problem pass = problem;
   pass.lse = {};
@@ -141,7 +140,7 @@ void accumulate_passes(Problem& problem, bool first, const Planner& planner, Cal
     return run_passes(problem, planner, call);
 
   const Extents extents{problem.batch, problem.heads, problem.plan.queries, problem.value_width};
-  const Extents stats{extents.batch, extents.heads, extents.rows, 2};
+  const Extents stats = problem.stats_extents();
   const auto wide_copy = [&](const Strided& tensor, Extents size) {
     const Strided copy = allocate_tensor(accumulator, size, call);
     Backend(call).zero(copy, size);

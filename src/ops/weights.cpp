@@ -16,8 +16,7 @@ Strided per_pair(const char* name, const View& view, const Problem& p, const Che
 
 /// Finds each row's maximum and sum, by attention with no values.
 void find_stats(Problem& problem, const Planner& planner, Call& call) {
-  problem.stats = allocate_tensor(problem.out.dtype,
-                                  {problem.batch, problem.heads, problem.plan.queries, 2}, call);
+  problem.stats = allocate_tensor(problem.out.dtype, problem.stats_extents(), call);
   run_passes(problem, planner, call);
 }
 

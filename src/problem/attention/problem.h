@@ -38,6 +38,7 @@ struct Problem {
   const int64_t* seed = nullptr;
 
   AG_INLINE int32_t group() const { return heads / kv_heads; }
+  AG_INLINE Extents stats_extents() const { return {batch, heads, plan.queries, 2}; }
 };
 
 /// The gradient of a sink is -p * (dout.out - dlse). A 16-bit `out` is too coarse for that, so a
