@@ -30,8 +30,8 @@ Pool read_pool(const AttentionInputs& inputs, const Paging& paging, const Checke
   check.within("the head width of q", inputs.q.shape[3], 0, kMaxWidth);
   const auto pages = [&](const char* name, const View& view, Axes axes) {
     // The pages of v may be a part of those of k, as in latent attention, so each is checked alone.
-    if (paging.new_k) Checker(kOp, check.device()).output(name, view, {inputs.q.dtype}, axes);
-    return check.input(name, view, {inputs.q.dtype}, axes);
+    if (paging.new_k) Checker(kOp, check.device()).output(name, view, {kv_dtype(inputs)}, axes);
+    return check.input(name, view, {kv_dtype(inputs)}, axes);
   };
   Pool pool;
   pool.k = pages("k", inputs.k,
@@ -92,11 +92,11 @@ std::optional<Appends> read_appends(const Paging& paging, const Pool& pool, cons
   if (!paging.new_k && !paging.new_v && !paging.new_lengths) return {};
   const Axis batch = Axis::batch(p.batch);
   const Axis heads = Axis::head("Hkv", p.kv_heads);
-  const Strided k = check.input("new_k", paging.new_k, {p.q.dtype},
+  const Strided k = check.input("new_k", paging.new_k, {p.kv.dtype()},
                                 {batch, heads, Axis::row("n"), Axis::column("D", p.width)});
   const int32_t rows = check.within("the rows of new_k", paging.new_k.shape[2], 0, kMaxLength);
   const Strided v =
-      check.input("new_v", paging.new_v, {p.q.dtype},
+      check.input("new_v", paging.new_v, {p.kv.dtype()},
                   {batch, heads, Axis::row("n", rows), Axis::column("Dv", p.value_width)});
   const Strided counts = paging.new_lengths
                              ? check.input("new_lengths", paging.new_lengths, kIntegers, {batch})
@@ -118,7 +118,7 @@ void copy(const Copy& rows, Call& call) {
 Strided gathered(const Problem& p, const PageTable& table, const Strided& pages, int32_t width,
                  Call& call) {
   const Extents extents{p.batch, p.kv_heads, table.capacity, width};
-  const Strided tokens = allocate_tensor(p.q.dtype, extents, call);
+  const Strided tokens = allocate_tensor(pages.dtype, extents, call);
   copy({table, pages, tokens, extents, false, {}}, call);
   return tokens;
 }
@@ -147,13 +147,12 @@ std::optional<int32_t> page_rows(const Pool& pool) {
 // take a key's row for its position, so they need the keys gathered.
 bool run_in_place(Problem p, const Pool& pool, const Planner& planner, Call& call) {
   const std::optional<int32_t> rows = page_rows(pool);
-  if (!rows || planner.passes() > 1 || p.plan.keys == 0 || p.bias || p.relative_bias || p.slopes ||
-      p.dropout > 0) {
+  if (!rows || planner.passes() > 1 || p.plan.keys == 0 || p.reads_positions()) {
     return false;
   }
   const Call::Scope scope(call);
-  p.k = as_rows(pool.k, pool.table);
-  p.v = as_rows(pool.v, pool.table);
+  p.kv.k = as_rows(pool.k, pool.table);
+  p.kv.v = as_rows(pool.v, pool.table);
   p.plan = planner.plan(0, call);
   if (!engine_for(p, call).follows_key_map(p)) return false;
 
@@ -192,8 +191,8 @@ void paged_attention(const AttentionInputs& inputs, const Paging& paging,
   if (!paging.table) {
     run_passes(p, planner, call);
   } else if (!run_in_place(p, pool, planner, call)) {
-    p.k = gathered(p, pool.table, pool.k, p.width, call);
-    p.v = gathered(p, pool.table, pool.v, p.value_width, call);
+    p.kv.k = gathered(p, pool.table, pool.k, p.width, call);
+    p.kv.v = gathered(p, pool.table, pool.v, p.value_width, call);
     run_passes(p, planner, call);
   }
   tag_isa(p.stats, p.stats_extents(), call);

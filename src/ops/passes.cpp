@@ -22,8 +22,8 @@ MergePart as_part(const Strided& out, const Strided& stats) {
 // The sinks count in the first pass only. The others get sinks of -inf, because a back end's unit
 // for stats may depend on whether there are any.
 Strided silent_sinks(const Problem& problem, Call& call) {
-  if (!problem.sinks) return {};
-  const Strided sinks = allocate_tensor(problem.sinks.dtype, {}, call);
+  if (!problem.mods.sinks) return {};
+  const Strided sinks = allocate_tensor(problem.mods.sinks.dtype, {}, call);
   Backend(call).fill(sinks, {}, -INFINITY);
   return sinks;
 }
@@ -38,7 +38,7 @@ std::array<Sum, 6> sums_of(const Problem& p, const Gradients& gradients) {
   return {{{&Gradients::q, {p.batch, p.heads, p.plan.queries, p.width}},
            {&Gradients::k, {p.batch, p.kv_heads, p.plan.keys, p.width}},
            {&Gradients::v, {p.batch, p.kv_heads, p.plan.keys, p.value_width}},
-           {&Gradients::relative_bias, {1, p.heads, 1, 2 * p.radius + 1}},
+           {&Gradients::relative_bias, {1, p.heads, 1, 2 * p.mods.radius + 1}},
            {&Gradients::sinks, {1, p.heads}},
            {&Gradients::bias, own_extents(gradients.bias, score_extents(p))}}};
 }
@@ -91,7 +91,7 @@ void run_passes(Problem& problem, const Planner& planner, Call& call) {
   Strided stats = std::exchange(pass.stats, new_stats());
   Strided next_stats = new_stats();
   pass.out = allocate_tensor(problem.out.dtype, extents, call);
-  pass.sinks = silent_sinks(problem, call);
+  pass.mods.sinks = silent_sinks(problem, call);
   for (int index = 1; index < planner.passes(); ++index) {
     run(index, pass);
     const bool last = index + 1 == planner.passes();

@@ -150,7 +150,7 @@ void by_heads(const LandmarkProblem& p, int32_t top_k, const Gradients& g, Call&
     Gradients of_part = g;
     part.kv_heads = lesser(step, p.kv_heads - first);
     part.heads = part.kv_heads * p.group();
-    for (Strided* x : {&part.k, &part.v, &of_part.k, &of_part.v}) *x = from_head(first, *x);
+    for (Strided* x : {&part.kv.k, &part.kv.v, &of_part.k, &of_part.v}) *x = from_head(first, *x);
     for (Strided* x : {&part.q, &part.out, &of_part.q, &of_part.out}) {
       *x = from_head(first * p.group(), *x);
     }

@@ -35,9 +35,9 @@ void read_queries_and_keys(const AttentionInputs& inputs, const Checker& check, 
   problem.plan.queries = check.within("the length of q", inputs.q.shape[2], 0, kMaxLength);
   problem.width = check.within("the head width of q", inputs.q.shape[3], 0, kMaxWidth);
 
-  problem.k = check.input("k", inputs.k, {inputs.q.dtype},
-                          {Axis::batch(problem.batch), Axis::head("Hkv"), Axis::row("Nk"),
-                           Axis::column("D", problem.width)});
+  problem.kv.k = check.input("k", inputs.k, {kv_dtype(inputs)},
+                             {Axis::batch(problem.batch), Axis::head("Hkv"), Axis::row("Nk"),
+                              Axis::column("D", problem.width)});
   problem.kv_heads = check.within("the number of heads in k", inputs.k.shape[1], 0, kMaxLength);
   problem.plan.keys = check.within("the length of k", inputs.k.shape[2], 0, kMaxLength);
   check.rows("B * H * max(Nq, Nk) of q and k",
@@ -50,14 +50,15 @@ void read_queries_and_keys(const AttentionInputs& inputs, const Checker& check, 
 }
 
 void read_scale_and_softcap(const AttentionInputs& inputs, const Checker& check, Problem& problem) {
-  problem.scale = inputs.scale.value_or(1 / std::sqrt(greater(problem.width, 1)));
-  if (!is_finite_in(problem.q.dtype, problem.scale)) {
-    check.fail("scale", "be finite", problem.scale);
+  problem.mods.scale = inputs.scale.value_or(1 / std::sqrt(greater(problem.width, 1)));
+  if (!is_finite_in(problem.q.dtype, problem.mods.scale)) {
+    check.fail("scale", "be finite", problem.mods.scale);
   }
-  problem.softcap = inputs.softcap.value_or(0);
-  if (inputs.softcap && !(problem.softcap > 0 && is_finite_in(problem.q.dtype, problem.softcap) &&
-                          is_finite_in(problem.q.dtype, 1 / problem.softcap))) {
-    check.fail("softcap", "be positive and finite", problem.softcap);
+  problem.mods.softcap = inputs.softcap.value_or(0);
+  if (inputs.softcap &&
+      !(problem.mods.softcap > 0 && is_finite_in(problem.q.dtype, problem.mods.softcap) &&
+        is_finite_in(problem.q.dtype, 1 / problem.mods.softcap))) {
+    check.fail("softcap", "be positive and finite", problem.mods.softcap);
   }
 }
 
@@ -65,23 +66,24 @@ void read_biases(const AttentionInputs& inputs, const Checker& check, Problem& p
   const ProblemAxes axes(problem);
   const DType accumulator = accumulator_dtype(problem.q.dtype);
   if (inputs.bias) {
-    problem.bias = check.broadcast("bias", inputs.bias, {problem.q.dtype, accumulator},
-                                   {axes.batch, axes.heads, axes.queries, axes.key_columns});
+    problem.mods.bias = check.broadcast("bias", inputs.bias, {problem.q.dtype, accumulator},
+                                        {axes.batch, axes.heads, axes.queries, axes.key_columns});
   }
   if (inputs.relative_bias) {
-    problem.relative_bias = check.input("relative_bias", inputs.relative_bias, {accumulator},
-                                        {axes.heads, Axis::column("2R+1")});
+    problem.mods.relative_bias = check.input("relative_bias", inputs.relative_bias, {accumulator},
+                                             {axes.heads, Axis::column("2R+1")});
     const int64_t entries = inputs.relative_bias.shape[1];
     if (entries % 2 == 0) {
       check.fail("relative_bias", "have an odd number of columns, 2R+1", std::to_string(entries));
     }
-    problem.radius = check.within("the radius of relative_bias", entries / 2, 0, kMaxLength);
+    problem.mods.radius = check.within("the radius of relative_bias", entries / 2, 0, kMaxLength);
   }
   if (inputs.alibi_slopes) {
-    problem.slopes = check.broadcast("alibi_slopes", inputs.alibi_slopes, {accumulator},
-                                     {axes.batch, axes.heads});
+    problem.mods.slopes = check.broadcast("alibi_slopes", inputs.alibi_slopes, {accumulator},
+                                          {axes.batch, axes.heads});
   }
-  if (inputs.sinks) problem.sinks = check.input("sinks", inputs.sinks, {accumulator}, {axes.heads});
+  if (inputs.sinks)
+    problem.mods.sinks = check.input("sinks", inputs.sinks, {accumulator}, {axes.heads});
 }
 
 void read_dropout(const AttentionInputs& inputs, const Checker& check, Problem& problem) {
@@ -110,8 +112,8 @@ Problem validate(const AttentionInputs& inputs, const AttentionOutputs& outputs,
   const DType dtype = problem.q.dtype;
   check.refuse_f64_on_cuda("q", inputs.q);
   const ProblemAxes axes(problem);
-  problem.v = check.input("v", inputs.v, {dtype},
-                          {axes.batch, axes.kv_heads, axes.keys, Axis::column("Dv")});
+  problem.kv.v = check.input("v", inputs.v, {problem.kv.dtype()},
+                             {axes.batch, axes.kv_heads, axes.keys, Axis::column("Dv")});
   problem.value_width = check.within("the head width of v", inputs.v.shape[3], 0, kMaxWidth);
   read_dropout(inputs, check, problem);
 

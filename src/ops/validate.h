@@ -11,6 +11,9 @@ inline Extents score_extents(const Problem& problem) {
   return {problem.batch, problem.heads, problem.plan.queries, problem.plan.keys};
 }
 
+/// The dtype in which a call must bring k and v, be they whole, in pages or to be appended.
+inline DType kv_dtype(const AttentionInputs& inputs) { return inputs.q.dtype; }
+
 /// A valid problem that no back end takes.
 inline bool has_no_queries(const Problem& problem) {
   return problem.batch == 0 || problem.heads == 0 || problem.plan.queries == 0;

@@ -6,14 +6,13 @@
 
 namespace attention_grid::cpu {
 
-AG_INLINE bool only_scales(const Problem& p) {
-  return !p.bias && !p.relative_bias && !p.slopes && !p.sinks && p.softcap == 0;
+/// When the scale is the only change to the products, it is left to the exponential, where it costs
+/// nothing.
+AG_INLINE bool leaves_scale(const ScoreMods& mods) {
+  return mods.only_scales() && !mods.sinks && mods.scale > 1e-9 && mods.scale < 1e9;
 }
 
-/// What the kernels' logits are multiplied by to give natural ones. When the scale is the only
-/// change to the products, it is left to the exponential, where it costs nothing.
-AG_INLINE double logit_unit(const Problem& p) {
-  return only_scales(p) && p.scale > 1e-9 && p.scale < 1e9 ? p.scale : 1;
-}
+/// What the kernels' logits are multiplied by to give natural ones.
+AG_INLINE double logit_unit(const Problem& p) { return leaves_scale(p.mods) ? p.mods.scale : 1; }
 
 }  // namespace attention_grid::cpu

@@ -27,9 +27,9 @@ bool may_use_hopper(Device device) {
 
 // Hopper's tensor maps, and the copies of unaligned rows, both end at `plan.keys`.
 bool follows_key_map(const Problem& problem) {
-  return sm80::is_decoding(problem) && sm80::kernel_dtype(problem) == problem.q.dtype &&
-         has_aligned_rows(problem.k, problem.width) &&
-         has_aligned_rows(problem.v, problem.value_width);
+  return sm80::is_decoding(problem) && problem.kv.is_stored_as(sm80::kernel_dtype(problem)) &&
+         has_aligned_rows(problem.kv.k, problem.width) &&
+         has_aligned_rows(problem.kv.v, problem.value_width);
 }
 
 double stats_unit(const Problem& problem) { return scoring_of(problem).unit; }

@@ -33,7 +33,7 @@ void gather_gradients(const Entries& entries, const Strided& of_entries, const v
     using Real = RealFor<kDType>;
     const auto terms = [&](const Strided& result, const Extents& extents) {
       return GradientTerms<Real>{
-          entries, of_entries, static_cast<const Real*>(of_logits), static_cast<Real>(p.scale),
+          entries, of_entries, static_cast<const Real*>(of_logits), static_cast<Real>(p.mods.scale),
           result,  extents};
     };
     const double cost = 1000.0 * entries.per_query();

@@ -3,6 +3,8 @@
 
 #include "core/call.h"
 #include "plan/plan.h"
+#include "problem/attention/kv_source.h"
+#include "problem/attention/score_mods.h"
 
 namespace attention_grid {
 
@@ -19,26 +21,21 @@ struct Problem {
   int32_t value_width = 0;
   Plan plan;
 
-  Strided q;
-  Strided k;
-  Strided v;
+  Strided q;  ///< Its dtype is the one that the kernels compute in.
+  KvSource kv;
   Strided out;
   Strided lse;
   Strided stats;  ///< Two columns, whose meaning is the back end's own.
 
-  double scale = 1;
-  double softcap = 0;  ///< 0 when there is none.
-  Strided bias;
-  Strided relative_bias;  ///< Head and column.
-  int32_t radius = 0;     ///< Of `relative_bias`.
-  Strided slopes;         ///< Batch and head.
-  Strided sinks;          ///< Head.
-
+  ScoreMods mods;
   double dropout = 0;  ///< Within [0, 1].
   const int64_t* seed = nullptr;
 
   AG_INLINE int32_t group() const { return heads / kv_heads; }
   AG_INLINE Extents stats_extents() const { return {batch, heads, plan.queries, 2}; }
+
+  /// Whether anything takes a key's row for its position.
+  AG_INLINE bool reads_positions() const { return mods.reads_positions() || dropout > 0; }
 };
 
 /// The gradient of a sink is -p * (dout.out - dlse). A 16-bit `out` is too coarse for that, so a

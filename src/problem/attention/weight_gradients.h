@@ -72,9 +72,9 @@ struct SumBin {
     double sum = 0;
     for (int64_t b = 0; b < p.batch; ++b) {
       for (int32_t i = 0; i < p.plan.queries; ++i) {
-        const int64_t key = p.plan.position(b, i) + bin - p.radius;
+        const int64_t key = p.plan.position(b, i) + bin - p.mods.radius;
         const int64_t end =
-            bin == 2 * p.radius ? p.plan.keys : lesser<int64_t>(key + 1, p.plan.keys);
+            bin == 2 * p.mods.radius ? p.plan.keys : lesser<int64_t>(key + 1, p.plan.keys);
         for (int64_t j = bin == 0 ? 0 : greater<int64_t>(key, 0); j < end; ++j) {
           sum += *of_logits.at<Real>(b, h, i, j);
         }
@@ -86,7 +86,7 @@ struct SumBin {
 
 /// From the gradient of a logit to that of its scaled product.
 template <DType kDType>
-struct UndoSoftcap {
+struct ChainScoreMods {
   WriteLogits<kDType> logits;
   Strided of_logits;
 
@@ -96,8 +96,9 @@ struct UndoSoftcap {
     const RowIndex at({p.batch, p.heads, p.plan.queries}, row);
     Real& slope = *of_logits.at<Real>(at.b, at.h, at.i, key);
     if (slope == 0) return;
-    const Real t = std::tanh(static_cast<Real>(p.scale / p.softcap) * logits.product(at, key));
-    slope *= 1 - t * t;
+    Real saved = 0;
+    logits.logit(at, key, saved);
+    ScoreMods::differentiate(logits.constants, OneScore<Real>{p, at, key, slope, saved});
   }
 };
 
@@ -147,17 +148,17 @@ void differentiate_weights(const Problem& p, const Gradients& g, Call& call) {
   if (g.bias) sum(of_logits, scores, g.bias);
   if (g.sinks) sum(of_sinks, rows, g.sinks);
   if (g.relative_bias) {
-    policy.for_each(p.heads, 2 * p.radius + 1, 50.0 * queries,
+    policy.for_each(p.heads, 2 * p.mods.radius + 1, 50.0 * queries,
                     SumBin<Real>{p, of_logits, g.relative_bias});
   }
-  if (p.softcap != 0) {
-    policy.for_each(scores.row_count(), keys, 1000, UndoSoftcap<kDType>{{p}, of_logits});
+  if (p.mods.saves()) {
+    policy.for_each(scores.row_count(), keys, 1000, ChainScoreMods<kDType>{{p}, of_logits});
   }
 
-  const auto scale = static_cast<Real>(p.scale);
+  const auto scale = static_cast<Real>(p.mods.scale);
   const Extents of_q = {p.batch, p.heads, queries, p.width};
   policy.for_each(of_q.row_count(), p.width, 20.0 * keys,
-                  SumProducts<Real>{of_logits, p.k, keys, 1, p.group(), scale, g.q, of_q});
+                  SumProducts<Real>{of_logits, p.kv.k, keys, 1, p.group(), scale, g.q, of_q});
   Strided by_key = of_logits;
   by_key.row = of_logits.column;
   by_key.column = of_logits.row;

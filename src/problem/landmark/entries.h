@@ -98,7 +98,7 @@ struct SumQueryGradient : GradientTerms<typename RowChunk::Real> {
       if (t == e.choices.top_k || e.choices.blocks[choice] == Choices::kNoBlock) continue;
       const int32_t slot = p.blocks(at.b).landmark(e.choices.blocks[choice]);
       const Real factor = this->of_logits[choice] * this->scale;
-      chunk.read(one_row(p.k, at.b, at.h / p.group(), p.plan.key_row(at.b, 0, slot)),
+      chunk.read(one_row(p.kv.k, at.b, at.h / p.group(), p.plan.key_row(at.b, 0, slot)),
                  [&](int i, Real value) { sums[i] += factor * value; });
     }
     chunk.write(this->result, [&](int i) { return sums[i]; });

@@ -35,7 +35,7 @@ class Backward {
         team_batch_(g_.bias && g_.bias.batch == 0 ? p_.batch : 1),
         team_heads_(g_.bias && g_.bias.head == 0 ? p_.kv_heads : 1),
         stretches_(is_direct() ? 0 : ceil_div(p_.plan.keys, kStretch)),
-        bins_(g_.relative_bias ? 2 * int64_t{p_.radius} + 1 : 0) {}
+        bins_(g_.relative_bias ? 2 * int64_t{p_.mods.radius} + 1 : 0) {}
 
   void run() {
     pieces_ > 1 ? run_pieces() : run_teams();

@@ -122,10 +122,11 @@ AG_INLINE Upcoming upcoming(const Strided& tensor, int64_t b, int64_t head, int3
 Upcoming next_keys(const Problem& p, const Meeting& m) {
   const Stack& stack = m.panel.stack;
   if (m.slots.end < m.panel.reach.near.end) {
-    return upcoming(p.k, stack.b, stack.kv_head, p.plan.key_row(stack.b, stack.head, m.slots.end));
+    return upcoming(p.kv.k, stack.b, stack.kv_head,
+                    p.plan.key_row(stack.b, stack.head, m.slots.end));
   }
   const bool last = stack.kv_head + 1 == p.kv_heads;
-  return upcoming(p.k, stack.b + (last ? 1 : 0), last ? 0 : stack.kv_head + 1, 0);
+  return upcoming(p.kv.k, stack.b + (last ? 1 : 0), last ? 0 : stack.kv_head + 1, 0);
 }
 
 }  // namespace
@@ -148,10 +149,10 @@ void Decode::start(const Panel* panels, int /*count*/) {
   fill(queries_.data, round_up(panel.count, 4) * queries_.stride, 0);
   load_rows({problem_.q, offsets, panel.count, problem_.width}, queries_);
   repeat_columns(queries_, panel.count, problem_.width);
-  if (kScoresPairs<Bf16> && problem_.k.dtype == DType::bf16) {
+  if (kScoresPairs<Bf16> && problem_.kv.dtype() == DType::bf16) {
     pair_columns(queries_, queries_, panel.count, width_);
   } else {
-    reorder(problem_.k.dtype, queries_, panel.count, width_, false);
+    reorder(problem_.kv.dtype(), queries_, panel.count, width_, false);
   }
   fill(sums_.data, panel.count * sums_.stride, 0);
   // Copies of rows that are narrower than a step leave the rest of it alone.
@@ -161,7 +162,7 @@ void Decode::start(const Panel* panels, int /*count*/) {
 }
 
 void Decode::meet(int /*panel*/, const Meeting& m, Logits& logits, Softmax& softmax) {
-  const DType dtype = problem_.k.dtype;
+  const DType dtype = problem_.kv.dtype();
   const int queries = m.panel.count;
   // Where the logits are simple, several keys can share a vector.
   const int period = queries <= 2 ? queries : round_up(queries, 4);
@@ -171,8 +172,8 @@ void Decode::meet(int /*panel*/, const Meeting& m, Logits& logits, Softmax& soft
   if (!packed || period > queries + 1) fill(scores.data, m.count() * scores.stride, 0);
 
   const Stack& stack = m.panel.stack;
-  Stream k = stream_of(problem_.k, problem_.width, m, k_);
-  k.next = upcoming(problem_.v, stack.b, stack.kv_head, m.keys.row[0]);
+  Stream k = stream_of(problem_.kv.k, problem_.width, m, k_);
+  k.next = upcoming(problem_.kv.v, stack.b, stack.kv_head, m.keys.row[0]);
   for_each_run(dtype, queries, [&]<class Element, int Queries>(int first) {
     score<Element, Queries>(k, queries_.from(first), scores.from(0, first));
   });
@@ -184,7 +185,7 @@ void Decode::meet(int /*panel*/, const Meeting& m, Logits& logits, Softmax& soft
     hidden = logits.apply(m, scores);
     softmax.update(problem_, m, logits.unit(), scores);
   }
-  Stream v = stream_of(problem_.v, problem_.value_width, m, v_);
+  Stream v = stream_of(problem_.kv.v, problem_.value_width, m, v_);
   v.next = next_keys(problem_, m);
   fill(block_sums_.data, round_up(queries, 4) * block_sums_.stride, 0);
   for_each_run(dtype, queries, [&]<class Element, int Queries>(int first) {
@@ -210,7 +211,7 @@ void Decode::meet(int /*panel*/, const Meeting& m, Logits& logits, Softmax& soft
 }
 
 Tile Decode::values(int /*panel*/, int queries) {
-  reorder(problem_.v.dtype, sums_, queries, value_width_, true);
+  reorder(problem_.kv.dtype(), sums_, queries, value_width_, true);
   drop_repeats(sums_, queries, problem_.value_width);
   return sums_;
 }

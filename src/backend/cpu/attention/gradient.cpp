@@ -19,8 +19,9 @@ Gradient::Gradient(Arena& arena, const Problem& problem, const Gradients& gradie
       rule_(rule),
       tile_rule_(rule == nullptr ? nullptr : rule->for_worker(arena, max_panels)),
       max_panels_(max_panels),
-      bin_count_(gradients.relative_bias ? Stacks(problem).fold * (2 * int64_t{problem.radius} + 1)
-                                         : 0),
+      bin_count_(gradients.relative_bias
+                     ? Stacks(problem).fold * (2 * int64_t{problem.mods.radius} + 1)
+                     : 0),
       panels_(arena.take<Panel>(max_panels)),
       terms_(arena.take<RowTerms>(max_panels)),
       logits_(arena, problem) {
@@ -82,7 +83,7 @@ void Gradient::run(const Stack& stack, int64_t first_member, const KeySums& sums
   relay.wait(Relay::kEnd);
   const int32_t group_start = stack.kv_head * problem_.group();
   for (int64_t i = 0; i < bin_count_; ++i) {
-    sums.bins[(stack.head - group_start) * (2 * int64_t{problem_.radius} + 1) + i] += bins_[i];
+    sums.bins[(stack.head - group_start) * (2 * int64_t{problem_.mods.radius} + 1) + i] += bins_[i];
   }
   for (int i = 0; i < count && sums.sinks != nullptr; ++i) add_sink_gradients(i, sums.sinks);
   relay.pass(Relay::kEnd);
@@ -93,7 +94,7 @@ void Gradient::add_sink_gradients(int index, Real* sums) const {
   const RowTerms& terms = terms_[index];
   for (int lane = 0; lane < panel.count; ++lane) {
     const int32_t head = panel.head[lane];
-    const Real weight = scalar_exp(*problem_.sinks.at<Real>(0, head) - terms.top[lane]);
+    const Real weight = scalar_exp(*problem_.mods.sinks.at<Real>(0, head) - terms.top[lane]);
     sums[head % problem_.group()] -= weight * terms.inverse[lane] * terms.sink[lane];
   }
 }
@@ -158,7 +159,7 @@ void Gradient::start(int index, const Piece& piece) {
 void Gradient::load_block(const Stack& stack) {
   if (tile_rule_ != nullptr) tile_rule_->enter(keys_.slots);
   const int count = keys_.count();
-  const Rows k = keys_.rows_of(problem_.k, stack, q_.width);
+  const Rows k = keys_.rows_of(problem_.kv.k, stack, q_.width);
   if (load_rows(k, finite_k_)) {
     k_operand_ = pair_columns(finite_k_, k_, count, q_.width);
   } else {
@@ -167,7 +168,7 @@ void Gradient::load_block(const Stack& stack) {
     k_operand_ = pair_columns(k_, k_, count, q_.width);
   }
   pair_rows(finite_k_, finite_k_, count, q_.width);
-  load_rows(keys_.rows_of(problem_.v, stack, dout_.width), v_);
+  load_rows(keys_.rows_of(problem_.kv.v, stack, dout_.width), v_);
   pair_columns(v_, v_, count, dout_.width);
   summed_ = false;
 }
@@ -175,11 +176,11 @@ void Gradient::load_block(const Stack& stack) {
 void Gradient::deliver_block(const Stack& stack, const KeySums& sums) {
   if (sums.alone) {
     Real scales[kBlock];
-    fill(scales, kBlock, static_cast<Real>(problem_.scale));
+    fill(scales, kBlock, static_cast<Real>(problem_.mods.scale));
     store_rows(dk_, keys_.rows_of(sums.k, stack, q_.width), scales);
     store_rows(dv_, keys_.rows_of(sums.v, stack, dout_.width));
   } else {
-    add_rows(dk_, keys_.rows_of(sums.k, stack, q_.width), static_cast<Real>(problem_.scale));
+    add_rows(dk_, keys_.rows_of(sums.k, stack, q_.width), static_cast<Real>(problem_.mods.scale));
     add_rows(dv_, keys_.rows_of(sums.v, stack, dout_.width));
   }
 }
@@ -301,7 +302,7 @@ void Gradient::meet(int panel, const Meeting& m, Tile weights, Tile slopes) {
 void Gradient::finish(int index, bool idle, const Piece& piece) {
   if (idle && piece.adds) return;
   const Panel& panel = panels_[index];
-  const auto scale = static_cast<Real>(problem_.scale);
+  const auto scale = static_cast<Real>(problem_.mods.scale);
   int64_t offsets[kPanel];
   panel.offsets(piece.q, offsets);
   const Rows to = {piece.q, offsets, panel.count, dq_.width};

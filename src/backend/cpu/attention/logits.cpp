@@ -39,46 +39,6 @@ AG_INLINE Ints bins_of(const Meeting& m, int key, int lane, Int radius) {
   return (d > radius ? Ints{} + radius : d) + radius;
 }
 
-}  // namespace
-
-Logits::Logits(Arena& arena, const Problem& problem)
-    : problem_(problem),
-      unit_(static_cast<Real>(logit_unit(problem))),
-      bias_rows_(arena.tile(kPanel, kBlock)),
-      bias_(arena.panel(kBlock)) {
-  if (problem.softcap != 0) tanh_ = arena.panel(kBlock);
-}
-
-bool Logits::apply(const Meeting& m, Tile scores) {
-  const Problem& p = problem_;
-  if (p.softcap != 0) {
-    const auto inward = static_cast<Real>(p.scale / p.softcap);
-    const auto cap = static_cast<Real>(p.softcap);
-    m.for_each([=, saved = tanh_](int key, int lane) {
-      const Vec t = tanh(load(scores[key] + lane) * inward);
-      store(saved[key] + lane, t);
-      store(scores[key] + lane, t * cap);
-    });
-  } else if (logit_unit(p) != p.scale) {
-    m.for_each([scores, scale = static_cast<Real>(p.scale)](int key, int lane) {
-      store(scores[key] + lane, load(scores[key] + lane) * scale);
-    });
-  }
-  if (p.slopes) {
-    m.for_each([&m, scores](int key, int lane) {
-      const Vec apart = abs(__builtin_convertvector(distance(m, key, lane), Vec));
-      store(scores[key] + lane, fma(-apart, load(m.panel.slope + lane), load(scores[key] + lane)));
-    });
-  }
-  if (p.relative_bias) add_relative_bias(m, scores);
-  if (p.bias) add_bias(m, scores);
-  const bool outside = hide_outside_spans(m, scores);
-  const bool unset = p.plan.cells && hide_unset_bits(m, scores);
-  return outside || unset || p.bias || p.relative_bias;
-}
-
-namespace {
-
 /// A bias of -inf hides the key even when its product is NaN.
 AG_INLINE void add_or_hide(Real* score, Vec bias) {
   store(score, bias == -kInfinity ? bias : load(score) + bias);
@@ -86,15 +46,83 @@ AG_INLINE void add_or_hide(Real* score, Vec bias) {
 
 }  // namespace
 
+/// A tile as ScoreMods works on it.
+struct Logits::Scores {
+  using Value = Vec;
+
+  Logits& logits;
+  const Meeting& m;
+  Tile tile;
+
+  AG_INLINE static Vec splat(Real x) { return AG_TARGET::splat(x); }
+  AG_INLINE static Vec multiply(Vec a, Vec b) { return a * b; }
+  AG_INLINE static Vec fma(Vec a, Vec b, Vec c) { return AG_TARGET::fma(a, b, c); }
+  AG_INLINE static Vec abs(Vec x) { return AG_TARGET::abs(x); }
+  AG_INLINE static Vec tanh(Vec x) { return AG_TARGET::tanh(x); }
+
+  AG_INLINE void map(const auto& f) const {
+    m.for_each([f, x = tile](int key, int lane) { store(x[key] + lane, f(load(x[key] + lane))); });
+  }
+
+  AG_INLINE void map_saving(const auto& f) const {
+    m.for_each([f, x = tile, saved = logits.saved_](int key, int lane) {
+      Vec kept;
+      store(x[key] + lane, f(load(x[key] + lane), kept));
+      store(saved[key] + lane, kept);
+    });
+  }
+
+  AG_INLINE void map_by_distance(const Strided& per_head, const auto& f) const {
+    Real entries[kPanel];
+    for (int lane = 0; lane < m.panel.lanes; ++lane) {
+      entries[lane] = *per_head.at<Real>(m.panel.stack.b, m.panel.head[lane]);
+    }
+    m.for_each([f, &m = m, x = tile, &entries](int key, int lane) {
+      const Vec apart = __builtin_convertvector(distance(m, key, lane), Vec);
+      store(x[key] + lane, f(load(x[key] + lane), load(entries + lane), apart));
+    });
+  }
+
+  AG_INLINE void add_relative_bias(const ScoreMods& /*mods*/) const {
+    logits.add_relative_bias(m, tile);
+  }
+
+  AG_INLINE void add_bias(const Strided& /*bias*/) const { logits.add_bias(m, tile); }
+
+  AG_INLINE void chain(const auto& f) const {
+    m.for_each([f, x = tile, saved = logits.saved_](int key, int lane) {
+      const Vec g = load(x[key] + lane);
+      store(x[key] + lane, g == 0 ? g : g * f(load(saved[key] + lane)));
+    });
+  }
+};
+
+Logits::Logits(Arena& arena, const Problem& problem)
+    : problem_(problem),
+      constants_(problem.mods.constants<Real>()),
+      unit_(static_cast<Real>(logit_unit(problem))),
+      bias_rows_(arena.tile(kPanel, kBlock)),
+      bias_(arena.panel(kBlock)) {
+  if (problem.mods.saves()) saved_ = arena.panel(kBlock);
+}
+
+bool Logits::apply(const Meeting& m, Tile scores) {
+  const Problem& p = problem_;
+  if (!leaves_scale(p.mods)) p.mods.apply(constants_, Scores{*this, m, scores});
+  const bool outside = hide_outside_spans(m, scores);
+  const bool unset = p.plan.cells && hide_unset_bits(m, scores);
+  return outside || unset || p.mods.can_hide();
+}
+
 void Logits::add_bias(const Meeting& m, Tile scores) {
   int64_t offsets[kPanel];
-  if (is_one_row(m.panel, problem_.bias)) {
-    load_rows(entries(m, problem_.bias, offsets, 1), bias_rows_);
+  if (is_one_row(m.panel, problem_.mods.bias)) {
+    load_rows(entries(m, problem_.mods.bias, offsets, 1), bias_rows_);
     return m.for_each([scores, bias = bias_rows_[0]](int key, int lane) {
       add_or_hide(scores[key] + lane, splat(bias[key]));
     });
   }
-  load_rows(entries(m, problem_.bias, offsets, m.panel.lanes), bias_rows_);
+  load_rows(entries(m, problem_.mods.bias, offsets, m.panel.lanes), bias_rows_);
   transpose(bias_rows_, bias_, m.panel.lanes, m.count());
   m.for_each([scores, bias = bias_](int key, int lane) {
     add_or_hide(scores[key] + lane, load(bias[key] + lane));
@@ -105,15 +133,15 @@ bool Logits::can_pack(const Meeting& m) const {
   const Problem& p = problem_;
   const Span common = m.panel.common.near;
   if (p.plan.cells || m.slots.begin < common.begin || common.end < m.slots.end) return false;
-  if (!p.bias) return logit_unit(p) == p.scale && only_scales(p);
-  return m.panel.count == 1 && !p.relative_bias && !p.slopes && p.softcap == 0;
+  if (!p.mods.bias) return leaves_scale(p.mods);
+  return m.panel.count == 1 && p.mods.is_affine();
 }
 
 bool Logits::apply_packed(const Meeting& m, Real* scores) {
-  if (!problem_.bias) return false;
+  if (!problem_.mods.bias) return false;
   int64_t offsets[kPanel];
-  load_rows(entries(m, problem_.bias, offsets, 1), bias_rows_);
-  const auto scale = static_cast<Real>(problem_.scale);
+  load_rows(entries(m, problem_.mods.bias, offsets, 1), bias_rows_);
+  const Real scale = constants_.scale;
   for (int key = 0; key < m.count(); key += kLanes) {
     store(scores + key, load(scores + key) * scale);
     add_or_hide(scores + key, load(bias_rows_[0] + key));
@@ -122,8 +150,8 @@ bool Logits::apply_packed(const Meeting& m, Real* scores) {
 }
 
 void Logits::add_relative_bias(const Meeting& m, Tile scores) const {
-  const Strided table = problem_.relative_bias;
-  const int32_t radius = problem_.radius;
+  const Strided table = problem_.mods.relative_bias;
+  const int32_t radius = problem_.mods.radius;
   const int common = common_bin(m, radius);
   for (int lane = 0; lane < m.panel.lanes; lane += kLanes) {
     const auto gather = [&](Ints bins) {
@@ -214,8 +242,8 @@ void Logits::backward(const Meeting& m, Tile gradient, const Strided& bias, Real
     add_rows(bias_rows_, entries(m, bias, offsets, panel.count));
   }
   if (bins != nullptr) {
-    const int64_t radius = problem_.radius;
-    const int common = common_bin(m, problem_.radius);
+    const int64_t radius = problem_.mods.radius;
+    const int common = common_bin(m, problem_.mods.radius);
     for (int lane = 0; lane < panel.lanes; lane += kLanes) {
       const auto scatter = [&](Ints to, Vec values) {
         for (int i = 0; i < lesser(kLanes, panel.count - lane); ++i) {
@@ -227,19 +255,13 @@ void Logits::backward(const Meeting& m, Tile gradient, const Strided& bias, Real
         if (common >= 0) {
           far += load(gradient[key] + lane);
         } else {
-          scatter(bins_of(m, key, lane, problem_.radius), load(gradient[key] + lane));
+          scatter(bins_of(m, key, lane, problem_.mods.radius), load(gradient[key] + lane));
         }
       }
       if (common >= 0) scatter(Ints{} + common, far);
     }
   }
-  if (problem_.softcap != 0) {
-    m.for_each([gradient, saved = tanh_](int key, int lane) {
-      const Vec t = load(saved[key] + lane);
-      const Vec g = load(gradient[key] + lane);
-      store(gradient[key] + lane, g == 0 ? g : g * fma(-t, t, splat(1)));
-    });
-  }
+  ScoreMods::differentiate(constants_, Scores{*this, m, gradient});
 }
 
 }  // namespace attention_grid::cpu::AG_TARGET

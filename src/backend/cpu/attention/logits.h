@@ -56,16 +56,19 @@ class Logits {
   void backward(const Meeting& meeting, Tile gradient, const Strided& bias, Real* bins);
 
  private:
+  struct Scores;
+
   void add_bias(const Meeting& meeting, Tile scores);
   void add_relative_bias(const Meeting& meeting, Tile scores) const;
   bool hide_outside_spans(const Meeting& meeting, Tile scores) const;
   bool hide_unset_bits(const Meeting& meeting, Tile scores) const;
 
   const Problem& problem_;
+  ScoreConstants<Real> constants_;
   Real unit_;
   Tile bias_rows_;
   Tile bias_;
-  Tile tanh_ = {};
+  Tile saved_ = {};
 };
 
 }  // namespace attention_grid::cpu::AG_TARGET

@@ -32,8 +32,8 @@ class Lookahead : public PrefetchQueue {
     const Plan& plan = p_.plan;
     const int32_t* map = plan.key_rows ? plan.key_rows.at(stack.b, stack.head) : nullptr;
     const int32_t count = lesser(slots.end, plan.keys) - slots.begin;
-    push(p_.k, stack.b, stack.kv_head, map, slots.begin, count, p_.width);
-    push(p_.v, stack.b, stack.kv_head, map, slots.begin, count, p_.value_width);
+    push(p_.kv.k, stack.b, stack.kv_head, map, slots.begin, count, p_.width);
+    push(p_.kv.v, stack.b, stack.kv_head, map, slots.begin, count, p_.value_width);
   }
 
   AG_INLINE void push_queries(const Strided& tensor, int width, const Stack& stack, Span slots) {

@@ -46,10 +46,6 @@ void Panel::assign(const Problem& problem, const Stack& of, int64_t first, int m
   }
   reach = some;
   common = all;
-  if (problem.slopes) {
-    for (int lane = 0; lane < lanes; ++lane)
-      slope[lane] = *problem.slopes.at<Real>(of.b, head[lane]);
-  }
   if (problem.dropout > 0) {
     const Dropout dropout = dropout_of(problem, of);
     for (int lane = 0; lane < lanes; ++lane) {

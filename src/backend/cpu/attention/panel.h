@@ -71,7 +71,6 @@ struct Panel {
   Int fixed_begin[kPanel];
   Int fixed_end[kPanel];
   Int position[kPanel];
-  Real slope[kPanel];
   uint32_t dropout_code[kPanel];
   int32_t head[kPanel];
   int32_t slot[kPanel];

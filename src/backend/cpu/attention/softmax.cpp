@@ -5,7 +5,9 @@
 namespace attention_grid::cpu::AG_TARGET {
 namespace {
 
-AG_INLINE bool has_16_bits(const Problem& problem) { return size_of(problem.v.dtype) == 2; }
+AG_INLINE bool has_16_bits(const Problem& problem) {
+  return size_of(problem.q.dtype) == 2 && size_of(problem.kv.v.dtype) == 2;
+}
 
 /// Updates one vector of lanes. `across(x, combine)` joins the lanes that belong to one query.
 AG_INLINE void update_lanes(Softmax& softmax, int lane, Tile column, int count,
@@ -82,7 +84,7 @@ void finish_rows(const Problem& problem, const Panel& panel, Real unit, const So
     Real top = softmax.top[lane];
     Real sum = softmax.sum[lane];
     Real keep = 1;
-    const Real sink = problem.sinks ? *problem.sinks.at<Real>(0, head) : -kInfinity;
+    const Real sink = problem.mods.sinks ? *problem.mods.sinks.at<Real>(0, head) : -kInfinity;
     if (sink != -kInfinity) {
       const Real highest = greater(top, sink);
       keep = scalar_exp(top - highest);

@@ -27,9 +27,9 @@ void Tiled::start(const Panel* panels, int count) {
 
 void Tiled::load_block(Keys& keys, const Stack& stack) {
   if (rule_ != nullptr) rule_->enter(keys.slots);
-  load_rows(keys.rows_of(problem_.k, stack, problem_.width), k_);
+  load_rows(keys.rows_of(problem_.kv.k, stack, problem_.width), k_);
   pair_columns(k_, k_, keys.count(), width_);
-  non_finite_ = !load_rows(keys.rows_of(problem_.v, stack, problem_.value_width), v_);
+  non_finite_ = !load_rows(keys.rows_of(problem_.kv.v, stack, problem_.value_width), v_);
   if (non_finite_) clear_non_finite(v_, keys.count(), value_width_);
   pair_rows(v_, v_, keys.count(), value_width_);
 }
@@ -55,7 +55,7 @@ void Tiled::meet(int panel, const Meeting& m, Logits& logits, Softmax& softmax) 
 // So such values are cleared from the block, and given here to the queries that do see them.
 void Tiled::add_non_finite_values(const Meeting& m, Tile sums) {
   for (int key = 0; key < m.count(); ++key) {
-    load_rows({problem_.v, m.keys.offsets + m.first() + key, 1, problem_.value_width}, rows_);
+    load_rows({problem_.kv.v, m.keys.offsets + m.first() + key, 1, problem_.value_width}, rows_);
     for (int c = 0; c < problem_.value_width; ++c) {
       if (__builtin_isfinite(rows_[0][c]) != 0) continue;
       for (int lane = 0; lane < m.panel.lanes; lane += kLanes) {

@@ -76,9 +76,9 @@ class Local {
         query_rows_(arena.take<int32_t>(chains.shape.length)),
         lists_(arena.take<Span>(chains.shape.length)),
         spans_(arena.take<RowSpans>(chains.shape.length)) {
-    problem.k = as_tensor(means.tiles[0]);
-    problem.v = as_tensor(means.tiles[1]);
-    problem.bias = as_tensor({biases_, 0});
+    problem.kv.k = as_tensor(means.tiles[0]);
+    problem.kv.v = as_tensor(means.tiles[1]);
+    problem.mods.bias = as_tensor({biases_, 0});
     problem.plan.keys = near_ + chains.shape.slots;
     problem.plan.query_rows.data = query_rows_;
     problem.plan.key_rows.data = key_rows_;

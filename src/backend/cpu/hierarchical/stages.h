@@ -36,8 +36,8 @@ struct Stages {
                  0,
                  chunks,
                  given.q,
-                 given.k,
-                 given.v,
+                 given.kv.k,
+                 given.kv.v,
                  given.out,
                  gradients == nullptr ? Gradients{} : *gradients};
     for (; stages[last].chunks > 1; ++last) {
@@ -122,9 +122,9 @@ class StageWorker {
     problem_.plan.queries = problem_.plan.keys = chunk_.summit();
     problem_.plan.spans.data = spans_;
     problem_.q = as_tensor(q_);
-    problem_.k = as_tensor(k_);
-    problem_.v = as_tensor(v_);
-    problem_.bias = as_tensor({biases_, 0});
+    problem_.kv.k = as_tensor(k_);
+    problem_.kv.v = as_tensor(v_);
+    problem_.mods.bias = as_tensor({biases_, 0});
     problem_.stats = {stats_.data, kRealDType, 0, 0, 1, stats_.stride};
   }
 

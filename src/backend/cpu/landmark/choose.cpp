@@ -30,9 +30,9 @@ class Chooser {
       const int count = lesser(kBlock, past - first);
       for (int i = 0; i < count; ++i) {
         const int32_t row = p_.plan.key_row(stack.b, 0, list.landmark(first + i));
-        offsets[i] = p_.k.offset(stack.b, stack.kv_head, row);
+        offsets[i] = p_.kv.k.offset(stack.b, stack.kv_head, row);
       }
-      load_rows({p_.k, offsets, count, p_.width}, rows_);
+      load_rows({p_.kv.k, offsets, count, p_.width}, rows_);
       multiply(by_rows(pair_columns(rows_, rows_, count, p_.width)), queries_, scores_,
                {count, panel_.lanes, p_.width});
       for (int i = 0; i < count; ++i) {
@@ -61,7 +61,7 @@ class Chooser {
   }
 
   void consider(int32_t block, Int landmark, const Real* products) {
-    const auto scale = static_cast<Real>(p_.scale);
+    const auto scale = static_cast<Real>(p_.mods.scale);
     for (int first = 0; first < panel_.lanes; first += kLanes) {
       const Vec logits = load(products + first) * scale;
       const Ints enters =

@@ -22,10 +22,10 @@ void Survey::take(const Run& run, Span tokens) {
   for (int32_t begin = tokens.begin; begin <= tokens.end; begin += kBlock) {
     Span part;
     keys_.assign(problem_, {begin, lesser(begin + kBlock, tokens.end + 1)}, &last, 1, &part);
-    load_rows(keys_.rows_of(problem_.k, last.stack, problem_.width), k_);
+    load_rows(keys_.rows_of(problem_.kv.k, last.stack, problem_.width), k_);
     pair_columns(k_, k_, keys_.count(), problem_.width);
     if (run.upstream.data != nullptr) {
-      load_rows(keys_.rows_of(problem_.v, last.stack, problem_.value_width), v_);
+      load_rows(keys_.rows_of(problem_.kv.v, last.stack, problem_.value_width), v_);
       pair_columns(v_, v_, keys_.count(), problem_.value_width);
     }
     for (int i = 0; i < run.count; ++i) {

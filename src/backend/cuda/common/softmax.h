@@ -23,29 +23,20 @@ namespace attention_grid::cuda {
 inline constexpr float kLog2E = 1.4426950408889634F;
 inline constexpr float kInfinity = INFINITY;
 
-struct Scoring {
+struct Scoring : ScoreConstants<float> {
   bool bare = false;  ///< Whether the score is q.k itself.
   float unit = 1;
   float inverse_unit = 1;
   float to_log2 = kLog2E;
-
-  // Kernels read these as floats, since fp64 is slow on most GPUs.
-  float scale = 1;
-  float softcap = 0;
-  float scale_over_softcap = 0;
   float dropout_gain = 1;
 };
 
 inline Scoring scoring_of(const Problem& p) {
-  Scoring scoring;
-  scoring.bare =
-      p.softcap == 0 && !p.bias && !p.relative_bias && !p.slopes && p.scale > 1e-6 && p.scale < 1e6;
-  scoring.scale = static_cast<float>(p.scale);
+  Scoring scoring{p.mods.constants<float>()};
+  scoring.bare = p.mods.only_scales() && p.mods.scale > 1e-6 && p.mods.scale < 1e6;
   scoring.unit = scoring.bare ? scoring.scale : 1;
   scoring.inverse_unit = 1 / scoring.unit;
-  scoring.to_log2 = static_cast<float>((scoring.bare ? p.scale : 1) * 1.4426950408889634);
-  scoring.softcap = static_cast<float>(p.softcap);
-  scoring.scale_over_softcap = p.softcap == 0 ? 0 : static_cast<float>(p.scale / p.softcap);
+  scoring.to_log2 = static_cast<float>((scoring.bare ? p.mods.scale : 1) * 1.4426950408889634);
   scoring.dropout_gain = static_cast<float>(Dropout::gain(p.dropout));
   return scoring;
 }
@@ -62,7 +53,7 @@ AG_DEVICE float rebase(const Scoring& scoring, float from, float to) {
 }
 
 AG_DEVICE float sink_score(const Problem& p, const Scoring& scoring, int32_t h) {
-  return __fmul_rn(*p.sinks.at<const float>(0, h), scoring.inverse_unit);
+  return __fmul_rn(*p.mods.sinks.at<const float>(0, h), scoring.inverse_unit);
 }
 
 /// Ends the softmax of a query row, given its stats over the visible keys. Returns the factor that
@@ -72,7 +63,7 @@ AG_DEVICE float finish_row(const Problem& p, const Scoring& scoring, int64_t b, 
                            int32_t row, RowStats stats, bool writes) {
   if (stats.sum == 0) stats.top = -kInfinity;
   float factor = scoring.dropout_gain;
-  if (p.sinks) {
+  if (p.mods.sinks) {
     const float sink = sink_score(p, scoring, h);
     const float top = fmaxf(stats.top, sink);
     const float kept = rebase(scoring, stats.top, top);
@@ -85,23 +76,6 @@ AG_DEVICE float finish_row(const Problem& p, const Scoring& scoring, int64_t b, 
     *p.stats.at<float>(b, h, row, 1) = stats.sum;
   }
   return stats.sum == 0 ? 0 : factor * ptx::reciprocal(stats.sum);
-}
-
-// The terms of a logit: capped or scaled product, then bias, relative bias and ALiBi, in that
-// order. `distance` is the key's row minus the query's position.
-
-/// tanh(scale * q.k / softcap). The capped logit is softcap times this, and its derivative in
-/// scale * q.k is 1 minus the square.
-AG_DEVICE float cap_fraction(const Scoring& scoring, float product) {
-  return tanhf(product * scoring.scale_over_softcap);
-}
-
-AG_DEVICE int32_t relative_column(const Problem& p, int32_t distance) {
-  return p.radius + clamped(distance, -p.radius, p.radius);
-}
-
-AG_DEVICE float with_alibi(float logit, float slope, int32_t distance) {
-  return fmaf(-slope, fabsf(static_cast<float>(distance)), logit);
 }
 
 }  // namespace attention_grid::cuda

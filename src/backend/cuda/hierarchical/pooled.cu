@@ -32,13 +32,13 @@ class Pooled {
     on_slots_.plan.keys = layout_.pyramid.slots;
     on_slots_.plan.spans = {layout_.spans.data, layout_.spans.batch, 0};
     on_slots_.plan.has_fixed_spans = problem.pyramid.causal;
-    on_slots_.bias = layout_.bias;
+    on_slots_.mods.bias = layout_.bias;
     on_tokens_.plan.spans = {layout_.token_spans.data, layout_.token_spans.batch, 0};
-    on_tokens_.bias = layout_.token_bias;
+    on_tokens_.mods.bias = layout_.token_bias;
     if (!problem.pyramid.causal)
       on_slots_.q = pool(layout_.means, given_.q, given_.heads, given_.width);
-    on_slots_.k = pool(layout_.means, given_.k, given_.kv_heads, given_.width);
-    on_slots_.v = pool(layout_.means, given_.v, given_.kv_heads, given_.value_width);
+    on_slots_.kv.k = pool(layout_.means, given_.kv.k, given_.kv_heads, given_.width);
+    on_slots_.kv.v = pool(layout_.means, given_.kv.v, given_.kv_heads, given_.value_width);
   }
 
   void forward() {
@@ -70,10 +70,10 @@ class Pooled {
       hierarchical::spread(layout_, {means, given.q, gradients.q, given_.heads, given_.width},
                            call_);
     }
-    hierarchical::spread(layout_, {means, given.k, gradients.k, given_.kv_heads, given_.width},
+    hierarchical::spread(layout_, {means, given.kv.k, gradients.k, given_.kv_heads, given_.width},
                          call_);
-    hierarchical::spread(layout_,
-                         {means, given.v, gradients.v, given_.kv_heads, given_.value_width}, call_);
+    hierarchical::spread(
+        layout_, {means, given.kv.v, gradients.v, given_.kv_heads, given_.value_width}, call_);
   }
 
  private:

@@ -17,8 +17,8 @@ struct ChooseBlocks {
 
   AG_DEVICE float logit(int64_t b, int32_t h, int32_t query, int32_t slot) const {
     const int32_t key = p.plan.key_row(b, 0, slot);
-    return scale * dot_of_chunks(p.q, p.q.offset(b, h, query), p.k,
-                                 p.k.offset(b, h / p.group(), key), p.width, 0, 1);
+    return scale * dot_of_chunks(p.q, p.q.offset(b, h, query), p.kv.k,
+                                 p.kv.k.offset(b, h / p.group(), key), p.width, 0, 1);
   }
 
   AG_DEVICE void operator()(int64_t thread) const {
@@ -53,7 +53,7 @@ struct ChooseBlocks {
 void choose_blocks(const LandmarkProblem& problem, const Choices& choices, Call& call) {
   const DeviceGuard guard(call.device());
   for_each(problem.batch * problem.heads * problem.plan.queries * 32, call,
-           ChooseBlocks{problem, choices, static_cast<float>(problem.scale)});
+           ChooseBlocks{problem, choices, static_cast<float>(problem.mods.scale)});
 }
 
 }  // namespace

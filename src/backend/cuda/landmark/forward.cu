@@ -124,8 +124,8 @@ class Forward {
     const int32_t blocks = at.list.block_of(at.span_end) + 1;
     const int32_t share = ceil_div(blocks, job_.splits);
     at.blocks = overlap({0, blocks}, {split * share, (split + 1) * share});
-    at.k = key_slots<const T>(p_, p_.k, at.b, at.h / p_.group(), p_.width);
-    at.v = key_slots<const T>(p_, p_.v, at.b, at.h / p_.group(), p_.value_width)
+    at.k = key_slots<const T>(p_, p_.kv.k, at.b, at.h / p_.group(), p_.width);
+    at.v = key_slots<const T>(p_, p_.kv.v, at.b, at.h / p_.group(), p_.value_width)
                .from_column(at.first_column);
     shared_.place = at;
   }

@@ -47,8 +47,9 @@ struct Operands {
 
   AG_DEVICE void load_keys(const Problem& p, int64_t b, int32_t kv_head, const Piece& piece,
                            int32_t column) {
-    piece.load(k, key_slots<const T>(p, p.k, b, kv_head, p.width).from_column(column), true);
-    piece.load(v, key_slots<const T>(p, p.v, b, kv_head, p.value_width).from_column(column), false);
+    piece.load(k, key_slots<const T>(p, p.kv.k, b, kv_head, p.width).from_column(column), true);
+    piece.load(v, key_slots<const T>(p, p.kv.v, b, kv_head, p.value_width).from_column(column),
+               false);
   }
 
   AG_DEVICE void load_queries(const BackwardJob& job, int64_t b, int32_t h, int32_t first,

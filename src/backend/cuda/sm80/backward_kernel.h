@@ -71,7 +71,7 @@ class BackwardBlock {
     Step step{at_.first_head - 1, {}};
     advance(step);
     if (step.tile) {
-      if (K::kGeneral && has_labels(p_)) {
+      if (K::kGeneral && p_.reads_positions()) {
         shared_.labels.fill(p_, at_.dropout, at_.b, at_.first_head, at_.first_key);
       }
       load_terms(step);
@@ -166,8 +166,8 @@ class BackwardBlock {
     const int32_t h = at_.first_head / p_.group();
     const int32_t* rows = key_rows();
     const int32_t count = p_.plan.key_count(at_.b, at_.first_head);
-    const SlotRows<const T> k(p_.k, at_.b, h, rows, count, p_.width);
-    const SlotRows<const T> v(p_.v, at_.b, h, rows, count, p_.value_width);
+    const SlotRows<const T> k(p_.kv.k, at_.b, h, rows, count, p_.width);
+    const SlotRows<const T> v(p_.kv.v, at_.b, h, rows, count, p_.value_width);
     shared_.k.template load_slots<kThreads>(k.from_column(column), at_.first_key);
     shared_.v.template load_slots<kThreads>(v.from_column(column), at_.first_key);
   }
@@ -254,8 +254,9 @@ class BackwardBlock {
                       shared_.labels,
                       ScorePart::column() + lane_column(),
                       consecutive};
-    Scores cap_derivatives = {};
-    if (!scoring.bare) apply_modifiers(p_, scoring, pairs, scores, cap_derivatives);
+    using Fragment = ScoreFragment<ScorePart::kN>;
+    Scores saved = {};
+    if (!scoring.bare) p_.mods.apply(scoring, Fragment{p_, pairs, scores, saved});
     hide_scores(step, scores);
     to_probabilities(scores, terms, scoring.to_log2);
     if (!K::kAnyWidth) add_products(gradients, shared_.dout[0], shared_.v);
@@ -265,11 +266,7 @@ class BackwardBlock {
     to_logit_gradients(gradients, scores, terms, scoring.dropout_gain);
     clear_hidden(gradients, scores);
     if (at_.slice == 0) add_bias_gradients(p_, job_.biases, pairs, gradients);
-    if (scoring.softcap != 0) {
-      for_each_entry(gradients, [&](int m, int n, int i) {
-        if (gradients[m][n][i] != 0) gradients[m][n][i] *= cap_derivatives[m][n][i];
-      });
-    }
+    ScoreMods::differentiate(scoring, Fragment{p_, pairs, gradients, saved});
     if (p_.dropout > 0) drop(scores, kept_bits);
   }
 

@@ -17,7 +17,9 @@ Extents bias_extents(const Problem& p, const Strided& bias) {
           bias.column != 0 ? p.plan.keys : lesser(p.plan.keys, 1)};
 }
 
-Extents relative_extents(const Problem& p) { return {1, p.heads, 1, 2 * int64_t{p.radius} + 1}; }
+Extents relative_extents(const Problem& p) {
+  return {1, p.heads, 1, 2 * int64_t{p.mods.radius} + 1};
+}
 
 GradientSum integer_sums(const Extents& e, int64_t terms, Call& call) {
   const Strided sums = allocate_tensor(DType::i64, e, call);

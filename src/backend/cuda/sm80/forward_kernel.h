@@ -80,7 +80,7 @@ class ForwardBlock {
     while (tile) {
       const int32_t first_key = tile.index * kCell;
       if (!tile.full) find_visible_keys(tile);
-      if (K::kGeneral && has_labels(p_))
+      if (K::kGeneral && p_.reads_positions())
         shared_.labels.fill(p_, at_.dropout, at_.b, at_.h, first_key);
       finish_copies();
       // The value of a key that no query sees may be NaN, which a weight of 0 would not stop.
@@ -127,7 +127,7 @@ class ForwardBlock {
 
   AG_DEVICE bool has_rows() const { return !K::kGeneral || warp_row() < at_.rows; }
 
-  AG_DEVICE bool is_biased() const { return K::kGeneral && (p_.bias || p_.relative_bias); }
+  AG_DEVICE bool is_biased() const { return K::kGeneral && p_.mods.can_hide(); }
 
   AG_DEVICE static uint64_t union_of(const uint64_t (&words)[kWarps]) {
     return words[0] | words[1] | words[2] | words[3];
@@ -160,8 +160,8 @@ class ForwardBlock {
     const int32_t kv_head = at.h / p_.group();
     const int32_t* rows = row_map(plan.key_rows, plan.keys_in_order, at.b, at.h);
     const int32_t count = plan.key_count(at.b, at.h);
-    at.k = {p_.k, at.b, kv_head, rows, count, p_.width};
-    at.v = {p_.v, at.b, kv_head, rows, count, p_.value_width};
+    at.k = {p_.kv.k, at.b, kv_head, rows, count, p_.width};
+    at.v = {p_.kv.v, at.b, kv_head, rows, count, p_.value_width};
     at.v = at.v.from_column(at.first_column);
     if (K::kGeneral && p_.dropout > 0) at.dropout = Dropout(p_.dropout, *p_.seed, at.b);
     at.slots = {at.first_row / fold(), (at.first_row + at.rows - 1) / fold() + 1};
@@ -238,7 +238,9 @@ class ForwardBlock {
                         lane_column(),
                         consecutive};
       Sums<1, kCell / 8> unused;
-      if (!job_.scoring.bare) apply_modifiers(p_, job_.scoring, pairs, scores, unused);
+      if (!job_.scoring.bare) {
+        p_.mods.apply(job_.scoring, ScoreFragment<kCell / 8>{p_, pairs, scores, unused});
+      }
       if (p_.dropout > 0) kept_bits = dropout_bits<kCell / 8>(at_.dropout, pairs);
     }
     if (!tile.full) hide(scores, shared_.visible + warp_row(), 0);

@@ -36,8 +36,8 @@ inline Extents key_extents(const Problem& p, int32_t width) {
 
 inline Problem with_aligned_inputs(Problem p, DType dtype, Call& call) {
   p.q = with_aligned_rows(p.q, query_extents(p, p.width), dtype, call);
-  p.k = with_aligned_rows(p.k, key_extents(p, p.width), dtype, call);
-  p.v = with_aligned_rows(p.v, key_extents(p, p.value_width), dtype, call);
+  p.kv.k = with_aligned_rows(p.kv.k, key_extents(p, p.width), dtype, call);
+  p.kv.v = with_aligned_rows(p.kv.v, key_extents(p, p.value_width), dtype, call);
   return p;
 }
 

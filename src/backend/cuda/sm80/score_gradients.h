@@ -47,17 +47,17 @@ AG_DEVICE void add_relative_gradient(const Problem& p, const BiasGradients& to, 
   float after = 0;
   for_each_entry(gradients, [&](int m, int n, int i) {
     const int32_t offset = distance(n, i);
-    if (offset <= -p.radius) {
+    if (offset <= -p.mods.radius) {
       before += gradients[m][n][i];
-    } else if (offset >= p.radius) {
+    } else if (offset >= p.mods.radius) {
       after += gradients[m][n][i];
     } else {
-      add(p.radius + offset, gradients[m][n][i]);
+      add(p.mods.radius + offset, gradients[m][n][i]);
     }
   });
   before = sum_across(32, before);
   after = sum_across(32, after);
-  if (ptx::lane() < 2) add(ptx::lane() * 2 * p.radius, ptx::lane() == 0 ? before : after);
+  if (ptx::lane() < 2) add(ptx::lane() * 2 * p.mods.radius, ptx::lane() == 0 ? before : after);
 }
 
 template <int kN>

@@ -22,10 +22,6 @@ struct alignas(16) KeyLabels {
   }
 };
 
-AG_DEVICE bool has_labels(const Problem& p) {
-  return p.bias || p.relative_bias || p.slopes || p.dropout > 0;
-}
-
 /// The queries and keys behind one lane's entries of a result of 16 rows.
 struct Pairs {
   int64_t b;
@@ -87,39 +83,60 @@ AG_DEVICE void add_bias(const Strided& bias, const Pairs& pairs, Sums<1, kN>& sc
   }
 }
 
-/// Turns products into logits. With a softcap, `derivatives` receives that of each capped logit.
+/// A warp's registers as ScoreMods works on them.
 template <int kN>
-AG_DEVICE void apply_modifiers(const Problem& p, const Scoring& scoring, const Pairs& pairs,
-                               Sums<1, kN>& scores, Sums<1, kN>& derivatives) {
-  if (scoring.softcap != 0) {
-    for_each_entry(scores, [&](int m, int n, int i) {
-      const float fraction = cap_fraction(scoring, scores[m][n][i]);
-      scores[m][n][i] = __fmul_rn(fraction, scoring.softcap);
-      derivatives[m][n][i] = fmaf(-fraction, fraction, 1);
-    });
-  } else {
-    for_each_entry(scores, [&](int m, int n, int i) {
-      scores[m][n][i] = __fmul_rn(scores[m][n][i], scoring.scale);
-    });
+struct ScoreFragment {
+  using Value = float;
+
+  const Problem& p;
+  const Pairs& pairs;
+  Sums<1, kN>& x;
+  Sums<1, kN>& saved;
+
+  AG_DEVICE static float splat(float a) { return a; }
+  AG_DEVICE static float multiply(float a, float b) { return __fmul_rn(a, b); }
+  AG_DEVICE static float fma(float a, float b, float c) { return fmaf(a, b, c); }
+  AG_DEVICE static float abs(float a) { return fabsf(a); }
+  AG_DEVICE static float tanh(float a) { return tanhf(a); }
+
+  template <class F>
+  AG_DEVICE void map(const F& f) const {
+    for_each_entry(x, [&](int m, int n, int i) { x[m][n][i] = f(x[m][n][i]); });
   }
-  if (p.bias) add_bias(p.bias, pairs, scores);
-  if (p.relative_bias) {
+
+  template <class F>
+  AG_DEVICE void map_saving(const F& f) const {
+    for_each_entry(x, [&](int m, int n, int i) { x[m][n][i] = f(x[m][n][i], saved[m][n][i]); });
+  }
+
+  template <class F>
+  AG_DEVICE void map_by_distance(const Strided& per_head, const F& f) const {
     const Distances distance(p, pairs);
-    for_each_entry(scores, [&](int m, int n, int i) {
-      const int32_t column = relative_column(p, distance(n, i));
-      const float bias = *p.relative_bias.at<const float>(0, pairs.heads[i / 2], 0, column);
-      scores[m][n][i] = with_bias(scores[m][n][i], bias);
+    const float entries[2] = {*per_head.at<const float>(pairs.b, pairs.heads[0]),
+                              *per_head.at<const float>(pairs.b, pairs.heads[1])};
+    for_each_entry(x, [&](int m, int n, int i) {
+      x[m][n][i] = f(x[m][n][i], entries[i / 2], static_cast<float>(distance(n, i)));
     });
   }
-  if (p.slopes) {
+
+  AG_DEVICE void add_relative_bias(const ScoreMods& mods) const {
     const Distances distance(p, pairs);
-    const float slopes[2] = {*p.slopes.at<const float>(pairs.b, pairs.heads[0]),
-                             *p.slopes.at<const float>(pairs.b, pairs.heads[1])};
-    for_each_entry(scores, [&](int m, int n, int i) {
-      scores[m][n][i] = with_alibi(scores[m][n][i], slopes[i / 2], distance(n, i));
+    for_each_entry(x, [&](int m, int n, int i) {
+      const int32_t column = mods.relative_column(distance(n, i));
+      const float bias = *mods.relative_bias.at<const float>(0, pairs.heads[i / 2], 0, column);
+      x[m][n][i] = with_bias(x[m][n][i], bias);
     });
   }
-}
+
+  AG_DEVICE void add_bias(const Strided& bias) const { sm80::add_bias(bias, pairs, x); }
+
+  template <class F>
+  AG_DEVICE void chain(const F& f) const {
+    for_each_entry(x, [&](int m, int n, int i) {
+      if (x[m][n][i] != 0) x[m][n][i] *= f(saved[m][n][i]);
+    });
+  }
+};
 
 /// Sets to -inf the scores whose bit is clear. `visible` starts at the warp's first row, and bit
 /// `first_column` of each word is the warp's first column.

@@ -65,8 +65,8 @@ void attention_backward(const Problem& p, const Gradients& g, Call& call) {
     const int64_t unit_bytes = int64_t{8} * p.plan.queries * S::kColumns;
     const Arguments a{
         make_source(p.q, {p.batch, p.heads, p.plan.queries, p.width}, S::kQueries, call),
-        make_source(p.k, dk, kBlockRows, call),
-        make_source(p.v, dv, kBlockRows, call),
+        make_source(p.kv.k, dk, kBlockRows, call),
+        make_source(p.kv.v, dv, kBlockRows, call),
         make_source(g.out, {p.batch, p.heads, p.plan.queries, p.value_width}, S::kQueries, call),
         p.plan,
         scoring_of(p),

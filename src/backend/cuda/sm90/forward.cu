@@ -290,8 +290,8 @@ void attention(const Problem& p, Call& call) {
     const int64_t key_bytes = int64_t{2} * p.plan.keys * (p.width + p.value_width);
     const Arguments a{
         make_source(p.q, {p.batch, p.heads, p.plan.queries, p.width}, kBlockRows, call),
-        make_source(p.k, {p.batch, p.kv_heads, p.plan.keys, p.width}, S::kKeys, call),
-        make_source(p.v, {p.batch, p.kv_heads, p.plan.keys, p.value_width}, S::kKeys, call),
+        make_source(p.kv.k, {p.batch, p.kv_heads, p.plan.keys, p.width}, S::kKeys, call),
+        make_source(p.kv.v, {p.batch, p.kv_heads, p.plan.keys, p.value_width}, S::kKeys, call),
         p,
         scoring_of(p),
         make_schedule(p, {kBlockRows, S::kKeys}, ceil_div<int64_t>(key_bytes, p.group()), false,

@@ -20,13 +20,13 @@ bool can_read(const Strided& x) { return (x.batch | x.head | x.row) >> 39 == 0; 
 bool can_compute(const Problem& p) {
   const Plan& plan = p.plan;
   const int32_t length = greater(plan.queries, plan.keys);
-  return (p.q.dtype == DType::bf16 || p.q.dtype == DType::f16) && scoring_of(p).bare &&
-         p.dropout == 0 && plan.keys > 0 && lesser(p.width, p.value_width) > 0 &&
-         greater(p.width, p.value_width) <= kWidestHead &&
+  return (p.q.dtype == DType::bf16 || p.q.dtype == DType::f16) && p.kv.is_stored_as(p.q.dtype) &&
+         scoring_of(p).bare && p.dropout == 0 && plan.keys > 0 &&
+         lesser(p.width, p.value_width) > 0 && greater(p.width, p.value_width) <= kWidestHead &&
          (p.width | p.value_width) % kChunk == 0 &&
          length <= (plan.spans || plan.cells ? kLongestSurvey : kLongestBand) &&
          p.batch * p.heads <= kMostTiles / ceil_div(length, 128) && can_read(p.q) &&
-         can_read(p.k) && can_read(p.v);
+         can_read(p.kv.k) && can_read(p.kv.v);
 }
 
 }  // namespace
