@@ -14,7 +14,7 @@ namespace attention_grid {
 struct Rotary {
   View positions;  ///< Optional i32 or i64 [B, N], [1, N] or [N].
   std::int64_t offset = 0;
-  std::optional<std::int64_t> rotary_dim;  ///< Even; the head width by default.
+  std::optional<std::int64_t> rotary_dim;  ///< Even; the head dimension by default.
   double base = 10000;
   bool interleaved = false;  ///< Pairs channel 2p with 2p + 1, and not p with p + rotary_dim / 2.
 

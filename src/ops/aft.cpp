@@ -60,7 +60,7 @@ void read_kernel(const AftInputs& inputs, AftProblem& p, const Checker& check) {
     check.fail("kernel", "have a number of heads that divides C=" + std::to_string(p.channels),
                describe_shape(kernel));
   }
-  p.head_width = static_cast<int32_t>(p.channels / heads);
+  p.head_dim = static_cast<int32_t>(p.channels / heads);
   p.weight_extents = {1, heads, kernel.rank == 3 ? kernel.shape[1] : 1, taps};
   p.origin = p.causal ? check.within("the kernel's size", taps, 1, kMaxSize) - 1
                       : radius("kernel", taps, kernel, check);
@@ -138,12 +138,13 @@ AftProblem validate(const AftInputs& inputs, const AftOutputs& outputs, const Ch
   }
   p.out = check.result("out", outputs.out, same, {batch, tokens, channels});
   if (outputs.stats) {
-    p.top = check.result(
+    p.row_max = check.result(
         "stats", outputs.stats, {accumulator_dtype(p.q.dtype)},
         {batch, Axis::head("parts", 2), p.uniform() ? Axis::row("T", 1) : tokens, channels});
-    if (p.uniform()) p.top.row = 0;
-    p.scale = p.top;
-    if (p.top) p.scale.data = static_cast<char*>(p.top.data) + p.top.head * size_of(p.top.dtype);
+    if (p.uniform()) p.row_max.row = 0;
+    p.scale = p.row_max;
+    if (p.row_max)
+      p.scale.data = static_cast<char*>(p.row_max.data) + p.row_max.head * size_of(p.row_max.dtype);
   }
   return p;
 }

@@ -37,7 +37,7 @@ class PartReader {
     result.out = (check_.*access)(out_name, part.out, {dtype_},
                                   {batch, heads, rows, Axis::column("Dv", extents_.columns)});
     if (part.lse || !lse_is_optional) {
-      result.top =
+      result.row_max =
           (check_.*access)(lse_name, part.lse, {accumulator_dtype(dtype_)}, {batch, heads, rows});
     }
     return result;
@@ -60,8 +60,8 @@ void merge_attention(std::span<const AttentionPart> parts, const AttentionPart& 
   const PartReader reader("merge_attention", parts);
   const MergePart result = reader.read(&Checker::output, "out", "lse", merged, true);
   Call call = Backend::begin(context, reader.check().device());
-  Backend(call).kernels<MergeKernels>().forward(reader.merge(), {result.out, {}, {}}, result.top,
-                                                call);
+  Backend(call).kernels<MergeKernels>().forward(reader.merge(), {result.out, {}, {}},
+                                                result.row_max, call);
 }
 
 void merge_attention_backward(std::span<const AttentionPart> parts,

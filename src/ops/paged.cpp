@@ -27,7 +27,7 @@ Pool read_pool(const AttentionInputs& inputs, const Paging& paging, const Checke
   check.input("q", inputs.q, kFloats,
               {Axis::batch(), Axis::head("H"), Axis::row("Nq"), Axis::column("D")});
   const int64_t batch = check.within("the batch size of q", inputs.q.shape[0], 0, kMaxLength);
-  check.within("the head width of q", inputs.q.shape[3], 0, kMaxWidth);
+  check.within("the head dimension of q", inputs.q.shape[3], 0, kMaxHeadDim);
   const auto pages = [&](const char* name, const View& view, Axes axes) {
     // The pages of v may be a part of those of k, as in latent attention, so each is checked alone.
     if (paging.new_k) Checker(kOp, check.device()).output(name, view, {kv_dtype(inputs)}, axes);
@@ -93,11 +93,11 @@ std::optional<Appends> read_appends(const Paging& paging, const Pool& pool, cons
   const Axis batch = Axis::batch(p.batch);
   const Axis heads = Axis::head("Hkv", p.kv_heads);
   const Strided k = check.input("new_k", paging.new_k, {p.kv.dtype()},
-                                {batch, heads, Axis::row("n"), Axis::column("D", p.width)});
+                                {batch, heads, Axis::row("n"), Axis::column("D", p.head_dim)});
   const int32_t rows = check.within("the rows of new_k", paging.new_k.shape[2], 0, kMaxLength);
   const Strided v =
       check.input("new_v", paging.new_v, {p.kv.dtype()},
-                  {batch, heads, Axis::row("n", rows), Axis::column("Dv", p.value_width)});
+                  {batch, heads, Axis::row("n", rows), Axis::column("Dv", p.value_dim)});
   const Strided counts = paging.new_lengths
                              ? check.input("new_lengths", paging.new_lengths, kIntegers, {batch})
                              : Strided{};
@@ -107,8 +107,8 @@ std::optional<Appends> read_appends(const Paging& paging, const Pool& pool, cons
     check.within("each of kv_lengths, which counts the new tokens,", pool.table.length(b), count,
                  pool.table.capacity);
   }
-  return Appends{{pool.table, pool.k, k, {p.batch, p.kv_heads, rows, p.width}, true, counts},
-                 {pool.table, pool.v, v, {p.batch, p.kv_heads, rows, p.value_width}, true, counts}};
+  return Appends{{pool.table, pool.k, k, {p.batch, p.kv_heads, rows, p.head_dim}, true, counts},
+                 {pool.table, pool.v, v, {p.batch, p.kv_heads, rows, p.value_dim}, true, counts}};
 }
 
 void copy(const Copy& rows, Call& call) {
@@ -191,8 +191,8 @@ void paged_attention(const AttentionInputs& inputs, const Paging& paging,
   if (!paging.table) {
     run_passes(p, planner, call);
   } else if (!run_in_place(p, pool, planner, call)) {
-    p.kv.k = gathered(p, pool.table, pool.k, p.width, call);
-    p.kv.v = gathered(p, pool.table, pool.v, p.value_width, call);
+    p.kv.k = gathered(p, pool.table, pool.k, p.head_dim, call);
+    p.kv.v = gathered(p, pool.table, pool.v, p.value_dim, call);
     run_passes(p, planner, call);
   }
   tag_isa(p.stats, p.stats_extents(), call);

@@ -35,9 +35,9 @@ struct Sum {
 
 // The gradients that every pass adds to.
 std::array<Sum, 6> sums_of(const Problem& p, const Gradients& gradients) {
-  return {{{&Gradients::q, {p.batch, p.heads, p.plan.queries, p.width}},
-           {&Gradients::k, {p.batch, p.kv_heads, p.plan.keys, p.width}},
-           {&Gradients::v, {p.batch, p.kv_heads, p.plan.keys, p.value_width}},
+  return {{{&Gradients::q, {p.batch, p.heads, p.plan.queries, p.head_dim}},
+           {&Gradients::k, {p.batch, p.kv_heads, p.plan.keys, p.head_dim}},
+           {&Gradients::v, {p.batch, p.kv_heads, p.plan.keys, p.value_dim}},
            {&Gradients::relative_bias, {1, p.heads, 1, 2 * p.mods.radius + 1}},
            {&Gradients::sinks, {1, p.heads}},
            {&Gradients::bias, own_extents(gradients.bias, score_extents(p))}}};
@@ -78,7 +78,7 @@ void run_passes(Problem& problem, const Planner& planner, Call& call) {
   };
   if (planner.passes() == 1) return run(0, problem);
 
-  const Extents extents{problem.batch, problem.heads, problem.plan.queries, problem.value_width};
+  const Extents extents{problem.batch, problem.heads, problem.plan.queries, problem.value_dim};
   const auto new_stats = [&] {
     return allocate_tensor(accumulator_dtype(problem.q.dtype), problem.stats_extents(), call);
   };
@@ -139,7 +139,7 @@ void accumulate_passes(Problem& problem, bool first, const Planner& planner, Cal
   if (first && widest_result(problem, call) == accumulator)
     return run_passes(problem, planner, call);
 
-  const Extents extents{problem.batch, problem.heads, problem.plan.queries, problem.value_width};
+  const Extents extents{problem.batch, problem.heads, problem.plan.queries, problem.value_dim};
   const Extents stats = problem.stats_extents();
   const auto wide_copy = [&](const Strided& tensor, Extents size) {
     const Strided copy = allocate_tensor(accumulator, size, call);

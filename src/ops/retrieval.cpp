@@ -54,8 +54,8 @@ class Retrieval {
     engine_.forward(blocks, call_);
 
     Gradients of_blocks = gradients;
-    of_blocks.q = allocate(entries_.per_head(), p_.width, p_.q.dtype);
-    of_blocks.out = allocate(entries_.per_head(), p_.value_width, p_.q.dtype);
+    of_blocks.q = allocate(entries_.per_head(), p_.head_dim, p_.q.dtype);
+    of_blocks.out = allocate(entries_.per_head(), p_.value_dim, p_.q.dtype);
     of_blocks.lse = allocate(entries_.per_head(), 1, accumulator_);
     backend_.zero(of_blocks.lse, {p_.batch, p_.heads, entries_.per_head(), 1});
     const Strided of_logits = allocate(choices_per_head(), 1, accumulator_);
@@ -79,7 +79,7 @@ class Retrieval {
   /// The attention of each entry over its block.
   Problem over_blocks(bool sorted) {
     const int32_t count = entries_.per_head();
-    entries_.q = allocate(count, p_.width, p_.q.dtype);
+    entries_.q = allocate(count, p_.head_dim, p_.q.dtype);
     entries_.spans = call_.allocate<RowSpans>(heads() * count);
     if (sorted) entries_.by_block = allocate_sorted(heads(), count, true, call_);
     backend_.kernels<LayoutKernels>().list_entries(entries_, call_);
@@ -90,7 +90,7 @@ class Retrieval {
     if (sorted)
       blocks.plan.query_rows = {entries_.by_block.columns, int64_t{p_.heads} * count, count};
     blocks.q = entries_.q;
-    blocks.out = allocate(count, p_.value_width, p_.q.dtype);
+    blocks.out = allocate(count, p_.value_dim, p_.q.dtype);
     blocks.lse = allocate(count, 1, accumulator_);
     blocks.stats = {};
     return blocks;
@@ -111,15 +111,14 @@ class Retrieval {
     std::vector<MergePart> result(top_k + 1);
     for (int32_t t = 0; t <= top_k; ++t) {
       result[t].out = every(top_k + 1, t, out);
-      result[t].top = t < top_k ? every(top_k, t, logits) : every(top_k + 1, t, lse);
+      result[t].row_max = t < top_k ? every(top_k, t, logits) : every(top_k + 1, t, lse);
     }
     return result;
   }
 
   Merge merge_of(const std::vector<MergePart>& outputs) const {
-    return {outputs.data(),
-            entries_.per_query(),
-            {p_.batch, p_.heads, p_.plan.queries, p_.value_width}};
+    return {
+        outputs.data(), entries_.per_query(), {p_.batch, p_.heads, p_.plan.queries, p_.value_dim}};
   }
 
   const LandmarkProblem& p_;

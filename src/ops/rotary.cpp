@@ -44,20 +44,22 @@ Rotation read_rotation(const Rotary& rotary, const View& x, const View& out, con
   check.within("the batch size of x", x.shape[0], 0, kMaxLength);
   check.within("the number of heads in x", x.shape[1], 0, kMaxLength);
   check.within("the length of x", x.shape[2], 0, kMaxLength);
-  const int32_t width = check.within("the head width of x", x.shape[3], 0, kMaxWidth);
+  const int32_t head_dim = check.within("the head dimension of x", x.shape[3], 0, kMaxHeadDim);
   const Axis batch = Axis::batch(x.shape[0]);
   const Axis rows = Axis::row("N", x.shape[2]);
   r.out = check.output_in_place(
-      "out", out, {x.dtype}, {batch, Axis::head("H", x.shape[1]), rows, Axis::column("D", width)});
+      "out", out, {x.dtype},
+      {batch, Axis::head("H", x.shape[1]), rows, Axis::column("D", head_dim)});
   if (rotary.positions) {
     r.positions = check.broadcast("positions", rotary.positions, kIntegers, {batch, rows}, 1);
   }
   r.offset = rotary.offset;
   if (rotary.cosines || rotary.sines) r.tables = read_tables(rotary, r, check);
-  const int64_t usual = rotary.cosines ? 2 * rotary.cosines.shape[1] : width;
-  const int32_t rotated = check.within("rotary_dim", rotary.rotary_dim.value_or(usual), 0, width);
+  const int64_t usual = rotary.cosines ? 2 * rotary.cosines.shape[1] : head_dim;
+  const int32_t rotated =
+      check.within("rotary_dim", rotary.rotary_dim.value_or(usual), 0, head_dim);
   if (rotated % 2 != 0) {
-    check.fail("rotary_dim (the head width of x by default)", "be even", rotated);
+    check.fail("rotary_dim (the head dimension of x by default)", "be even", rotated);
   }
   if (!(rotary.base >= 1 && std::isfinite(rotary.base))) {
     check.fail("base", "be finite and at least 1", rotary.base);

@@ -15,10 +15,10 @@ struct ProblemAxes {
         queries(Axis::row("Nq", problem.plan.queries)),
         keys(Axis::row("Nk", problem.plan.keys)),
         key_columns(Axis::column("Nk", problem.plan.keys)),
-        width(Axis::column("D", problem.width)),
-        value_width(Axis::column("Dv", problem.value_width)) {}
+        head_dim(Axis::column("D", problem.head_dim)),
+        value_dim(Axis::column("Dv", problem.value_dim)) {}
 
-  Axis batch, heads, kv_heads, queries, keys, key_columns, width, value_width;
+  Axis batch, heads, kv_heads, queries, keys, key_columns, head_dim, value_dim;
 };
 
 // Whether the kernels, which work in the accumulator dtype, would see a finite number.
@@ -33,11 +33,11 @@ void read_queries_and_keys(const AttentionInputs& inputs, const Checker& check, 
   problem.batch = check.within("the batch size of q", inputs.q.shape[0], 0, kMaxLength);
   problem.heads = check.within("the number of heads in q", inputs.q.shape[1], 0, kMaxLength);
   problem.plan.queries = check.within("the length of q", inputs.q.shape[2], 0, kMaxLength);
-  problem.width = check.within("the head width of q", inputs.q.shape[3], 0, kMaxWidth);
+  problem.head_dim = check.within("the head dimension of q", inputs.q.shape[3], 0, kMaxHeadDim);
 
   problem.kv.k = check.input("k", inputs.k, {kv_dtype(inputs)},
                              {Axis::batch(problem.batch), Axis::head("Hkv"), Axis::row("Nk"),
-                              Axis::column("D", problem.width)});
+                              Axis::column("D", problem.head_dim)});
   problem.kv_heads = check.within("the number of heads in k", inputs.k.shape[1], 0, kMaxLength);
   problem.plan.keys = check.within("the length of k", inputs.k.shape[2], 0, kMaxLength);
   check.rows("B * H * max(Nq, Nk) of q and k",
@@ -50,7 +50,7 @@ void read_queries_and_keys(const AttentionInputs& inputs, const Checker& check, 
 }
 
 void read_scale_and_softcap(const AttentionInputs& inputs, const Checker& check, Problem& problem) {
-  problem.mods.scale = inputs.scale.value_or(1 / std::sqrt(greater(problem.width, 1)));
+  problem.mods.scale = inputs.scale.value_or(1 / std::sqrt(greater(problem.head_dim, 1)));
   if (!is_finite_in(problem.q.dtype, problem.mods.scale)) {
     check.fail("scale", "be finite", problem.mods.scale);
   }
@@ -114,12 +114,12 @@ Problem validate(const AttentionInputs& inputs, const AttentionOutputs& outputs,
   const ProblemAxes axes(problem);
   problem.kv.v = check.input("v", inputs.v, {problem.kv.dtype()},
                              {axes.batch, axes.kv_heads, axes.keys, Axis::column("Dv")});
-  problem.value_width = check.within("the head width of v", inputs.v.shape[3], 0, kMaxWidth);
+  problem.value_dim = check.within("the head dimension of v", inputs.v.shape[3], 0, kMaxHeadDim);
   read_dropout(inputs, check, problem);
 
   problem.out =
       check.result("out", outputs.out, {wide ? accumulator_dtype(dtype) : dtype},
-                   {axes.batch, axes.heads, axes.queries, Axis::column("Dv", problem.value_width)});
+                   {axes.batch, axes.heads, axes.queries, Axis::column("Dv", problem.value_dim)});
   if (outputs.lse) {
     problem.lse = check.result("lse", outputs.lse, {accumulator_dtype(dtype)},
                                {axes.batch, axes.heads, axes.queries});
@@ -139,9 +139,9 @@ Gradients validate_logit_gradients(const AttentionInputs& inputs,
   const ProblemAxes axes(problem);
   Gradients result;
   result.q = check.output("the gradient of q", gradients.q, {wide ? accumulator : dtype},
-                          {axes.batch, axes.heads, axes.queries, axes.width});
+                          {axes.batch, axes.heads, axes.queries, axes.head_dim});
   result.k = check.output("the gradient of k", gradients.k, {wide ? accumulator : dtype},
-                          {axes.batch, axes.kv_heads, axes.keys, axes.width});
+                          {axes.batch, axes.kv_heads, axes.keys, axes.head_dim});
   if (gradients.bias) {
     result.bias = check.gradient("the gradient of bias", gradients.bias, {accumulator}, inputs.bias,
                                  {axes.batch, axes.heads, axes.queries, axes.key_columns});
@@ -165,13 +165,13 @@ Gradients validate_gradients(const AttentionInputs& inputs, const AttentionGradi
   const ProblemAxes axes(problem);
   Gradients result = validate_logit_gradients(inputs, gradients, problem, check, wide);
   result.out = check.input("the gradient of out", gradients.out, {dtype},
-                           {axes.batch, axes.heads, axes.queries, axes.value_width});
+                           {axes.batch, axes.heads, axes.queries, axes.value_dim});
   if (gradients.lse) {
     result.lse = check.input("the gradient of lse", gradients.lse, {accumulator},
                              {axes.batch, axes.heads, axes.queries});
   }
   result.v = check.output("the gradient of v", gradients.v, {wide ? accumulator : dtype},
-                          {axes.batch, axes.kv_heads, axes.keys, axes.value_width});
+                          {axes.batch, axes.kv_heads, axes.keys, axes.value_dim});
   return result;
 }
 

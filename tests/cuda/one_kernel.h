@@ -1,4 +1,4 @@
-// A fixture for the tests of one compiled kernel: a dtype and a head width.
+// A fixture for the tests of one compiled kernel: a dtype and a head dimension.
 #pragma once
 
 #include <gtest/gtest.h>

@@ -13,8 +13,8 @@ OPS = {
     "dilated": lambda *x: ag.attention(*x, ag.patterns.dilated([16, 64], [1, 2])),
     "hierarchical": lambda *x: ag.hierarchical_attention(*x, block_size=8),
     "causal hierarchical": lambda *x: ag.hierarchical_attention(*x, block_size=8, causal=True),
-    "landmark": lambda *x: ag.landmark_attention(*x, block_size=8),
-    "retrieval": lambda *x: ag.landmark_attention(*x, block_size=8, top_k=2),
+    "landmark": lambda *x: ag.fused_landmark_attention(*x, None, block_size=8),
+    "retrieval": lambda *x: ag.fused_landmark_attention(*x, None, block_size=8, top_k=2),
 }
 
 

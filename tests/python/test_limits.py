@@ -29,8 +29,8 @@ def chain(rules):
 
 
 PAST = {
-    "the head width of q .* 512, got 513": attend(zeros(1, 1, 2, 513)),
-    "the head width of x .* 512, got 514": partial(ag.rotary_embedding, zeros(1, 1, 2, 514)),
+    "the head dimension of q .* 512, got 513": attend(zeros(1, 1, 2, 513)),
+    "the head dimension of x .* 512, got 514": partial(ag.rotary_embedding, zeros(1, 1, 2, 514)),
     f"the batch size of q .* {LONGEST}": attend(zeros(2**44, 1, 2, 2)),
     f"the number of heads in q .* {LONGEST}": attend(zeros(1, 2**44, 2, 2)),
     f"the length of k .* {LONGEST}, got {LONGEST + 1}": attend(X, zeros(1, 1, LONGEST + 1, 2)),

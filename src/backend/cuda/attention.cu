@@ -28,8 +28,8 @@ bool may_use_hopper(Device device) {
 // Hopper's tensor maps, and the copies of unaligned rows, both end at `plan.keys`.
 bool follows_key_map(const Problem& problem) {
   return sm80::is_decoding(problem) && problem.kv.is_stored_as(sm80::kernel_dtype(problem)) &&
-         has_aligned_rows(problem.kv.k, problem.width) &&
-         has_aligned_rows(problem.kv.v, problem.value_width);
+         has_aligned_rows(problem.kv.k, problem.head_dim) &&
+         has_aligned_rows(problem.kv.v, problem.value_dim);
 }
 
 double stats_unit(const Problem& problem) { return scoring_of(problem).unit; }

@@ -13,9 +13,9 @@ namespace {
 constexpr int kMostThreads = 512;
 constexpr int32_t kNoClass = -1;
 
-/// The sum of exp(x - top) over some logits x, and the first column that holds their maximum.
+/// The sum of exp(x - row_max) over some logits x, and the first column that holds their maximum.
 struct Summary {
-  float top = -kInfinity;
+  float row_max = -kInfinity;
   float sum = 0;
   int32_t best = 0;
 };
@@ -24,23 +24,23 @@ struct Shared {
   Summary warps[kMostThreads / 32];
 };
 
-/// exp(x - top), but 0 where both are -inf: that part of the row adds nothing.
-AG_DEVICE float term(float x, float top) {
-  return x == -kInfinity ? 0 : ptx::exp2((x - top) * kLog2E);
+/// exp(x - row_max), but 0 where both are -inf: that part of the row adds nothing.
+AG_DEVICE float term(float x, float row_max) {
+  return x == -kInfinity ? 0 : ptx::exp2((x - row_max) * kLog2E);
 }
 
 AG_DEVICE Summary merged(const Summary& a, const Summary& b) {
-  const bool keeps = a.top > b.top || (a.top == b.top && a.best < b.best);
+  const bool keeps = a.row_max > b.row_max || (a.row_max == b.row_max && a.best < b.best);
   const Summary high = keeps ? a : b;
   const Summary low = keeps ? b : a;
-  return {high.top, fmaf(low.sum, term(low.top, high.top), high.sum), high.best};
+  return {high.row_max, fmaf(low.sum, term(low.row_max, high.row_max), high.sum), high.best};
 }
 
 /// Every thread gets the same bits. No thread returns before all have finished what came earlier.
 AG_DEVICE Summary over_block(Summary own, int threads) {
   AG_UNROLL
   for (int distance = 16; distance > 0; distance /= 2) {
-    own = merged(own, {ptx::exchange(own.top, distance), ptx::exchange(own.sum, distance),
+    own = merged(own, {ptx::exchange(own.row_max, distance), ptx::exchange(own.sum, distance),
                        ptx::exchange(own.best, distance)});
   }
   Summary* warps = ptx::shared_memory<Shared>().warps;
@@ -88,16 +88,16 @@ struct Job {
   AG_DEVICE Summary summarise(int32_t apart) const {
     Summary own;
     for_each_chunk([&](int32_t first, int32_t count, float(&x)[kChunk]) {
-      const float before = own.top;
+      const float before = own.row_max;
       AG_UNROLL
       for (int i = 0; i < kChunk; ++i) {
         if (i >= count) x[i] = -kInfinity;
-        if (x[i] > own.top) own = {x[i], own.sum, first + i};
+        if (x[i] > own.row_max) own = {x[i], own.sum, first + i};
       }
       float sum = 0;
       AG_UNROLL
-      for (int i = 0; i < kChunk; ++i) sum += first + i == apart ? 0 : term(x[i], own.top);
-      own.sum = fmaf(own.sum, term(before, own.top), sum);
+      for (int i = 0; i < kChunk; ++i) sum += first + i == apart ? 0 : term(x[i], own.row_max);
+      own.sum = fmaf(own.sum, term(before, own.row_max), sum);
     });
     return over_block(own, threads);
   }
@@ -115,7 +115,7 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   const float logit =
       target == kNoClass ? NAN : load_element(p.input, p.input.offset(0, 0, row, target));
   const Summary all = counts || p.predictions ? job.summarise(target) : Summary{};
-  const float gap = all.top - logit;
+  const float gap = all.row_max - logit;
   const float own = expf(-gap);
   if (threadIdx.x == 0) {
     if (p.predictions) p.predict(row, all.best);
@@ -124,7 +124,7 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   if (!p.output) return;
   const float factor = p.weight<float>(row) / (all.sum + own);
   job.write_row([&](int32_t column, float x) {
-    return counts ? factor * (column == target ? -all.sum : term(x, all.top)) : 0;
+    return counts ? factor * (column == target ? -all.sum : term(x, all.row_max)) : 0;
   });
 }
 
@@ -132,12 +132,12 @@ __global__ void __launch_bounds__(kMostThreads, 1)
     log_softmax_kernel(const __grid_constant__ Job<LogitRows> job) {
   const Summary all = job.summarise(kNoClass);
   const float log_sum = logf(all.sum);
-  job.write_row([&](int32_t /*column*/, float x) { return x - all.top - log_sum; });
+  job.write_row([&](int32_t /*column*/, float x) { return x - all.row_max - log_sum; });
 }
 
 __global__ void __launch_bounds__(kMostThreads, 1)
     log_softmax_backward_kernel(const __grid_constant__ Job<LogitRows> job) {
-  // With one top for all, merging is a plain sum.
+  // With one maximum for all, merging is a plain sum.
   Summary own{0, 0, 0};
   job.for_each_chunk([&](int32_t /*first*/, int32_t /*count*/, float(&gradient)[kChunk]) {
     AG_UNROLL

@@ -23,7 +23,7 @@ struct SortJob {
   Sorted sorted;
 };
 
-struct Survey {
+struct KeyRange {
   long long lowest = LLONG_MAX;  // The type of the 64-bit atomics.
   long long highest = LLONG_MIN;
   int32_t first_tier = 0;
@@ -32,17 +32,17 @@ struct Survey {
 };
 
 struct SortShared {
-  Survey survey;
+  KeyRange extent;
   int32_t places[kWarps][kDigits];
   int32_t totals[kDigits];
 };
 
 AG_DEVICE bool is_left_out(const SortEntry& entry) { return entry.tier == kTiers - 1; }
 
-AG_DEVICE Survey survey_row(const SortEntry* entries, int32_t columns, Survey& total) {
+AG_DEVICE KeyRange range_of_row(const SortEntry* entries, int32_t columns, KeyRange& total) {
   if (threadIdx.x == 0) total = {};
   __syncthreads();
-  Survey own;
+  KeyRange own;
   for (auto i = static_cast<int32_t>(threadIdx.x); i < columns; i += kThreads) {
     const SortEntry entry = entries[i];
     const SortEntry before = entries[greater(i - 1, 0)];
@@ -140,12 +140,12 @@ __global__ void __launch_bounds__(kThreads) sort_row(const __grid_constant__ Sor
   SortEntry* from = job.entries + start;
   SortEntry* to = job.spare + start;
 
-  const Survey survey = survey_row(from, job.columns, shared.survey);
-  if (survey.descents > 0) {
-    const auto lowest = static_cast<uint64_t>(survey.lowest);
-    const uint64_t range = static_cast<uint64_t>(survey.highest) - lowest;
+  const KeyRange extent = range_of_row(from, job.columns, shared.extent);
+  if (extent.descents > 0) {
+    const auto lowest = static_cast<uint64_t>(extent.lowest);
+    const uint64_t range = static_cast<uint64_t>(extent.highest) - lowest;
     const int id_bits = 64 - __clzll(static_cast<long long>(range));
-    const bool one_tier = survey.first_tier == job.columns;
+    const bool one_tier = extent.first_tier == job.columns;
     for (int shift = 0; shift < id_bits + (one_tier ? 0 : kTierBits); shift += kDigitBits) {
       distribute(from, to, job.columns, {lowest, id_bits, shift}, shared);
       SortEntry* const done = to;
@@ -158,8 +158,8 @@ __global__ void __launch_bounds__(kThreads) sort_row(const __grid_constant__ Sor
     if (job.sorted.ids != nullptr) job.sorted.ids[start + i] = from[i].id;
   }
   if (threadIdx.x == 0) {
-    job.sorted.summaries[blockIdx.x] = {survey.first_tier, survey.first_two_tiers,
-                                        survey.descents == 0};
+    job.sorted.summaries[blockIdx.x] = {extent.first_tier, extent.first_two_tiers,
+                                        extent.descents == 0};
   }
 }
 

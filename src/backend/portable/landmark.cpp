@@ -14,7 +14,7 @@ void list_entries(const Entries& entries, Call& call) {
     policy.sort(p.batch * p.heads, entries.per_head(), ByBlock{entries}, entries.by_block);
   }
   policy.for_each(p.batch * p.heads, entries.per_head(), 300, WriteEntrySpans{entries});
-  const Extents queries = {p.batch, p.heads, p.plan.queries, p.width};
+  const Extents queries = {p.batch, p.heads, p.plan.queries, p.head_dim};
   with_dtype(p.q.dtype, [&]<DType kDType>() {
     using RowChunk = Chunk<kDType, Policy::kOnHost>;
     policy.for_each(queries.row_count(), RowChunk::per_row(queries), 500.0 * entries.per_query(),
@@ -25,8 +25,8 @@ void list_entries(const Entries& entries, Call& call) {
 void gather_gradients(const Entries& entries, const Strided& of_entries, const void* of_logits,
                       const Gradients& gradients, Call& call) {
   const LandmarkProblem& p = entries.problem;
-  const Extents queries = {p.batch, p.heads, p.plan.queries, p.width};
-  const Extents blocks = {p.batch, p.kv_heads, p.most_landmarks(), p.width};
+  const Extents queries = {p.batch, p.heads, p.plan.queries, p.head_dim};
+  const Extents blocks = {p.batch, p.kv_heads, p.most_landmarks(), p.head_dim};
   Policy policy(call);
   with_dtype(p.q.dtype, [&]<DType kDType>() {
     using RowChunk = Chunk<kDType, Policy::kOnHost>;

@@ -15,7 +15,7 @@ class Shares {
  public:
   AG_INLINE Shares(const Merge& merge, const RowIndex& row) : merge_(merge), row_(row) {
     for (int32_t part = 0; part < merge.count; ++part) {
-      if (takes_part(part)) top_ = greater(top_, top_of(part));
+      if (takes_part(part)) row_max_ = greater(row_max_, row_max_of(part));
     }
     for (int32_t part = 0; part < merge.count; ++part) {
       if (takes_part(part)) sum_ += weight(part);
@@ -24,32 +24,32 @@ class Shares {
 
   /// The `out` of a part that saw nothing is never read.
   AG_INLINE bool takes_part(int32_t part) const {
-    return merge_.parts[part].sum ? sum_of(part) != 0 : top_of(part) != -INFINITY;
+    return merge_.parts[part].sum ? sum_of(part) != 0 : row_max_of(part) != -INFINITY;
   }
 
   AG_INLINE Real of(int32_t part) const { return weight(part) / sum_; }
-  AG_INLINE Real top() const { return top_; }
+  AG_INLINE Real row_max() const { return row_max_; }
   AG_INLINE Real sum() const { return sum_; }
-  AG_INLINE Real lse() const { return top_ * static_cast<Real>(merge_.unit) + std::log(sum_); }
+  AG_INLINE Real lse() const { return row_max_ * static_cast<Real>(merge_.unit) + std::log(sum_); }
 
  private:
   AG_INLINE Real read(const Strided& tensor) const {
     return *tensor.at<Real>(row_.b, row_.h, row_.i);
   }
-  AG_INLINE Real top_of(int32_t part) const { return read(merge_.parts[part].top); }
+  AG_INLINE Real row_max_of(int32_t part) const { return read(merge_.parts[part].row_max); }
 
   AG_INLINE Real sum_of(int32_t part) const {
     return merge_.parts[part].sum ? read(merge_.parts[part].sum) : 1;
   }
 
   AG_INLINE Real weight(int32_t part) const {
-    const Real below = top_of(part) - top_;
+    const Real below = row_max_of(part) - row_max_;
     return sum_of(part) * (below == 0 ? 1 : std::exp(below * static_cast<Real>(merge_.unit)));
   }
 
   const Merge& merge_;
   const RowIndex& row_;
-  Real top_ = -INFINITY;
+  Real row_max_ = -INFINITY;
   Real sum_ = 0;
 };
 
@@ -58,7 +58,7 @@ struct MergeRows {
   using Real = typename RowChunk::Real;
 
   Merge merge;
-  MergePart result;  ///< Its `top` and `sum` are optional, as is `lse`.
+  MergePart result;  ///< Its `row_max` and `sum` are optional, as is `lse`.
   Strided lse;
 
   AG_INLINE void operator()(int64_t row, int64_t piece) const {
@@ -70,7 +70,7 @@ struct MergeRows {
     if (changes) write_mean(chunk, shares);
     if (piece != 0) return;
     if (lse) *lse.at<Real>(at.b, at.h, at.i) = shares.lse();
-    if (result.top) *result.top.at<Real>(at.b, at.h, at.i) = shares.top();
+    if (result.row_max) *result.row_max.at<Real>(at.b, at.h, at.i) = shares.row_max();
     if (result.sum) *result.sum.at<Real>(at.b, at.h, at.i) = shares.sum();
   }
 
@@ -136,7 +136,7 @@ struct SplitLseGradient {
     }
     const Real dlse = gradient ? *gradient.at<Real>(at.b, at.h, at.i) : 0;
     for (int32_t part = 0; part < merge.count; ++part) {
-      *results[part].top.template at<Real>(at.b, at.h, at.i) =
+      *results[part].row_max.template at<Real>(at.b, at.h, at.i) =
           shares.takes_part(part) ? shares.of(part) * (dlse + (dot(row, part) - mean)) : 0;
     }
   }
@@ -171,7 +171,7 @@ void merge_rows_backward(Merge merge, const MergePart& gradient, const MergePart
     policy.for_each(rows, pieces, 2000.0 * merge.count,
                     SplitOutGradient<RowChunk>{merge, gradient.out, results, dots});
     policy.for_each(1, rows, 1000.0 * merge.count,
-                    SplitLseGradient<Real>{merge, gradient.top, results, dots, pieces});
+                    SplitLseGradient<Real>{merge, gradient.row_max, results, dots, pieces});
   });
 }
 

@@ -1,11 +1,11 @@
 // The arithmetic of AFT, for a CPU's vectors and a GPU's scalars alike. `exp` takes arguments of at
 // most 87.
 //
-// With p(t, j) = exp(k[j] + w(t, j) - top[t]), x = grad * sigmoid(q) * scale and
+// With p(t, j) = exp(k[j] + w(t, j) - row_max[t]), x = grad * sigmoid(q) * scale and
 // y = grad * out * scale:
 //   dv[j] = sum over t of p x[t]
 //   dk[j] = sum over t of p (x[t] v[j] - y[t]), and each term is also the gradient of w(t, j).
-// So the backward pass is a forward pass with the logits -top and the two values x and y.
+// So the backward pass is a forward pass with the logits -row_max and the two values x and y.
 #pragma once
 
 #include <cmath>
@@ -14,28 +14,29 @@
 
 namespace attention_grid {
 
-/// Two sums, x * exp(top) and y * exp(top). In the forward pass they are the weighted values and
-/// the weights. Empty sums have the lowest finite top, so that no two infinities are subtracted.
+/// Two sums, x * exp(row_max) and y * exp(row_max). In the forward pass they are the weighted
+/// values and the weights. Empty sums have the lowest finite maximum, so that no two infinities are
+/// subtracted.
 template <class T>
 struct AftSums {
-  T top;
+  T row_max;
   T x;
   T y;
 
   template <class Exp>
   AG_INLINE void add(const AftSums& other, const Exp& exp) {
-    const T rise = other.top - top;
+    const T rise = other.row_max - row_max;
     const auto higher = rise > 0;
     const T lower = exp(higher ? -rise : rise);
-    top = higher ? other.top : top;
+    row_max = higher ? other.row_max : row_max;
     x = (higher ? x : other.x) * lower + (higher ? other.x : x);
     y = (higher ? y : other.y) * lower + (higher ? other.y : y);
   }
 };
 
 /// AftSums of millions of terms, each of which may be smaller than a rounding step of the sum. What
-/// rounding drops is carried along (Kahan's summation). Raising the top rounds as well, so the top
-/// stays until a term exceeds it by more than 1.
+/// rounding drops is carried along (Kahan's summation). Raising the maximum rounds as well, so the
+/// maximum stays until a term exceeds it by more than 1.
 template <class T>
 struct AftLongSums {
   AftSums<T> sums;
@@ -45,12 +46,12 @@ struct AftLongSums {
   template <class Exp>
   AG_INLINE void add(const AftSums<T>& other, const Exp& exp) {
     const T one = T{} + 1;
-    const T rise = other.top - sums.top;
+    const T rise = other.row_max - sums.row_max;
     const auto higher = rise > 1;
     const T factor = exp(higher ? -rise : rise);
     const T own = higher ? factor : one;
     const T theirs = higher ? one : factor;
-    sums.top = higher ? other.top : sums.top;
+    sums.row_max = higher ? other.row_max : sums.row_max;
     add_to(sums.x, x_rest, own, other.x * theirs);
     add_to(sums.y, y_rest, own, other.y * theirs);
   }
@@ -72,11 +73,12 @@ AG_INLINE T aft_gate(T q, const Exp& exp) {
   return 1 / (1 + exp(most < x ? most : x));
 }
 
-/// A query that sees nothing has the scale 0, and a top that gives it the lowest logit backward.
+/// A query that sees nothing has the scale 0, and a maximum that gives it the lowest logit
+/// backward.
 template <class T>
 struct AftOutput {
   T out;
-  T top;
+  T row_max;
   T scale;
 };
 
@@ -84,7 +86,8 @@ template <class T, class Exp>
 AG_INLINE AftOutput<T> aft_output(T q, const AftSums<T>& sums, const Exp& exp) {
   const auto empty = sums.y == 0;
   const T scale = empty ? T{} : 1 / sums.y;
-  return {empty ? T{} : sums.x * scale * aft_gate(q, exp), empty ? -sums.top : sums.top, scale};
+  return {empty ? T{} : sums.x * scale * aft_gate(q, exp), empty ? -sums.row_max : sums.row_max,
+          scale};
 }
 
 template <class T>
@@ -129,14 +132,14 @@ AG_INLINE void aft_decode_lanes(const AftProblem& p, const AftStates& states, in
   int32_t end = p.length;
   while (end > 0 && p.hides(b, end - 1)) --end;
   const auto keep = [&] {
-    lanes.write(states.next, 0, far.sums.top);
+    lanes.write(states.next, 0, far.sums.row_max);
     lanes.write(states.next, 1, far.sums.x);
     lanes.write(states.next, 2, far.sums.y);
     lanes.write(states.next, rests, far.x_rest);
     lanes.write(states.next, rests + 1, far.y_rest);
     for (int32_t i = 0; i < kept; ++i) {
       const AftSums<T> near = token(end + i);
-      lanes.write(states.next, keys + i, near.top);
+      lanes.write(states.next, keys + i, near.row_max);
       lanes.write(states.next, values + i, near.x);
     }
   };
@@ -149,7 +152,7 @@ AG_INLINE void aft_decode_lanes(const AftProblem& p, const AftStates& states, in
       const Number w = p.weights ? *p.weights.template at<Number>(b, 0, t, m) : 0;
       if (w < Lanes::kLowest) continue;
       const AftSums<T> near = token(t + m);
-      sums.add({near.top + w, near.x, near.y}, lanes.exp);
+      sums.add({near.row_max + w, near.x, near.y}, lanes.exp);
     }
     lanes.write(p.out, t, aft_output(lanes.read(p.q, t), sums, lanes.exp).out);
     far.add(token(t), lanes.exp);

@@ -49,8 +49,9 @@ struct AftProblem {
   Strided out;
   Strided key_mask;
 
-  /// A query's softmax is exp(logit - top) * scale. As one number, a huge top would hide the scale.
-  Strided top;
+  /// A query's softmax is exp(logit - row_max) * scale. As one number, a huge maximum would hide
+  /// the scale.
+  Strided row_max;
   Strided scale;
 
   Strided weights;
@@ -61,7 +62,7 @@ struct AftProblem {
   int64_t batch = 0;
   int32_t length = 0;
   int32_t channels = 0;
-  int32_t head_width = 1;  ///< How many channels share a column of k.
+  int32_t head_dim = 1;  ///< How many channels share a column of k.
 
   int32_t line = 0;    ///< The tokens in a line of an image. A sequence is one line.
   int32_t lines = 0;   ///< Weights cover this many lines on either side of a query,

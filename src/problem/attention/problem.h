@@ -8,17 +8,17 @@
 
 namespace attention_grid {
 
-/// The widest head, for q and k and for v.
-inline constexpr int32_t kMaxWidth = 512;
+/// The largest head dimension, for q and k and for v.
+inline constexpr int32_t kMaxHeadDim = 512;
 
-/// `batch`, `heads` and `plan.queries` are positive. `plan.keys` and the widths may be 0, and the
-/// tensors that are then empty may be null.
+/// `batch`, `heads` and `plan.queries` are positive. `plan.keys` and the head dimensions may be 0,
+/// and the tensors that are then empty may be null.
 struct Problem {
   int64_t batch = 0;
   int32_t heads = 0;
   int32_t kv_heads = 0;
-  int32_t width = 0;
-  int32_t value_width = 0;
+  int32_t head_dim = 0;
+  int32_t value_dim = 0;
   Plan plan;
 
   Strided q;  ///< Its dtype is the one that the kernels compute in.
@@ -70,7 +70,7 @@ struct AttentionKernels {
   /// end that writes no accumulators beside 16-bit inputs.
   Backward add_gradients;
 
-  /// What a row's top in `stats` is multiplied by to give a natural logit.
+  /// What a row's maximum in `stats` is multiplied by to give a natural logit.
   double (*stats_unit)(const Problem&);
 
   /// Whether `forward` would read k and v through the plan's key map alone, so that the map may

@@ -156,14 +156,14 @@ void differentiate_weights(const Problem& p, const Gradients& g, Call& call) {
   }
 
   const auto scale = static_cast<Real>(p.mods.scale);
-  const Extents of_q = {p.batch, p.heads, queries, p.width};
-  policy.for_each(of_q.row_count(), p.width, 20.0 * keys,
+  const Extents of_q = {p.batch, p.heads, queries, p.head_dim};
+  policy.for_each(of_q.row_count(), p.head_dim, 20.0 * keys,
                   SumProducts<Real>{of_logits, p.kv.k, keys, 1, p.group(), scale, g.q, of_q});
   Strided by_key = of_logits;
   by_key.row = of_logits.column;
   by_key.column = of_logits.row;
-  const Extents of_k = {p.batch, p.kv_heads, keys, p.width};
-  policy.for_each(of_k.row_count(), p.width, 20.0 * queries,
+  const Extents of_k = {p.batch, p.kv_heads, keys, p.head_dim};
+  policy.for_each(of_k.row_count(), p.head_dim, 20.0 * queries,
                   SumProducts<Real>{by_key, p.q, queries, p.group(), 1, scale, g.k, of_k});
 }
 

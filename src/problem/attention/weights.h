@@ -81,10 +81,10 @@ struct WriteLogits {
     };
     Real sums[8] = {};
     int64_t d = 0;
-    for (; d + 8 <= p.width; d += 8) {
+    for (; d + 8 <= p.head_dim; d += 8) {
       for (int lane = 0; lane < 8; ++lane) sums[lane] += term(d + lane);
     }
-    for (; d < p.width; ++d) sums[0] += term(d);
+    for (; d < p.head_dim; ++d) sums[0] += term(d);
     return (sums[0] + sums[4]) + (sums[1] + sums[5]) + (sums[2] + sums[6]) + (sums[3] + sums[7]);
   }
 };
@@ -98,10 +98,12 @@ struct NormaliseLogits {
     const RowIndex at({p.batch, p.heads, p.plan.queries}, row);
     const auto entry = [&](int32_t key) -> Real& { return *p.out.at<Real>(at.b, at.h, at.i, key); };
     const Real sink = p.mods.sinks ? *p.mods.sinks.at<Real>(0, at.h) : -INFINITY;
-    Real top = sink;
-    in_turns(team, 0, p.plan.keys, [&](int32_t key) { top = greater(top, entry(key)); });
-    top = team.scan(top, sink, [](Real a, Real b) { return greater(a, b); }).total;
-    const auto weight = [&](Real logit) { return logit == -INFINITY ? 0 : std::exp(logit - top); };
+    Real row_max = sink;
+    in_turns(team, 0, p.plan.keys, [&](int32_t key) { row_max = greater(row_max, entry(key)); });
+    row_max = team.scan(row_max, sink, [](Real a, Real b) { return greater(a, b); }).total;
+    const auto weight = [&](Real logit) {
+      return logit == -INFINITY ? 0 : std::exp(logit - row_max);
+    };
     Real sum = 0;
     in_turns(team, 0, p.plan.keys, [&](int32_t key) { sum += entry(key) = weight(entry(key)); });
     sum = team_sum(team, sum) + weight(sink);

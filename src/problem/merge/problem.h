@@ -5,12 +5,12 @@
 
 namespace attention_grid {
 
-/// A row's denominator is sum * exp(top * unit). The two stay apart, since one fp32 number would
-/// lose the sum beside a huge top.
+/// A row's denominator is sum * exp(row_max * unit). The two stay apart, since one fp32 number
+/// would lose the sum beside a huge maximum.
 struct MergePart {
   Strided out;
-  Strided top;
-  Strided sum;  ///< 1 when absent, which makes `top` a log-sum-exp.
+  Strided row_max;
+  Strided sum;  ///< 1 when absent, which makes `row_max` a log-sum-exp.
 };
 
 struct Merge {
@@ -23,10 +23,10 @@ struct Merge {
 
 /// The arrays of parts are the host's.
 struct MergeKernels {
-  /// `lse` and the `top` and `sum` of `result` are optional.
+  /// `lse` and the `row_max` and `sum` of `result` are optional.
   void (*forward)(Merge, const MergePart& result, const Strided& lse, Call&);
 
-  /// For parts with no `sum`. Each `top` holds the gradient of a log-sum-exp.
+  /// For parts with no `sum`. Each `row_max` holds the gradient of a log-sum-exp.
   void (*backward)(Merge, const MergePart& gradient, const MergePart* results, Call&);
 };
 

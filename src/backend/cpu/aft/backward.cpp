@@ -8,7 +8,7 @@ namespace {
 
 class Queries {
  public:
-  /// The forward pass gives a whole chunk one top, unless it had to take a query exactly.
+  /// The forward pass gives a whole chunk one maximum, unless it had to take a query exactly.
   static constexpr bool kOftenRepeats = true;
 
   struct Row {
@@ -16,10 +16,10 @@ class Queries {
     const Real* q;
     const Real* out;
     const Real* grad;
-    const Real* top;
+    const Real* row_max;
     const Real* scale;
 
-    AG_INLINE Vec logit(int c) const { return -load(top + c); }
+    AG_INLINE Vec logit(int c) const { return -load(row_max + c); }
     AG_INLINE AftQueryTerms<Vec> terms(int c, Vec factor, const Exponential& exp) const {
       const AftQueryTerms<Vec> all =
           aft_query_terms(load(q + c), load(out + c), load(grad + c), load(scale + c), exp);
@@ -31,7 +31,7 @@ class Queries {
       : q_(arena, tiling, tiling.p.q),
         out_(arena, tiling, tiling.p.out),
         grad_(arena, tiling, gradients.out),
-        top_(arena, tiling, tiling.p.top),
+        row_max_(arena, tiling, tiling.p.row_max),
         scale_(arena, tiling, tiling.p.scale),
         dq_(arena, tiling, gradients.q) {}
 
@@ -39,18 +39,19 @@ class Queries {
     q_.read(block, tokens);
     out_.read(block, tokens);
     grad_.read(block, tokens);
-    top_.read(block, tokens);
+    row_max_.read(block, tokens);
     scale_.read(block, tokens);
   }
 
   AG_INLINE Row row(int i) const {
-    return {q_.tile[i], out_.tile[i], grad_.tile[i], top_.tile[i], scale_.tile[i]};
+    return {q_.tile[i], out_.tile[i], grad_.tile[i], row_max_.tile[i], scale_.tile[i]};
   }
 
   AG_INLINE bool repeats(int i, int channels) const {
-    const Tile top = top_.tile;
+    const Tile row_max = row_max_.tile;
     Ints differs = {};
-    for (int c = 0; c < channels; c += kLanes) differs |= load(top[i] + c) != load(top[i - 1] + c);
+    for (int c = 0; c < channels; c += kLanes)
+      differs |= load(row_max[i] + c) != load(row_max[i - 1] + c);
     return !any(differs);
   }
 
@@ -65,7 +66,7 @@ class Queries {
   Port q_;
   Port out_;
   Port grad_;
-  Port top_;
+  Port row_max_;
   Port scale_;
   Port dq_;
 };
@@ -78,9 +79,9 @@ class Worker {
         tiling_(tiling),
         slabs_(slabs),
         mixer_(arena, tiling),
-        k_(arena, tiling, tiling.p.k, tiling.p.head_width),
+        k_(arena, tiling, tiling.p.k, tiling.p.head_dim),
         v_(arena, tiling, tiling.p.v),
-        dk_(arena, tiling, gradients.k, tiling.p.head_width),
+        dk_(arena, tiling, gradients.k, tiling.p.head_dim),
         dv_(arena, tiling, gradients.v) {}
 
   void run(int64_t task, const Carries& carries) {
@@ -118,7 +119,7 @@ class Worker {
     const Exponential exp;
     const int width = tiling_.width;
     const bool correlates = static_cast<bool>(slab_);
-    const Real* const top = gatherer.top;
+    const Real* const row_max = gatherer.row_max;
     Ints trusted = ~Ints{};
     for (int i = 0; i < targets.count(); ++i) {
       const Real* const k = k_.tile[i];
@@ -133,7 +134,7 @@ class Worker {
         continue;
       }
       const auto compute = [&](int c) AG_FLAT {
-        const Vec rise = load(k + c) + load(top + c);
+        const Vec rise = load(k + c) + load(row_max + c);
         const Vec factor = rise > kMostRise ? splat(kInfinity) : exp(rise);
         const Vec value = load(v + c);
         const Vec x = load(row + c);
@@ -184,7 +185,7 @@ class Worker {
       return pair;
     };
     const Sums& far = gatherer.far[c / kLanes];
-    add((far.x == 0) & (far.y == 0), k + far.top, far.x, far.y);
+    add((far.x == 0) & (far.y == 0), k + far.row_max, far.x, far.y);
     for (int32_t t = greater(window.begin, p.causal ? j : 0); t < window.end; ++t) {
       const Queries::Row query = queries.row(t - window.begin);
       const AftQueryTerms<Vec> terms = query.terms(c, splat(1), exp);
@@ -205,7 +206,7 @@ class Worker {
       return;
     }
     for (int lane = 0; lane < lesser(kLanes, block.channels - c); ++lane) {
-      first[(block.first + c + lane) / tiling_.p.head_width * slab_.head] += pair[lane];
+      first[(block.first + c + lane) / tiling_.p.head_dim * slab_.head] += pair[lane];
     }
   }
 

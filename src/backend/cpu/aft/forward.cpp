@@ -20,7 +20,7 @@ class Keys {
   };
 
   Keys(Arena& arena, const Tiling& tiling)
-      : p_(tiling.p), k_(arena, tiling, p_.k, p_.head_width), v_(arena, tiling, p_.v) {}
+      : p_(tiling.p), k_(arena, tiling, p_.k, p_.head_dim), v_(arena, tiling, p_.v) {}
 
   void read(Block block, Tokens tokens) {
     b_ = block.b;
@@ -49,7 +49,7 @@ class Keys {
 
 /// False where the factored sums have lost terms, or hold a NaN that may be a hidden key's.
 AG_INLINE Ints is_trusted(const Sums& sums) {
-  return is_finite(sums.x + sums.y) & ((sums.y >= kLeastSum) | (sums.top == kLowest));
+  return is_finite(sums.x + sums.y) & ((sums.y >= kLeastSum) | (sums.row_max == kLowest));
 }
 
 template <class Mixer>
@@ -61,7 +61,7 @@ class Worker {
         mixer_(arena, tiling),
         q_(arena, tiling, tiling.p.q),
         out_(arena, tiling, tiling.p.out),
-        top_(arena, tiling, tiling.p.top),
+        row_max_(arena, tiling, tiling.p.row_max),
         scale_(arena, tiling, tiling.p.scale) {}
 
   void run(int64_t task, const Carries& carries) {
@@ -77,22 +77,22 @@ class Worker {
   void finish(Block block, Run sums) {
     const AftProblem& p = tiling_.p;
     const Tokens targets = sums.tokens;
-    const Tokens stats = targets.within({0, !p.top ? 0 : (p.uniform() ? 1 : p.length)});
+    const Tokens stats = targets.within({0, !p.row_max ? 0 : (p.uniform() ? 1 : p.length)});
     q_.read(block, targets);
     out_.open(block, targets);
     if (stats.count() > 0) {
-      top_.open(block, stats);
+      row_max_.open(block, stats);
       scale_.open(block, stats);
     }
     const Exponential exp;
     const int width = tiling_.width;
-    const Real* const highest = gatherer.top;
+    const Real* const highest = gatherer.row_max;
     for (int i = 0; i < targets.count(); ++i) {
       const bool kept = i < stats.count();
       const Real* const from = sums.tile[i];
       const Real* const q = q_.tile[i];
       Real* const out = out_.tile[i];
-      Real* const top = kept ? top_.tile[i] : nullptr;
+      Real* const row_max = kept ? row_max_.tile[i] : nullptr;
       Real* const scale = kept ? scale_.tile[i] : nullptr;
       const auto factored = [=](int c) AG_FLAT {
         return Sums{load(highest + c), load(from + c), load(from + width + c)};
@@ -100,7 +100,7 @@ class Worker {
       const auto write = [=](int c, const AftOutput<Vec>& output) AG_FLAT {
         store(out + c, output.out);
         if (!kept) return;
-        store(top + c, output.top);
+        store(row_max + c, output.row_max);
         store(scale + c, output.scale);
       };
 
@@ -118,7 +118,7 @@ class Worker {
     }
     out_.commit();
     if (stats.count() > 0) {
-      top_.commit();
+      row_max_.commit();
       scale_.commit();
     }
   }
@@ -144,7 +144,7 @@ class Worker {
   Mixer mixer_;
   Port q_;
   Port out_;
-  Port top_;
+  Port row_max_;
   Port scale_;
 };
 

@@ -68,7 +68,7 @@ Vec weights_of(const AftProblem& p, Block block, int c, int32_t t, int32_t j) {
   if (p.form != AftForm::kernel) return splat(*first);
   Real lanes[kLanes] = {};
   for (int lane = 0; lane < lesser(kLanes, block.channels - c); ++lane) {
-    lanes[lane] = first[(block.first + c + lane) / p.head_width * p.weights.head];
+    lanes[lane] = first[(block.first + c + lane) / p.head_dim * p.weights.head];
   }
   return load(lanes);
 }

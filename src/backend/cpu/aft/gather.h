@@ -22,7 +22,7 @@ class Carries {
   void outside(Block block, Tokens window, Sums* sums) const;
 
   /// In their place where Tiling::shared: a row for each source's scaled terms, and one for the
-  /// top.
+  /// maximum.
   AG_INLINE Tile shared(Block block) const {
     return shared_.from(index(block) * (tiling_.p.length + 1));
   }
@@ -51,7 +51,7 @@ class Gatherer {
  public:
   AG_INLINE Gatherer(Arena& arena, const Tiling& tiling, const Sources& reader)
       : far(arena.take<Sums>(tiling.width / kLanes)),
-        top(arena.take<Real>(tiling.width)),
+        row_max(arena.take<Real>(tiling.width)),
         tiling_(tiling),
         sources_(reader),
         base_(arena.take<Real>(2 * tiling.width)),
@@ -88,7 +88,7 @@ class Gatherer {
                   [&](int /*worker*/, int64_t i) { carries.scan(tiling.block_at(i)); });
   }
 
-  /// The sums at each target, relative to `top`.
+  /// The sums at each target, relative to `row_max`.
   template <class Mixer>
   AG_INLINE Run gather(Block block, Tokens targets, const Carries& carries, Mixer& mixer) {
     if (tiling_.shared) {
@@ -109,13 +109,13 @@ class Gatherer {
     return sources_;
   }
 
-  Run near{};  ///< The window's terms times exp(logit - top).
+  Run near{};  ///< The window's terms times exp(logit - row_max).
   Sums* far;   ///< Over the sources outside the window.
-  Real* top;
+  Real* row_max;
 
  private:
-  void raise_top(int channels, int rows) {
-    Real* const highest = top;
+  void raise_row_max(int channels, int rows) {
+    Real* const highest = row_max;
     for (int i = 0; i < rows; ++i) {
       const auto row = sources_.row(i);
       repeats_[i] = i > 0 && sources_.repeats(i, channels);
@@ -126,11 +126,11 @@ class Gatherer {
     }
   }
 
-  /// Calls `keep(c, then(c, terms))` with the terms of row i times exp(logit - top).
+  /// Calls `keep(c, then(c, terms))` with the terms of row i times exp(logit - row_max).
   AG_INLINE void scale_row(int i, int channels, const auto& then, const auto& keep) {
     const Exponential exp;
     const auto row = sources_.row(i);
-    const Real* const highest = top;
+    const Real* const highest = row_max;
     Real* const factors = factors_;
     const auto factor = [&](int c) { return exp(row.logit(c) - load(highest + c)); };
     if (Sources::kOftenRepeats && !repeats_[i]) {
@@ -147,9 +147,9 @@ class Gatherer {
     Real* const total = base_;
     sources_.read(block, granule);
     sources_.open(block, granule);
-    fill(top, block.channels, kLowest);
+    fill(row_max, block.channels, kLowest);
     fill(total, 2 * width, 0);
-    raise_top(block.channels, granule.count());
+    raise_row_max(block.channels, granule.count());
     for (int i = 0; i < granule.count(); ++i) {
       if (sources_.row(i).hidden) continue;
       const auto output = sources_.output(i);
@@ -169,14 +169,14 @@ class Gatherer {
     sources_.commit();
     Sums* const sums = carries.own(block, granule.begin);
     for (int c = 0; c < block.channels; c += kLanes) {
-      sums[c / kLanes] = {load(top + c), load(total + c), load(total + width + c)};
+      sums[c / kLanes] = {load(row_max + c), load(total + c), load(total + width + c)};
     }
   }
 
   void share(Block block, const Carries& carries) {
     near = {carries.shared(block), {0, tiling_.p.length}};
     scale(block, carries);
-    __builtin_memcpy(near[tiling_.p.length], top, tiling_.width * sizeof(Real));
+    __builtin_memcpy(near[tiling_.p.length], row_max, tiling_.width * sizeof(Real));
   }
 
   void borrow(Block block, const Carries& carries) {
@@ -184,7 +184,7 @@ class Gatherer {
     has_read_ = false;
     carries.outside(block, near.tokens, far);
     fill(base_, 2 * tiling_.width, 0);
-    __builtin_memcpy(top, near[tiling_.p.length], tiling_.width * sizeof(Real));
+    __builtin_memcpy(row_max, near[tiling_.p.length], tiling_.width * sizeof(Real));
   }
 
   /// Fills in `near`. Without carries no source was summarised, so their outputs are written here.
@@ -197,13 +197,13 @@ class Gatherer {
     has_read_ = true;
     if (writes) sources_.open(block, window);
     carries.outside(block, window, far);
-    for (int c = 0; c < block.channels; c += kLanes) store(top + c, far[c / kLanes].top);
-    raise_top(block.channels, window.count());
+    for (int c = 0; c < block.channels; c += kLanes) store(row_max + c, far[c / kLanes].row_max);
+    raise_row_max(block.channels, window.count());
 
     fill(base_, 2 * width, 0);
     for (int c = 0; c < block.channels; c += kLanes) {
       const Sums& sums = far[c / kLanes];
-      const Vec factor = exp(sums.top - load(top + c));
+      const Vec factor = exp(sums.row_max - load(row_max + c));
       store(base_ + c, sums.x * factor);
       store(base_ + width + c, sums.y * factor);
     }

@@ -113,7 +113,7 @@ AG_INLINE void KernelMixer::for_taps(const Strided& kernel, const auto& body) co
   for (int c = 0; c < block_.channels; ++c) {
     int64_t index = c / kLanes * taps_;
     for (int32_t down = -p.lines; down <= p.lines; ++down) {
-      Real* first = kernel.at<Real>(0, (block_.first + c) / p.head_width,
+      Real* first = kernel.at<Real>(0, (block_.first + c) / p.head_dim,
                                     p.weight_extents.rows / 2 + sign * down,
                                     p.origin - sign * tiling_.reach.before);
       for (int32_t tap = 0; tap < across_; ++tap) {

@@ -1,7 +1,8 @@
 // Weighted sums of a window's sources at a chunk's targets, and the gradient of the weights.
 //
-// exp(logit + w) is taken as exp(logit - top) exp(w), with one top for each channel of the window,
-// so a pair costs a multiply-add. Every sum is one of positive weights: nothing is subtracted.
+// exp(logit + w) is taken as exp(logit - row_max) exp(w), with one maximum for each channel of the
+// window, so a pair costs a multiply-add. Every sum is one of positive weights: nothing is
+// subtracted.
 #pragma once
 
 #include "backend/cpu/aft/tiling.h"

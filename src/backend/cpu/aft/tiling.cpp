@@ -27,15 +27,15 @@ int64_t count_groups(const Tiling& t) {
   return greater<int64_t>(1, lesser(ceil_div(kEnoughTasks, t.chunks), affordable));
 }
 
-bool lies_like_a_tile(const Strided& tensor, int head_width, int32_t channels) {
-  return tensor.dtype == kRealDType && tensor.column == 1 && head_width == 1 &&
+bool lies_like_a_tile(const Strided& tensor, int head_dim, int32_t channels) {
+  return tensor.dtype == kRealDType && tensor.column == 1 && head_dim == 1 &&
          channels % kLanes == 0;
 }
 
 /// None where no block needs a copy: in a huge page, scratch that is never used is still cleared.
-int32_t spare_rows(const Tiling& t, const Strided& tensor, int head_width) {
+int32_t spare_rows(const Tiling& t, const Strided& tensor, int head_dim) {
   const bool in_place =
-      lies_like_a_tile(tensor, head_width, t.channels) && t.p.channels % kLanes == 0;
+      lies_like_a_tile(tensor, head_dim, t.channels) && t.p.channels % kLanes == 0;
   return in_place ? 0 : t.most_tokens;
 }
 
@@ -47,7 +47,7 @@ Tiling::Tiling(const AftProblem& problem, bool is_backward)
   const bool full = dense && !p.causal;
   granule = p.uniform() ? kChunk : kGranule;
   const int32_t even = round_up(ceil_div(p.channels, ceil_div(p.channels, kBlockChannels)), 32);
-  channels = lesser(greater(even / p.head_width, 1) * p.head_width, p.channels);
+  channels = lesser(greater(even / p.head_dim, 1) * p.head_dim, p.channels);
   width = round_up(channels, kVectors * kLanes / 2);
   blocks = p.batch * ceil_div(p.channels, channels);
   if (p.line != p.length) {
@@ -76,17 +76,16 @@ Block Tiling::block_at(int64_t index) const {
           lesser(channels, p.channels - first)};
 }
 
-Port::Port(Arena& arena, const Tiling& tiling, const Strided& tensor, int head_width)
+Port::Port(Arena& arena, const Tiling& tiling, const Strided& tensor, int head_dim)
     : tensor_(tensor),
-      head_width_(head_width),
-      spare_(arena.tile(spare_rows(tiling, tensor, head_width), tiling.width + kLanes)),
-      heads_(head_width == 1 ? spare_ : arena.tile(tiling.most_tokens, tiling.width / head_width)) {
-}
+      head_dim_(head_dim),
+      spare_(arena.tile(spare_rows(tiling, tensor, head_dim), tiling.width + kLanes)),
+      heads_(head_dim == 1 ? spare_ : arena.tile(tiling.most_tokens, tiling.width / head_dim)) {}
 
 void Port::open(Block block, Tokens tokens) {
   block_ = block;
   tokens_ = tokens;
-  const bool in_place = lies_like_a_tile(tensor_, head_width_, block.channels);
+  const bool in_place = lies_like_a_tile(tensor_, head_dim_, block.channels);
   tile = in_place ? Tile{tensor_.at<Real>(block.b, 0, tokens.begin, block.first), tensor_.row}
                   : spare_;
 }
@@ -95,7 +94,7 @@ void Port::copy(bool is_store) const {
   int64_t offsets[kGranule];
   for (int row = 0; row < tokens_.count(); row += kGranule) {
     const Rows rows = {tensor_, offsets, lesser(kGranule, tokens_.count() - row),
-                       block_.channels / head_width_, block_.first / head_width_};
+                       block_.channels / head_dim_, block_.first / head_dim_};
     for (int i = 0; i < rows.count; ++i) {
       offsets[i] = tensor_.offset(block_.b, 0, tokens_.begin + row + i);
     }
@@ -111,8 +110,8 @@ void Port::read(Block block, Tokens tokens) {
   open(block, tokens);
   if (tile.data != spare_.data) return;
   copy(false);
-  if (head_width_ == 1) return;
-  const int size = head_width_;
+  if (head_dim_ == 1) return;
+  const int size = head_dim_;
   for (int row = 0; row < tokens.count(); ++row) {
     const Real* head = heads_[row];
     Real* to = spare_[row];
@@ -123,7 +122,7 @@ void Port::read(Block block, Tokens tokens) {
 
 void Port::commit() {
   if (tile.data != spare_.data) return;
-  const int size = head_width_;
+  const int size = head_dim_;
   for (int row = 0; size > 1 && row < tokens_.count(); ++row) {
     Real* head = heads_[row];
     for (const Real* from = spare_[row]; from < spare_[row] + block_.channels; from += size) {

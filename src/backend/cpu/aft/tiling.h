@@ -87,7 +87,7 @@ struct Tiling {
 /// else through a copy. A tensor with one column for each head is spread over the head's channels.
 class Port {
  public:
-  Port(Arena& arena, const Tiling& tiling, const Strided& tensor, int head_width = 1);
+  Port(Arena& arena, const Tiling& tiling, const Strided& tensor, int head_dim = 1);
 
   void read(Block block, Tokens tokens);
 
@@ -101,7 +101,7 @@ class Port {
   void copy(bool is_store) const;
 
   const Strided& tensor_;
-  int head_width_;
+  int head_dim_;
   Tile spare_;
   Tile heads_;
   Block block_{};

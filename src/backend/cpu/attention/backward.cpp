@@ -2,8 +2,9 @@
 //
 // A *chain* is all the runs of queries that add to one KV head of one sequence. A *team* is all the
 // chains that add to the same entries of a broadcast bias; they go one after another. Workers take
-// whole teams while there is one for each, and share the runs of the last few through a Relay.
-// Where few queries see many keys, there are too few of either, and chains are cut along the keys.
+// whole teams while there is one for each, and share the runs of the last few through an
+// OrderedReduction. Where few queries see many keys, there are too few of either, and chains are
+// cut along the keys.
 #include "backend/cpu/attention/entry.h"
 #include "backend/cpu/attention/gradient.h"
 #include "core/scratch.h"
@@ -28,70 +29,70 @@ class Backward {
         rule_(rule),
         adds_(adds),
         call_(call),
-        stacks_(problem),
-        stack_runs_(ceil_div<int64_t>(stacks_.members, Gradient::kMembers)),
-        runs_(stack_runs_ * (stacks_.group / stacks_.fold)),
-        panels_(static_cast<int>(ceil_div(stacks_.members, stack_runs_ * kPanel))),
+        head_groups_(problem),
+        head_group_runs_(ceil_div<int64_t>(head_groups_.members, Gradient::kMembers)),
+        runs_(head_group_runs_ * (head_groups_.group / head_groups_.fold)),
+        panels_(static_cast<int>(ceil_div(head_groups_.members, head_group_runs_ * kPanel))),
         team_batch_(g_.bias && g_.bias.batch == 0 ? p_.batch : 1),
         team_heads_(g_.bias && g_.bias.head == 0 ? p_.kv_heads : 1),
         stretches_(is_direct() ? 0 : ceil_div(p_.plan.keys, kStretch)),
         bins_(g_.relative_bias ? 2 * int64_t{p_.mods.radius} + 1 : 0) {}
 
   void run() {
-    pieces_ > 1 ? run_pieces() : run_teams();
+    splits_ > 1 ? run_splits() : run_teams();
     add_up(sums_of_bins_, p_.batch, bins_, g_.relative_bias);
-    add_up(sums_of_sinks_, pieces_ * p_.batch, g_.sinks ? 1 : 0, g_.sinks);
+    add_up(sums_of_sinks_, splits_ * p_.batch, g_.sinks ? 1 : 0, g_.sinks);
   }
 
  private:
-  /// It depends on the shape alone. Pieces must have no sum in common: neither that of a bias nor,
+  /// It depends on the shape alone. Splits must have no sum in common: neither that of a bias nor,
   /// where the heads of a group order the keys differently, those of k and v.
-  int32_t piece_length() const {
+  int32_t split_length() const {
     constexpr int64_t kWantedTasks = 32;
-    constexpr int64_t kShortestPiece = 768;
+    constexpr int64_t kShortestSplit = 768;
     const int64_t chains = p_.batch * p_.kv_heads;
     const bool disjoint =
         !g_.bias && !g_.relative_bias && (p_.group() == 1 || p_.plan.key_rows.head == 0);
     if (rule_ != nullptr || !disjoint || chains * runs_ >= kWantedTasks) return p_.plan.keys;
-    const int64_t shortest = greater(kShortestPiece, int64_t{8} * p_.group() * p_.plan.queries);
-    const auto pieces =
+    const int64_t shortest = greater(kShortestSplit, int64_t{8} * p_.group() * p_.plan.queries);
+    const auto splits =
         clamped<int64_t>(p_.plan.keys / shortest, 1, ceil_div(kWantedTasks, chains));
-    return round_up(ceil_div(p_.plan.keys, static_cast<int32_t>(pieces)), kBlock);
+    return round_up(ceil_div(p_.plan.keys, static_cast<int32_t>(splits)), kBlock);
   }
 
-  /// Pieces share no key. Each has a gradient of q of its own, and these are added in order.
-  void run_pieces() {
+  /// Splits share no key. Each has a gradient of q of its own, and these are added in order.
+  void run_splits() {
     const int64_t chains = p_.batch * p_.kv_heads;
-    const int32_t length = piece_length_;
-    const int64_t pieces = pieces_;
-    workers_ = call_.workers_for(chains * pieces, cost());
+    const int32_t length = split_length_;
+    const int64_t splits = splits_;
+    workers_ = call_.workers_for(chains * splits, cost());
     allocate(chains);
     const Strided terms = allocate_tensor(
-        kRealDType, {pieces * p_.batch, p_.heads, p_.plan.queries, round_up(p_.width, kLanes)},
+        kRealDType, {splits * p_.batch, p_.heads, p_.plan.queries, round_up(p_.head_dim, kLanes)},
         call_);
     for_each_stretch(&Backward::clear, 0, chains, 0);
-    call_.for_each(workers_, chains * pieces, [&](int worker, int64_t task) {
-      const auto index = static_cast<int32_t>(task % pieces);
-      Piece piece = {overlap({index * length, (index + 1) * length}, {0, p_.plan.keys}), terms};
-      piece.q.data = terms.at<Real>(index * p_.batch, 0);
+    call_.for_each(workers_, chains * splits, [&](int worker, int64_t task) {
+      const auto index = static_cast<int32_t>(task % splits);
+      KvSplit split = {overlap({index * length, (index + 1) * length}, {0, p_.plan.keys}), terms};
+      split.q.data = terms.at<Real>(index * p_.batch, 0);
       for (int64_t run = 0; run < runs_; ++run) {
-        work(worker, chain_of(task / pieces, 0), task / pieces, run, {}, piece);
+        work(worker, chain_of(task / splits, 0), task / splits, run, {}, split);
       }
     });
     for_each_stretch(&Backward::write, 0, chains, 0);
     const int64_t rows = p_.batch * p_.heads * p_.plan.queries;
-    const double additions = static_cast<double>(rows * pieces) * (p_.width + 16);
+    const double additions = static_cast<double>(rows * splits) * (p_.head_dim + 16);
     for_each_in_batches(
         call_, call_.workers_for(rows, additions), rows, additions, [&](int, int64_t task) {
           const int64_t row = task % p_.plan.queries;
           const int64_t head = task / p_.plan.queries % p_.heads;
           const int64_t b = task / p_.plan.queries / p_.heads;
           Real* sum = terms.at<Real>(b, head, row);
-          for (int64_t piece = 1; piece < pieces; ++piece) {
-            mix_rows(sum, 1, sum, 1, terms.at<Real>(piece * p_.batch + b, head, row), p_.width);
+          for (int64_t split = 1; split < splits; ++split) {
+            mix_rows(sum, 1, sum, 1, terms.at<Real>(split * p_.batch + b, head, row), p_.head_dim);
           }
           const int64_t offset = g_.q.offset(b, head, row);
-          const Rows to = {g_.q, &offset, 1, p_.width};
+          const Rows to = {g_.q, &offset, 1, p_.head_dim};
           adds_ ? add_rows({sum, 0}, to) : store_rows({sum, 0}, to);
         });
   }
@@ -104,7 +105,8 @@ class Backward {
   void run_teams() {
     const int64_t members = team_batch_ * team_heads_;
     const int64_t teams = p_.batch * p_.kv_heads / members;
-    // The relay orders additions by key, and a bias that is broadcast along keys has no such order.
+    // The ordered reduction orders additions by key, and a bias that is broadcast along keys has no
+    // such order.
     const bool shares_runs = runs_ > 1 && !(g_.bias && g_.bias.column == 0);
     workers_ = call_.workers_for(shares_runs ? teams * runs_ : teams, cost());
     const int64_t shared = shares_runs ? teams % workers_ : 0;
@@ -119,7 +121,8 @@ class Backward {
         for (int i = 0; i < stretches_; ++i) write(chain, worker, i);
       }
     });
-    auto* progress = shared > 0 ? call_.allocate<Relay::Progress>(shared * runs_) : nullptr;
+    auto* progress =
+        shared > 0 ? call_.allocate<OrderedReduction::Progress>(shared * runs_) : nullptr;
     for (int64_t member = 0; shared > 0 && member < members; ++member) {
       share(teams - shared, shared, member, progress);
     }
@@ -140,8 +143,8 @@ class Backward {
       const int64_t size = slots * p_.plan.keys * round_up(width, kLanes);
       return Accumulator{gradient, width, in_place ? nullptr : call_.allocate<Real>(size)};
     };
-    accumulators_[0] = accumulator(g_.k, p_.width);
-    accumulators_[1] = accumulator(g_.v, p_.value_width);
+    accumulators_[0] = accumulator(g_.k, p_.head_dim);
+    accumulators_[1] = accumulator(g_.v, p_.value_dim);
     const auto zeros = [&](int64_t per_head) {
       const auto count = round_up<int64_t>(p_.batch * p_.heads * per_head, kLanes);
       Real* sums = count == 0 ? nullptr : call_.allocate<Real>(count);
@@ -149,7 +152,7 @@ class Backward {
       return sums;
     };
     sums_of_bins_ = zeros(bins_);
-    sums_of_sinks_ = zeros(g_.sinks ? pieces_ : 0);
+    sums_of_sinks_ = zeros(g_.sinks ? splits_ : 0);
   }
 
   Chain chain_of(int64_t team, int64_t member) const {
@@ -201,32 +204,34 @@ class Backward {
 
   // Runs go from the last queries to the first. Under a causal rule that is longest first, and
   // under a window each run starts behind the one before it, and need not wait.
-  void work(int worker, Chain chain, int64_t slot, int64_t run, const Relay& relay,
-            const Piece& piece) const {
-    const int64_t first_head = chain.b * p_.heads + int64_t{chain.kv_head} * stacks_.group;
+  void work(int worker, Chain chain, int64_t slot, int64_t run, const OrderedReduction& reduction,
+            const KvSplit& split) const {
+    const int64_t first_head = chain.b * p_.heads + int64_t{chain.kv_head} * head_groups_.group;
     const auto by_key = [&](const Accumulator& a) {
       if (is_direct() || a.width == 0 || p_.plan.keys == 0) return a.gradient;
       const Tile tile = sums(a, chain, slot);
       return Strided{tile.data, kRealDType, 0, 0, tile.stride, 1};
     };
-    const int64_t piece_start = piece.slots.begin / piece_length_ * p_.batch * p_.heads;
+    const int64_t split_start = split.slots.begin / split_length_ * p_.batch * p_.heads;
     const KeySums to = {by_key(accumulators_[0]), by_key(accumulators_[1]), runs_ == 1 && !adds_,
                         g_.relative_bias ? sums_of_bins_ + first_head * bins_ : nullptr,
-                        g_.sinks ? sums_of_sinks_ + piece_start + first_head : nullptr};
-    gradient_[worker].run(stacks_[first_head / stacks_.fold + run / stack_runs_],
-                          (stack_runs_ - 1 - run % stack_runs_) * panels_ * kPanel, to, relay,
-                          piece);
+                        g_.sinks ? sums_of_sinks_ + split_start + first_head : nullptr};
+    gradient_[worker].run(head_groups_[first_head / head_groups_.fold + run / head_group_runs_],
+                          (head_group_runs_ - 1 - run % head_group_runs_) * panels_ * kPanel, to,
+                          reduction, split);
   }
 
   /// All workers together do one chain of each of `count` teams.
-  void share(int64_t first_team, int64_t count, int64_t member, Relay::Progress* progress) const {
+  void share(int64_t first_team, int64_t count, int64_t member,
+             OrderedReduction::Progress* progress) const {
     for (int64_t i = 0; i < count * runs_; ++i) progress[i].passed = 0;
     for_each_stretch(&Backward::clear, first_team, count, member);
     call_.for_each(workers_, count * runs_, [&](int worker, int64_t task) {
       const int64_t run = task / count;
-      const Relay relay(run == 0 ? nullptr : progress + task - count, progress + task,
-                        run % stack_runs_ != 0);
-      work(worker, chain_of(first_team + task % count, member), task % count, run, relay, whole_);
+      const OrderedReduction reduction(run == 0 ? nullptr : progress + task - count,
+                                       progress + task, run % head_group_runs_ != 0);
+      work(worker, chain_of(first_team + task % count, member), task % count, run, reduction,
+           whole_);
     });
     for_each_stretch(&Backward::write, first_team, count, member);
   }
@@ -259,22 +264,22 @@ class Backward {
   const Rule* rule_;
   bool adds_;
   Call& call_;
-  Stacks stacks_;
-  int64_t stack_runs_;
+  HeadGroups head_groups_;
+  int64_t head_group_runs_;
   int64_t runs_;  // In a chain.
   int panels_;    // In a run.
   int64_t team_batch_;
   int64_t team_heads_;
   int stretches_;
   int64_t bins_;
-  int32_t piece_length_ = greater(piece_length(), 1);
-  int64_t pieces_ = greater(ceil_div(p_.plan.keys, piece_length_), 1);
-  Piece whole_ = {{0, p_.plan.keys}, g_.q, adds_};
+  int32_t split_length_ = greater(split_length(), 1);
+  int64_t splits_ = greater(ceil_div(p_.plan.keys, split_length_), 1);
+  KvSplit whole_ = {{0, p_.plan.keys}, g_.q, adds_};
   int workers_ = 1;
   Gradient* gradient_ = nullptr;
   Accumulator accumulators_[2] = {};
   Real* sums_of_bins_ = nullptr;   // [batch][head][bin]
-  Real* sums_of_sinks_ = nullptr;  // [piece][batch][head]
+  Real* sums_of_sinks_ = nullptr;  // [split][batch][head]
 };
 
 }  // namespace

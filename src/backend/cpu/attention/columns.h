@@ -7,19 +7,19 @@
 namespace attention_grid::cpu::AG_TARGET {
 
 /// What exponentials are taken relative to. A row that has seen nothing must not give inf - inf.
-AG_INLINE Vec origin_at(Vec top) { return top == -kInfinity ? Vec{} : top; }
+AG_INLINE Vec origin_at(Vec row_max) { return row_max == -kInfinity ? Vec{} : row_max; }
 
 AG_INLINE Vec column_maximum(Tile scores, int count) {
   const Vec start = splat(-kInfinity);
   constexpr int kChains = 4;
-  Vec tops[kChains] = {start, start, start, start};
+  Vec row_maxes[kChains] = {start, start, start, start};
   int key = 0;
   for (; key + kChains <= count; key += kChains) {
 #pragma GCC unroll 4
-    for (int i = 0; i < kChains; ++i) tops[i] = maximum(tops[i], load(scores[key + i]));
+    for (int i = 0; i < kChains; ++i) row_maxes[i] = maximum(row_maxes[i], load(scores[key + i]));
   }
-  for (; key < count; ++key) tops[0] = maximum(tops[0], load(scores[key]));
-  return maximum(maximum(tops[0], tops[1]), maximum(tops[2], tops[3]));
+  for (; key < count; ++key) row_maxes[0] = maximum(row_maxes[0], load(scores[key]));
+  return maximum(maximum(row_maxes[0], row_maxes[1]), maximum(row_maxes[2], row_maxes[3]));
 }
 
 /// Replaces each logit by its exponential relative to `origin`, and returns their sum.

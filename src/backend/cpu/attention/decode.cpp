@@ -48,14 +48,14 @@ struct Raw {
   char bytes[Size];
 };
 
-/// Calls `body(copy)` with a function that copies `bytes` bytes, which is less than 2 * Piece.
-template <int Piece>
+/// Calls `body(copy)` with a function that copies `bytes` bytes, which is less than 2 * Size.
+template <int Size>
 AG_INLINE void with_short_copy(int64_t bytes, const auto& body) {
-  if constexpr (Piece > 2) {
-    if (bytes < Piece) return with_short_copy<Piece / 2>(bytes, body);
+  if constexpr (Size > 2) {
+    if (bytes < Size) return with_short_copy<Size / 2>(bytes, body);
   }
-  body([rest = bytes - Piece](char* to, const char* from) {
-    using Bytes = std::conditional_t<Piece == sizeof(Vec), Vec, Raw<Piece>>;
+  body([rest = bytes - Size](char* to, const char* from) {
+    using Bytes = std::conditional_t<Size == sizeof(Vec), Vec, Raw<Size>>;
     store(to, load<Bytes>(from));
     if (rest > 0) store(to + rest, load<Bytes>(from + rest));
   });
@@ -76,14 +76,15 @@ AG_INLINE void for_each_run(DType dtype, int queries, const auto& body) {
 }
 
 /// The rows of a block where they lie or, if the products cannot read them there, in `copy`.
-Stream stream_of(const Strided& tensor, int width, const Meeting& m, Tile copy) {
-  const Stack& stack = m.panel.stack;
+Stream stream_of(const Strided& tensor, int width, const ScoreTile& m, Tile copy) {
+  const HeadGroup& head_group = m.panel.head_group;
   auto* room = reinterpret_cast<char*>(copy.data);
   Stream stream = {room, 0, m.count(), width == 0 ? 0 : greater(width, kStep)};
   if (width == 0) return stream;
   with_element(tensor.dtype, [&]<class Element>(Element*) {
     constexpr int64_t kSize = sizeof(Element);
-    const auto* head = reinterpret_cast<const char*>(tensor.at<Element>(stack.b, stack.kv_head));
+    const auto* head =
+        reinterpret_cast<const char*>(tensor.at<Element>(head_group.b, head_group.kv_head));
     const int64_t stride = tensor.row * kSize;
     if (m.keys.consecutive && tensor.column == 1 && width >= kStep) {
       stream.data = head + m.keys.row[0] * stride;
@@ -118,50 +119,50 @@ AG_INLINE Upcoming upcoming(const Strided& tensor, int64_t b, int64_t head, int3
           tensor.row * size};
 }
 
-/// Where the keys after those of a meeting are likely to be: in its head, or else in the next.
-Upcoming next_keys(const Problem& p, const Meeting& m) {
-  const Stack& stack = m.panel.stack;
+/// Where the keys after those of a score tile are likely to be: in its head, or else in the next.
+Upcoming next_keys(const Problem& p, const ScoreTile& m) {
+  const HeadGroup& head_group = m.panel.head_group;
   if (m.slots.end < m.panel.reach.near.end) {
-    return upcoming(p.kv.k, stack.b, stack.kv_head,
-                    p.plan.key_row(stack.b, stack.head, m.slots.end));
+    return upcoming(p.kv.k, head_group.b, head_group.kv_head,
+                    p.plan.key_row(head_group.b, head_group.head, m.slots.end));
   }
-  const bool last = stack.kv_head + 1 == p.kv_heads;
-  return upcoming(p.kv.k, stack.b + (last ? 1 : 0), last ? 0 : stack.kv_head + 1, 0);
+  const bool last = head_group.kv_head + 1 == p.kv_heads;
+  return upcoming(p.kv.k, head_group.b + (last ? 1 : 0), last ? 0 : head_group.kv_head + 1, 0);
 }
 
 }  // namespace
 
 Decode::Decode(Arena& arena, const Problem& problem, int /*max_panels*/)
     : problem_(problem),
-      width_(round_up(problem.width, kStep)),
-      value_width_(round_up(problem.value_width, kStep)),
-      queries_(arena.tile(kDecodeMembers, width_)),
-      sums_(arena.tile(kDecodeMembers, value_width_)),
-      block_sums_(arena.tile(kDecodeMembers, value_width_)),
+      head_dim_(round_up(problem.head_dim, kStep)),
+      value_dim_(round_up(problem.value_dim, kStep)),
+      queries_(arena.tile(kDecodeMembers, head_dim_)),
+      sums_(arena.tile(kDecodeMembers, value_dim_)),
+      block_sums_(arena.tile(kDecodeMembers, value_dim_)),
       scores_(arena.panel(kBlock + kSums)),
-      k_(arena.rows(lesser(kBlock, problem.plan.keys), width_)),
-      v_(arena.rows(lesser(kBlock, problem.plan.keys), value_width_)) {}
+      k_(arena.rows(lesser(kBlock, problem.plan.keys), head_dim_)),
+      v_(arena.rows(lesser(kBlock, problem.plan.keys), value_dim_)) {}
 
 void Decode::start(const Panel* panels, int /*count*/) {
   const Panel& panel = panels[0];
   int64_t offsets[kPanel];
   panel.offsets(problem_.q, offsets);
   fill(queries_.data, round_up(panel.count, 4) * queries_.stride, 0);
-  load_rows({problem_.q, offsets, panel.count, problem_.width}, queries_);
-  repeat_columns(queries_, panel.count, problem_.width);
+  load_rows({problem_.q, offsets, panel.count, problem_.head_dim}, queries_);
+  repeat_columns(queries_, panel.count, problem_.head_dim);
   if (kScoresPairs<Bf16> && problem_.kv.dtype() == DType::bf16) {
-    pair_columns(queries_, queries_, panel.count, width_);
+    pair_columns(queries_, queries_, panel.count, head_dim_);
   } else {
-    reorder(problem_.kv.dtype(), queries_, panel.count, width_, false);
+    reorder(problem_.kv.dtype(), queries_, panel.count, head_dim_, false);
   }
   fill(sums_.data, panel.count * sums_.stride, 0);
   // Copies of rows that are narrower than a step leave the rest of it alone.
   const int64_t rows = lesser(kBlock, problem_.plan.keys);
-  if (problem_.width < kStep) fill(k_.data, rows * width_, 0);
-  if (problem_.value_width < kStep) fill(v_.data, rows * value_width_, 0);
+  if (problem_.head_dim < kStep) fill(k_.data, rows * head_dim_, 0);
+  if (problem_.value_dim < kStep) fill(v_.data, rows * value_dim_, 0);
 }
 
-void Decode::meet(int /*panel*/, const Meeting& m, Logits& logits, Softmax& softmax) {
+void Decode::meet(int /*panel*/, const ScoreTile& m, Logits& logits, Softmax& softmax) {
   const DType dtype = problem_.kv.dtype();
   const int queries = m.panel.count;
   // Where the logits are simple, several keys can share a vector.
@@ -171,9 +172,9 @@ void Decode::meet(int /*panel*/, const Meeting& m, Logits& logits, Softmax& soft
   // The products leave the spare lanes alone, and the softmax must find numbers there.
   if (!packed || period > queries + 1) fill(scores.data, m.count() * scores.stride, 0);
 
-  const Stack& stack = m.panel.stack;
-  Stream k = stream_of(problem_.kv.k, problem_.width, m, k_);
-  k.next = upcoming(problem_.kv.v, stack.b, stack.kv_head, m.keys.row[0]);
+  const HeadGroup& head_group = m.panel.head_group;
+  Stream k = stream_of(problem_.kv.k, problem_.head_dim, m, k_);
+  k.next = upcoming(problem_.kv.v, head_group.b, head_group.kv_head, m.keys.row[0]);
   for_each_run(dtype, queries, [&]<class Element, int Queries>(int first) {
     score<Element, Queries>(k, queries_.from(first), scores.from(0, first));
   });
@@ -185,7 +186,7 @@ void Decode::meet(int /*panel*/, const Meeting& m, Logits& logits, Softmax& soft
     hidden = logits.apply(m, scores);
     softmax.update(problem_, m, logits.unit(), scores);
   }
-  Stream v = stream_of(problem_.kv.v, problem_.value_width, m, v_);
+  Stream v = stream_of(problem_.kv.v, problem_.value_dim, m, v_);
   v.next = next_keys(problem_, m);
   fill(block_sums_.data, round_up(queries, 4) * block_sums_.stride, 0);
   for_each_run(dtype, queries, [&]<class Element, int Queries>(int first) {
@@ -193,7 +194,7 @@ void Decode::meet(int /*panel*/, const Meeting& m, Logits& logits, Softmax& soft
   });
 
   // A weight of 0 does not keep a NaN value out of a sum, so try again without such keys.
-  if (hidden && clear_non_finite(block_sums_, queries, value_width_)) {
+  if (hidden && clear_non_finite(block_sums_, queries, value_dim_)) {
     fill(block_sums_.data, queries * block_sums_.stride, 0);
     with_element(dtype, [&]<class Element>(Element*) {
       for (int key = 0; key < v.count; ++key) {
@@ -206,13 +207,13 @@ void Decode::meet(int /*panel*/, const Meeting& m, Logits& logits, Softmax& soft
     });
   }
   for (int i = 0; i < queries; ++i) {
-    mix_rows(sums_[i], softmax.keep[i], sums_[i], 1, block_sums_[i], value_width_);
+    mix_rows(sums_[i], softmax.keep[i], sums_[i], 1, block_sums_[i], value_dim_);
   }
 }
 
 Tile Decode::values(int /*panel*/, int queries) {
-  reorder(problem_.kv.dtype(), sums_, queries, value_width_, true);
-  drop_repeats(sums_, queries, problem_.value_width);
+  reorder(problem_.kv.dtype(), sums_, queries, value_dim_, true);
+  drop_repeats(sums_, queries, problem_.value_dim);
   return sums_;
 }
 

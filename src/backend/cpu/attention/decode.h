@@ -5,24 +5,24 @@
 
 namespace attention_grid::cpu::AG_TARGET {
 
-/// The most members of a stack for which Decode beats Tiled.
+/// The most members of a head group for which Decode beats Tiled.
 inline constexpr int kDecodeMembers = lesser(kPanel, greater(12, kLanes));
 
-/// Has the interface of Tiled, for one panel. The head width lies across the lanes, and keys and
-/// values are read where they lie, once for the whole head group.
+/// Has the interface of Tiled, for one panel. The head dimension lies across the lanes, and keys
+/// and values are read where they lie, once for the whole head group.
 class Decode {
  public:
   Decode(Arena& arena, const Problem& problem, int max_panels);
 
   void start(const Panel* panels, int count);
-  AG_INLINE void load_block(Keys& /*keys*/, const Stack& /*stack*/) {}
-  void meet(int panel, const Meeting& meeting, Logits& logits, Softmax& softmax);
+  AG_INLINE void load_block(Keys& /*keys*/, const HeadGroup& /*head_group*/) {}
+  void meet(int panel, const ScoreTile& score_tile, Logits& logits, Softmax& softmax);
   Tile values(int panel, int queries);
 
  private:
   const Problem& problem_;
-  int width_;        // Rounded up to whole steps,
-  int value_width_;  // as is this.
+  int head_dim_;   // Rounded up to whole steps,
+  int value_dim_;  // as is this.
   Tile queries_;
   Tile sums_;
   Tile block_sums_;

@@ -1,4 +1,4 @@
-// The two products of Decode, with the head width across the lanes.
+// The two products of Decode, with the head dimension across the lanes.
 #pragma once
 
 #include "backend/cpu/attention/panel.h"

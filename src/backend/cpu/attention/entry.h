@@ -14,7 +14,7 @@ void add_attention_gradients(const Problem& problem, const Gradients& gradients,
 AG_INLINE double forward_cost(const Problem& p) {
   const int64_t keys = lesser<int64_t>(p.plan.keys, int64_t{p.plan.left} + p.plan.right + 1);
   return static_cast<double>(p.batch) * p.heads * p.plan.queries *
-         static_cast<double>(greater<int64_t>(keys, 16)) * (p.width + p.value_width + 16);
+         static_cast<double>(greater<int64_t>(keys, 16)) * (p.head_dim + p.value_dim + 16);
 }
 
 /// Call::for_each for independent tasks that cost `cost` in all. Cheap ones are drawn several at a

@@ -6,23 +6,23 @@
 namespace attention_grid::cpu::AG_TARGET {
 namespace {
 
-/// With few queries, the keys are split into pieces whose results are merged. The number of pieces
+/// With few queries, the keys are cut into splits whose results are merged. The number of splits
 /// depends on the shape alone, so the result does not depend on the number of threads.
-int piece_count(const Problem& problem, const Stacks& stacks) {
+int split_count(const Problem& problem, const HeadGroups& head_groups) {
   constexpr int64_t kWantedTasks = 64;
-  constexpr int64_t kShortestPiece = 2048;
-  if (stacks.members > 128) return 1;
-  return static_cast<int>(clamped<int64_t>(problem.plan.keys / kShortestPiece, 1,
-                                           ceil_div(kWantedTasks, stacks.count)));
+  constexpr int64_t kShortestSplit = 2048;
+  if (head_groups.members > 128) return 1;
+  return static_cast<int>(clamped<int64_t>(problem.plan.keys / kShortestSplit, 1,
+                                           ceil_div(kWantedTasks, head_groups.count)));
 }
 
 struct Schedule {
-  Stacks stacks;
-  int pieces;
+  HeadGroups head_groups;
+  int splits;
   int panels;    ///< In a task.
-  int64_t runs;  ///< Tasks for each stack and piece.
+  int64_t runs;  ///< Tasks for each head group and split.
 
-  /// With several pieces: the softmax and the summed values of each task's panels.
+  /// With several splits: the softmax and the summed values of each task's panels.
   Softmax* partial_softmax;
   Tile partial_values;
 
@@ -40,36 +40,35 @@ class Worker {
   /// Does the task's panels from `first` on, `most` at most.
   void run(int64_t task, int first, int most) {
     const Schedule& s = schedule_;
-    const Stack stack = s.stacks[task / s.pieces / s.runs];
+    const HeadGroup head_group = s.head_groups[task / s.splits / s.runs];
     // Late queries see the most keys under a causal rule, so they go first.
-    const int64_t member = ((s.runs - 1 - task / s.pieces % s.runs) * s.panels + first) * kPanel;
-    if (s.pieces == 1) return walker_.run(stack, member, most);
+    const int64_t member = ((s.runs - 1 - task / s.splits % s.runs) * s.panels + first) * kPanel;
+    if (s.splits == 1) return walker_.run(head_group, member, most);
 
     [[maybe_unused]] const FlushToZero flush;
-    const int count = walker_.assign(stack, member, most);
-    walker_.walk(task % s.pieces, s.pieces);
+    const int count = walker_.assign(head_group, member, most);
+    walker_.walk(task % s.splits, s.splits);
     for (int i = 0; i < count; ++i) {
       s.partial_softmax[task * s.panels + i] = walker_.softmax(i);
-      copy_rows(walker_.values(i), partial_values(task, i), walker_.queries(i),
-                problem_.value_width);
+      copy_rows(walker_.values(i), partial_values(task, i), walker_.queries(i), problem_.value_dim);
     }
   }
 
-  /// Adds up the pieces of a stack, in order.
-  void merge(int64_t stack) {
+  /// Adds up the splits of a head group, in order.
+  void merge(int64_t head_group) {
     [[maybe_unused]] const FlushToZero flush;
     const Schedule& s = schedule_;
-    const int count = walker_.assign(s.stacks[stack], 0, s.panels);
-    const int64_t first = stack * s.pieces;
+    const int count = walker_.assign(s.head_groups[head_group], 0, s.panels);
+    const int64_t first = head_group * s.splits;
     for (int i = 0; i < count; ++i) {
       Softmax& total = s.partial_softmax[first * s.panels + i];
       const Tile sums = partial_values(first, i);
-      for (int64_t task = first + 1; task < first + s.pieces; ++task) {
+      for (int64_t task = first + 1; task < first + s.splits; ++task) {
         Softmax& part = s.partial_softmax[task * s.panels + i];
         total.join(part, walker_.unit());
         for (int lane = 0; lane < walker_.queries(i); ++lane) {
           mix_rows(sums[lane], total.keep[lane], sums[lane], part.keep[lane],
-                   partial_values(task, i)[lane], problem_.value_width);
+                   partial_values(task, i)[lane], problem_.value_dim);
         }
       }
       walker_.finish(i, total, sums);
@@ -78,7 +77,8 @@ class Worker {
 
  private:
   Tile partial_values(int64_t task, int panel) const {
-    return schedule_.partial_values.from(task * schedule_.stacks.members + int64_t{panel} * kPanel);
+    return schedule_.partial_values.from(task * schedule_.head_groups.members +
+                                         int64_t{panel} * kPanel);
   }
 
   const Problem& problem_;
@@ -87,28 +87,29 @@ class Worker {
 };
 
 template <class Kernel>
-void run(const Problem& problem, Call& call, const Stacks& stacks, double cost,
+void run(const Problem& problem, Call& call, const HeadGroups& head_groups, double cost,
          const Rule* rule = nullptr) {
-  Schedule s = {stacks, piece_count(problem, stacks), 0, 0, nullptr, {}, rule};
-  const auto panels = ceil_div<int64_t>(stacks.members, kPanel);
-  const int workers = call.workers_for(stacks.count * (s.pieces > 1 ? s.pieces : panels), cost);
+  Schedule s = {head_groups, split_count(problem, head_groups), 0, 0, nullptr, {}, rule};
+  const auto panels = ceil_div<int64_t>(head_groups.members, kPanel);
+  const int workers =
+      call.workers_for(head_groups.count * (s.splits > 1 ? s.splits : panels), cost);
   // A query's result does not depend on the size of its task, which may thus suit the threads.
   s.runs = ceil_div<int64_t>(panels, kRunPanels);
-  if (s.pieces == 1 && workers > 1) {
-    s.runs = greater(s.runs, ceil_div(int64_t{2} * workers, stacks.count));
+  if (s.splits == 1 && workers > 1) {
+    s.runs = greater(s.runs, ceil_div(int64_t{2} * workers, head_groups.count));
   }
   s.panels = static_cast<int>(ceil_div(panels, s.runs));
   s.runs = ceil_div<int64_t>(panels, s.panels);
 
-  const int64_t tasks = stacks.count * s.runs * s.pieces;
-  if (s.pieces > 1) {
-    const int64_t stride = tile_stride(problem.value_width);
+  const int64_t tasks = head_groups.count * s.runs * s.splits;
+  if (s.splits > 1) {
+    const int64_t stride = tile_stride(problem.value_dim);
     s.partial_softmax = call.allocate<Softmax>(tasks * s.panels);
-    s.partial_values = {call.allocate<Real>(tasks * stacks.members * stride), stride};
+    s.partial_values = {call.allocate<Real>(tasks * head_groups.members * stride), stride};
   }
   auto* team = make_workers<Worker<Kernel>>(call, workers, problem, s);
   // The last tasks are cut into slices, so that the workers finish together.
-  const int64_t whole = s.pieces == 1 && workers > 1 ? greater<int64_t>(tasks - workers, 0) : tasks;
+  const int64_t whole = s.splits == 1 && workers > 1 ? greater<int64_t>(tasks - workers, 0) : tasks;
   const int slice = greater(ceil_div(s.panels, 6), lesser(64 / kPanel, s.panels));
   const int slices = ceil_div(s.panels, slice);
   for_each_in_batches(
@@ -117,31 +118,32 @@ void run(const Problem& problem, Call& call, const Stacks& stacks, double cost,
         const int first = (slices - 1 - static_cast<int>((index - whole) % slices)) * slice;
         team[worker].run(whole + (index - whole) / slices, first, lesser(slice, s.panels - first));
       });
-  if (s.pieces > 1) {
-    const double sums = static_cast<double>(tasks * stacks.members) * problem.value_width;
-    call.for_each(lesser(workers, call.workers_for(stacks.count, sums)), stacks.count,
-                  [team](int worker, int64_t stack) { team[worker].merge(stack); });
+  if (s.splits > 1) {
+    const double sums = static_cast<double>(tasks * head_groups.members) * problem.value_dim;
+    call.for_each(lesser(workers, call.workers_for(head_groups.count, sums)), head_groups.count,
+                  [team](int worker, int64_t head_group) { team[worker].merge(head_group); });
   }
 }
 
 }  // namespace
 
 void attention(const Problem& problem, Call& call) {
-  const Stacks stacks(problem);
+  const HeadGroups head_groups(problem);
   // The backward pass recomputes the logits as Tiled does. Decode rounds them differently, which
   // against a huge saved maximum would give wrong probabilities.
-  if (stacks.members <= kDecodeMembers && !problem.stats) {
+  if (head_groups.members <= kDecodeMembers && !problem.stats) {
     // Reading a key takes about as long as multiplying it with this many queries.
     constexpr double kQueriesPerRead = 8;
-    const double slowdown = greater(1.0, kQueriesPerRead / static_cast<double>(stacks.members));
-    run<Decode>(problem, call, stacks, forward_cost(problem) * slowdown);
+    const double slowdown =
+        greater(1.0, kQueriesPerRead / static_cast<double>(head_groups.members));
+    run<Decode>(problem, call, head_groups, forward_cost(problem) * slowdown);
   } else {
-    run<Tiled>(problem, call, stacks, forward_cost(problem));
+    run<Tiled>(problem, call, head_groups, forward_cost(problem));
   }
 }
 
 void attention_under(const Rule& rule, const Problem& problem, Call& call) {
-  run<Tiled>(problem, call, Stacks(problem), forward_cost(problem), &rule);
+  run<Tiled>(problem, call, HeadGroups(problem), forward_cost(problem), &rule);
 }
 
 }  // namespace attention_grid::cpu::AG_TARGET

@@ -6,7 +6,7 @@
 
 namespace attention_grid::cpu::AG_TARGET {
 
-void Relay::wait(int32_t slot) const {
+void OrderedReduction::wait(int32_t slot) const {
   if (before_ == nullptr) return;
   const int32_t needed = same_keys_ ? slot : kEnd;
   while (__atomic_load_n(&before_->passed, __ATOMIC_ACQUIRE) < needed) sched_yield();
@@ -20,7 +20,7 @@ Gradient::Gradient(Arena& arena, const Problem& problem, const Gradients& gradie
       tile_rule_(rule == nullptr ? nullptr : rule->for_worker(arena, max_panels)),
       max_panels_(max_panels),
       bin_count_(gradients.relative_bias
-                     ? Stacks(problem).fold * (2 * int64_t{problem.mods.radius} + 1)
+                     ? HeadGroups(problem).fold * (2 * int64_t{problem.mods.radius} + 1)
                      : 0),
       panels_(arena.take<Panel>(max_panels)),
       terms_(arena.take<RowTerms>(max_panels)),
@@ -28,65 +28,66 @@ Gradient::Gradient(Arena& arena, const Problem& problem, const Gradients& gradie
   const auto columns = [&](int width) {
     return arena.panel(int64_t{max_panels} * round_up(width, kLanes));
   };
-  const int width = problem.width;
-  const int value_width = problem.value_width;
+  const int width = problem.head_dim;
+  const int value_dim = problem.value_dim;
   const int64_t members = int64_t{max_panels} * kPanel;
   const int keys = lesser(kBlock, problem.plan.keys);
   q_ = {width, arena.tile(members, width), columns(width)};
-  dout_ = {value_width, arena.tile(members, value_width), columns(value_width)};
+  dout_ = {value_dim, arena.tile(members, value_dim), columns(value_dim)};
   dq_ = {width, {}, columns(width)};
   k_ = arena.tile(keys, width);
   finite_k_ = arena.tile(keys, width);
-  v_ = arena.tile(keys, value_width);
+  v_ = arena.tile(keys, value_dim);
   dk_ = arena.tile(keys, width);
-  dv_ = arena.tile(keys, value_width);
+  dv_ = arena.tile(keys, value_dim);
   weights_ = arena.tile(keys + kLanes, kBand);
   slopes_ = arena.tile(keys + kLanes, kBand);
   paired_slopes_ = arena.panel(kPair == 2 ? keys : 0);
-  out_ = arena.panel(value_width);
-  rows_ = arena.tile(kPanel, greater(width, value_width));
+  out_ = arena.panel(value_dim);
+  rows_ = arena.tile(kPanel, greater(width, value_dim));
   bins_ = gradients.relative_bias ? arena.take<Real>(bin_count_) : nullptr;
 }
 
-void Gradient::run(const Stack& stack, int64_t first_member, const KeySums& sums,
-                   const Relay& relay, const Piece& piece) {
+void Gradient::run(const HeadGroup& head_group, int64_t first_member, const KeySums& sums,
+                   const OrderedReduction& reduction, const KvSplit& split) {
   [[maybe_unused]] const FlushToZero flush;
-  const int count = assign_panels(problem_, stack, first_member, max_panels_, panels_);
+  const int count = assign_panels(problem_, head_group, first_member, max_panels_, panels_);
   Reach reach = {};
   for (int i = 0; i < count; ++i) reach.include(panels_[i].reach);
-  reach = {overlap(reach.near, piece.slots), overlap(reach.fixed, piece.slots)};
+  reach = {overlap(reach.near, split.slots), overlap(reach.fixed, split.slots)};
   const bool idle = reach.empty() && sums.sinks == nullptr && tile_rule_ == nullptr;
-  for (int i = 0; i < count && !idle; ++i) start(i, piece);
+  for (int i = 0; i < count && !idle; ++i) start(i, split);
   fill(bins_, bin_count_, 0);
   if (tile_rule_ != nullptr) tile_rule_->start({panels_, count, q_.columns, dout_.columns});
 
-  const Blocks blocks = rule_ == nullptr ? Blocks(reach) : rule_->blocks(stack, reach);
+  const Blocks blocks = rule_ == nullptr ? Blocks(reach) : rule_->blocks(head_group, reach);
   Span parts[kMembers / kPanel];
-  int32_t delivered = piece.slots.begin;
+  int32_t delivered = split.slots.begin;
   for (int block = 0; block < blocks.count(); ++block) {
     const Span slots = blocks[block];
     if (!keys_.assign(problem_, slots, panels_, count, parts)) continue;
-    load_block(stack);
-    relay.wait(slots.end);
-    relay.pass(slots.begin);
+    load_block(head_group);
+    reduction.wait(slots.end);
+    reduction.pass(slots.begin);
     for (int first = 0; first < count; first += kBandPanels) {
       meet_band(first, lesser(kBandPanels, count - first), parts + first);
     }
-    deliver_zeros(stack, sums, {delivered, keys_.slots.begin});
-    deliver_block(stack, sums);
+    deliver_zeros(head_group, sums, {delivered, keys_.slots.begin});
+    deliver_block(head_group, sums);
     delivered = keys_.slots.end;
-    relay.pass(slots.end);
+    reduction.pass(slots.end);
   }
-  deliver_zeros(stack, sums, {delivered, piece.slots.end});
-  for (int i = 0; i < count; ++i) finish(i, idle, piece);
+  deliver_zeros(head_group, sums, {delivered, split.slots.end});
+  for (int i = 0; i < count; ++i) finish(i, idle, split);
 
-  relay.wait(Relay::kEnd);
-  const int32_t group_start = stack.kv_head * problem_.group();
+  reduction.wait(OrderedReduction::kEnd);
+  const int32_t group_start = head_group.kv_head * problem_.group();
   for (int64_t i = 0; i < bin_count_; ++i) {
-    sums.bins[(stack.head - group_start) * (2 * int64_t{problem_.mods.radius} + 1) + i] += bins_[i];
+    sums.bins[(head_group.head - group_start) * (2 * int64_t{problem_.mods.radius} + 1) + i] +=
+        bins_[i];
   }
   for (int i = 0; i < count && sums.sinks != nullptr; ++i) add_sink_gradients(i, sums.sinks);
-  relay.pass(Relay::kEnd);
+  reduction.pass(OrderedReduction::kEnd);
 }
 
 void Gradient::add_sink_gradients(int index, Real* sums) const {
@@ -94,7 +95,7 @@ void Gradient::add_sink_gradients(int index, Real* sums) const {
   const RowTerms& terms = terms_[index];
   for (int lane = 0; lane < panel.count; ++lane) {
     const int32_t head = panel.head[lane];
-    const Real weight = scalar_exp(*problem_.mods.sinks.at<Real>(0, head) - terms.top[lane]);
+    const Real weight = scalar_exp(*problem_.mods.sinks.at<Real>(0, head) - terms.row_max[lane]);
     sums[head % problem_.group()] -= weight * terms.inverse[lane] * terms.sink[lane];
   }
 }
@@ -112,10 +113,10 @@ void Gradient::make_operand(int index, const Operand& operand, bool clear) {
 // A weight of 0 does not keep a NaN out of a product. A NaN in q or k reaches the pairs that are
 // visible through their logits, so the operands that it is summed from have it cleared; and a row
 // that sees nothing has the gradient of its output cleared.
-void Gradient::start(int index, const Piece& piece) {
+void Gradient::start(int index, const KvSplit& split) {
   const Panel& panel = panels_[index];
   RowTerms& terms = terms_[index];
-  const int64_t b = panel.stack.b;
+  const int64_t b = panel.head_group.b;
   const int64_t first = int64_t{index} * kPanel;
   const auto load_panel = [&panel](const Strided& tensor, int width, Tile to) {
     int64_t offsets[kPanel];
@@ -126,7 +127,7 @@ void Gradient::start(int index, const Piece& piece) {
   load_panel(gradients_.out, dout_.width, dout_.rows.from(first));
   for (int lane = 0; lane < panel.lanes; ++lane) {
     const Real sum = *problem_.stats.at<Real>(b, panel.head[lane], panel.row[lane], 1);
-    terms.top[lane] =
+    terms.row_max[lane] =
         sum == 0 ? 0 : *problem_.stats.at<Real>(b, panel.head[lane], panel.row[lane], 0);
     terms.inverse[lane] = lane < panel.count && sum != 0 ? 1 / sum : 0;
     if (sum == 0) fill(dout_.rows[first + lane], dout_.width, 0);
@@ -138,7 +139,7 @@ void Gradient::start(int index, const Piece& piece) {
   // weight.
   const int depth = ceil_div(dout_.width, kPair);
   const Tile dout = dout_.columns_of(index);
-  const bool leads = piece.slots.begin == 0 && gradients_.sink_share != SinkShare::later;
+  const bool leads = split.slots.begin == 0 && gradients_.sink_share != SinkShare::later;
   load_panel(problem_.out, dout_.width, rows_);
   transpose(pair_columns(rows_, rows_, panel.lanes, dout_.width), out_, panel.lanes, depth);
   for (int lane = 0; lane < panel.lanes; lane += kLanes) {
@@ -156,10 +157,10 @@ void Gradient::start(int index, const Piece& piece) {
   fill(dq_.columns_of(index).data, int64_t{round_up(dq_.width, kLanes)} * kPanel, 0);
 }
 
-void Gradient::load_block(const Stack& stack) {
+void Gradient::load_block(const HeadGroup& head_group) {
   if (tile_rule_ != nullptr) tile_rule_->enter(keys_.slots);
   const int count = keys_.count();
-  const Rows k = keys_.rows_of(problem_.kv.k, stack, q_.width);
+  const Rows k = keys_.rows_of(problem_.kv.k, head_group, q_.width);
   if (load_rows(k, finite_k_)) {
     k_operand_ = pair_columns(finite_k_, k_, count, q_.width);
   } else {
@@ -168,29 +169,30 @@ void Gradient::load_block(const Stack& stack) {
     k_operand_ = pair_columns(k_, k_, count, q_.width);
   }
   pair_rows(finite_k_, finite_k_, count, q_.width);
-  load_rows(keys_.rows_of(problem_.kv.v, stack, dout_.width), v_);
+  load_rows(keys_.rows_of(problem_.kv.v, head_group, dout_.width), v_);
   pair_columns(v_, v_, count, dout_.width);
   summed_ = false;
 }
 
-void Gradient::deliver_block(const Stack& stack, const KeySums& sums) {
+void Gradient::deliver_block(const HeadGroup& head_group, const KeySums& sums) {
   if (sums.alone) {
     Real scales[kBlock];
     fill(scales, kBlock, static_cast<Real>(problem_.mods.scale));
-    store_rows(dk_, keys_.rows_of(sums.k, stack, q_.width), scales);
-    store_rows(dv_, keys_.rows_of(sums.v, stack, dout_.width));
+    store_rows(dk_, keys_.rows_of(sums.k, head_group, q_.width), scales);
+    store_rows(dv_, keys_.rows_of(sums.v, head_group, dout_.width));
   } else {
-    add_rows(dk_, keys_.rows_of(sums.k, stack, q_.width), static_cast<Real>(problem_.mods.scale));
-    add_rows(dv_, keys_.rows_of(sums.v, stack, dout_.width));
+    add_rows(dk_, keys_.rows_of(sums.k, head_group, q_.width),
+             static_cast<Real>(problem_.mods.scale));
+    add_rows(dv_, keys_.rows_of(sums.v, head_group, dout_.width));
   }
 }
 
-void Gradient::deliver_zeros(const Stack& stack, const KeySums& sums, Span slots) {
+void Gradient::deliver_zeros(const HeadGroup& head_group, const KeySums& sums, Span slots) {
   if (!sums.alone) return;
   for (int32_t slot = slots.begin; slot < slots.end; ++slot) {
-    const int32_t row = problem_.plan.key_row(stack.b, stack.head, slot);
-    const int64_t offsets[] = {sums.k.offset(stack.b, stack.kv_head, row),
-                               sums.v.offset(stack.b, stack.kv_head, row)};
+    const int32_t row = problem_.plan.key_row(head_group.b, head_group.head, slot);
+    const int64_t offsets[] = {sums.k.offset(head_group.b, head_group.kv_head, row),
+                               sums.v.offset(head_group.b, head_group.kv_head, row)};
     store_rows(kZeros, {sums.k, offsets, 1, q_.width});
     store_rows(kZeros, {sums.v, offsets + 1, 1, dout_.width});
   }
@@ -246,7 +248,7 @@ void Gradient::meet_band(int first_panel, int panel_count, const Span* parts) {
 
 // Leaves in `weights` the probabilities after dropout, and in `slopes` the gradient of the scaled
 // products.
-void Gradient::meet(int panel, const Meeting& m, Tile weights, Tile slopes) {
+void Gradient::meet(int panel, const ScoreTile& m, Tile weights, Tile slopes) {
   const int lanes = m.panel.lanes;
   const int count = m.count();
   multiply(by_rows(k_operand_.from(m.first())), q_.columns_of(panel), weights,
@@ -261,14 +263,14 @@ void Gradient::meet(int panel, const Meeting& m, Tile weights, Tile slopes) {
   const Vec whole = splat(gradients_.lse ? kInfinity : 1);
   const auto differentiate = [&](const auto& dropout_factor) {
     for (int lane = 0; lane < lanes; lane += kLanes) {
-      const Vec top = load(terms.top + lane);
+      const Vec row_max = load(terms.row_max + lane);
       const Vec inverse = load(terms.inverse + lane);
       const Vec delta = load(terms.delta + lane);
       Vec mean = {};
 #pragma GCC unroll 2
       for (int key = 0; key < count; ++key) {
         const Vec logit = load(weights[key] + lane);
-        const Vec p = exp(logit - top) * inverse;
+        const Vec p = exp(logit - row_max) * inverse;
         const auto factor = dropout_factor(key, lane);
         const Vec dp = load(slopes[key] + lane) * factor;
         if (sums_sinks) mean += logit == -kInfinity ? Vec{} : p * dp;
@@ -287,7 +289,7 @@ void Gradient::meet(int panel, const Meeting& m, Tile weights, Tile slopes) {
     tile_rule_->screen(m, weights);
     tile_rule_->differentiate(panel, m, terms, weights, slopes);
   } else if (problem_.dropout > 0) {
-    const Dropout dropout = dropout_of(problem_, m.panel.stack);
+    const Dropout dropout = dropout_of(problem_, m.panel.head_group);
     const Vec gain = splat(static_cast<Real>(Dropout::gain(problem_.dropout)));
     differentiate([&](int key, int lane) { return m.kept(dropout, key, lane) ? gain : Vec{}; });
   } else {
@@ -299,15 +301,15 @@ void Gradient::meet(int panel, const Meeting& m, Tile weights, Tile slopes) {
                {q_.width, lanes, count});
 }
 
-void Gradient::finish(int index, bool idle, const Piece& piece) {
-  if (idle && piece.adds) return;
+void Gradient::finish(int index, bool idle, const KvSplit& split) {
+  if (idle && split.adds) return;
   const Panel& panel = panels_[index];
   const auto scale = static_cast<Real>(problem_.mods.scale);
   int64_t offsets[kPanel];
-  panel.offsets(piece.q, offsets);
-  const Rows to = {piece.q, offsets, panel.count, dq_.width};
+  panel.offsets(split.q, offsets);
+  const Rows to = {split.q, offsets, panel.count, dq_.width};
   if (!idle) transpose(dq_.columns_of(index), rows_, dq_.width, panel.lanes);
-  if (piece.adds) return add_rows(rows_, to, scale);
+  if (split.adds) return add_rows(rows_, to, scale);
   Real scales[kPanel];
   fill(scales, kPanel, scale);
   store_rows(idle ? kZeros : rows_, to, scales);

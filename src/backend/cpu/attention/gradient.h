@@ -15,7 +15,7 @@ struct KeySums {
 };
 
 /// The whole blocks of keys that a run meets, and where it writes the gradient of q from them.
-struct Piece {
+struct KvSplit {
   Span slots;
   Strided q;
   bool adds = false;  ///< Whether to add to `q`, which is then of Real.
@@ -23,7 +23,7 @@ struct Piece {
 
 /// Orders the additions of runs that are worked on at once. A run adds to a block of keys only when
 /// the run before it has passed that block, so the sums are those of a single thread, bit for bit.
-class Relay {
+class OrderedReduction {
  public:
   struct alignas(64) Progress {
     int32_t passed;
@@ -32,11 +32,11 @@ class Relay {
   static constexpr int32_t kEnd = 0x7FFFFFFF;
 
   /// For a run that nothing else overlaps.
-  Relay() = default;
+  OrderedReduction() = default;
 
   /// `before` is null for the first run. Unless its slots stand for the same keys, it must end
   /// before this run adds anything.
-  AG_INLINE Relay(const Progress* before, Progress* own, bool same_keys)
+  AG_INLINE OrderedReduction(const Progress* before, Progress* own, bool same_keys)
       : before_(before), own_(own), same_keys_(same_keys) {}
 
   /// Returns once earlier runs are done with the slots below `slot`.
@@ -63,13 +63,13 @@ class alignas(kCacheLine) Gradient {
   Gradient(Arena& arena, const Problem& problem, const Gradients& gradients, const Rule* rule,
            int max_panels);
 
-  void run(const Stack& stack, int64_t first_member, const KeySums& sums, const Relay& relay,
-           const Piece& piece);
+  void run(const HeadGroup& head_group, int64_t first_member, const KeySums& sums,
+           const OrderedReduction& reduction, const KvSplit& split);
 
   /// Over all keys.
-  AG_INLINE void run(const Stack& stack, int64_t first_member, const KeySums& sums,
-                     const Relay& relay = {}) {
-    run(stack, first_member, sums, relay, {{0, problem_.plan.keys}, gradients_.q});
+  AG_INLINE void run(const HeadGroup& head_group, int64_t first_member, const KeySums& sums,
+                     const OrderedReduction& reduction = {}) {
+    run(head_group, first_member, sums, reduction, {{0, problem_.plan.keys}, gradients_.q});
   }
 
  private:
@@ -88,14 +88,14 @@ class alignas(kCacheLine) Gradient {
     }
   };
 
-  void start(int index, const Piece& piece);
+  void start(int index, const KvSplit& split);
   void make_operand(int index, const Operand& operand, bool clear);
-  void load_block(const Stack& stack);
-  void deliver_block(const Stack& stack, const KeySums& sums);
-  void deliver_zeros(const Stack& stack, const KeySums& sums, Span slots);
+  void load_block(const HeadGroup& head_group);
+  void deliver_block(const HeadGroup& head_group, const KeySums& sums);
+  void deliver_zeros(const HeadGroup& head_group, const KeySums& sums, Span slots);
   void meet_band(int first_panel, int panel_count, const Span* parts);
-  void meet(int panel, const Meeting& meeting, Tile weights, Tile slopes);
-  void finish(int index, bool idle, const Piece& piece);
+  void meet(int panel, const ScoreTile& score_tile, Tile weights, Tile slopes);
+  void finish(int index, bool idle, const KvSplit& split);
   void add_sink_gradients(int index, Real* sums) const;
 
   const Problem& problem_;

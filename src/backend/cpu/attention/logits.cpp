@@ -8,17 +8,17 @@ namespace attention_grid::cpu::AG_TARGET {
 namespace {
 
 /// The key's position less the query's.
-AG_INLINE Ints distance(const Meeting& m, int key, int lane) {
+AG_INLINE Ints distance(const ScoreTile& m, int key, int lane) {
   return m.keys.row[m.first() + key] - load<Ints>(m.panel.position + lane);
 }
 
 /// Whether all queries of the panel share a row of such a tensor, as they do of a padding mask.
 AG_INLINE bool is_one_row(const Panel& panel, const Strided& tensor) {
-  return tensor.row == 0 && (tensor.head == 0 || panel.stack.fold == 1);
+  return tensor.row == 0 && (tensor.head == 0 || panel.head_group.fold == 1);
 }
 
-/// The entry of the relative bias that the whole meeting reads, or -1 if it reads several.
-int common_bin(const Meeting& m, int32_t radius) {
+/// The entry of the relative bias that the whole score tile reads, or -1 if it reads several.
+int common_bin(const ScoreTile& m, int32_t radius) {
   Span rows = {kMaxLength, -kMaxLength};
   Span positions = rows;
   for (int key = 0; key < m.count(); ++key) {
@@ -33,7 +33,7 @@ int common_bin(const Meeting& m, int32_t radius) {
   return rows.begin - positions.end >= radius ? 2 * radius : -1;
 }
 
-AG_INLINE Ints bins_of(const Meeting& m, int key, int lane, Int radius) {
+AG_INLINE Ints bins_of(const ScoreTile& m, int key, int lane, Int radius) {
   Ints d = distance(m, key, lane);
   d = d < -radius ? Ints{} - radius : d;
   return (d > radius ? Ints{} + radius : d) + radius;
@@ -51,7 +51,7 @@ struct Logits::Scores {
   using Value = Vec;
 
   Logits& logits;
-  const Meeting& m;
+  const ScoreTile& m;
   Tile tile;
 
   AG_INLINE static Vec splat(Real x) { return AG_TARGET::splat(x); }
@@ -75,7 +75,7 @@ struct Logits::Scores {
   AG_INLINE void map_by_distance(const Strided& per_head, const auto& f) const {
     Real entries[kPanel];
     for (int lane = 0; lane < m.panel.lanes; ++lane) {
-      entries[lane] = *per_head.at<Real>(m.panel.stack.b, m.panel.head[lane]);
+      entries[lane] = *per_head.at<Real>(m.panel.head_group.b, m.panel.head[lane]);
     }
     m.for_each([f, &m = m, x = tile, &entries](int key, int lane) {
       const Vec apart = __builtin_convertvector(distance(m, key, lane), Vec);
@@ -106,7 +106,7 @@ Logits::Logits(Arena& arena, const Problem& problem)
   if (problem.mods.saves()) saved_ = arena.panel(kBlock);
 }
 
-bool Logits::apply(const Meeting& m, Tile scores) {
+bool Logits::apply(const ScoreTile& m, Tile scores) {
   const Problem& p = problem_;
   if (!leaves_scale(p.mods)) p.mods.apply(constants_, Scores{*this, m, scores});
   const bool outside = hide_outside_spans(m, scores);
@@ -114,7 +114,7 @@ bool Logits::apply(const Meeting& m, Tile scores) {
   return outside || unset || p.mods.can_hide();
 }
 
-void Logits::add_bias(const Meeting& m, Tile scores) {
+void Logits::add_bias(const ScoreTile& m, Tile scores) {
   int64_t offsets[kPanel];
   if (is_one_row(m.panel, problem_.mods.bias)) {
     load_rows(entries(m, problem_.mods.bias, offsets, 1), bias_rows_);
@@ -129,7 +129,7 @@ void Logits::add_bias(const Meeting& m, Tile scores) {
   });
 }
 
-bool Logits::can_pack(const Meeting& m) const {
+bool Logits::can_pack(const ScoreTile& m) const {
   const Problem& p = problem_;
   const Span common = m.panel.common.near;
   if (p.plan.cells || m.slots.begin < common.begin || common.end < m.slots.end) return false;
@@ -137,7 +137,7 @@ bool Logits::can_pack(const Meeting& m) const {
   return m.panel.count == 1 && p.mods.is_affine();
 }
 
-bool Logits::apply_packed(const Meeting& m, Real* scores) {
+bool Logits::apply_packed(const ScoreTile& m, Real* scores) {
   if (!problem_.mods.bias) return false;
   int64_t offsets[kPanel];
   load_rows(entries(m, problem_.mods.bias, offsets, 1), bias_rows_);
@@ -149,7 +149,7 @@ bool Logits::apply_packed(const Meeting& m, Real* scores) {
   return true;
 }
 
-void Logits::add_relative_bias(const Meeting& m, Tile scores) const {
+void Logits::add_relative_bias(const ScoreTile& m, Tile scores) const {
   const Strided table = problem_.mods.relative_bias;
   const int32_t radius = problem_.mods.radius;
   const int common = common_bin(m, radius);
@@ -167,7 +167,7 @@ void Logits::add_relative_bias(const Meeting& m, Tile scores) const {
   }
 }
 
-bool Logits::hide_outside_spans(const Meeting& m, Tile scores) const {
+bool Logits::hide_outside_spans(const ScoreTile& m, Tile scores) const {
   const Panel& panel = m.panel;
   const auto hide = [&](Span slots) {
     for (int lane = 0; lane < panel.lanes; lane += kLanes) {
@@ -194,18 +194,19 @@ bool Logits::hide_outside_spans(const Meeting& m, Tile scores) const {
   return hide({inside.end, rest.end}) || before;
 }
 
-bool Logits::hide_unset_bits(const Meeting& m, Tile scores) const {
+bool Logits::hide_unset_bits(const ScoreTile& m, Tile scores) const {
   const Plan& plan = problem_.plan;
   const Panel& panel = m.panel;
-  const Stack& stack = panel.stack;
+  const HeadGroup& head_group = panel.head_group;
   constexpr int kBits = 8 * sizeof(Int);
   bool hidden = false;
   for (int32_t start = m.slots.begin / kBits * kBits; start < m.slots.end; start += kBits) {
     const int32_t cell = start / kCell;
     // A panel is no taller than a cell, so it meets two at most.
     static_assert(kPanel <= kCell);
-    if (plan.cell(stack.b, stack.head, panel.slot[0] / kCell, cell) == kFullCell &&
-        plan.cell(stack.b, stack.head, panel.slot[panel.count - 1] / kCell, cell) == kFullCell) {
+    if (plan.cell(head_group.b, head_group.head, panel.slot[0] / kCell, cell) == kFullCell &&
+        plan.cell(head_group.b, head_group.head, panel.slot[panel.count - 1] / kCell, cell) ==
+            kFullCell) {
       continue;
     }
     hidden = true;
@@ -213,7 +214,8 @@ bool Logits::hide_unset_bits(const Meeting& m, Tile scores) const {
     for (int lane = 0; lane < panel.lanes; lane += kLanes) {
       Ints bits = {};
       for (int i = 0; i < kLanes; ++i) {
-        const uint64_t row = plan.row_bits(stack.b, stack.head, panel.slot[lane + i], cell);
+        const uint64_t row =
+            plan.row_bits(head_group.b, head_group.head, panel.slot[lane + i], cell);
         bits[i] = static_cast<Int>(row >> (slots.begin % kCell));
       }
       for (int32_t slot = slots.begin; slot < slots.end; ++slot, bits >>= 1) {
@@ -225,7 +227,7 @@ bool Logits::hide_unset_bits(const Meeting& m, Tile scores) const {
   return hidden;
 }
 
-void Logits::backward(const Meeting& m, Tile gradient, const Strided& bias, Real* bins) {
+void Logits::backward(const ScoreTile& m, Tile gradient, const Strided& bias, Real* bins) {
   const Panel& panel = m.panel;
   if (bias && bias.column == 0) {
     // Sums over the keys come first: added one by one, each term would round the running total.
@@ -247,7 +249,8 @@ void Logits::backward(const Meeting& m, Tile gradient, const Strided& bias, Real
     for (int lane = 0; lane < panel.lanes; lane += kLanes) {
       const auto scatter = [&](Ints to, Vec values) {
         for (int i = 0; i < lesser(kLanes, panel.count - lane); ++i) {
-          bins[(panel.head[lane + i] - panel.stack.head) * (2 * radius + 1) + to[i]] += values[i];
+          bins[(panel.head[lane + i] - panel.head_group.head) * (2 * radius + 1) + to[i]] +=
+              values[i];
         }
       };
       Vec far = {};

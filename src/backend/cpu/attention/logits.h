@@ -6,8 +6,8 @@
 
 namespace attention_grid::cpu::AG_TARGET {
 
-/// The meeting of a panel with some of the keys of a block. Its tiles have a row for each of them.
-struct Meeting {
+/// The scores of a panel against some of the keys of a block, which have a row each.
+struct ScoreTile {
   const Panel& panel;
   const Keys& keys;
   Span slots;
@@ -41,27 +41,27 @@ class Logits {
   AG_INLINE Real unit() const { return unit_; }
 
   /// Turns products into logits, -inf where hidden, and says whether any may be hidden.
-  bool apply(const Meeting& meeting, Tile scores);
+  bool apply(const ScoreTile& score_tile, Tile scores);
 
   /// Whether apply_packed() can take its place: no span or bit hides a key, and the products are
   /// only scaled, or are those of a single query and get a bias.
-  bool can_pack(const Meeting& meeting) const;
+  bool can_pack(const ScoreTile& score_tile) const;
 
   /// For a tile with a column for each query and no spare lanes.
-  bool apply_packed(const Meeting& meeting, Real* scores);
+  bool apply_packed(const ScoreTile& score_tile, Real* scores);
 
   /// Follows apply(). Adds the gradient of the logits to that of the bias, if given, and to `bins`,
-  /// if given, which has the layout of the relative bias for the heads of the stack. Then turns it
-  /// into the gradient of the scaled products.
-  void backward(const Meeting& meeting, Tile gradient, const Strided& bias, Real* bins);
+  /// if given, which has the layout of the relative bias for the heads of the head group. Then
+  /// turns it into the gradient of the scaled products.
+  void backward(const ScoreTile& score_tile, Tile gradient, const Strided& bias, Real* bins);
 
  private:
   struct Scores;
 
-  void add_bias(const Meeting& meeting, Tile scores);
-  void add_relative_bias(const Meeting& meeting, Tile scores) const;
-  bool hide_outside_spans(const Meeting& meeting, Tile scores) const;
-  bool hide_unset_bits(const Meeting& meeting, Tile scores) const;
+  void add_bias(const ScoreTile& score_tile, Tile scores);
+  void add_relative_bias(const ScoreTile& score_tile, Tile scores) const;
+  bool hide_outside_spans(const ScoreTile& score_tile, Tile scores) const;
+  bool hide_unset_bits(const ScoreTile& score_tile, Tile scores) const;
 
   const Problem& problem_;
   ScoreConstants<Real> constants_;

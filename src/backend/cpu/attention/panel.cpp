@@ -5,12 +5,12 @@ namespace {
 
 /// The keys of one cell that some query of the panel has a bit for.
 uint64_t seen_bits(const Plan& plan, const Panel& panel, int32_t key_cell) {
-  const Stack& stack = panel.stack;
+  const HeadGroup& head_group = panel.head_group;
   const int32_t last = panel.slot[panel.count - 1];
   uint64_t bits = 0;
   for (int32_t slot = panel.slot[0]; slot <= last;) {
-    const bool uniform = plan.cell(stack.b, stack.head, slot / kCell, key_cell) < 0;
-    bits |= plan.row_bits(stack.b, stack.head, slot, key_cell);
+    const bool uniform = plan.cell(head_group.b, head_group.head, slot / kCell, key_cell) < 0;
+    bits |= plan.row_bits(head_group.b, head_group.head, slot, key_cell);
     slot = uniform ? (slot / kCell + 1) * kCell : slot + 1;
   }
   return bits;
@@ -18,9 +18,9 @@ uint64_t seen_bits(const Plan& plan, const Panel& panel, int32_t key_cell) {
 
 }  // namespace
 
-void Panel::assign(const Problem& problem, const Stack& of, int64_t first, int members) {
+void Panel::assign(const Problem& problem, const HeadGroup& of, int64_t first, int members) {
   const Plan& plan = problem.plan;
-  stack = of;
+  head_group = of;
   count = members;
   lanes = round_up(members, kLanes);
   Reach some = {};
@@ -72,7 +72,7 @@ Span Panel::keys_in(const Plan& plan, Span block) const {
 
 void Panel::offsets(const Strided& tensor, int64_t* to) const {
   const Strided t = tensor;
-  for (int lane = 0; lane < lanes; ++lane) to[lane] = t.offset(stack.b, head[lane], row[lane]);
+  for (int lane = 0; lane < lanes; ++lane) to[lane] = t.offset(head_group.b, head[lane], row[lane]);
 }
 
 bool Keys::assign(const Problem& problem, Span block, const Panel* panels, int panel_count,
@@ -84,11 +84,11 @@ bool Keys::assign(const Problem& problem, Span block, const Panel* panels, int p
   }
   if (needed.empty()) return false;
   slots = needed;
-  const Stack& stack = panels[0].stack;
+  const HeadGroup& head_group = panels[0].head_group;
   const int n = count();
   consecutive = true;
   if (problem.plan.key_rows) {
-    const int32_t* map = problem.plan.key_rows.at(stack.b, stack.head) + needed.begin;
+    const int32_t* map = problem.plan.key_rows.at(head_group.b, head_group.head) + needed.begin;
     for (int i = 0; i < n; ++i) {
       row[i] = map[i];
       consecutive &= map[i] == map[0] + i;
@@ -97,26 +97,26 @@ bool Keys::assign(const Problem& problem, Span block, const Panel* panels, int p
     for (int i = 0; i < n; ++i) row[i] = needed.begin + i;
   }
   if (problem.dropout > 0) {
-    const Dropout dropout = dropout_of(problem, stack);
+    const Dropout dropout = dropout_of(problem, head_group);
     for (int i = 0; i < n; ++i) dropout_code[i] = dropout.key_code(row[i]);
   }
   return true;
 }
 
-Rows Keys::rows_of(const Strided& tensor, const Stack& stack, int width) {
-  const int64_t start = tensor.offset(stack.b, stack.kv_head);
+Rows Keys::rows_of(const Strided& tensor, const HeadGroup& head_group, int width) {
+  const int64_t start = tensor.offset(head_group.b, head_group.kv_head);
   const int64_t step = tensor.row;
   const int n = count();
   for (int i = 0; i < n; ++i) offsets[i] = start + row[i] * step;
   return {tensor, offsets, n, width};
 }
 
-int assign_panels(const Problem& problem, const Stack& stack, int64_t first, int most,
+int assign_panels(const Problem& problem, const HeadGroup& head_group, int64_t first, int most,
                   Panel* panels) {
-  const int64_t members = int64_t{stack.fold} * problem.plan.queries;
+  const int64_t members = int64_t{head_group.fold} * problem.plan.queries;
   int count = 0;
   for (; count < most && first < members; ++count, first += kPanel) {
-    panels[count].assign(problem, stack, first,
+    panels[count].assign(problem, head_group, first,
                          static_cast<int>(lesser<int64_t>(kPanel, members - first)));
   }
   return count;

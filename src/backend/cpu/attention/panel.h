@@ -15,23 +15,23 @@ inline constexpr int kBlock = 192;
 
 /// The queries of `fold` heads that share keys and a plan. They take turns: member m is slot
 /// m / fold of head `head` + m % fold, so that even one query per head fills several lanes.
-struct Stack {
+struct HeadGroup {
   int64_t b;
   int32_t head;
   int32_t kv_head;
   int32_t fold;
 };
 
-/// How the heads of a problem divide into stacks.
-struct Stacks {
-  AG_INLINE explicit Stacks(const Problem& p)
+/// How the heads of a problem divide into head groups.
+struct HeadGroups {
+  AG_INLINE explicit HeadGroups(const Problem& p)
       : group(p.group()),
         fold(p.plan.shared_by_heads() ? group : 1),
         per_batch(p.heads / fold),
         count(p.batch * per_batch),
         members(int64_t{fold} * p.plan.queries) {}
 
-  AG_INLINE Stack operator[](int64_t index) const {
+  AG_INLINE HeadGroup operator[](int64_t index) const {
     const auto head = static_cast<int32_t>(index % per_batch) * fold;
     return {index / per_batch, head, head / group, fold};
   }
@@ -56,9 +56,10 @@ struct Reach {
   }
 };
 
-/// Up to kPanel consecutive members of a stack. Spare lanes of the last vector repeat the last one.
+/// Up to kPanel consecutive members of a head group. Spare lanes of the last vector repeat the last
+/// one.
 struct Panel {
-  void assign(const Problem& problem, const Stack& of, int64_t first, int members);
+  void assign(const Problem& problem, const HeadGroup& of, int64_t first, int members);
 
   /// The part of `block` that some query sees, or a little more.
   Span keys_in(const Plan& plan, Span block) const;
@@ -76,7 +77,7 @@ struct Panel {
   int32_t slot[kPanel];
   int32_t row[kPanel];
 
-  Stack stack;
+  HeadGroup head_group;
   int count;
   int lanes;  ///< `count` rounded up to whole vectors.
   Reach reach;
@@ -124,7 +125,7 @@ struct Keys {
               Span* parts);
 
   /// Their rows in a tensor with a row for each key. Valid until the next call.
-  Rows rows_of(const Strided& tensor, const Stack& stack, int width);
+  Rows rows_of(const Strided& tensor, const HeadGroup& head_group, int width);
 
   AG_INLINE int count() const { return slots.end - slots.begin; }
 
@@ -138,12 +139,12 @@ struct Keys {
   int64_t offsets[kBlock];
 };
 
-AG_INLINE Dropout dropout_of(const Problem& problem, const Stack& stack) {
-  return {problem.dropout, *problem.seed, stack.b};
+AG_INLINE Dropout dropout_of(const Problem& problem, const HeadGroup& head_group) {
+  return {problem.dropout, *problem.seed, head_group.b};
 }
 
 /// Assigns up to `most` panels from member `first` on, and returns their number.
-int assign_panels(const Problem& problem, const Stack& stack, int64_t first, int most,
+int assign_panels(const Problem& problem, const HeadGroup& head_group, int64_t first, int most,
                   Panel* panels);
 
 }  // namespace attention_grid::cpu::AG_TARGET

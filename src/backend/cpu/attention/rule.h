@@ -7,7 +7,7 @@ namespace attention_grid::cpu::AG_TARGET {
 
 /// What the backward pass knows of the queries of a panel.
 struct RowTerms {
-  alignas(64) Real top[kPanel];
+  alignas(64) Real row_max[kPanel];
   Real inverse[kPanel];
   Real delta[kPanel];  ///< The mean gradient of the probabilities, less the gradient of lse.
   Real sink[kPanel];   ///< What the weight of the row's sink is multiplied by in its gradient.
@@ -26,19 +26,19 @@ class TileRule {
  public:
   virtual void start(const Run& run) = 0;
 
-  /// Precedes the meetings with these keys.
+  /// Precedes the score tiles with these keys.
   virtual void enter(Span slots) = 0;
 
   /// Sets to -inf the logits of the keys whose values are not to be read.
-  virtual void screen(const Meeting& meeting, Tile logits) = 0;
+  virtual void screen(const ScoreTile& score_tile, Tile logits) = 0;
 
   /// Takes the place of Softmax::update().
-  virtual void update(int panel, const Meeting& meeting, Tile logits, Softmax& softmax) = 0;
+  virtual void update(int panel, const ScoreTile& score_tile, Tile logits, Softmax& softmax) = 0;
 
   /// Turns logits into probabilities, and the gradient of the probabilities into that of the
   /// logits.
-  virtual void differentiate(int panel, const Meeting& meeting, const RowTerms& terms, Tile logits,
-                             Tile gradient) = 0;
+  virtual void differentiate(int panel, const ScoreTile& score_tile, const RowTerms& terms,
+                             Tile logits, Tile gradient) = 0;
 
  protected:
   ~TileRule() = default;
@@ -47,7 +47,7 @@ class TileRule {
 /// What all workers share.
 class Rule {
  public:
-  virtual Blocks blocks(const Stack& stack, const Reach& reach) const = 0;
+  virtual Blocks blocks(const HeadGroup& head_group, const Reach& reach) const = 0;
 
   /// Null when the arena only adds up sizes.
   virtual TileRule* for_worker(Arena& arena, int max_panels) const = 0;

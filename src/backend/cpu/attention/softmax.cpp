@@ -12,17 +12,17 @@ AG_INLINE bool has_16_bits(const Problem& problem) {
 /// Updates one vector of lanes. `across(x, combine)` joins the lanes that belong to one query.
 AG_INLINE void update_lanes(Softmax& softmax, int lane, Tile column, int count,
                             const Exponential& exp, bool rough, const auto& across) {
-  const Vec before = load(softmax.top + lane);
+  const Vec before = load(softmax.row_max + lane);
   const Vec after =
       across(column_maximum(column, count), [](Vec a, Vec b) { return maximum(a, b); });
-  const Vec top = maximum(before, after);
-  const Vec origin = origin_at(top);
+  const Vec row_max = maximum(before, after);
+  const Vec origin = origin_at(row_max);
   const Vec some = kSingle && rough ? exponentiate(column, count, origin,
                                                    [&exp](Vec x) { return exp.roughly(x); })
                                     : exponentiate(column, count, origin, exp);
   const Vec total = across(some, [](Vec a, Vec b) { return a + b; });
   const Vec keep = exp(before - origin);
-  store(softmax.top + lane, top);
+  store(softmax.row_max + lane, row_max);
   store(softmax.keep + lane, keep);
   store(softmax.sum + lane, fma(load(softmax.sum + lane), keep, total));
 }
@@ -40,21 +40,21 @@ AG_INLINE Vec fold(Vec x, int64_t period, const auto& combine) {
 
 void Softmax::update_packed(const Problem& problem, Real unit, Tile scores, int keys) {
   const int64_t period = scores.stride;
-  for (int64_t lane = period; lane < kLanes; ++lane) top[lane] = top[lane - period];
+  for (int64_t lane = period; lane < kLanes; ++lane) row_max[lane] = row_max[lane - period];
   fill(scores[keys], kLanes, -kInfinity);
   update_lanes(*this, 0, {scores.data, kLanes}, ceil_div(static_cast<int>(keys * period), kLanes),
                Exponential(unit), has_16_bits(problem),
                [period](Vec x, const auto& combine) { return fold(x, period, combine); });
 }
 
-void Softmax::update(const Problem& problem, const Meeting& m, Real unit, Tile scores) {
+void Softmax::update(const Problem& problem, const ScoreTile& m, Real unit, Tile scores) {
   const Exponential exp(unit);
   for (int lane = 0; lane < m.panel.lanes; lane += kLanes) {
     update_lanes(*this, lane, scores.from(0, lane), m.count(), exp, has_16_bits(problem),
                  [](Vec x, const auto&) { return x; });
   }
   if (problem.dropout > 0) {
-    m.for_each([&m, scores, dropout = dropout_of(problem, m.panel.stack)](int key, int lane) {
+    m.for_each([&m, scores, dropout = dropout_of(problem, m.panel.head_group)](int key, int lane) {
       store(scores[key] + lane, m.kept(dropout, key, lane) ? load(scores[key] + lane) : Vec{});
     });
   }
@@ -63,10 +63,10 @@ void Softmax::update(const Problem& problem, const Meeting& m, Real unit, Tile s
 void Softmax::join(Softmax& other, Real unit) {
   const Exponential exp(unit);
   for (int lane = 0; lane < kPanel; lane += kLanes) {
-    const Vec after = maximum(load(top + lane), load(other.top + lane));
-    const Vec own = exp(load(top + lane) - origin_at(after));
-    const Vec theirs = exp(load(other.top + lane) - origin_at(after));
-    store(top + lane, after);
+    const Vec after = maximum(load(row_max + lane), load(other.row_max + lane));
+    const Vec own = exp(load(row_max + lane) - origin_at(after));
+    const Vec theirs = exp(load(other.row_max + lane) - origin_at(after));
+    store(row_max + lane, after);
     store(keep + lane, own);
     store(other.keep + lane, theirs);
     store(sum + lane, fma(load(sum + lane), own, load(other.sum + lane) * theirs));
@@ -76,31 +76,31 @@ void Softmax::join(Softmax& other, Real unit) {
 void finish_rows(const Problem& problem, const Panel& panel, Real unit, const Softmax& softmax,
                  Tile values) {
   const auto gain = static_cast<Real>(Dropout::gain(problem.dropout));
-  const int64_t b = panel.stack.b;
+  const int64_t b = panel.head_group.b;
   Real factors[kPanel];
   for (int lane = 0; lane < panel.count; ++lane) {
     const int32_t head = panel.head[lane];
     const int32_t row = panel.row[lane];
-    Real top = softmax.top[lane];
+    Real row_max = softmax.row_max[lane];
     Real sum = softmax.sum[lane];
     Real keep = 1;
     const Real sink = problem.mods.sinks ? *problem.mods.sinks.at<Real>(0, head) : -kInfinity;
     if (sink != -kInfinity) {
-      const Real highest = greater(top, sink);
-      keep = scalar_exp(top - highest);
+      const Real highest = greater(row_max, sink);
+      keep = scalar_exp(row_max - highest);
       sum = sum * keep + scalar_exp(sink - highest);
-      top = highest;
+      row_max = highest;
     }
     factors[lane] = sum == 0 ? 0 : gain * keep / sum;
-    if (problem.lse) *problem.lse.at<Real>(b, head, row) = top * unit + scalar_log(sum);
+    if (problem.lse) *problem.lse.at<Real>(b, head, row) = row_max * unit + scalar_log(sum);
     if (problem.stats) {
-      *problem.stats.at<Real>(b, head, row, 0) = top;
+      *problem.stats.at<Real>(b, head, row, 0) = row_max;
       *problem.stats.at<Real>(b, head, row, 1) = sum;
     }
   }
   int64_t offsets[kPanel];
   panel.offsets(problem.out, offsets);
-  store_rows(values, {problem.out, offsets, panel.count, problem.value_width}, factors);
+  store_rows(values, {problem.out, offsets, panel.count, problem.value_dim}, factors);
 }
 
 }  // namespace attention_grid::cpu::AG_TARGET

@@ -9,13 +9,13 @@ namespace attention_grid::cpu::AG_TARGET {
 /// kept apart, also in `stats`, since one number would lose the sum beside a huge maximum.
 struct Softmax {
   AG_INLINE void reset() {
-    fill(top, kPanel, -kInfinity);
+    fill(row_max, kPanel, -kInfinity);
     fill(sum, kPanel, 0);
   }
 
   /// Turns logits into exponentials relative to the new maximum, less those that dropout removes.
   /// Sums of earlier exponentials must be multiplied by `keep`.
-  void update(const Problem& problem, const Meeting& meeting, Real unit, Tile scores);
+  void update(const Problem& problem, const ScoreTile& score_tile, Real unit, Tile scores);
 
   /// The same without dropout, for a tile whose stride is a proper divisor of kLanes. It uses a
   /// vector past the last key.
@@ -25,7 +25,7 @@ struct Softmax {
   /// its `keep`.
   void join(Softmax& other, Real unit);
 
-  alignas(64) Real top[kPanel];
+  alignas(64) Real row_max[kPanel];
   Real sum[kPanel];
   Real keep[kPanel];
 };

@@ -4,40 +4,41 @@ namespace attention_grid::cpu::AG_TARGET {
 
 Tiled::Tiled(Arena& arena, const Problem& problem, int max_panels)
     : problem_(problem),
-      width_(round_up(problem.width, kLanes)),
-      value_width_(round_up(problem.value_width, kLanes)),
-      queries_(arena.panel(int64_t{max_panels} * width_)),
-      sums_(arena.panel(int64_t{max_panels} * value_width_)),
-      k_(arena.tile(lesser(kBlock, problem.plan.keys), width_)),
-      v_(arena.tile(lesser(kBlock, problem.plan.keys), value_width_)),
+      head_dim_(round_up(problem.head_dim, kLanes)),
+      value_dim_(round_up(problem.value_dim, kLanes)),
+      queries_(arena.panel(int64_t{max_panels} * head_dim_)),
+      sums_(arena.panel(int64_t{max_panels} * value_dim_)),
+      k_(arena.tile(lesser(kBlock, problem.plan.keys), head_dim_)),
+      v_(arena.tile(lesser(kBlock, problem.plan.keys), value_dim_)),
       scores_(arena.panel(kBlock)),
-      rows_(arena.tile(kPanel, greater(width_, value_width_))) {}
+      rows_(arena.tile(kPanel, greater(head_dim_, value_dim_))) {}
 
 void Tiled::start(const Panel* panels, int count) {
   for (int i = 0; i < count; ++i) {
     const int lanes = panels[i].lanes;
     int64_t offsets[kPanel];
     panels[i].offsets(problem_.q, offsets);
-    load_rows({problem_.q, offsets, lanes, problem_.width}, rows_);
-    transpose(pair_columns(rows_, rows_, lanes, width_), queries_of(i), lanes, width_ / kPair);
+    load_rows({problem_.q, offsets, lanes, problem_.head_dim}, rows_);
+    transpose(pair_columns(rows_, rows_, lanes, head_dim_), queries_of(i), lanes,
+              head_dim_ / kPair);
   }
-  fill(sums_.data, int64_t{count} * value_width_ * kPanel, 0);
+  fill(sums_.data, int64_t{count} * value_dim_ * kPanel, 0);
   if (rule_ != nullptr) rule_->start({panels, count, queries_, {}});
 }
 
-void Tiled::load_block(Keys& keys, const Stack& stack) {
+void Tiled::load_block(Keys& keys, const HeadGroup& head_group) {
   if (rule_ != nullptr) rule_->enter(keys.slots);
-  load_rows(keys.rows_of(problem_.kv.k, stack, problem_.width), k_);
-  pair_columns(k_, k_, keys.count(), width_);
-  non_finite_ = !load_rows(keys.rows_of(problem_.kv.v, stack, problem_.value_width), v_);
-  if (non_finite_) clear_non_finite(v_, keys.count(), value_width_);
-  pair_rows(v_, v_, keys.count(), value_width_);
+  load_rows(keys.rows_of(problem_.kv.k, head_group, problem_.head_dim), k_);
+  pair_columns(k_, k_, keys.count(), head_dim_);
+  non_finite_ = !load_rows(keys.rows_of(problem_.kv.v, head_group, problem_.value_dim), v_);
+  if (non_finite_) clear_non_finite(v_, keys.count(), value_dim_);
+  pair_rows(v_, v_, keys.count(), value_dim_);
 }
 
-void Tiled::meet(int panel, const Meeting& m, Logits& logits, Softmax& softmax) {
+void Tiled::meet(int panel, const ScoreTile& m, Logits& logits, Softmax& softmax) {
   const int lanes = m.panel.lanes;
   multiply(by_rows(k_.from(m.first())), queries_of(panel), scores_,
-           {m.count(), lanes, problem_.width, m.ahead});
+           {m.count(), lanes, problem_.head_dim, m.ahead});
   logits.apply(m, scores_);
   if (rule_ != nullptr) rule_->screen(m, scores_);
   if (non_finite_) add_non_finite_values(m, sums_of(panel));
@@ -48,15 +49,15 @@ void Tiled::meet(int panel, const Meeting& m, Logits& logits, Softmax& softmax) 
   }
   multiply_add(by_columns(v_.from(m.first() / kPair)),
                pair_rows(scores_, scores_, m.count(), lanes), sums_of(panel),
-               {problem_.value_width, lanes, m.count(), m.ahead}, softmax.keep);
+               {problem_.value_dim, lanes, m.count(), m.ahead}, softmax.keep);
 }
 
 // In the product, a weight of 0 would not keep a NaN from the queries that its key is hidden from.
 // So such values are cleared from the block, and given here to the queries that do see them.
-void Tiled::add_non_finite_values(const Meeting& m, Tile sums) {
+void Tiled::add_non_finite_values(const ScoreTile& m, Tile sums) {
   for (int key = 0; key < m.count(); ++key) {
-    load_rows({problem_.kv.v, m.keys.offsets + m.first() + key, 1, problem_.value_width}, rows_);
-    for (int c = 0; c < problem_.value_width; ++c) {
+    load_rows({problem_.kv.v, m.keys.offsets + m.first() + key, 1, problem_.value_dim}, rows_);
+    for (int c = 0; c < problem_.value_dim; ++c) {
       if (__builtin_isfinite(rows_[0][c]) != 0) continue;
       for (int lane = 0; lane < m.panel.lanes; lane += kLanes) {
         const Vec sum = load(sums[c] + lane);
@@ -67,7 +68,7 @@ void Tiled::add_non_finite_values(const Meeting& m, Tile sums) {
 }
 
 Tile Tiled::values(int panel, int queries) {
-  transpose(sums_of(panel), rows_, value_width_, queries);
+  transpose(sums_of(panel), rows_, value_dim_, queries);
   return rows_;
 }
 

@@ -14,21 +14,21 @@ class Tiled {
   AG_INLINE void follow(TileRule* rule) { rule_ = rule; }
 
   void start(const Panel* panels, int count);
-  void load_block(Keys& keys, const Stack& stack);
-  void meet(int panel, const Meeting& meeting, Logits& logits, Softmax& softmax);
+  void load_block(Keys& keys, const HeadGroup& head_group);
+  void meet(int panel, const ScoreTile& score_tile, Logits& logits, Softmax& softmax);
 
   /// A row of summed values for each query of a panel. Valid until the next call.
   Tile values(int panel, int queries);
 
  private:
-  void add_non_finite_values(const Meeting& meeting, Tile sums);
+  void add_non_finite_values(const ScoreTile& score_tile, Tile sums);
 
-  AG_INLINE Tile queries_of(int panel) const { return queries_.from(int64_t{panel} * width_); }
-  AG_INLINE Tile sums_of(int panel) const { return sums_.from(int64_t{panel} * value_width_); }
+  AG_INLINE Tile queries_of(int panel) const { return queries_.from(int64_t{panel} * head_dim_); }
+  AG_INLINE Tile sums_of(int panel) const { return sums_.from(int64_t{panel} * value_dim_); }
 
   const Problem& problem_;
-  int width_;        // Rounded up to whole vectors,
-  int value_width_;  // as is this.
+  int head_dim_;   // Rounded up to whole vectors,
+  int value_dim_;  // as is this.
   Tile queries_;
   Tile sums_;
   Tile k_;

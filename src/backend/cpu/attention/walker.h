@@ -27,16 +27,16 @@ class alignas(kCacheLine) Walker {
   }
 
   /// Writes the outputs of up to `most` panels.
-  void run(const Stack& stack, int64_t first_member, int most) {
+  void run(const HeadGroup& head_group, int64_t first_member, int most) {
     [[maybe_unused]] const FlushToZero flush;
-    assign(stack, first_member, most);
+    assign(head_group, first_member, most);
     if (!reach_.empty()) walk(0, 1);
     for (int i = 0; i < count_; ++i) finish(i, softmax_[i], reach_.empty() ? kZeros : values(i));
   }
 
   /// Starts on up to `most` panels, and returns their number.
-  int assign(const Stack& stack, int64_t first_member, int most) {
-    count_ = assign_panels(problem_, stack, first_member, most, panels_);
+  int assign(const HeadGroup& head_group, int64_t first_member, int most) {
+    count_ = assign_panels(problem_, head_group, first_member, most, panels_);
     reach_ = {};
     for (int i = 0; i < count_; ++i) {
       softmax_[i].reset();
@@ -45,16 +45,16 @@ class alignas(kCacheLine) Walker {
     return count_;
   }
 
-  /// Meets one of `pieces` equal shares of the blocks.
-  void walk(int64_t piece, int pieces) {
-    const Stack& stack = panels_[0].stack;
+  /// Meets one of `splits` equal shares of the blocks.
+  void walk(int64_t split, int splits) {
+    const HeadGroup& head_group = panels_[0].head_group;
     kernel_.start(panels_, count_);
-    const Blocks blocks = rule_ == nullptr ? Blocks(reach_) : rule_->blocks(stack, reach_);
+    const Blocks blocks = rule_ == nullptr ? Blocks(reach_) : rule_->blocks(head_group, reach_);
     Span parts[kRunPanels];
-    const auto end = static_cast<int>(blocks.count() * (piece + 1) / pieces);
-    for (auto block = static_cast<int>(blocks.count() * piece / pieces); block < end; ++block) {
+    const auto end = static_cast<int>(blocks.count() * (split + 1) / splits);
+    for (auto block = static_cast<int>(blocks.count() * split / splits); block < end; ++block) {
       if (!keys_.assign(problem_, blocks[block], panels_, count_, parts)) continue;
-      kernel_.load_block(keys_, stack);
+      kernel_.load_block(keys_, head_group);
       if constexpr (std::is_same_v<Kernel, Tiled>) ahead_.follow(block, blocks, panels_, count_);
       for (int i = 0; i < count_; ++i) {
         if (parts[i].empty()) continue;

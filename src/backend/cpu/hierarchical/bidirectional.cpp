@@ -11,7 +11,7 @@ class Forward : public StageWorker {
  public:
   Forward(Arena& arena, const Stages& stages)
       : StageWorker(arena, stages),
-        out_(tile(arena, problem_.value_width)),
+        out_(tile(arena, problem_.value_dim)),
         own_(arena.take<Real>(chunk_.size())),
         walker_(arena, problem_, nullptr, kPanels) {
     problem_.out = as_tensor(out_);
@@ -29,7 +29,7 @@ class Forward : public StageWorker {
       fill(stats_.data, kColumns * stats_.stride, 0);
       read_stats(head, levels, levels + 1);
       for (int first = 0; first < chunk_.summit(); first += kPanels * kPanel) {
-        walker_.run(kStack, first, kPanels);
+        walker_.run(kHeadGroup, first, kPanels);
       }
       for (int level = levels - 1; level >= 0; --level) {
         for (int first = 0; first < chunk_.shape.size(level); first += kPanel) join(level, first);
@@ -38,8 +38,8 @@ class Forward : public StageWorker {
         });
       }
       take_down([](const Stage& next) { return next.out; }, head, out_);
-      chunk_.spread(out_, problem_.value_width, stats_[kInherited], own_);
-      chunk_.scatter(out_, stage_->out, head, problem_.value_width);
+      chunk_.spread(out_, problem_.value_dim, stats_[kInherited], own_);
+      chunk_.scatter(out_, stage_->out, head, problem_.value_dim);
     });
   }
 
@@ -55,11 +55,11 @@ class Forward : public StageWorker {
     own.reset();
     inherited.reset();
     for (int i = 0; i < count; ++i) {
-      own.top[i] = stats_[kTop][node + i];
+      own.row_max[i] = stats_[kRowMax][node + i];
       own.sum[i] = stats_[kSum][node + i];
       const int parent = chunk_.shape.starts[level + 1] + (first + i) / 2;
       if (chunk_.counts[node + i] == 0 || stats_[kSum][parent] == 0) continue;
-      inherited.top[i] = stats_[kTop][parent];
+      inherited.row_max[i] = stats_[kRowMax][parent];
       inherited.sum[i] = stats_[kSum][parent];
     }
     own.join(inherited, 1);
@@ -67,7 +67,7 @@ class Forward : public StageWorker {
       const auto share = [total = own.sum[i]](Real part) { return part == 0 ? 0 : part / total; };
       own_[node + i] = share(stats_[kSum][node + i] * own.keep[i]);
       stats_[kInherited][node + i] = share(inherited.sum[i] * inherited.keep[i]);
-      stats_[kTop][node + i] = own.top[i];
+      stats_[kRowMax][node + i] = own.row_max[i];
       stats_[kSum][node + i] = own.sum[i];
     }
   }
@@ -84,11 +84,11 @@ class Backward : public StageWorker {
  public:
   Backward(Arena& arena, const Stages& stages)
       : StageWorker(arena, stages),
-        dout_(tile(arena, problem_.value_width)),
+        dout_(tile(arena, problem_.value_dim)),
         dots_(tile(arena, 1)),
-        dq_(tile(arena, greater(problem_.width, problem_.value_width))),
-        dk_(tile(arena, problem_.width)),
-        dv_(tile(arena, problem_.value_width)),
+        dq_(tile(arena, greater(problem_.head_dim, problem_.value_dim))),
+        dk_(tile(arena, problem_.head_dim)),
+        dv_(tile(arena, problem_.value_dim)),
         gradients_{as_tensor(dout_), as_tensor(dots_), {}, {}, {}, {}, {}, {}},
         engine_(arena, problem_, gradients_, nullptr, kPanels) {
     dq_.stride = q_.stride;
@@ -113,12 +113,12 @@ class Backward : public StageWorker {
     for_each_head([&](int32_t head) {
       gather_upstream(head);
       for (int first = 0; first < chunk_.summit(); first += kPanels * kPanel) {
-        engine_.run(kStack, first, {as_tensor(dk_), as_tensor(dv_), false, nullptr, nullptr});
+        engine_.run(kHeadGroup, first, {as_tensor(dk_), as_tensor(dv_), false, nullptr, nullptr});
       }
-      deliver(dq_, &Gradients::q, head, problem_.width);
+      deliver(dq_, &Gradients::q, head, problem_.head_dim);
     });
-    deliver(dk_, &Gradients::k, chunk_.site.kv_head, problem_.width);
-    deliver(dv_, &Gradients::v, chunk_.site.kv_head, problem_.value_width);
+    deliver(dk_, &Gradients::k, chunk_.site.kv_head, problem_.head_dim);
+    deliver(dv_, &Gradients::v, chunk_.site.kv_head, problem_.value_dim);
   }
 
  private:
@@ -127,7 +127,7 @@ class Backward : public StageWorker {
   void gather_upstream(int32_t head) const {
     fill(stats_.data, kColumns * stats_.stride, 0);
     read_stats(head, 0, chunk_.shape.levels);
-    const int width = problem_.value_width;
+    const int width = problem_.value_dim;
     chunk_.gather(stage_->gradients.out, head, width, stats_[kInherited], dout_);
     if (stage_->level > 0) {
       return chunk_.gather(stage_->gradients.lse, head, 1, stats_[kInherited], dots_);

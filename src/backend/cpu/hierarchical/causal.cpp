@@ -13,7 +13,7 @@ constexpr int kChunkTokens = 256;
 /// Rows of keys and of values, or of their gradients.
 struct Pair {
   Pair(Arena& arena, int rows, const Problem& problem)
-      : tiles{arena.rows(rows, problem.width), arena.rows(rows, problem.value_width)} {}
+      : tiles{arena.rows(rows, problem.head_dim), arena.rows(rows, problem.value_dim)} {}
 
   void clear(int rows) const {
     for (const Tile tile : tiles) fill(tile.data, rows * tile.stride, 0);
@@ -151,12 +151,12 @@ class Local {
     }
   }
 
-  Stack stack() const {
+  HeadGroup head_group() const {
     const int32_t group = problem.group();
     return {chunk.site.b, chunk.site.kv_head * group, chunk.site.kv_head, group};
   }
 
-  int width(int which) const { return which == 0 ? problem.width : problem.value_width; }
+  int width(int which) const { return which == 0 ? problem.head_dim : problem.value_dim; }
 
   Problem problem;
   Chunk chunk;
@@ -165,7 +165,7 @@ class Local {
 
  private:
   void gather() const {
-    const Strided tensors[] = {chains_.given.k, chains_.given.v};
+    const Strided tensors[] = {chains_.given.kv.k, chains_.given.kv.v};
     for (int i = 0; i < 2; ++i) {
       chunk.gather(tensors[i], chunk.site.kv_head, width(i), chunk.shares, means.tiles[i]);
     }
@@ -189,7 +189,7 @@ struct Forward {
   void attend(int64_t chain, int64_t index) {
     const int64_t members = int64_t{local.enter(chain, index)} * local.problem.group();
     for (int64_t first = 0; first < members; first += kChunkTokens) {
-      walker.run(local.stack(), first, kPanels);
+      walker.run(local.head_group(), first, kPanels);
     }
   }
 
@@ -208,23 +208,23 @@ class Backward {
         sums_(arena, local.rows, local.problem),
         engine_(arena, local.problem, gradients, nullptr, Gradient::kMembers / kPanel) {}
 
-  void attend(int64_t chain, int64_t index, const Relay& relay) {
+  void attend(int64_t chain, int64_t index, const OrderedReduction& reduction) {
     const int64_t members = int64_t{local.enter(chain, index)} * local.problem.group();
     const Chunk& chunk = local.chunk;
     sums_.clear(chunk.size() + chunk.shape.block * __builtin_popcount(chunk.site.index));
     const KeySums to = {as_tensor(sums_.tiles[0]), as_tensor(sums_.tiles[1]), false, nullptr,
                         nullptr};
     for (int64_t first = 0; first < members; first += Gradient::kMembers) {
-      engine_.run(local.stack(), first, to);
+      engine_.run(local.head_group(), first, to);
     }
 
-    relay.wait(Relay::kEnd);
+    reduction.wait(OrderedReduction::kEnd);
     local.for_each_far_block([&](int row, int node) {
       for (int i = 0; i < chunk.shape.block; ++i) {
         add(chains_.uppers[chain].gradients, node + i, 1, sums_, row + i);
       }
     });
-    relay.pass(Relay::kEnd);
+    reduction.pass(OrderedReduction::kEnd);
 
     if (index + 1 < chains_.chunks) inherit(chains_.uppers[chain]);
     const Strided tensors[] = {gradients_.k, gradients_.v};
@@ -306,12 +306,12 @@ void causal_hierarchy_backward(const HierarchicalProblem& problem, const Gradien
   const int64_t tasks = chains.count * chains.chunks;
   const int workers = call.workers_for(tasks, 2.5 * hierarchy_cost(problem));
   auto* team = start<Backward>(chains, workers, true, call, gradients);
-  auto* progress = call.allocate<Relay::Progress>(tasks);
+  auto* progress = call.allocate<OrderedReduction::Progress>(tasks);
   for (int64_t task = 0; task < tasks; ++task) progress[task].passed = 0;
   call.for_each(workers, tasks, [&](int worker, int64_t task) {
-    const Relay relay(task < chains.count ? nullptr : progress + task - chains.count,
-                      progress + task, true);
-    team[worker].attend(task % chains.count, chains.chunks - 1 - task / chains.count, relay);
+    const OrderedReduction reduction(task < chains.count ? nullptr : progress + task - chains.count,
+                                     progress + task, true);
+    team[worker].attend(task % chains.count, chains.chunks - 1 - task / chains.count, reduction);
   });
 }
 

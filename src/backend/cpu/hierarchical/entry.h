@@ -18,7 +18,7 @@ void bidirectional_hierarchy_backward(const HierarchicalProblem& problem,
 AG_INLINE double hierarchy_cost(const HierarchicalProblem& problem) {
   const Problem& p = problem.attention;
   return static_cast<double>(p.batch) * p.heads * p.plan.keys * (3.0 * problem.pyramid.block + 64) *
-         (p.width + p.value_width + 16);
+         (p.head_dim + p.value_dim + 16);
 }
 
 }  // namespace attention_grid::cpu::AG_TARGET

@@ -11,7 +11,7 @@ namespace attention_grid::cpu::AG_TARGET {
 
 /// The columns of `stats`. The maximum and the sum are those of the softmax over what a node and
 /// its ancestors see, and kInherited is the ancestors' share of that.
-enum Column { kTop, kSum, kInherited, kColumns };
+enum Column { kRowMax, kSum, kInherited, kColumns };
 
 struct Stage {
   Sequence sequence;
@@ -55,17 +55,17 @@ struct Stages {
     Stage stage = {{length, {}, nullptr, rows(given.kv_heads, 1)},
                    below.level + shape.levels,
                    ceil_div(length, shape.length),
-                   of_queries(given.width),
-                   of_keys(given.width),
-                   of_keys(given.value_width),
-                   training ? Strided{} : of_queries(given.value_width),
+                   of_queries(given.head_dim),
+                   of_keys(given.head_dim),
+                   of_keys(given.value_dim),
+                   training ? Strided{} : of_queries(given.value_dim),
                    {}};
     if (training) {
-      stage.gradients = {of_queries(given.value_width),
+      stage.gradients = {of_queries(given.value_dim),
                          of_queries(1),
-                         of_queries(given.width),
-                         of_keys(given.width),
-                         of_keys(given.value_width),
+                         of_queries(given.head_dim),
+                         of_keys(given.head_dim),
+                         of_keys(given.value_dim),
                          {},
                          {},
                          {}};
@@ -111,9 +111,9 @@ class StageWorker {
       : stages_(stages),
         chunk_(arena, stages.shape),
         problem_(stages.given),
-        q_(tile(arena, problem_.width)),
-        k_(tile(arena, problem_.width)),
-        v_(tile(arena, problem_.value_width)),
+        q_(tile(arena, problem_.head_dim)),
+        k_(tile(arena, problem_.head_dim)),
+        v_(tile(arena, problem_.value_dim)),
         stats_(arena.rows(kColumns, chunk_.size())),
         biases_(arena.take<Real>(chunk_.size())),
         seen_(arena.take<Span>(chunk_.summit())),
@@ -137,12 +137,12 @@ class StageWorker {
   void enter(const Stage* stage, const Site& site) {
     stage_ = stage;
     chunk_.assign(stage->sequence, site);
-    chunk_.gather(stage->k, site.kv_head, problem_.width, chunk_.shares, k_);
-    chunk_.gather(stage->v, site.kv_head, problem_.value_width, chunk_.shares, v_);
+    chunk_.gather(stage->k, site.kv_head, problem_.head_dim, chunk_.shares, k_);
+    chunk_.gather(stage->v, site.kv_head, problem_.value_dim, chunk_.shares, v_);
   }
 
  protected:
-  static constexpr Stack kStack = {0, 0, 0, 1};
+  static constexpr HeadGroup kHeadGroup = {0, 0, 0, 1};
 
   Tile tile(Arena& arena, int width) const { return arena.rows(chunk_.size(), width); }
 
@@ -151,7 +151,7 @@ class StageWorker {
     const int32_t group = stages_.given.group();
     for (int32_t head = chunk_.site.kv_head * group; head < (chunk_.site.kv_head + 1) * group;
          ++head) {
-      chunk_.gather(stage_->q, head, problem_.width, chunk_.shares, q_);
+      chunk_.gather(stage_->q, head, problem_.head_dim, chunk_.shares, q_);
       body(head);
     }
   }

@@ -11,30 +11,30 @@ class Chooser {
   Chooser(Arena& arena, const LandmarkProblem& problem, const Choices& choices)
       : p_(problem),
         choices_(choices),
-        rows_(arena.tile(greater(kPanel, kBlock), problem.width)),
-        queries_(arena.panel(problem.width)),
+        rows_(arena.tile(greater(kPanel, kBlock), problem.head_dim)),
+        queries_(arena.panel(problem.head_dim)),
         scores_(arena.panel(kBlock)) {}
 
-  void run(const Stack& stack, int64_t first_member) {
-    assign_panels(p_, stack, first_member, 1, &panel_);
+  void run(const HeadGroup& head_group, int64_t first_member) {
+    assign_panels(p_, head_group, first_member, 1, &panel_);
     int64_t offsets[kPanel > kBlock ? kPanel : kBlock];
     panel_.offsets(p_.q, offsets);
-    load_rows({p_.q, offsets, panel_.lanes, p_.width}, rows_);
-    transpose(pair_columns(rows_, rows_, panel_.lanes, p_.width), queries_, panel_.lanes,
-              ceil_div(p_.width, kPair));
+    load_rows({p_.q, offsets, panel_.lanes, p_.head_dim}, rows_);
+    transpose(pair_columns(rows_, rows_, panel_.lanes, p_.head_dim), queries_, panel_.lanes,
+              ceil_div(p_.head_dim, kPair));
     clear_choices();
 
-    const BlockList list = p_.blocks(stack.b);
+    const BlockList list = p_.blocks(head_group.b);
     const int32_t past = list.block_of(panel_.reach.near.end);
     for (int32_t first = 0; first < past; first += kBlock) {
       const int count = lesser(kBlock, past - first);
       for (int i = 0; i < count; ++i) {
-        const int32_t row = p_.plan.key_row(stack.b, 0, list.landmark(first + i));
-        offsets[i] = p_.kv.k.offset(stack.b, stack.kv_head, row);
+        const int32_t row = p_.plan.key_row(head_group.b, 0, list.landmark(first + i));
+        offsets[i] = p_.kv.k.offset(head_group.b, head_group.kv_head, row);
       }
-      load_rows({p_.kv.k, offsets, count, p_.width}, rows_);
-      multiply(by_rows(pair_columns(rows_, rows_, count, p_.width)), queries_, scores_,
-               {count, panel_.lanes, p_.width});
+      load_rows({p_.kv.k, offsets, count, p_.head_dim}, rows_);
+      multiply(by_rows(pair_columns(rows_, rows_, count, p_.head_dim)), queries_, scores_,
+               {count, panel_.lanes, p_.head_dim});
       for (int i = 0; i < count; ++i) {
         const Span tokens = list.tokens(first + i);
         if (!tokens.empty()) consider(first + i, tokens.end, scores_[i]);
@@ -44,7 +44,7 @@ class Chooser {
 
  private:
   int64_t list_of(int lane) const {
-    const int64_t head = panel_.stack.b * p_.heads + panel_.head[lane];
+    const int64_t head = panel_.head_group.b * p_.heads + panel_.head[lane];
     return (head * p_.plan.queries + panel_.row[lane]) * choices_.top_k;
   }
 
@@ -90,16 +90,16 @@ class Chooser {
 }  // namespace
 
 void choose_blocks(const LandmarkProblem& problem, const Choices& choices, Call& call) {
-  const Stacks stacks(problem);
-  const auto panels = ceil_div<int64_t>(stacks.members, kPanel);
-  const int64_t tasks = stacks.count * panels;
-  const double cost =
-      static_cast<double>(tasks) * kPanel * (problem.blocks(0).closed + 16) * (problem.width + 16);
+  const HeadGroups head_groups(problem);
+  const auto panels = ceil_div<int64_t>(head_groups.members, kPanel);
+  const int64_t tasks = head_groups.count * panels;
+  const double cost = static_cast<double>(tasks) * kPanel * (problem.blocks(0).closed + 16) *
+                      (problem.head_dim + 16);
   const Call::Scope scope(call);
   const int workers = call.workers_for(tasks, cost);
   auto* team = make_workers<Chooser>(call, workers, problem, choices);
   call.for_each(workers, tasks, [&](int worker, int64_t task) {
-    team[worker].run(stacks[task / panels], (panels - 1 - task % panels) * kPanel);
+    team[worker].run(head_groups[task / panels], (panels - 1 - task % panels) * kPanel);
   });
 }
 

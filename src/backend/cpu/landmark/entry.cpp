@@ -43,8 +43,8 @@ class LandmarkRule final : public Rule {
     }
   }
 
-  Blocks blocks(const Stack& stack, const Reach& reach) const override {
-    const int64_t table = shared_ ? 0 : stack.b;
+  Blocks blocks(const HeadGroup& head_group, const Reach& reach) const override {
+    const int64_t table = shared_ ? 0 : head_group.b;
     const int32_t* cuts = cuts_ + starts_[table];
     const auto tiles = static_cast<int32_t>(starts_[table + 1] - starts_[table] - 1);
     return {cuts, first_where(tiles, [&](int32_t tile) { return cuts[tile] >= reach.near.end; })};

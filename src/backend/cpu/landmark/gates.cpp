@@ -8,9 +8,9 @@ namespace {
 
 AG_INLINE Vec inverse_or_zero(Vec sum) { return sum == 0 ? Vec{} : 1 / sum; }
 
-/// The rows of a meeting's tiles that hold a block's tokens. Every span starts at slot 0, so a
-/// meeting starts where its tile does.
-AG_INLINE Span rows_of(const Meeting& m, Span tokens) {
+/// The rows of a score tile that hold a block's tokens. Every span starts at slot 0, so a
+/// score tile starts where its tile of keys does.
+AG_INLINE Span rows_of(const ScoreTile& m, Span tokens) {
   const Span slots = overlap(tokens, m.slots);
   return slots.empty() ? Span{} : Span{slots.begin - m.slots.begin, slots.end - m.slots.begin};
 }
@@ -37,13 +37,13 @@ AG_INLINE Vec weighted_sum(Tile weights, Tile gradient, int count) {
 Gates::Gates(Arena& arena, const LandmarkProblem& problem, bool backward, int max_panels)
     : problem_(problem),
       unit_(static_cast<Real>(logit_unit(problem))),
-      survey_(arena, problem, backward, max_panels),
+      prepass_(arena, problem, backward, max_panels),
       gates_(arena.panel(kBlock)) {}
 
 void Gates::start(const Run& run) {
   run_ = run;
-  list_ = problem_.blocks(run.panels[0].stack.b);
-  surveyed_ = -1;
+  list_ = problem_.blocks(run.panels[0].head_group.b);
+  prepassed_ = -1;
 }
 
 void Gates::enter(Span slots) {
@@ -55,13 +55,13 @@ void Gates::enter(Span slots) {
   }
   const Span whole = with_landmark(list_, first);
   is_long_ = whole.end - whole.begin > kBlock;
-  if (is_long_ && surveyed_ != first) {
-    survey_.take(run_, segments_[0]);
-    surveyed_ = first;
+  if (is_long_ && prepassed_ != first) {
+    prepass_.take(run_, segments_[0]);
+    prepassed_ = first;
   }
 }
 
-void Gates::screen(const Meeting& m, Tile logits) {
+void Gates::screen(const ScoreTile& m, Tile logits) {
   for (int i = 0; i < segment_count_; ++i) {
     const int32_t landmark = segments_[i].end;
     if (!m.slots.holds(landmark)) break;
@@ -78,12 +78,12 @@ AG_INLINE Gates::Inner Gates::begin_block(int panel, int segment, int lane, Tile
   const Ints past = load<Ints>(run_.panels[panel].near_end + lane) > Int{segments_[segment].end};
   const Vec highest = column_maximum(column, count);
   if (!is_long_) return {past, past ? load(gates_[segment] + lane) : highest, origin_at(highest)};
-  const Totals& totals = survey_[panel];
+  const Totals& totals = prepass_[panel];
   return {past, past ? load(totals.gate + lane) : highest,
-          origin_at(past ? load(totals.softmax.top + lane) : highest)};
+          origin_at(past ? load(totals.softmax.row_max + lane) : highest)};
 }
 
-void Gates::update(int panel, const Meeting& m, Tile logits, Softmax& softmax) {
+void Gates::update(int panel, const ScoreTile& m, Tile logits, Softmax& softmax) {
   const Exponential exp(unit_);
   struct Pending {
     Span rows;
@@ -94,8 +94,8 @@ void Gates::update(int panel, const Meeting& m, Tile logits, Softmax& softmax) {
   Pending blocks[kBlock / 2 + 1];
   for (int lane = 0; lane < m.panel.lanes; lane += kLanes) {
     const Tile column = logits.from(0, lane);
-    const Vec before = load(softmax.top + lane);
-    Vec top = before;
+    const Vec before = load(softmax.row_max + lane);
+    Vec row_max = before;
     int count = 0;
     for (int i = 0; i < segment_count_; ++i) {
       const int32_t landmark = segments_[i].end;
@@ -105,12 +105,12 @@ void Gates::update(int panel, const Meeting& m, Tile logits, Softmax& softmax) {
       const Tile tokens = column.from(rows.begin);
       const Inner inner = begin_block(panel, i, lane, tokens, rows.end - rows.begin);
       const Vec sum = exponentiate(tokens, rows.end - rows.begin, inner.origin, exp);
-      const Vec whole = is_long_ ? load(survey_[panel].softmax.sum + lane) : sum;
+      const Vec whole = is_long_ ? load(prepass_[panel].softmax.sum + lane) : sum;
       blocks[count++] = {rows, inner.gate, inner.past ? inverse_or_zero(whole) : splat(1), sum};
-      top = maximum(top, inner.gate);
+      row_max = maximum(row_max, inner.gate);
     }
 
-    const Vec origin = origin_at(top);
+    const Vec origin = origin_at(row_max);
     const Vec keep = exp(before - origin);
     Vec total = load(softmax.sum + lane) * keep;
     for (int i = 0; i < count; ++i) {
@@ -121,7 +121,7 @@ void Gates::update(int panel, const Meeting& m, Tile logits, Softmax& softmax) {
       for (int key = rows.begin; key < rows.end; ++key)
         store(column[key], load(column[key]) * factor);
     }
-    store(softmax.top + lane, top);
+    store(softmax.row_max + lane, row_max);
     store(softmax.keep + lane, keep);
     store(softmax.sum + lane, total);
   }
@@ -130,7 +130,7 @@ void Gates::update(int panel, const Meeting& m, Tile logits, Softmax& softmax) {
 // With dp the gradient of a probability p, a past block has a mean of dp under its inner softmax.
 // The logit of its token gets p (dp - mean), and that of its landmark (its weight) (mean - delta).
 // In the own block, delta takes the place of the mean.
-void Gates::differentiate(int panel, const Meeting& m, const RowTerms& terms, Tile logits,
+void Gates::differentiate(int panel, const ScoreTile& m, const RowTerms& terms, Tile logits,
                           Tile gradient) {
   const Exponential exp(unit_);
   for (int lane = 0; lane < m.panel.lanes; lane += kLanes) {
@@ -145,12 +145,12 @@ void Gates::differentiate(int panel, const Meeting& m, const RowTerms& terms, Ti
       Vec sum = exponentiate(tokens, count, inner.origin, exp);
       Vec dot = {};
       if (is_long_) {
-        sum = load(survey_[panel].softmax.sum + lane);
-        dot = load(survey_[panel].dot + lane);
+        sum = load(prepass_[panel].softmax.sum + lane);
+        dot = load(prepass_[panel].dot + lane);
       } else {
         dot = weighted_sum(tokens, slopes.from(rows.begin), count);
       }
-      const Vec share = exp(inner.gate - load(terms.top + lane)) * load(terms.inverse + lane);
+      const Vec share = exp(inner.gate - load(terms.row_max + lane)) * load(terms.inverse + lane);
       const Vec norm = inner.past ? inverse_or_zero(sum) : splat(1);
       const Vec mean = inner.past ? dot * norm : delta;
       const Vec factor = share * norm;

@@ -1,11 +1,12 @@
 // The landmark rule for one tile.
 //
 // Exponentials are taken relative to the maximum of their block, and then each block is multiplied
-// by one factor for each query. For a past block that is exp(landmark's logit - top) / (its sum),
-// which makes it one key of the outer softmax. For the own block it is exp(its maximum - top).
+// by one factor for each query. For a past block that is exp(landmark's logit - row_max) / (its
+// sum), which makes it one key of the outer softmax. For the own block it is exp(its maximum -
+// row_max).
 #pragma once
 
-#include "backend/cpu/landmark/survey.h"
+#include "backend/cpu/landmark/prepass.h"
 
 namespace attention_grid::cpu::AG_TARGET {
 
@@ -15,9 +16,9 @@ class Gates final : public TileRule {
 
   void start(const Run& run) override;
   void enter(Span slots) override;
-  void screen(const Meeting& meeting, Tile logits) override;
-  void update(int panel, const Meeting& meeting, Tile logits, Softmax& softmax) override;
-  void differentiate(int panel, const Meeting& meeting, const RowTerms& terms, Tile logits,
+  void screen(const ScoreTile& score_tile, Tile logits) override;
+  void update(int panel, const ScoreTile& score_tile, Tile logits, Softmax& softmax) override;
+  void differentiate(int panel, const ScoreTile& score_tile, const RowTerms& terms, Tile logits,
                      Tile gradient) override;
 
  private:
@@ -32,7 +33,7 @@ class Gates final : public TileRule {
 
   const LandmarkProblem& problem_;
   Real unit_;
-  Survey survey_;
+  BlockPrepass prepass_;
   Tile gates_;  // The logit of each segment's landmark.
   Run run_ = {};
   BlockList list_ = {};
@@ -40,8 +41,8 @@ class Gates final : public TileRule {
   // The tokens of each block that the tile meets. The landmark follows them.
   Span segments_[kBlock] = {};
   int segment_count_ = 0;
-  int32_t surveyed_ = -1;  // The block that `survey_` holds.
-  bool is_long_ = false;   // Whether the tile is a piece of that block.
+  int32_t prepassed_ = -1;  // The block that `prepass_` holds.
+  bool is_long_ = false;    // Whether the tile is a piece of that block.
 };
 
 }  // namespace attention_grid::cpu::AG_TARGET

@@ -42,28 +42,29 @@ class Row {
 
   /// NaNs are passed over: they show in the sum.
   Real largest() const {
-    Vec tops[kChains];
-    for (Vec& top : tops) top = splat(-kInfinity);
+    Vec row_maxes[kChains];
+    for (Vec& row_max : row_maxes) row_max = splat(-kInfinity);
     for (int32_t c = 0; c < padded_; c += kStep) {
 #pragma GCC unroll 4
-      for (int i = 0; i < kChains; ++i) tops[i] = maximum(vector(c + i * kLanes), tops[i]);
+      for (int i = 0; i < kChains; ++i)
+        row_maxes[i] = maximum(vector(c + i * kLanes), row_maxes[i]);
     }
-    for (int i = 1; i < kChains; ++i) tops[0] = maximum(tops[i], tops[0]);
-    Real top = -kInfinity;
-    for (int lane = 0; lane < kLanes; ++lane) top = greater<Real>(top, tops[0][lane]);
-    return top;
+    for (int i = 1; i < kChains; ++i) row_maxes[0] = maximum(row_maxes[i], row_maxes[0]);
+    Real row_max = -kInfinity;
+    for (int lane = 0; lane < kLanes; ++lane) row_max = greater<Real>(row_max, row_maxes[0][lane]);
+    return row_max;
   }
 
-  /// The first column that holds `top`, or 0 in a row of NaN.
-  int32_t find(Real top) const {
+  /// The first column that holds `row_max`, or 0 in a row of NaN.
+  int32_t find(Real row_max) const {
     int32_t c = 0;
     for (; c + kStep < padded_; c += kStep) {
       Ints found = {};
 #pragma GCC unroll 4
-      for (int i = 0; i < kChains; ++i) found |= vector(c + i * kLanes) == top;
+      for (int i = 0; i < kChains; ++i) found |= vector(c + i * kLanes) == row_max;
       if (any(found)) break;
     }
-    while (c < classes_ && data_[c] != top) ++c;
+    while (c < classes_ && data_[c] != row_max) ++c;
     return c < classes_ ? c : 0;
   }
 
@@ -112,11 +113,11 @@ AG_INLINE void for_each_row(const LogitRows& p, int count, Call& call, const aut
 
 /// Returns the loss. The target's term stays out of the sum, so that 1 - p, which is both the
 /// gradient there and nearly the loss, keeps its digits when the model is sure.
-Real score(const LossProblem& p, const Row& x, int64_t row, int32_t target, Real top) {
-  const Real gap = top - x[target];
+Real score(const LossProblem& p, const Row& x, int64_t row, int32_t target, Real row_max) {
+  const Real gap = row_max - x[target];
   x[target] = -kInfinity;
-  const Real others = x.sum([top, exp = Exponential()](Real* at) {
-    const Vec term = exp(load(at) - top);
+  const Real others = x.sum([row_max, exp = Exponential()](Real* at) {
+    const Vec term = exp(load(at) - row_max);
     store(at, term);
     return term;
   });
@@ -135,9 +136,9 @@ void cross_entropy(const LossProblem& p, Call& call) {
     Real loss = 0;
     if (counts || p.predictions) {
       x->read(p.input, row, -kInfinity);
-      const Real top = x->largest();
-      if (p.predictions) p.predict(row, x->find(top));
-      if (counts) loss = score(p, *x, row, static_cast<int32_t>(target), top);
+      const Real row_max = x->largest();
+      if (p.predictions) p.predict(row, x->find(row_max));
+      if (counts) loss = score(p, *x, row, static_cast<int32_t>(target), row_max);
     }
     if (p.losses) *p.losses.at<Real>(0, 0, row) = loss;
     if (p.output && !counts) {
@@ -150,10 +151,10 @@ void cross_entropy(const LossProblem& p, Call& call) {
 void log_softmax(const LogitRows& p, Call& call) {
   for_each_row(p, 1, call, [&p](const Row* x, int64_t row) {
     x->read(p.input, row, -kInfinity);
-    const Real top = x->largest();
-    const Real log_sum =
-        scalar_log(x->sum([top, exp = Exponential()](Real* at) { return exp(load(at) - top); }));
-    x->assign([=](int32_t c) { return x->vector(c) - top - log_sum; });
+    const Real row_max = x->largest();
+    const Real log_sum = scalar_log(
+        x->sum([row_max, exp = Exponential()](Real* at) { return exp(load(at) - row_max); }));
+    x->assign([=](int32_t c) { return x->vector(c) - row_max - log_sum; });
     x->write(p.output, row);
   });
 }

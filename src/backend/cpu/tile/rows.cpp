@@ -61,7 +61,7 @@ AG_INLINE void for_each_vector(const Rows& rows, const auto& whole, const auto& 
   }
 }
 
-Real zero_row[kMaxWidth] = {};
+Real zero_row[kMaxHeadDim] = {};
 
 }  // namespace
 

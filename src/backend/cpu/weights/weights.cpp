@@ -23,25 +23,26 @@ class DenseTiles final : public TileRule {
       const Panel& panel = run.panels[i];
       for (int lane = 0; lane < panel.lanes; ++lane) {
         const auto stat = [&](int column) {
-          return *problem_.stats.at<Real>(panel.stack.b, panel.head[lane], panel.row[lane], column);
+          return *problem_.stats.at<Real>(panel.head_group.b, panel.head[lane], panel.row[lane],
+                                          column);
         };
-        terms_[i].top[lane] = stat(1) == 0 ? 0 : stat(0);
+        terms_[i].row_max[lane] = stat(1) == 0 ? 0 : stat(0);
         terms_[i].inverse[lane] = lane < panel.count && stat(1) != 0 ? 1 / stat(1) : 0;
       }
     }
   }
 
   void enter(Span /*slots*/) override {}
-  void screen(const Meeting& /*meeting*/, Tile /*logits*/) override {}
+  void screen(const ScoreTile& /*score_tile*/, Tile /*logits*/) override {}
 
-  void update(int panel, const Meeting& m, Tile logits, Softmax& /*softmax*/) override {
+  void update(int panel, const ScoreTile& m, Tile logits, Softmax& /*softmax*/) override {
     to_probabilities(m, terms_[panel], logits);
     int64_t offsets[kPanel];
     transpose(logits, rows_, m.count(), m.panel.lanes);
     add_rows(rows_, entries(m, dense_, offsets, m.panel.count));
   }
 
-  void differentiate(int /*panel*/, const Meeting& m, const RowTerms& terms, Tile logits,
+  void differentiate(int /*panel*/, const ScoreTile& m, const RowTerms& terms, Tile logits,
                      Tile gradient) override {
     to_probabilities(m, terms, logits);
     int64_t offsets[kPanel];
@@ -55,10 +56,10 @@ class DenseTiles final : public TileRule {
   }
 
  private:
-  void to_probabilities(const Meeting& m, const RowTerms& terms, Tile logits) const {
+  void to_probabilities(const ScoreTile& m, const RowTerms& terms, Tile logits) const {
     m.for_each([&terms, logits, exp = Exponential(logit_unit(problem_))](int key, int lane) {
       const Vec logit = load(logits[key] + lane);
-      const Vec p = exp(logit - load(terms.top + lane)) * load(terms.inverse + lane);
+      const Vec p = exp(logit - load(terms.row_max + lane)) * load(terms.inverse + lane);
       store(logits[key] + lane, logit == -kInfinity ? Vec{} : p);
     });
   }
@@ -74,7 +75,9 @@ class DenseRule final : public Rule {
  public:
   DenseRule(const Problem& problem, const Strided& dense) : problem_(problem), dense_(dense) {}
 
-  Blocks blocks(const Stack& /*stack*/, const Reach& reach) const override { return Blocks(reach); }
+  Blocks blocks(const HeadGroup& /*head_group*/, const Reach& reach) const override {
+    return Blocks(reach);
+  }
 
   TileRule* for_worker(Arena& arena, int max_panels) const override {
     auto* place = arena.take<DenseTiles>(1);

@@ -113,7 +113,7 @@ __global__ void __launch_bounds__(kMostThreads) gather_keys(const __grid_constan
 
   strip.for_pairs<Weight>(pass, [&](int i, const Sums& key, float w) {
     const bool hidden = w == kHidden;
-    sums[i].add({hidden ? w : key.top + w, hidden ? 0 : key.x, 1}, Exp{});
+    sums[i].add({hidden ? w : key.row_max + w, hidden ? 0 : key.x, 1}, Exp{});
   });
 
   AG_UNROLL
@@ -122,8 +122,8 @@ __global__ void __launch_bounds__(kMostThreads) gather_keys(const __grid_constan
     if (!strip.writes || t >= p.length) continue;
     const AftOutput<float> output = aft_output(channel.read(p.q, t), sums[i], Exp{});
     channel.write(p.out, t, output.out);
-    if (!p.top || (p.uniform() && t > 0)) continue;
-    *p.top.at<float>(channel.b, 0, t, channel.c) = output.top;
+    if (!p.row_max || (p.uniform() && t > 0)) continue;
+    *p.row_max.at<float>(channel.b, 0, t, channel.c) = output.row_max;
     *p.scale.at<float>(channel.b, 0, t, channel.c) = output.scale;
   }
 }
@@ -163,9 +163,9 @@ struct SumHeads {
   Strided by_head;
 
   AG_DEVICE void operator()(int64_t index) const {
-    const float* from = by_channel + index * p.head_width;
+    const float* from = by_channel + index * p.head_dim;
     float total = 0;
-    for (int32_t c = 0; c < p.head_width; ++c) total += from[c];
+    for (int32_t c = 0; c < p.head_dim; ++c) total += from[c];
     const int32_t head = take_axis(index, p.weight_extents.heads);
     const int32_t t = take_axis(index, p.length);
     store_element(by_head, by_head.offset(index, 0, t, head), total);
@@ -190,13 +190,13 @@ void backward(const AftProblem& p, const AftResults& gradients, Call& call) {
   if (gradients.weights) write_weight_gradient(p, gradients, call);
   AftResults by_channel = gradients;
   const int64_t size = int64_t{p.length} * p.channels;
-  if (p.head_width > 1) {
+  if (p.head_dim > 1) {
     by_channel.k = {call.allocate<float>(p.batch * size), DType::f32, size, 0, p.channels, 1};
   }
   run(gather_queries<SharedWeight>, gather_queries<KernelTap>, p, by_channel,
       carry(p, &gradients, call), call);
-  if (p.head_width > 1) {
-    for_each(p.batch * size / p.head_width, call,
+  if (p.head_dim > 1) {
+    for_each(p.batch * size / p.head_dim, call,
              SumHeads{p, by_channel.k.at<float>(0, 0), gradients.k});
   }
 }

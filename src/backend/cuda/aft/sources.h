@@ -28,7 +28,7 @@ struct Channel {
   int32_t head;
 
   AG_DEVICE static Channel of(const AftProblem& p, int64_t b, int32_t c) {
-    return {b, c, p.head_width == 1 ? c : c / p.head_width};
+    return {b, c, p.head_dim == 1 ? c : c / p.head_dim};
   }
 
   AG_DEVICE float read(const Strided& x, int32_t t) const {
@@ -49,11 +49,11 @@ AG_DEVICE Sums key_at(const AftProblem& p, Channel channel, int32_t j) {
 AG_DEVICE Sums query_at(const AftProblem& p, const Strided& grad, Channel channel, int32_t t,
                         float* dq = nullptr) {
   const float scale = *p.scale.at<float>(channel.b, 0, t, channel.c);
-  const float top = *p.top.at<float>(channel.b, 0, t, channel.c);
+  const float row_max = *p.row_max.at<float>(channel.b, 0, t, channel.c);
   const AftQueryTerms<float> terms = aft_query_terms(channel.read(p.q, t), channel.read(p.out, t),
                                                      channel.read(grad, t), scale, Exp{});
   if (dq != nullptr) *dq = terms.dq;
-  return scale == 0 ? Sums{kHidden, 0, 0} : Sums{-top, terms.x, terms.y};
+  return scale == 0 ? Sums{kHidden, 0, 0} : Sums{-row_max, terms.x, terms.y};
 }
 
 /// What a pair adds to the gradients of its key, which is also that of its weight, and its value.
@@ -63,8 +63,8 @@ struct PairGradient {
 };
 
 AG_DEVICE PairGradient pair_gradient(const Sums& query, const Sums& key, float w) {
-  if (w == kHidden || key.top == kHidden || query.top == kHidden) return {0, 0};
-  const float share = Exp{}((key.top + w) + query.top);
+  if (w == kHidden || key.row_max == kHidden || query.row_max == kHidden) return {0, 0};
+  const float share = Exp{}((key.row_max + w) + query.row_max);
   return {share * (query.x * key.x - query.y), share * query.x};
 }
 

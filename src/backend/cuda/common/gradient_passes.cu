@@ -28,12 +28,11 @@ struct FillTerms : Pass {
     if (exists) {
       terms.row = p.plan.query_row(b, h, slot);
       if (const float sum = *p.stats.at<const float>(b, h, terms.row, 1); sum != 0) {
-        terms.top = *p.stats.at<const float>(b, h, terms.row, 0);
+        terms.row_max = *p.stats.at<const float>(b, h, terms.row, 0);
         terms.log_sum = log2f(sum);
       }
-      terms.delta =
-          dot_of_chunks(p.out, p.out.offset(b, h, terms.row), g.out, g.out.offset(b, h, terms.row),
-                        p.value_width, part, kLanesPerSlot);
+      terms.delta = dot_of_chunks(p.out, p.out.offset(b, h, terms.row), g.out,
+                                  g.out.offset(b, h, terms.row), p.value_dim, part, kLanesPerSlot);
     }
     terms.delta = sum_across(kLanesPerSlot, terms.delta);
     if (exists && g.lse) terms.delta -= *g.lse.at<const float>(b, h, terms.row);
@@ -53,7 +52,7 @@ struct SumSinks : Pass {
       const int32_t slot = take_axis(b, p.plan.queries);
       const QueryTerms terms = scratch.terms_of(b, h)[slot];
       if (terms.log_sum == kInfinity) continue;
-      sum -= ptx::exp2((sink - terms.top) * scoring.to_log2 - terms.log_sum) * terms.delta;
+      sum -= ptx::exp2((sink - terms.row_max) * scoring.to_log2 - terms.log_sum) * terms.delta;
     }
     sum = team_sum(team, sum);
     if (threadIdx.x == 0) *g.sinks.at<float>(0, h) = static_cast<float>(sum);
@@ -63,7 +62,7 @@ struct SumSinks : Pass {
 /// One thread for each chunk of slots s and s + 8.
 struct WriteQueryGradient : Pass {
   AG_DEVICE void operator()(int64_t b) const {
-    const int32_t column = take_axis(b, ceil_div(p.width, kChunk)) * kChunk;
+    const int32_t column = take_axis(b, ceil_div(p.head_dim, kChunk)) * kChunk;
     const int32_t pair = take_axis(b, ceil_div(p.plan.queries, 16) * 8);
     const int32_t h = take_axis(b, p.heads);
     const int32_t first = pair / 8 * 16 + pair % 8;
@@ -81,7 +80,7 @@ struct WriteQueryGradient : Pass {
     for (int half = 0; half < 2; ++half) {
       if (first + 8 * half >= p.plan.queries) break;
       const int32_t row = p.plan.query_row(b, h, first + 8 * half);
-      store_chunk(g.q, g.q.offset(b, h, row, column), p.width - column, sums[half]);
+      store_chunk(g.q, g.q.offset(b, h, row, column), p.head_dim - column, sums[half]);
     }
   }
 };
@@ -109,7 +108,7 @@ BackwardScratch begin_backward(const Problem& problem, const Gradients& gradient
 void end_backward(const Problem& problem, const Gradients& gradients,
                   const BackwardScratch& scratch, Call& call) {
   const int64_t pairs = problem.batch * problem.heads * ceil_div(problem.plan.queries, 16) * 8;
-  for_each(pairs * ceil_div(problem.width, kChunk), call,
+  for_each(pairs * ceil_div(problem.head_dim, kChunk), call,
            WriteQueryGradient{{problem, gradients, scratch, scoring_of(problem)}});
 }
 

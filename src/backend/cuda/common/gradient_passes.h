@@ -11,10 +11,10 @@
 namespace attention_grid::cuda {
 
 /// What the backward kernel needs of one query slot. A visible pair has the probability
-/// 2^((x - top) * to_log2 - log_sum). The defaults, which make that 0, stand for rows that see
+/// 2^((x - row_max) * to_log2 - log_sum). The defaults, which make that 0, stand for rows that see
 /// nothing and for the slots past the last.
 struct alignas(16) QueryTerms {
-  float top = 0;
+  float row_max = 0;
   float log_sum = kInfinity;
   float delta = 0;
   int32_t row = 0;  ///< The slot's query row.

@@ -3,13 +3,13 @@
 //
 // Kernels hold a pair's logit as a *score* x, with logit = x * unit. Without softcap and biases,
 // and with an ordinary positive scale, x is the bare product q.k and the unit is the scale.
-// Otherwise x is the logit itself. A row's stats are (top, sum), with the sink in the sum, and the
-// probability of a visible pair is
+// Otherwise x is the logit itself. A row's stats are (row_max, sum), with the sink in the sum, and
+// the probability of a visible pair is
 //
-//     2^((x - top) * to_log2) / sum,    to_log2 = unit * log2(e),
+//     2^((x - row_max) * to_log2) / sum,    to_log2 = unit * log2(e),
 //
-// so that lse = top * unit + log(sum). `top` is a score at or near the row's largest. Subtracting
-// it before scaling keeps huge scores exact.
+// so that lse = row_max * unit + log(sum). `row_max` is a score at or near the row's largest.
+// Subtracting it before scaling keeps huge scores exact.
 #pragma once
 
 #include <cmath>
@@ -41,9 +41,9 @@ inline Scoring scoring_of(const Problem& p) {
   return scoring;
 }
 
-/// A row that sees nothing has a sum of 0, whatever its top.
+/// A row that sees nothing has a sum of 0, whatever its maximum.
 struct alignas(8) RowStats {
-  float top = 0;
+  float row_max = 0;
   float sum = 0;
 };
 
@@ -61,18 +61,19 @@ AG_DEVICE float sink_score(const Problem& p, const Scoring& scoring, int32_t h) 
 /// per row that passes `writes` stores `lse` and `stats`.
 AG_DEVICE float finish_row(const Problem& p, const Scoring& scoring, int64_t b, int32_t h,
                            int32_t row, RowStats stats, bool writes) {
-  if (stats.sum == 0) stats.top = -kInfinity;
+  if (stats.sum == 0) stats.row_max = -kInfinity;
   float factor = scoring.dropout_gain;
   if (p.mods.sinks) {
     const float sink = sink_score(p, scoring, h);
-    const float top = fmaxf(stats.top, sink);
-    const float kept = rebase(scoring, stats.top, top);
+    const float row_max = fmaxf(stats.row_max, sink);
+    const float kept = rebase(scoring, stats.row_max, row_max);
     factor *= kept;
-    stats = {top, fmaf(stats.sum, kept, rebase(scoring, sink, top))};
+    stats = {row_max, fmaf(stats.sum, kept, rebase(scoring, sink, row_max))};
   }
-  if (writes && p.lse) *p.lse.at<float>(b, h, row) = fmaf(stats.top, scoring.unit, logf(stats.sum));
+  if (writes && p.lse)
+    *p.lse.at<float>(b, h, row) = fmaf(stats.row_max, scoring.unit, logf(stats.sum));
   if (writes && p.stats) {
-    *p.stats.at<float>(b, h, row, 0) = stats.top;
+    *p.stats.at<float>(b, h, row, 0) = stats.row_max;
     *p.stats.at<float>(b, h, row, 1) = stats.sum;
   }
   return stats.sum == 0 ? 0 : factor * ptx::reciprocal(stats.sum);

@@ -36,22 +36,23 @@ class Pooled {
     on_tokens_.plan.spans = {layout_.token_spans.data, layout_.token_spans.batch, 0};
     on_tokens_.mods.bias = layout_.token_bias;
     if (!problem.pyramid.causal)
-      on_slots_.q = pool(layout_.means, given_.q, given_.heads, given_.width);
-    on_slots_.kv.k = pool(layout_.means, given_.kv.k, given_.kv_heads, given_.width);
-    on_slots_.kv.v = pool(layout_.means, given_.kv.v, given_.kv_heads, given_.value_width);
+      on_slots_.q = pool(layout_.means, given_.q, given_.heads, given_.head_dim);
+    on_slots_.kv.k = pool(layout_.means, given_.kv.k, given_.kv_heads, given_.head_dim);
+    on_slots_.kv.v = pool(layout_.means, given_.kv.v, given_.kv_heads, given_.value_dim);
   }
 
   void forward() {
     if (layout_.pyramid.causal) return attention(on_slots_, call_);
     attention(on_tokens_, call_);
     if (layout_.pyramid.slots == 0) return;
-    on_slots_.out = slots(given_.q.dtype, given_.heads, given_.value_width);
+    on_slots_.out = slots(given_.q.dtype, given_.heads, given_.value_dim);
     on_slots_.stats = stats_of_slots();
     attention(on_slots_, call_);
     hierarchical::share(layout_, given_.heads, on_tokens_.stats,
-                        static_cast<float>(stats_unit(on_slots_)), shares(), call_);
+                        static_cast<float>(kernels<AttentionKernels>().stats_unit(on_slots_)),
+                        shares(), call_);
     hierarchical::spread(
-        layout_, {shares(), given_.out, on_slots_.out, given_.heads, given_.value_width}, call_);
+        layout_, {shares(), given_.out, on_slots_.out, given_.heads, given_.value_dim}, call_);
   }
 
   void backward(const Gradients& given) {
@@ -59,21 +60,21 @@ class Pooled {
     if (!layout_.pyramid.causal) {
       attention_backward(on_tokens_, given, call_);
       if (layout_.pyramid.slots == 0) return;
-      gradients.q = slots(given_.q.dtype, given_.heads, given_.width);
+      gradients.q = slots(given_.q.dtype, given_.heads, given_.head_dim);
       pool_upstream(gradients);
     }
-    gradients.k = slots(given_.q.dtype, given_.kv_heads, given_.width);
-    gradients.v = slots(given_.q.dtype, given_.kv_heads, given_.value_width);
+    gradients.k = slots(given_.q.dtype, given_.kv_heads, given_.head_dim);
+    gradients.v = slots(given_.q.dtype, given_.kv_heads, given_.value_dim);
     attention_backward(on_slots_, gradients, call_);
     const Strided& means = layout_.means;
     if (!layout_.pyramid.causal) {
-      hierarchical::spread(layout_, {means, given.q, gradients.q, given_.heads, given_.width},
+      hierarchical::spread(layout_, {means, given.q, gradients.q, given_.heads, given_.head_dim},
                            call_);
     }
-    hierarchical::spread(layout_, {means, given.kv.k, gradients.k, given_.kv_heads, given_.width},
+    hierarchical::spread(layout_, {means, given.k, gradients.k, given_.kv_heads, given_.head_dim},
                          call_);
-    hierarchical::spread(
-        layout_, {means, given.kv.v, gradients.v, given_.kv_heads, given_.value_width}, call_);
+    hierarchical::spread(layout_, {means, given.v, gradients.v, given_.kv_heads, given_.value_dim},
+                         call_);
   }
 
  private:
@@ -119,12 +120,12 @@ class Pooled {
   // tokens with its share of their softmax. The engine gets the second as the gradient of its
   // log-sum-exp, and an output of 0 so that it adds no such term of its own.
   void pool_upstream(Gradients& gradients) {
-    const Extents extents = {given_.batch, given_.heads, given_.plan.queries, given_.value_width};
+    const Extents extents = {given_.batch, given_.heads, given_.plan.queries, given_.value_dim};
     const Strided dots =
         allocate_tensor(DType::f32, {extents.batch, extents.heads, extents.rows, 1}, call_);
     hierarchical::negative_dots(gradients.out, given_.out, extents, dots, call_);
     gradients.lse = pool(shares(), dots, given_.heads, 1);
-    gradients.out = pool(shares(), gradients.out, given_.heads, given_.value_width);
+    gradients.out = pool(shares(), gradients.out, given_.heads, given_.value_dim);
     on_slots_.stats = stats_of_slots();
     on_slots_.out = allocate_tensor(given_.q.dtype, {1, 1, 1, extents.columns}, call_);
     Backend(call_).zero(on_slots_.out, {1, 1, 1, extents.columns});

@@ -98,12 +98,14 @@ struct ShareLevel {
     const bool inherits = level + 1 < pyramid.levels && count_of(layout, b, own_node) != 0;
     const float sums[2] = {*stats.at<float>(b, h, node, 1),
                            inherits ? *stats.at<float>(b, h, parent, 1) : 0};
-    const float tops[2] = {sums[0] == 0 ? -INFINITY : *stats.at<float>(b, h, node, 0),
-                           sums[1] == 0 ? -INFINITY : *stats.at<float>(b, h, parent, 0)};
-    const float top = greater(tops[0], tops[1]);
-    const float own = tops[0] == top ? sums[0] : sums[0] * std::exp((tops[0] - top) * unit);
-    const float up = tops[1] == top ? sums[1] : sums[1] * std::exp((tops[1] - top) * unit);
-    *stats.at<float>(b, h, node, 0) = top;
+    const float row_maxes[2] = {sums[0] == 0 ? -INFINITY : *stats.at<float>(b, h, node, 0),
+                                sums[1] == 0 ? -INFINITY : *stats.at<float>(b, h, parent, 0)};
+    const float row_max = greater(row_maxes[0], row_maxes[1]);
+    const float own =
+        row_maxes[0] == row_max ? sums[0] : sums[0] * std::exp((row_maxes[0] - row_max) * unit);
+    const float up =
+        row_maxes[1] == row_max ? sums[1] : sums[1] * std::exp((row_maxes[1] - row_max) * unit);
+    *stats.at<float>(b, h, node, 0) = row_max;
     *stats.at<float>(b, h, node, 1) = own + up;
     *weights.at<float>(b, h, node, kOwn) = own == 0 ? 0 : own / (own + up);
     *weights.at<float>(b, h, node, kUp) = up == 0 ? 0 : up / (own + up);

@@ -59,10 +59,10 @@ class Backward {
   using T = typename K::T;
 
   /// Two by two warps divide a result of 64 rows.
-  using Quarter = Sums<2, K::kWidth / 16>;
+  using Quarter = Sums<2, K::kHeadDim / 16>;
   AG_DEVICE static int quarter_row() { return static_cast<int>(threadIdx.x / 32 % 2) * 32; }
   AG_DEVICE static int quarter_column() {
-    return static_cast<int>(threadIdx.x / 64) * K::kWidth / 2;
+    return static_cast<int>(threadIdx.x / 64) * K::kHeadDim / 2;
   }
 
   AG_DEVICE Place find_place() const {
@@ -89,8 +89,8 @@ class Backward {
   }
 
   AG_DEVICE bool is_in_round() const {
-    const bool surveyed = at_.piece.is_part() && at_.piece.is_past(p_.plan.key_count(at_.b, 0));
-    return job_.round.holds(surveyed ? at_.piece.block.begin / kPieceRows : 0);
+    const bool prepassed = at_.piece.is_part() && at_.piece.is_past(p_.plan.key_count(at_.b, 0));
+    return job_.round.holds(prepassed ? at_.piece.block.begin / kPieceRows : 0);
   }
 
   AG_DEVICE void find_next_piece(Place& at) const {
@@ -131,7 +131,7 @@ class Backward {
                          right_factor<Depth::down>(in_.q, quarter_column()));
       float* dq =
           job_.scratch.fragment(job_.scratch.copies > 1 ? at_.rank : 0, at_.b, h,
-                                first + quarter_row(), at_.slice * K::kWidth + quarter_column());
+                                first + quarter_row(), at_.slice * K::kHeadDim + quarter_column());
       first += kQueries;
       if (first >= p_.plan.queries) {
         first = at_.first_seer / kQueries * kQueries;
@@ -142,8 +142,8 @@ class Backward {
       add_query_gradient(dq);
     }
     for_each_entry(dk, [&](int m, int n, int i) { dk[m][n][i] *= job_.scoring.scale; });
-    write(dk, job_.g.k, p_.width, in_.k);
-    write(dv, job_.g.v, p_.value_width, in_.v);
+    write(dk, job_.g.k, p_.head_dim, in_.k);
+    write(dv, job_.g.v, p_.value_dim, in_.v);
   }
 
   /// A dS of 0 would not keep a NaN in that key out of dQ. Other keys are seen by the last query.
@@ -197,18 +197,18 @@ class Backward {
                                const QueryTerms& terms, int32_t h, int32_t span_end) const {
     const Scoring& scoring = job_.scoring;
     const bool past = at_.piece.is_past(span_end);
-    const bool surveyed = past && at_.piece.is_part();
+    const bool prepassed = past && at_.piece.is_part();
     const float gate = row.to_scores(scoring, at_.piece, span_end);
     const float highest = row.maximum();
-    Survey whole{{highest, 0}, 0};
-    if (surveyed) whole = job_.survey(at_.piece.block.begin / kPieceRows, at_.b, h, terms.row);
-    const float sum = row.exponentiate(scoring, whole.stats.top);
+    BlockPrepass whole{{highest, 0}, 0};
+    if (prepassed) whole = job_.prepass(at_.piece.block.begin / kPieceRows, at_.b, h, terms.row);
+    const float sum = row.exponentiate(scoring, whole.stats.row_max);
     const float dot = row.dot(gradient);
 
-    const float above = (past ? gate : highest) - terms.top;
+    const float above = (past ? gate : highest) - terms.row_max;
     const float share = ptx::exp2(fmaf(above, scoring.to_log2, -terms.log_sum));
-    const float norm = past ? inverse_or_zero(surveyed ? whole.stats.sum : sum) : 1;
-    const float mean = past ? (surveyed ? whole.dot : dot) * norm : terms.delta;
+    const float norm = past ? inverse_or_zero(prepassed ? whole.stats.sum : sum) : 1;
+    const float mean = past ? (prepassed ? whole.dot : dot) * norm : terms.delta;
     const float factor = share * norm;
     row.for_each([&](int i, float& x) {
       const bool hidden = x == 0;
@@ -232,7 +232,7 @@ class Backward {
   template <class Staging>
   AG_DEVICE void write(const Quarter& sums, const Strided& to, int32_t width, Staging& staging) {
     const auto rows =
-        key_slots<T>(p_, to, at_.b, at_.kv_head, width).from_column(at_.slice * K::kWidth);
+        key_slots<T>(p_, to, at_.b, at_.kv_head, width).from_column(at_.slice * K::kHeadDim);
     __syncthreads();
     stage(sums, staging, quarter_row(), quarter_column());
     __syncthreads();
@@ -260,8 +260,8 @@ template <class K>
 void run_backward(const LandmarkProblem& p, const Gradients& gradients, Call& call) {
   BackwardJob job{p, gradients, scoring_of(p), {}, 1, {}, nullptr, {}};
   static_cast<Problem&>(job.p) = with_aligned_inputs(p, K::kType, call);
-  job.g.out = with_aligned_rows(gradients.out, query_extents(p, p.value_width), K::kType, call);
-  job.slices = greater(ceil_div(widest(p), K::kWidth), 1);
+  job.g.out = with_aligned_rows(gradients.out, query_extents(p, p.value_dim), K::kType, call);
+  job.slices = greater(ceil_div(widest(p), K::kHeadDim), 1);
   const int32_t ranges = ceil_div(p.plan.keys, kPieceRows);
   const int64_t units = p.batch * p.kv_heads * job.slices;
 
@@ -269,34 +269,36 @@ void run_backward(const LandmarkProblem& p, const Gradients& gradients, Call& ca
   const int64_t room = 2 * limits_of(call.device()).multiprocessors / units;
   const auto copies = static_cast<int32_t>(
       call.deterministic() ? clamped<int64_t>(lesser<int64_t>(room, ranges), 1, 16) : 1);
-  job.scratch = begin_backward(p, job.g, job.slices * K::kWidth, copies, call);
+  job.scratch = begin_backward(p, job.g, job.slices * K::kHeadDim, copies, call);
 
   // No piece holds a masked key, or the landmark of an empty block.
-  for (const auto& [result, width] : {std::pair{&job.g.k, p.width}, {&job.g.v, p.value_width}}) {
+  for (const auto& [result, width] : {std::pair{&job.g.k, p.head_dim}, {&job.g.v, p.value_dim}}) {
     const Extents extents = key_extents(p, width);
     if (!is_writable(*result, width, K::kType)) *result = allocate_rows(extents, K::kType, call);
     if (p.plan.key_rows || p.landmark_slots) sum_heads({}, 0, *result, extents, call);
   }
 
   // A round should fill the GPU, but each of its ranges takes 16 bytes for every query.
-  const bool surveys = p.landmark_slots || p.period > kPieceRows;
+  const bool prepasses = p.landmark_slots || p.period > kPieceRows;
   const int32_t length =
-      surveys ? lesser(ranges, static_cast<int32_t>(clamped<int64_t>(room, 32, 128))) : ranges;
-  if (surveys) job.surveys = call.allocate<Survey>(length * p.batch * p.heads * p.plan.queries);
-  const int64_t bytes_per_head = int64_t{p.plan.queries} * K::kWidth * (2 * size_of(K::kType) + 4);
+      prepasses ? lesser(ranges, static_cast<int32_t>(clamped<int64_t>(room, 32, 128))) : ranges;
+  if (prepasses)
+    job.prepasses = call.allocate<BlockPrepass>(length * p.batch * p.heads * p.plan.queries);
+  const int64_t bytes_per_head =
+      int64_t{p.plan.queries} * K::kHeadDim * (2 * size_of(K::kType) + 4);
   for (int32_t first = 0; first < ranges; first += length) {
     job.round = {first, first + length};
     job.schedule = {units, call.deterministic() ? copies : ranges - first, bytes_per_head};
-    if (surveys) survey_blocks(job, call);
+    if (prepasses) prepass_blocks(job, call);
     launch(backward_kernel<K>,
            {job.schedule.blocks(), kThreads, sizeof(typename Backward<K>::Shared)}, call, job);
   }
 
   end_backward(p, gradients, job.scratch, call);
   if (job.g.k.data != gradients.k.data)
-    sum_heads(job.g.k, 1, gradients.k, key_extents(p, p.width), call);
+    sum_heads(job.g.k, 1, gradients.k, key_extents(p, p.head_dim), call);
   if (job.g.v.data != gradients.v.data) {
-    sum_heads(job.g.v, 1, gradients.v, key_extents(p, p.value_width), call);
+    sum_heads(job.g.v, 1, gradients.v, key_extents(p, p.value_dim), call);
   }
 }
 

@@ -18,7 +18,7 @@ struct ChooseBlocks {
   AG_DEVICE float logit(int64_t b, int32_t h, int32_t query, int32_t slot) const {
     const int32_t key = p.plan.key_row(b, 0, slot);
     return scale * dot_of_chunks(p.q, p.q.offset(b, h, query), p.kv.k,
-                                 p.kv.k.offset(b, h / p.group(), key), p.width, 0, 1);
+                                 p.kv.k.offset(b, h / p.group(), key), p.head_dim, 0, 1);
   }
 
   AG_DEVICE void operator()(int64_t thread) const {

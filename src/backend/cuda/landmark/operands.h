@@ -6,14 +6,14 @@
 namespace attention_grid::cuda::sm80::landmark {
 
 /// One query's softmax over a whole block of several pieces.
-struct alignas(16) Survey {
+struct alignas(16) BlockPrepass {
   RowStats stats{-kInfinity, 0};
   float dot = 0;  ///< The exponentials times dP, summed.
 };
 
 /// The slots are cut into *ranges* of kPieceRows. At most one block of several pieces begins in
-/// each, so its range numbers its surveys. A *round* covers as many ranges as there is room for
-/// surveys of; the first also takes every block that needs none.
+/// each, so its range numbers its prepasses. A *round* covers as many ranges as there is room for
+/// prepasses of; the first also takes every block that needs none.
 struct BackwardJob {
   LandmarkProblem p;
   Gradients g;
@@ -21,11 +21,12 @@ struct BackwardJob {
   BackwardScratch scratch;
   int32_t slices = 1;
   Span round;
-  Survey* surveys = nullptr;  ///< [ranges of a round, B, H, Nq].
-  Schedule schedule;          ///< Units are [B, Hkv, slices].
+  BlockPrepass* prepasses = nullptr;  ///< [ranges of a round, B, H, Nq].
+  Schedule schedule;                  ///< Units are [B, Hkv, slices].
 
-  AG_DEVICE Survey& survey(int32_t range, int64_t b, int32_t h, int32_t query) const {
-    return surveys[(((range - round.begin) * p.batch + b) * p.heads + h) * p.plan.queries + query];
+  AG_DEVICE BlockPrepass& prepass(int32_t range, int64_t b, int32_t h, int32_t query) const {
+    return prepasses[(((range - round.begin) * p.batch + b) * p.heads + h) * p.plan.queries +
+                     query];
   }
 };
 
@@ -40,23 +41,23 @@ template <class K>
 struct Operands {
   using T = typename K::T;
 
-  SharedTile<K::kType, kPieceRows, K::kWidth> k;
-  SharedTile<K::kType, kPieceRows, K::kWidth> v;
-  SharedTile<K::kType, kQueries, K::kWidth> q;
-  SharedTile<K::kType, kQueries, K::kWidth> dout;
+  SharedTile<K::kType, kPieceRows, K::kHeadDim> k;
+  SharedTile<K::kType, kPieceRows, K::kHeadDim> v;
+  SharedTile<K::kType, kQueries, K::kHeadDim> q;
+  SharedTile<K::kType, kQueries, K::kHeadDim> dout;
 
   AG_DEVICE void load_keys(const Problem& p, int64_t b, int32_t kv_head, const Piece& piece,
                            int32_t column) {
-    piece.load(k, key_slots<const T>(p, p.kv.k, b, kv_head, p.width).from_column(column), true);
-    piece.load(v, key_slots<const T>(p, p.kv.v, b, kv_head, p.value_width).from_column(column),
+    piece.load(k, key_slots<const T>(p, p.kv.k, b, kv_head, p.head_dim).from_column(column), true);
+    piece.load(v, key_slots<const T>(p, p.kv.v, b, kv_head, p.value_dim).from_column(column),
                false);
   }
 
   AG_DEVICE void load_queries(const BackwardJob& job, int64_t b, int32_t h, int32_t first,
                               int32_t column) {
     const Problem& p = job.p;
-    const SlotRows<const T> queries(p.q, b, h, nullptr, p.plan.queries, p.width);
-    const SlotRows<const T> upstream(job.g.out, b, h, nullptr, p.plan.queries, p.value_width);
+    const SlotRows<const T> queries(p.q, b, h, nullptr, p.plan.queries, p.head_dim);
+    const SlotRows<const T> upstream(job.g.out, b, h, nullptr, p.plan.queries, p.value_dim);
     q.template load_slots<kThreads>(queries.from_column(column), first);
     dout.template load_slots<kThreads>(upstream.from_column(column), first);
   }
@@ -65,20 +66,20 @@ struct Operands {
   AG_DEVICE void replace(const BackwardJob& job, int64_t b, int32_t h, int32_t first_query,
                          const Piece& piece, int32_t slice) {
     __syncthreads();
-    load_keys(job.p, b, h / job.p.group(), piece, slice * K::kWidth);
-    load_queries(job, b, h, first_query, slice * K::kWidth);
+    load_keys(job.p, b, h / job.p.group(), piece, slice * K::kHeadDim);
+    load_queries(job, b, h, first_query, slice * K::kHeadDim);
     finish_copies();
   }
 
   AG_DEVICE void add_products(Scores& scores, Scores& gradients) {
-    multiply<K::kWidth>(scores, left_factor<Depth::along>(q, warp_row()),
-                        right_factor<Depth::along>(k, 0));
-    multiply<K::kWidth>(gradients, left_factor<Depth::along>(dout, warp_row()),
-                        right_factor<Depth::along>(v, 0));
+    multiply<K::kHeadDim>(scores, left_factor<Depth::along>(q, warp_row()),
+                          right_factor<Depth::along>(k, 0));
+    multiply<K::kHeadDim>(gradients, left_factor<Depth::along>(dout, warp_row()),
+                          right_factor<Depth::along>(v, 0));
   }
 };
 
-/// Fills the surveys of the job's round.
-void survey_blocks(const BackwardJob& job, Call& call);
+/// Fills the prepasses of the job's round.
+void prepass_blocks(const BackwardJob& job, Call& call);
 
 }  // namespace attention_grid::cuda::sm80::landmark

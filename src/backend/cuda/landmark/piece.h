@@ -13,18 +13,18 @@ inline constexpr int kPieceRows = 64;
 inline constexpr int kPieceTokens = kPieceRows - 1;
 
 /// The compiled kernels. The narrow ones have the registers to take any head in slices.
-template <DType kDType, int kHeadWidth>
+template <DType kDType, int kDim>
 struct Shape {
   static constexpr DType kType = kDType;
-  static constexpr int kWidth = kHeadWidth;
-  static constexpr bool kSliced = kWidth == 64;
+  static constexpr int kHeadDim = kDim;
+  static constexpr bool kSliced = kHeadDim == 64;
   using T = Element<kType>;
 };
 
 /// Calls `use(Shape<...>{})` for the problem.
 template <class Use>
 void with_shape(const Problem& p, const Use& use) {
-  const int32_t width = greater(p.width, p.value_width);
+  const int32_t width = greater(p.head_dim, p.value_dim);
   const bool narrow = width <= 64 || width > 128;
   if (p.q.dtype == DType::bf16) {
     narrow ? use(Shape<DType::bf16, 64>{}) : use(Shape<DType::bf16, 128>{});
@@ -73,7 +73,7 @@ AG_DEVICE int32_t span_end_or_zero(const LandmarkProblem& p, int64_t b, int32_t 
   return query < p.plan.queries ? p.span_end(b, query) : 0;
 }
 
-AG_DEVICE float origin_at(float top) { return top == -kInfinity ? 0 : top; }
+AG_DEVICE float origin_at(float row_max) { return row_max == -kInfinity ? 0 : row_max; }
 AG_DEVICE float inverse_or_zero(float sum) { return sum == 0 ? 0 : ptx::reciprocal(sum); }
 
 /// A lane's 16 entries of row `r` (see OnlineSoftmax) of a warp's product with a piece. Its
@@ -111,14 +111,14 @@ class PieceRow {
   }
 
   AG_DEVICE float maximum() const {
-    float top = -kInfinity;
-    for_each([&](int, float x) { top = fmaxf(top, x); });
-    return max_across(kRowLanes, top);
+    float row_max = -kInfinity;
+    for_each([&](int, float x) { row_max = fmaxf(row_max, x); });
+    return max_across(kRowLanes, row_max);
   }
 
-  /// Replaces scores by their exponentials relative to `top`, and returns their sum.
-  AG_DEVICE float exponentiate(const Scoring& scoring, float top) const {
-    const float origin = origin_at(top);
+  /// Replaces scores by their exponentials relative to `row_max`, and returns their sum.
+  AG_DEVICE float exponentiate(const Scoring& scoring, float row_max) const {
+    const float origin = origin_at(row_max);
     float sum = 0;
     for_each([&](int, float& x) {
       x = ptx::exp2((x - origin) * scoring.to_log2);
@@ -136,9 +136,9 @@ class PieceRow {
 
   /// Adds the scores to an online softmax. Returns the factor by which its earlier terms shrink.
   AG_DEVICE float absorb_into(RowStats& stats, const Scoring& scoring) const {
-    const float top = fmaxf(stats.top, maximum());
-    const float keep = rebase(scoring, stats.top, top);
-    stats = {top, fmaf(stats.sum, keep, exponentiate(scoring, top))};
+    const float row_max = fmaxf(stats.row_max, maximum());
+    const float keep = rebase(scoring, stats.row_max, row_max);
+    stats = {row_max, fmaf(stats.sum, keep, exponentiate(scoring, row_max))};
     return keep;
   }
 

@@ -15,7 +15,7 @@ struct Choice {
 Choice choose_kernel(const Problem& p, int shared_bytes) {
   const DType dtype = kernel_dtype(p);
   const Variant fastest = fastest_variant(p, dtype);
-  for (const Variant variant : {fastest, Variant{fastest.width, true}}) {
+  for (const Variant variant : {fastest, Variant{fastest.head_dim, true}}) {
     const int bytes = with_dtype(dtype, [&](auto type) { return backward_bytes<type()>(variant); });
     if (bytes <= shared_bytes) return {dtype, variant};
   }
@@ -49,13 +49,13 @@ int32_t choose_copies(int64_t units, int32_t tiles, int multiprocessors) {
 void attention_backward(const Problem& problem, const Gradients& gradients, Call& call) {
   const DeviceLimits limits = limits_of(call.device());
   const Choice choice = choose_kernel(problem, limits.shared_bytes);
-  const int32_t width = choice.variant.width;
+  const int32_t width = choice.variant.head_dim;
   const int32_t tiles = ceil_div(problem.plan.keys, backward_keys(choice.variant));
 
   BackwardJob job;
   job.p = with_aligned_inputs(problem, choice.dtype, call);
   job.g = gradients;
-  job.g.out = with_aligned_rows(gradients.out, query_extents(problem, problem.value_width),
+  job.g.out = with_aligned_rows(gradients.out, query_extents(problem, problem.value_dim),
                                 choice.dtype, call);
   job.scoring = scoring_of(problem);
   job.index = index_keys(problem, call);
@@ -72,12 +72,13 @@ void attention_backward(const Problem& problem, const Gradients& gradients, Call
   const bool rounds = heads == problem.kv_heads && gradients.k.dtype != DType::f32;
   const DType dtype = rounds ? choice.dtype : DType::f32;
   const bool in_place = heads == problem.kv_heads &&
-                        is_writable(gradients.k, problem.width, dtype) &&
-                        is_writable(gradients.v, problem.value_width, dtype);
+                        is_writable(gradients.k, problem.head_dim, dtype) &&
+                        is_writable(gradients.v, problem.value_dim, dtype);
   if (!in_place) {
-    job.g.k = allocate_rows({problem.batch, heads, problem.plan.keys, problem.width}, dtype, call);
+    job.g.k =
+        allocate_rows({problem.batch, heads, problem.plan.keys, problem.head_dim}, dtype, call);
     job.g.v =
-        allocate_rows({problem.batch, heads, problem.plan.keys, problem.value_width}, dtype, call);
+        allocate_rows({problem.batch, heads, problem.plan.keys, problem.value_dim}, dtype, call);
   }
 
   const auto launch_tiles = [&](int32_t per_launch) {
@@ -100,8 +101,8 @@ void attention_backward(const Problem& problem, const Gradients& gradients, Call
   end_backward(problem, gradients, job.scratch, call);
   if (!in_place) {
     const int32_t terms = heads / problem.kv_heads;
-    sum_heads(job.g.k, terms, gradients.k, key_extents(problem, problem.width), call);
-    sum_heads(job.g.v, terms, gradients.v, key_extents(problem, problem.value_width), call);
+    sum_heads(job.g.k, terms, gradients.k, key_extents(problem, problem.head_dim), call);
+    sum_heads(job.g.v, terms, gradients.v, key_extents(problem, problem.value_dim), call);
   }
 }
 

@@ -38,7 +38,7 @@ class BackwardBlock {
   static constexpr int kThreads = 32 * kBackwardWarps;
   static constexpr int kKeys = backward_keys(K::kVariant);
   static constexpr int kStages = K::kGeneral ? 1 : 2;
-  static constexpr int kResident = K::kGeneral && !K::kAnyWidth && K::kWidth == 64 ? 2 : 1;
+  static constexpr int kResident = K::kGeneral && !K::kAnyHeadDim && K::kHeadDim == 64 ? 2 : 1;
 
   /// What all threads have in common. It lies in shared memory because registers are scarce.
   struct Place {
@@ -50,10 +50,10 @@ class BackwardBlock {
   };
 
   struct Shared {
-    SharedTile<K::kType, kKeys, K::kWidth> k;
-    SharedTile<K::kType, kKeys, K::kWidth> v;
-    SharedTile<K::kType, kCell, K::kWidth> q[kStages];
-    SharedTile<K::kType, kCell, K::kWidth> dout[kStages];
+    SharedTile<K::kType, kKeys, K::kHeadDim> k;
+    SharedTile<K::kType, kKeys, K::kHeadDim> v;
+    SharedTile<K::kType, kCell, K::kHeadDim> q[kStages];
+    SharedTile<K::kType, kCell, K::kHeadDim> dout[kStages];
     SharedTile<K::kType, kCell, kKeys> probabilities;
     SharedTile<K::kType, kCell, kKeys> gradients;
     QueryTerms terms[kCell];
@@ -103,8 +103,8 @@ class BackwardBlock {
  private:
   using T = Element<K::kType>;
   using ScorePart = WarpPart<kCell, kKeys, K::kGeneral ? 4 : 2>;
-  using KeyPart = WarpPart<kKeys, K::kWidth, kKeys / 32>;
-  using QueryPart = WarpPart<kCell, K::kWidth, 2>;
+  using KeyPart = WarpPart<kKeys, K::kHeadDim, kKeys / 32>;
+  using QueryPart = WarpPart<kCell, K::kHeadDim, 2>;
   using Scores = typename ScorePart::Result;
 
   /// One tile of queries of one head.
@@ -116,7 +116,7 @@ class BackwardBlock {
   AG_DEVICE Place find_place() const {
     Place at;
     at.first_key = (job_.first_tile + job_.schedule.place(at.b)) * kKeys;
-    if constexpr (K::kAnyWidth) at.slice = take_axis(at.b, job_.slices);
+    if constexpr (K::kAnyHeadDim) at.slice = take_axis(at.b, job_.slices);
     at.first_head = take_axis(at.b, p_.heads / job_.fold) * job_.fold;
     if (K::kGeneral && p_.dropout > 0) at.dropout = Dropout(p_.dropout, *p_.seed, at.b);
     return at;
@@ -141,8 +141,8 @@ class BackwardBlock {
 
   /// Whether the heads are wider than the tiles. Each block then finds S and dP from all slices of
   /// the width, its own last, and the gradients for its own.
-  AG_DEVICE bool is_sliced() const { return K::kAnyWidth && job_.slices > 1; }
-  AG_DEVICE int32_t first_column() const { return K::kAnyWidth ? at_.slice * K::kWidth : 0; }
+  AG_DEVICE bool is_sliced() const { return K::kAnyHeadDim && job_.slices > 1; }
+  AG_DEVICE int32_t first_column() const { return K::kAnyHeadDim ? at_.slice * K::kHeadDim : 0; }
 
   AG_DEVICE bool needs_products() const {
     return !K::kGeneral || job_.biases.summing != Summing::integers;
@@ -166,16 +166,16 @@ class BackwardBlock {
     const int32_t h = at_.first_head / p_.group();
     const int32_t* rows = key_rows();
     const int32_t count = p_.plan.key_count(at_.b, at_.first_head);
-    const SlotRows<const T> k(p_.kv.k, at_.b, h, rows, count, p_.width);
-    const SlotRows<const T> v(p_.kv.v, at_.b, h, rows, count, p_.value_width);
+    const SlotRows<const T> k(p_.kv.k, at_.b, h, rows, count, p_.head_dim);
+    const SlotRows<const T> v(p_.kv.v, at_.b, h, rows, count, p_.value_dim);
     shared_.k.template load_slots<kThreads>(k.from_column(column), at_.first_key);
     shared_.v.template load_slots<kThreads>(v.from_column(column), at_.first_key);
   }
 
   AG_DEVICE void load_queries(Step step, int stage, int32_t column) {
     const int32_t* rows = row_map(p_.plan.query_rows, p_.plan.queries_in_order, at_.b, step.h);
-    const SlotRows<const T> q(p_.q, at_.b, step.h, rows, p_.plan.queries, p_.width);
-    const SlotRows<const T> dout(job_.g.out, at_.b, step.h, rows, p_.plan.queries, p_.value_width);
+    const SlotRows<const T> q(p_.q, at_.b, step.h, rows, p_.plan.queries, p_.head_dim);
+    const SlotRows<const T> dout(job_.g.out, at_.b, step.h, rows, p_.plan.queries, p_.value_dim);
     const int32_t first = step.tile.index * kCell;
     shared_.q[stage].template load_slots<kThreads>(q.from_column(column), first);
     shared_.dout[stage].template load_slots<kThreads>(dout.from_column(column), first);
@@ -207,8 +207,8 @@ class BackwardBlock {
 
   template <class Queries, class Keys>
   AG_DEVICE static void add_products(Scores& sums, Queries& queries, Keys& keys) {
-    multiply<K::kWidth>(sums, left_factor<Depth::along>(queries, ScorePart::row()),
-                        right_factor<Depth::along>(keys, ScorePart::column()));
+    multiply<K::kHeadDim>(sums, left_factor<Depth::along>(queries, ScorePart::row()),
+                          right_factor<Depth::along>(keys, ScorePart::column()));
   }
 
   AG_DEVICE void stage_score_gradients(Step step, int stage) {
@@ -216,10 +216,10 @@ class BackwardBlock {
     Scores gradients = {};
     const QueryTerms* terms = shared_.terms + ScorePart::row();
     if constexpr (K::kGeneral) {
-      for (int32_t turn = 1; turn <= (K::kAnyWidth ? job_.slices : 1); ++turn) {
-        if (is_sliced()) load_slice(step, (at_.slice + turn) % job_.slices * K::kWidth);
+      for (int32_t turn = 1; turn <= (K::kAnyHeadDim ? job_.slices : 1); ++turn) {
+        if (is_sliced()) load_slice(step, (at_.slice + turn) % job_.slices * K::kHeadDim);
         add_products(scores, shared_.q[0], shared_.k);
-        if (K::kAnyWidth) add_products(gradients, shared_.dout[0], shared_.v);
+        if (K::kAnyHeadDim) add_products(gradients, shared_.dout[0], shared_.v);
       }
       differentiate_with_options(step, terms, scores, gradients);
     } else {
@@ -259,7 +259,7 @@ class BackwardBlock {
     if (!scoring.bare) p_.mods.apply(scoring, Fragment{p_, pairs, scores, saved});
     hide_scores(step, scores);
     to_probabilities(scores, terms, scoring.to_log2);
-    if (!K::kAnyWidth) add_products(gradients, shared_.dout[0], shared_.v);
+    if (!K::kAnyHeadDim) add_products(gradients, shared_.dout[0], shared_.v);
 
     const uint32_t kept_bits = p_.dropout > 0 ? dropout_bits<ScorePart::kN>(at_.dropout, pairs) : 0;
     if (p_.dropout > 0) drop(gradients, kept_bits);
@@ -286,7 +286,7 @@ class BackwardBlock {
     float* sums =
         job_.scratch.fragment(copy, at_.b, step.h, step.tile.index * kCell + QueryPart::row(),
                               first_column() + QueryPart::column());
-    const int32_t width = K::kAnyWidth ? job_.scratch.width : K::kWidth;
+    const int32_t width = K::kAnyHeadDim ? job_.scratch.width : K::kHeadDim;
     for_each_entry(dq, [&](int m, int n, int i) {
       if (i == 0) ptx::add_fragment(sums + 16 * m * width + 128 * n, dq[m][n]);
     });
@@ -298,8 +298,8 @@ class BackwardBlock {
       if (K::kGeneral) dv_[m][n][i] *= job_.scoring.dropout_gain;
     });
     __syncthreads();
-    write(dk_, job_.g.k, p_.width, shared_.k);
-    write(dv_, job_.g.v, p_.value_width, shared_.v);
+    write(dk_, job_.g.k, p_.head_dim, shared_.k);
+    write(dv_, job_.g.v, p_.value_dim, shared_.v);
   }
 
   template <class Staging>

@@ -48,24 +48,25 @@ void attention(const Problem& problem, Call& call) {
   job.p = with_aligned_inputs(problem, dtype, call);
   job.scoring = scoring_of(problem);
   job.fold = variant.general ? foldable_heads(problem) : 1;
-  job.slices = greater(ceil_div(problem.value_width, variant.width), 1);
+  job.slices = greater(ceil_div(problem.value_dim, variant.head_dim), 1);
   job.prefetches = is_decoding(problem) && !problem.plan.cells;
   const int32_t tiles = ceil_div(problem.plan.queries * job.fold, forward_rows(variant));
   const int64_t units = problem.batch * (problem.heads / job.fold) * job.slices;
   if (variant.general) {
-    const int resident = variant.width * size_of(dtype) > 256 ? 2 : 3;
+    const int resident = variant.head_dim * size_of(dtype) > 256 ? 2 : 3;
     job.partials.splits = choose_splits(problem, units * tiles, resident * multiprocessors);
   }
-  const int64_t bytes_per_head = int64_t{problem.plan.keys} * 2 * variant.width * size_of(dtype);
+  const int64_t bytes_per_head = int64_t{problem.plan.keys} * 2 * variant.head_dim * size_of(dtype);
   job.schedule = {units * job.partials.splits, tiles, bytes_per_head * job.fold / problem.group()};
 
-  const Extents extents = query_extents(problem, problem.value_width);
+  const Extents extents = query_extents(problem, problem.value_dim);
   if (job.partials.splits > 1) {
     const int64_t rows = problem.batch * problem.heads * problem.plan.queries * job.partials.splits;
-    job.partials.width = round_up(greater(problem.value_width, 1), kChunk);
-    job.partials.out = call.allocate<float>(rows * (job.partials.width + 2));
-    job.partials.stats = reinterpret_cast<RowStats*>(job.partials.out + rows * job.partials.width);
-  } else if (!is_writable(problem.out, problem.value_width, dtype)) {
+    job.partials.value_dim = round_up(greater(problem.value_dim, 1), kChunk);
+    job.partials.out = call.allocate<float>(rows * (job.partials.value_dim + 2));
+    job.partials.stats =
+        reinterpret_cast<RowStats*>(job.partials.out + rows * job.partials.value_dim);
+  } else if (!is_writable(problem.out, problem.value_dim, dtype)) {
     job.p.out = allocate_rows(extents, dtype, call);
   }
 

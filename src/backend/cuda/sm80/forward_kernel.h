@@ -17,7 +17,7 @@ class ForwardBlock {
   static constexpr int kThreads = 32 * kWarps;
   static constexpr int kRows = forward_rows(K::kVariant);
   static constexpr int kM = kRows / kWarps / 16;
-  static constexpr int kResident = K::kWidth * kM * size_of(K::kType) > 256 ? 2 : 3;
+  static constexpr int kResident = K::kHeadDim * kM * size_of(K::kType) > 256 ? 2 : 3;
 
   /// One row of the tile. Those past the last repeat it.
   struct Query {
@@ -44,9 +44,9 @@ class ForwardBlock {
   };
 
   struct Shared {
-    SharedTile<K::kType, kRows, K::kWidth> q;
-    SharedTile<K::kType, kCell, K::kWidth> k;
-    SharedTile<K::kType, kCell, K::kWidth> v;
+    SharedTile<K::kType, kRows, K::kHeadDim> q;
+    SharedTile<K::kType, kCell, K::kHeadDim> k;
+    SharedTile<K::kType, kCell, K::kHeadDim> v;
     Query queries[kRows];
     KeyLabels labels;
     Place place;
@@ -95,7 +95,7 @@ class ForwardBlock {
       finish_copies();
       tile = walk.next(classify, at_.tiles.end);
       if (tile) load_keys(tile, 0);
-      if (K::kAnyWidth && tile && p_.width > K::kWidth) load_queries(0);
+      if (K::kAnyHeadDim && tile && p_.head_dim > K::kHeadDim) load_queries(0);
       if (is_biased()) clear_values(~union_of(shared_.unbiased));
       if (!has_rows()) continue;
       softmax_.absorb(scores, out_);
@@ -144,7 +144,7 @@ class ForwardBlock {
     const Plan& plan = p_.plan;
     Place at;
     at.first_row = (job_.schedule.ranks - 1 - job_.schedule.place(at.b)) * kRows;
-    if constexpr (K::kAnyWidth) at.first_column = take_axis(at.b, job_.slices) * K::kWidth;
+    if constexpr (K::kAnyHeadDim) at.first_column = take_axis(at.b, job_.slices) * K::kHeadDim;
     if constexpr (K::kGeneral) at.split = take_axis(at.b, job_.partials.splits);
     at.h = take_axis(at.b, p_.heads / fold()) * fold();
     at.rows = lesser(plan.queries * fold() - at.first_row, kRows);
@@ -160,8 +160,8 @@ class ForwardBlock {
     const int32_t kv_head = at.h / p_.group();
     const int32_t* rows = row_map(plan.key_rows, plan.keys_in_order, at.b, at.h);
     const int32_t count = plan.key_count(at.b, at.h);
-    at.k = {p_.kv.k, at.b, kv_head, rows, count, p_.width};
-    at.v = {p_.kv.v, at.b, kv_head, rows, count, p_.value_width};
+    at.k = {p_.kv.k, at.b, kv_head, rows, count, p_.head_dim};
+    at.v = {p_.kv.v, at.b, kv_head, rows, count, p_.value_dim};
     at.v = at.v.from_column(at.first_column);
     if (K::kGeneral && p_.dropout > 0) at.dropout = Dropout(p_.dropout, *p_.seed, at.b);
     at.slots = {at.first_row / fold(), (at.first_row + at.rows - 1) / fold() + 1};
@@ -182,7 +182,7 @@ class ForwardBlock {
     const auto row_at = [&](int row) {
       return Row<const T>{shared_.queries[row].q + column, true};
     };
-    shared_.q.template load<kThreads>(row_at, p_.width - column);
+    shared_.q.template load<kThreads>(row_at, p_.head_dim - column);
   }
 
   AG_DEVICE void load_keys(Tile tile, int32_t column) {
@@ -195,18 +195,18 @@ class ForwardBlock {
     const SlotRows<const T>& from = threadIdx.x < kCell ? at_.k : at_.v;
     const T* row = from.at(index * kCell + static_cast<int32_t>(threadIdx.x % kCell)).data;
     AG_UNROLL
-    for (int column = 0; column < K::kWidth; column += 128 / sizeof(T)) {
+    for (int column = 0; column < K::kHeadDim; column += 128 / sizeof(T)) {
       if (column < from.columns) ptx::prefetch(row + column);
     }
   }
 
   AG_DEVICE void multiply_queries_and_keys(Tile tile, Sums<kM, kCell / 8>& products) {
-    for (int32_t column = K::kWidth;; column += K::kWidth) {
+    for (int32_t column = K::kHeadDim;; column += K::kHeadDim) {
       if (has_rows()) {
-        multiply<K::kWidth>(products, left_factor<Depth::along>(shared_.q, warp_row()),
-                            right_factor<Depth::along>(shared_.k, 0));
+        multiply<K::kHeadDim>(products, left_factor<Depth::along>(shared_.q, warp_row()),
+                              right_factor<Depth::along>(shared_.k, 0));
       }
-      if (!K::kAnyWidth || column >= p_.width) return;
+      if (!K::kAnyHeadDim || column >= p_.head_dim) return;
       __syncthreads();
       load_queries(column);
       load_keys(tile, column);
@@ -285,10 +285,10 @@ class ForwardBlock {
       if (at_.first_column == 0) partials.stats[index(own)] = stats;
     });
     const auto row_at = [&](int row) {
-      return Row<float>{partials.out + index(query(row)) * partials.width + at_.first_column,
+      return Row<float>{partials.out + index(query(row)) * partials.value_dim + at_.first_column,
                         warp_row() + row < at_.rows};
     };
-    store_floats(out_, row_at, partials.width - at_.first_column);
+    store_floats(out_, row_at, partials.value_dim - at_.first_column);
   }
 
   AG_DEVICE void write_output() {
@@ -303,7 +303,7 @@ class ForwardBlock {
     stage(out_, shared_.q, warp_row(), 0);
     __syncthreads();
     const auto row_at = [&](int row) { return Row<T>{shared_.queries[row].out, row < at_.rows}; };
-    shared_.q.template store<kThreads>(row_at, p_.value_width - at_.first_column);
+    shared_.q.template store<kThreads>(row_at, p_.value_dim - at_.first_column);
   }
 
   const ForwardJob& job_;
@@ -311,7 +311,7 @@ class ForwardBlock {
   Shared& shared_;
   const Place& at_;
   OnlineSoftmax<kM, K::kType == DType::f32> softmax_;
-  Sums<kM, K::kWidth / 8> out_ = {};
+  Sums<kM, K::kHeadDim / 8> out_ = {};
 };
 
 template <class K>

@@ -38,16 +38,16 @@ struct Schedule {
 };
 
 /// Picks a compiled kernel. A *general* kernel serves every option, on smaller tiles; the others
-/// need bare scores and no dropout. Wider heads than `width` are for f32 kernels only.
+/// need bare scores and no dropout. Wider heads than `head_dim` are for f32 kernels only.
 struct Variant {
-  int32_t width = 0;
+  int32_t head_dim = 0;
   bool general = false;
 };
 
 /// Results over separate ranges of keys, not yet normalised: [B, H, Nq, splits] rows.
 struct Partials {
   int32_t splits = 1;
-  int32_t width = 0;
+  int32_t value_dim = 0;
   float* out = nullptr;
   RowStats* stats = nullptr;
 
@@ -61,7 +61,7 @@ struct ForwardJob {
   Problem p;
   Scoring scoring;
   int32_t fold = 1;         ///< Heads whose queries share tiles, and so each read of k and v.
-  int32_t slices = 1;       ///< Of the value width, one for each block.
+  int32_t slices = 1;       ///< Of the value dimension, one for each block.
   bool prefetches = false;  ///< Whether to fetch each next tile of k and v into the L2 cache.
   Partials partials;
   Schedule schedule;  ///< Units are [B, H / fold, splits, slices].
@@ -100,24 +100,24 @@ template <DType kType>
 void launch_backward(Variant variant, const BackwardJob& job, Call& call);
 
 /// The compile-time form of a Variant.
-template <DType kDType, int kHeadWidth, bool kIsGeneral>
+template <DType kDType, int kDim, bool kIsGeneral>
 struct Kernel {
   static constexpr DType kType = kDType;
-  static constexpr int kWidth = kHeadWidth;
+  static constexpr int kHeadDim = kDim;
   static constexpr bool kGeneral = kIsGeneral;
-  static constexpr bool kAnyWidth = kType == DType::f32;
-  static constexpr Variant kVariant{kWidth, kGeneral};
+  static constexpr bool kAnyHeadDim = kType == DType::f32;
+  static constexpr Variant kVariant{kHeadDim, kGeneral};
 };
 
 /// Returns `use(Kernel<...>{})` for the variant. These are all the kernels that are compiled.
 template <DType kType, class Use>
 auto with_kernel(Variant variant, const Use& use) {
   if constexpr (kType != DType::f32) {
-    if (variant.width == 256) return use(Kernel<kType, 256, true>{});
-    if (!variant.general && variant.width == 64) return use(Kernel<kType, 64, false>{});
+    if (variant.head_dim == 256) return use(Kernel<kType, 256, true>{});
+    if (!variant.general && variant.head_dim == 64) return use(Kernel<kType, 64, false>{});
     if (!variant.general) return use(Kernel<kType, 128, false>{});
   }
-  return variant.width == 64 ? use(Kernel<kType, 64, true>{}) : use(Kernel<kType, 128, true>{});
+  return variant.head_dim == 64 ? use(Kernel<kType, 64, true>{}) : use(Kernel<kType, 128, true>{});
 }
 
 /// The keys of one cell that a query slot sees; none for a slot past the last.

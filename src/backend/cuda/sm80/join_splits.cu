@@ -20,22 +20,22 @@ struct JoinSplits {
   AG_DEVICE void operator()(int64_t thread) const {
     const int32_t lane = take_axis(thread, lanes);
     int64_t b = lesser(thread, chunks - 1);
-    const int32_t column = take_axis(b, partials.width / kChunk) * kChunk;
+    const int32_t column = take_axis(b, partials.value_dim / kChunk) * kChunk;
     const int32_t row = take_axis(b, p.plan.queries);
     const int32_t h = take_axis(b, p.heads);
     const int64_t first = partials.index(p, b, h, row);
 
     RowStats total{-FLT_MAX, 0};
     for (int32_t split = lane; split < partials.splits; split += lanes) {
-      total.top = fmaxf(total.top, partials.stats[first + split].top);
+      total.row_max = fmaxf(total.row_max, partials.stats[first + split].row_max);
     }
-    total.top = max_across(lanes, total.top);
+    total.row_max = max_across(lanes, total.row_max);
     float sums[kChunk] = {};
     for (int32_t split = lane; split < partials.splits; split += lanes) {
       const RowStats stats = partials.stats[first + split];
-      const float weight = rebase(scoring, stats.top, total.top);
-      const auto* from =
-          reinterpret_cast<const Words*>(partials.out + (first + split) * partials.width + column);
+      const float weight = rebase(scoring, stats.row_max, total.row_max);
+      const auto* from = reinterpret_cast<const Words*>(
+          partials.out + (first + split) * partials.value_dim + column);
       const Words words[2] = {from[0], from[1]};
       total.sum = fmaf(stats.sum, weight, total.sum);
       AG_UNROLL
@@ -51,7 +51,7 @@ struct JoinSplits {
     const float factor = finish_row(p, scoring, b, h, row, total, column == 0);
     AG_UNROLL
     for (float& sum : sums) sum *= factor;
-    store_chunk(p.out, p.out.offset(b, h, row, column), p.value_width - column, sums);
+    store_chunk(p.out, p.out.offset(b, h, row, column), p.value_dim - column, sums);
   }
 };
 
@@ -60,7 +60,7 @@ struct JoinSplits {
 void join_splits(const Problem& p, const ForwardJob& job, Call& call) {
   const auto lanes =
       static_cast<int32_t>(std::bit_floor(lesser(job.partials.splits / 2 * 1U, 32U)));
-  const int64_t chunks = p.batch * p.heads * p.plan.queries * (job.partials.width / kChunk);
+  const int64_t chunks = p.batch * p.heads * p.plan.queries * (job.partials.value_dim / kChunk);
   for_each(round_up<int64_t>(chunks * lanes, 32), call,
            JoinSplits{p, job.scoring, job.partials, lanes, chunks});
 }

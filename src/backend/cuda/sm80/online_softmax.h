@@ -11,17 +11,17 @@ namespace attention_grid::cuda::sm80 {
 
 /// Row r of a lane is row 8r + lane_row() of the warp; four lanes share it.
 ///
-/// A row's top moves only when some score of the warp exceeds its own by a factor of 2^kSlack, so
-/// most tiles skip the rescaling of the output. Below kLarge, score * to_log2 - top * to_log2 is
-/// one multiply-add whose error 16-bit results do not show. Otherwise, and always when `kExact`,
-/// the top is subtracted first.
+/// A row's maximum moves only when some score of the warp exceeds its own by a factor of 2^kSlack,
+/// so most tiles skip the rescaling of the output. Below kLarge, score * to_log2 - row_max *
+/// to_log2 is one multiply-add whose error 16-bit results do not show. Otherwise, and always when
+/// `kExact`, the maximum is subtracted first.
 template <int kM, bool kExact>
 class OnlineSoftmax {
  public:
   AG_DEVICE explicit OnlineSoftmax(float to_log2) : to_log2_(to_log2) {
     // A finite start keeps inf - inf out of rows that have seen nothing yet.
     AG_UNROLL
-    for (RowStats& row : rows_) row.top = -FLT_MAX;
+    for (RowStats& row : rows_) row.row_max = -FLT_MAX;
   }
 
   /// Replaces the scores by their weights, and rescales `out` to match.
@@ -35,17 +35,18 @@ class OnlineSoftmax {
     });
     bool moves = false;
     AG_UNROLL
-    for (int r = 0; r < 2 * kM; ++r) moves |= (peaks[r] - rows_[r].top) * to_log2_ > kSlack;
-    if (ptx::ballot(moves) != 0) move_tops(peaks, out);
+    for (int r = 0; r < 2 * kM; ++r) moves |= (peaks[r] - rows_[r].row_max) * to_log2_ > kSlack;
+    if (ptx::ballot(moves) != 0) move_row_maxes(peaks, out);
 
     float offsets[2 * kM];
     AG_UNROLL
     for (int r = 0; r < 2 * kM; ++r) {
-      offsets[r] = rows_[r].top * to_log2_;
+      offsets[r] = rows_[r].row_max * to_log2_;
       if (kExact || fabsf(offsets[r]) > kLarge) {
         offsets[r] = 0;
         AG_UNROLL
-        for (int c = 0; c < 2 * kKeys; ++c) scores[r / 2][c / 2][r % 2 * 2 + c % 2] -= rows_[r].top;
+        for (int c = 0; c < 2 * kKeys; ++c)
+          scores[r / 2][c / 2][r % 2 * 2 + c % 2] -= rows_[r].row_max;
       }
     }
 
@@ -58,7 +59,7 @@ class OnlineSoftmax {
 
   /// A warp-wide call.
   AG_DEVICE RowStats total(int r) const {
-    return {rows_[r].top, sum_across(kRowLanes, rows_[r].sum)};
+    return {rows_[r].row_max, sum_across(kRowLanes, rows_[r].sum)};
   }
 
  private:
@@ -66,13 +67,13 @@ class OnlineSoftmax {
   static constexpr float kLarge = 256;
 
   template <int kN>
-  AG_DEVICE void move_tops(const float (&peaks)[2 * kM], Sums<kM, kN>& out) {
+  AG_DEVICE void move_row_maxes(const float (&peaks)[2 * kM], Sums<kM, kN>& out) {
     float factors[2 * kM];
     AG_UNROLL
     for (int r = 0; r < 2 * kM; ++r) {
-      const float top = fmaxf(rows_[r].top, max_across(kRowLanes, peaks[r]));
-      factors[r] = ptx::exp2((rows_[r].top - top) * to_log2_);
-      rows_[r] = {top, rows_[r].sum * factors[r]};
+      const float row_max = fmaxf(rows_[r].row_max, max_across(kRowLanes, peaks[r]));
+      factors[r] = ptx::exp2((rows_[r].row_max - row_max) * to_log2_);
+      rows_[r] = {row_max, rows_[r].sum * factors[r]};
     }
     for_each_entry(out, [&](int m, int n, int i) { out[m][n][i] *= factors[2 * m + i / 2]; });
   }

@@ -8,7 +8,7 @@
 
 namespace attention_grid::cuda::sm80 {
 
-inline int32_t widest(const Problem& p) { return greater(p.width, p.value_width); }
+inline int32_t widest(const Problem& p) { return greater(p.head_dim, p.value_dim); }
 
 /// Only the f32 kernels take heads in slices, so they also serve 16-bit heads wider than 256.
 inline DType kernel_dtype(const Problem& p) { return widest(p) > 256 ? DType::f32 : p.q.dtype; }
@@ -35,9 +35,9 @@ inline Extents key_extents(const Problem& p, int32_t width) {
 }
 
 inline Problem with_aligned_inputs(Problem p, DType dtype, Call& call) {
-  p.q = with_aligned_rows(p.q, query_extents(p, p.width), dtype, call);
-  p.kv.k = with_aligned_rows(p.kv.k, key_extents(p, p.width), dtype, call);
-  p.kv.v = with_aligned_rows(p.kv.v, key_extents(p, p.value_width), dtype, call);
+  p.q = with_aligned_rows(p.q, query_extents(p, p.head_dim), dtype, call);
+  p.kv.k = with_aligned_rows(p.kv.k, key_extents(p, p.head_dim), dtype, call);
+  p.kv.v = with_aligned_rows(p.kv.v, key_extents(p, p.value_dim), dtype, call);
   return p;
 }
 

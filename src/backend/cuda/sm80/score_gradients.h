@@ -12,7 +12,7 @@ template <int kM, int kN>
 AG_DEVICE void to_probabilities(Sums<kM, kN>& scores, const QueryTerms* terms, float to_log2) {
   for_each_entry(scores, [&](int m, int n, int i) {
     const QueryTerms& row = terms[16 * m + 8 * (i / 2) + lane_row()];
-    scores[m][n][i] = ptx::exp2(fmaf(scores[m][n][i] - row.top, to_log2, -row.log_sum));
+    scores[m][n][i] = ptx::exp2(fmaf(scores[m][n][i] - row.row_max, to_log2, -row.log_sum));
   });
 }
 

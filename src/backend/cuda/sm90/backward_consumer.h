@@ -8,9 +8,9 @@
 
 namespace attention_grid::cuda::sm90::backward {
 
-template <DType kType, int kWidth>
+template <DType kType, int kHeadDim>
 class Consumer {
-  using S = Shared<kWidth>;
+  using S = Shared<kHeadDim>;
   static constexpr int kQueries = S::kQueries;
 
  public:
@@ -48,9 +48,9 @@ class Consumer {
     float ds[kQueries / 2];
     board_.q_ring.await(n);
     const Notes notes = step.notes;
-    multiply<kType, kWidth, Result::set>(p, shared_.k.rows_from(first_row), q.rows_from(0));
+    multiply<kType, kHeadDim, Result::set>(p, shared_.k.rows_from(first_row), q.rows_from(0));
     board_.dout_ring.await(n);
-    multiply<kType, kWidth, Result::set>(ds, shared_.v.rows_from(first_row), dout.rows_from(0));
+    multiply<kType, kHeadDim, Result::set>(ds, shared_.v.rows_from(first_row), dout.rows_from(0));
 
     uint32_t p_pairs[kQueries / 4];
     finish<1>(p);
@@ -86,7 +86,7 @@ class Consumer {
     const int first_query = kQueries == 64 ? 0 : first_row;
     const int first_column = kQueries == 64 ? column + warp_ / 4 * kPanel : 0;
     const int64_t strip = int64_t{notes.tile} * (kQueries / 16) + first_query / 16 + warp_ % 4;
-    const int64_t piece = strip * (kWidth / kPanel) + first_column / kPanel;
+    const int64_t piece = strip * (kHeadDim / kPanel) + first_column / kPanel;
     float dq[32];
     const auto start_dq = [&] {
       board_.ds_full[n % 2].wait(n / 2 % 2);
@@ -118,7 +118,8 @@ class Consumer {
 
   AG_DEVICE void to_probabilities(float (&p)[kQueries / 2], const Step<kQueries>& step,
                                   const Notes& notes) const {
-    if (notes.large != 0) for_columns(step.tops, [&](int i, float top) { p[i] -= top; });
+    if (notes.large != 0)
+      for_columns(step.row_maxes, [&](int i, float row_max) { p[i] -= row_max; });
     if (notes.masked != 0) {
       const uint32_t bit = 1U << (warp_ % 2 * 16 + ptx::lane() / 4);
       for_columns(step.visible[warp_ / 2], [&](int i, uint32_t word) {
@@ -195,7 +196,7 @@ class Consumer {
 
   const Arguments& a_;
   S& shared_;
-  Board<kWidth>& board_;
+  Board<kHeadDim>& board_;
   const int warp_;
   int32_t unreported_ = -1;  ///< The index of a piece.
   float dk_[S::kColumns / 2];

@@ -6,12 +6,12 @@
 
 namespace attention_grid::cuda::sm90::backward {
 
-template <int kWidth>
-AG_DEVICE void produce_step(const Arguments& a, Shared<kWidth>& shared, const Item& item, int32_t h,
-                            Tile tile, uint32_t n) {
-  using S = Shared<kWidth>;
+template <int kHeadDim>
+AG_DEVICE void produce_step(const Arguments& a, Shared<kHeadDim>& shared, const Item& item,
+                            int32_t h, Tile tile, uint32_t n) {
+  using S = Shared<kHeadDim>;
   constexpr int kShare = S::kQueries / kProducerWarps;
-  Board<kWidth>& board = board_of(shared);
+  Board<kHeadDim>& board = board_of(shared);
   const int32_t b = item.batch;
   const int32_t slot = tile.index * S::kQueries + own_place<S::kQueries>();
   const QueryTerms terms = a.scratch.terms_of(b, h)[slot];
@@ -22,10 +22,10 @@ AG_DEVICE void produce_step(const Arguments& a, Shared<kWidth>& shared, const It
   ptx::Barrier& full = board.q_ring.acquire(n);
   Step<S::kQueries>& step = board.steps[n % S::kStages];
   const int place = step.lane_order(own_place<S::kQueries>());
-  const bool large = fabsf(terms.top) * a.scoring.to_log2 > kLargeExponent;
+  const bool large = fabsf(terms.row_max) * a.scoring.to_log2 > kLargeExponent;
   if (ptx::lane() < kShare) {
-    step.offsets[place] = fmaf(large ? 0 : -terms.top, a.scoring.to_log2, -terms.log_sum);
-    step.tops[place] = large ? terms.top : 0;
+    step.offsets[place] = fmaf(large ? 0 : -terms.row_max, a.scoring.to_log2, -terms.log_sum);
+    step.row_maxes[place] = large ? terms.row_max : 0;
     step.deltas[place] = row < 0 ? 0 : terms.delta;
   }
   const bool any_large = ptx::ballot(large) != 0;
@@ -55,10 +55,10 @@ AG_DEVICE void produce_step(const Arguments& a, Shared<kWidth>& shared, const It
   load_rows(shared.dout[n % S::kStages], a.dout, b, h, row, board.dout_ring.acquire(n));
 }
 
-template <int kWidth>
-AG_DEVICE void produce(const Arguments& a, Shared<kWidth>& shared) {
-  using ItemWalk = Walk<Shared<kWidth>::kQueries, kBlockRows, true>;
-  Board<kWidth>& board = board_of(shared);
+template <int kHeadDim>
+AG_DEVICE void produce(const Arguments& a, Shared<kHeadDim>& shared) {
+  using ItemWalk = Walk<Shared<kHeadDim>::kQueries, kBlockRows, true>;
+  Board<kHeadDim>& board = board_of(shared);
   const Plan& plan = a.plan;
   const Schedule& schedule = a.schedule;
   uint32_t n = 0;
@@ -75,18 +75,18 @@ AG_DEVICE void produce(const Arguments& a, Shared<kWidth>& shared) {
     const int32_t slot = item.tile * kBlockRows + ptx::fresh_thread();
     const int32_t row = slot < plan.keys ? plan.key_row(b, item.head, slot) : -1;
     const int32_t seen_row = seen_key_row(plan, schedule, b, item.head, slot);
-    const int32_t steps = ItemWalk(plan, schedule, item).left() * schedule.tiling.stack;
+    const int32_t steps = ItemWalk(plan, schedule, item).left() * schedule.tiling.head_group;
 
     ptx::Barrier& full = board.key_ring.acquire(number);
     job.rows[threadIdx.x] = row;
     if (threadIdx.x == 0) {
       job.steps = steps, job.batch = b, job.slice = item.slice;
-      job.head = item.head / schedule.tiling.stack;
+      job.head = item.head / schedule.tiling.head_group;
     }
     start_rows(shared.k, a.k, b, item.kv_head, seen_row, full);
     load_rows(shared.v, a.v, b, item.kv_head, seen_row, full);
 
-    for (int32_t level = 0; level < schedule.tiling.stack; ++level) {
+    for (int32_t level = 0; level < schedule.tiling.head_group; ++level) {
       ItemWalk walk(plan, schedule, item);
       for (; walk.left() > 0; ++n) {
         produce_step(a, shared, item, item.head + level, walk.next(schedule, item), n);

@@ -17,13 +17,13 @@ struct Arguments {
   Scoring scoring;
   Schedule schedule;
   BackwardScratch scratch;
-  Strided dk;  ///< One head for each stack; fp32 where several stacks share a KV head.
+  Strided dk;  ///< One head for each head group; fp32 where several head groups share a KV head.
   Strided dv;
   int32_t* visits;  ///< In deterministic mode, the sums so far in each warp's piece of dq.
 };
 
 struct alignas(16) Notes {
-  uint32_t large;  ///< One byte for each producer warp: whether any of its tops is not 0.
+  uint32_t large;  ///< One byte for each producer warp: whether any of its maxima is not 0.
   uint32_t masked;
   uint32_t tile;  ///< Counted through all heads.
   int32_t earlier_visits;
@@ -38,8 +38,8 @@ struct alignas(kCount * sizeof(T)) Vector {
 /// lane_order(), so that a lane reads its columns 16 bytes at a time.
 template <int kQueries>
 struct alignas(16) Step {
-  float offsets[kQueries];  ///< P = 2^((score - top) * to_log2 + offset).
-  float tops[kQueries];     ///< 0 unless large.
+  float offsets[kQueries];    ///< P = 2^((score - row_max) * to_log2 + offset).
+  float row_maxes[kQueries];  ///< 0 unless large.
   float deltas[kQueries];
   uint32_t visible[kBlockRows / 32][kQueries];  ///< Where `masked`.
   Notes notes;
@@ -66,31 +66,31 @@ struct alignas(128) Piece {
   Vector<float, 4> fragments[8][32];
 };
 
-template <int kWidth>
+template <int kHeadDim>
 struct Shared {
-  static constexpr int kQueries = kWidth == 64 ? 128 : 64;
-  static constexpr int kStages = kWidth == 256 ? 1 : 2;
+  static constexpr int kQueries = kHeadDim == 64 ? 128 : 64;
+  static constexpr int kStages = kHeadDim == 256 ? 1 : 2;
 
   /// dk and dv have registers for 128 columns. Wider heads take two items for each tile of keys,
   /// and each computes all of P and dS.
-  static constexpr int kColumns = lesser(kWidth, 128);
-  static constexpr int kSlices = kWidth / kColumns;
+  static constexpr int kColumns = lesser(kHeadDim, 128);
+  static constexpr int kSlices = kHeadDim / kColumns;
 
   /// Whether there is room to hand dq to TMA, which adds it while the consumers go on.
-  static constexpr bool kStagesPieces = kWidth < 256;
+  static constexpr bool kStagesPieces = kHeadDim < 256;
 
-  SharedTile<kBlockRows, kWidth> k;
-  SharedTile<kBlockRows, kWidth> v;
-  SharedTile<kQueries, kWidth> q[kStages];
-  SharedTile<kQueries, kWidth> dout[kStages];
+  SharedTile<kBlockRows, kHeadDim> k;
+  SharedTile<kBlockRows, kHeadDim> v;
+  SharedTile<kQueries, kHeadDim> q[kStages];
+  SharedTile<kQueries, kHeadDim> dout[kStages];
   SharedTile<kBlockRows, kQueries> ds[2];
 };
 
 /// Follows the tiles and the staged pieces. As a member it would be padded to their alignment, for
 /// which the widest head has no room.
-template <int kWidth>
+template <int kHeadDim>
 struct Board {
-  using S = Shared<kWidth>;
+  using S = Shared<kHeadDim>;
   Step<S::kQueries> steps[S::kStages];
   Job jobs[2];
   Agenda agenda;
@@ -100,10 +100,11 @@ struct Board {
   ptx::Barrier ds_full[2];
 };
 
-template <int kWidth>
-AG_DEVICE Board<kWidth>& board_of(Shared<kWidth>& shared) {
-  return *reinterpret_cast<Board<kWidth>*>(reinterpret_cast<Piece*>(&shared + 1) +
-                                           (Shared<kWidth>::kStagesPieces ? kConsumerWarps : 0));
+template <int kHeadDim>
+AG_DEVICE Board<kHeadDim>& board_of(Shared<kHeadDim>& shared) {
+  return *reinterpret_cast<Board<kHeadDim>*>(
+      reinterpret_cast<Piece*>(&shared + 1) +
+      (Shared<kHeadDim>::kStagesPieces ? kConsumerWarps : 0));
 }
 
 }  // namespace attention_grid::cuda::sm90::backward

@@ -18,21 +18,21 @@ struct Arguments {
   Schedule schedule;
 };
 
-template <int kWidth>
+template <int kHeadDim>
 struct Shared {
-  static constexpr int kKeys = kWidth == 256 ? 64 : 128;
-  static constexpr int kStages = kWidth == 64 ? 3 : 2;
+  static constexpr int kKeys = kHeadDim == 256 ? 64 : 128;
+  static constexpr int kStages = kHeadDim == 64 ? 3 : 2;
 
   /// Queries in registers spare a third of the reads of shared memory in q.k, and free their
   /// buffer for the next job's at once.
-  static constexpr bool kQueriesInRegisters = kWidth <= 128;
+  static constexpr bool kQueriesInRegisters = kHeadDim <= 128;
 
   /// The producer may write job n + 2 while the consumers still store the results of job n.
   static constexpr int kJobs = 4;
 
-  SharedTile<kBlockRows, kWidth> q;
-  SharedTile<kKeys, kWidth> k[kStages];
-  SharedTile<kKeys, kWidth> v[kStages];
+  SharedTile<kBlockRows, kHeadDim> q;
+  SharedTile<kKeys, kHeadDim> k[kStages];
+  SharedTile<kKeys, kHeadDim> v[kStages];
   alignas(16) uint64_t visible[kStages][kBlockRows][kKeys / kCell];  ///< Where `masked`.
   int32_t masked[kStages];
   Job jobs[kJobs];
@@ -43,10 +43,10 @@ struct Shared {
 };
 
 /// Loads the keys of step `n`, and returns the row that this thread named for them.
-template <int kWidth>
-AG_DEVICE int32_t load_keys(const Arguments& a, Shared<kWidth>& shared, const Item& item, Tile tile,
-                            uint32_t n) {
-  using S = Shared<kWidth>;
+template <int kHeadDim>
+AG_DEVICE int32_t load_keys(const Arguments& a, Shared<kHeadDim>& shared, const Item& item,
+                            Tile tile, uint32_t n) {
+  using S = Shared<kHeadDim>;
   const Plan& plan = a.problem.plan;
   const int32_t key = tile.index * S::kKeys + own_place<S::kKeys>();
   int32_t row = -1;
@@ -72,23 +72,23 @@ AG_DEVICE int32_t load_keys(const Arguments& a, Shared<kWidth>& shared, const It
 }
 
 /// Queries that see nothing take one step too, on zeros, which keeps the pipeline uniform.
-template <int kWidth>
-AG_DEVICE void load_queries(const Arguments& a, Shared<kWidth>& shared, uint32_t number,
+template <int kHeadDim>
+AG_DEVICE void load_queries(const Arguments& a, Shared<kHeadDim>& shared, uint32_t number,
                             int32_t tiles) {
   const Plan& plan = a.problem.plan;
   const Item& item = shared.agenda[number];
   const int32_t slot = item.tile * kBlockRows + ptx::fresh_thread();
   const int32_t row = slot < plan.queries ? plan.query_row(item.batch, item.head, slot) : -1;
   ptx::Barrier& full = shared.q_ring.acquire(number);
-  Job& job = shared.jobs[number % Shared<kWidth>::kJobs];
+  Job& job = shared.jobs[number % Shared<kHeadDim>::kJobs];
   job.rows[threadIdx.x] = row;
   if (threadIdx.x == 0) job.steps = greater(tiles, 1), job.batch = item.batch, job.head = item.head;
   load_rows(shared.q, a.q, item.batch, item.head, tiles == 0 ? -1 : row, full);
 }
 
-template <int kWidth>
-AG_DEVICE void produce(const Arguments& a, Shared<kWidth>& shared) {
-  using S = Shared<kWidth>;
+template <int kHeadDim>
+AG_DEVICE void produce(const Arguments& a, Shared<kHeadDim>& shared) {
+  using S = Shared<kHeadDim>;
   uint32_t n = 0;
   uint32_t number = 0;
 
@@ -122,9 +122,9 @@ AG_DEVICE void produce(const Arguments& a, Shared<kWidth>& shared) {
 
 /// The steps of all of a block's jobs form one stream. Each step starts the scores of its keys and
 /// the weighted values of the step before, and takes the softmax while the latter run.
-template <DType kType, int kWidth>
+template <DType kType, int kHeadDim>
 class Consumer {
-  using S = Shared<kWidth>;
+  using S = Shared<kHeadDim>;
 
  public:
   AG_DEVICE Consumer(const Arguments& a, S& shared, int warp)
@@ -175,7 +175,7 @@ class Consumer {
         set_to_zero(out_);
       } else if (moved) {
         AG_UNROLL
-        for (int i = 0; i < kWidth / 2; ++i) out_[i] *= factors[row_of(i)];
+        for (int i = 0; i < kHeadDim / 2; ++i) out_[i] *= factors[row_of(i)];
       }
     }
     start_values(n - 1);
@@ -199,10 +199,10 @@ class Consumer {
   AG_DEVICE void start_scores(uint32_t n) {
     const auto keys = shared_.k[n % S::kStages].rows_from(0);
     if constexpr (S::kQueriesInRegisters) {
-      multiply<kType, kWidth, Result::set>(scores_, queries_, keys);
+      multiply<kType, kHeadDim, Result::set>(scores_, queries_, keys);
     } else {
-      multiply<kType, kWidth, Result::set>(scores_, shared_.q.rows_from(warp_ / 4 * kGroupRows),
-                                           keys);
+      multiply<kType, kHeadDim, Result::set>(scores_, shared_.q.rows_from(warp_ / 4 * kGroupRows),
+                                             keys);
     }
   }
 
@@ -244,7 +244,7 @@ class Consumer {
       const int32_t row = job.rows[place(r)];
       const float factor = finish_row(p, a_.scoring, job.batch, job.head, row, softmax.stats(r),
                                       row >= 0 && ptx::lane() % 4 == 0);
-      store_row<kType>(out_, r, factor, p.out.at<uint16_t>(job.batch, job.head, row), p.value_width,
+      store_row<kType>(out_, r, factor, p.out.at<uint16_t>(job.batch, job.head, row), p.value_dim,
                        row >= 0);
     }
   }
@@ -255,17 +255,17 @@ class Consumer {
   const Turns turns_;
   uint32_t job_ = 0;
   Softmax softmax_;
-  uint32_t queries_[kWidth / 4];
+  uint32_t queries_[kHeadDim / 4];
   float scores_[S::kKeys / 2];
   uint32_t weights_[S::kKeys / 4];
-  float out_[kWidth / 2];
+  float out_[kHeadDim / 2];
 };
 
 constexpr int kProducerRegisters = 40;
 
-template <DType kType, int kWidth>
+template <DType kType, int kHeadDim>
 __global__ void __launch_bounds__(kThreads, 1) forward(const __grid_constant__ Arguments a) {
-  auto& shared = ptx::shared_memory<Shared<kWidth>>();
+  auto& shared = ptx::shared_memory<Shared<kHeadDim>>();
   if (threadIdx.x == 0) {
     shared.q_ring.init();
     shared.k_ring.init();
@@ -278,25 +278,25 @@ __global__ void __launch_bounds__(kThreads, 1) forward(const __grid_constant__ A
     produce(a, shared);
   } else {
     ptx::grow_registers<kConsumerRegisters<kProducerRegisters>>();
-    Consumer<kType, kWidth>(a, shared, warp - kProducerWarps).run();
+    Consumer<kType, kHeadDim>(a, shared, warp - kProducerWarps).run();
   }
 }
 
 }  // namespace
 
 void attention(const Problem& p, Call& call) {
-  with_instance(p, [&]<DType kType, int kWidth>() {
-    using S = Shared<kWidth>;
-    const int64_t key_bytes = int64_t{2} * p.plan.keys * (p.width + p.value_width);
+  with_instance(p, [&]<DType kType, int kHeadDim>() {
+    using S = Shared<kHeadDim>;
+    const int64_t key_bytes = int64_t{2} * p.plan.keys * (p.head_dim + p.value_dim);
     const Arguments a{
-        make_source(p.q, {p.batch, p.heads, p.plan.queries, p.width}, kBlockRows, call),
-        make_source(p.kv.k, {p.batch, p.kv_heads, p.plan.keys, p.width}, S::kKeys, call),
-        make_source(p.kv.v, {p.batch, p.kv_heads, p.plan.keys, p.value_width}, S::kKeys, call),
+        make_source(p.q, {p.batch, p.heads, p.plan.queries, p.head_dim}, kBlockRows, call),
+        make_source(p.kv.k, {p.batch, p.kv_heads, p.plan.keys, p.head_dim}, S::kKeys, call),
+        make_source(p.kv.v, {p.batch, p.kv_heads, p.plan.keys, p.value_dim}, S::kKeys, call),
         p,
         scoring_of(p),
         make_schedule(p, {kBlockRows, S::kKeys}, ceil_div<int64_t>(key_bytes, p.group()), false,
                       call)};
-    launch(forward<kType, kWidth>, {a.schedule.blocks, kThreads, sizeof(S)}, call, a);
+    launch(forward<kType, kHeadDim>, {a.schedule.blocks, kThreads, sizeof(S)}, call, a);
   });
 }
 

@@ -11,7 +11,7 @@ constexpr int64_t kCohortBytes = 32 << 20;
 constexpr int kWarpsPerTile = 4;
 
 /// Marks the key tiles that each query tile visits, and the keys that it sees.
-struct Survey {
+struct Prepass {
   Plan plan;
   Schedule s;
   int32_t heads;
@@ -90,7 +90,7 @@ struct Classify {
   }
 };
 
-void survey(const Problem& problem, Schedule& s, Call& call) {
+void prepass(const Problem& problem, Schedule& s, Call& call) {
   const Plan& plan = problem.plan;
   const int64_t batch =
       (plan.spans.batch | plan.cells.batch | plan.lengths.batch) != 0 ? problem.batch : 1;
@@ -116,7 +116,7 @@ void survey(const Problem& problem, Schedule& s, Call& call) {
   cut(s.seen, seen);
   s.class_sizes = rest;
   s.tickets = rest + kLengthClasses;
-  for_each(batch * heads * query_tiles * kWarpsPerTile * 32, call, Survey{plan, s, heads});
+  for_each(batch * heads * query_tiles * kWarpsPerTile * 32, call, Prepass{plan, s, heads});
 }
 
 }  // namespace
@@ -129,8 +129,8 @@ Schedule make_schedule(const Problem& problem, Tiling tiling, int64_t unit_bytes
   s.outer_tiles =
       tiling.keys_outer ? ceil_div(plan.keys, tiling.keys) : ceil_div(plan.queries, tiling.queries);
   s.group = problem.group();
-  s.stacks = problem.heads / tiling.stack;
-  s.units = static_cast<int32_t>(problem.batch * s.stacks * tiling.slices);
+  s.head_groups = problem.heads / tiling.head_group;
+  s.units = static_cast<int32_t>(problem.batch * s.head_groups * tiling.slices);
   s.items = s.units * s.outer_tiles;
   s.blocks = lesser(s.items, limits_of(call.device()).multiprocessors);
   // The last cohort has two items for each block or more, so that short ones fill up its end.
@@ -141,7 +141,7 @@ Schedule make_schedule(const Problem& problem, Tiling tiling, int64_t unit_bytes
   s.reserved = in_key_order ? 0 : s.blocks;
   const bool shared = s.items > s.reserved;
   if (plan.spans || plan.cells) {
-    survey(problem, s, call);
+    prepass(problem, s, call);
     if (shared && !in_key_order) {
       s.classes = call.allocate<int32_t>(int64_t{kLengthClasses} * s.items);
       for_each(round_up(s.items, 32), call, Classify{s});

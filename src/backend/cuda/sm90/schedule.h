@@ -2,7 +2,7 @@
 //
 // An *item* is one outer tile, of queries forward and of keys backward, with all the inner tiles
 // that share a visible pair with it. Blocks stay for the whole kernel and draw tickets for items,
-// the longest first. A band needs no table for this; any other plan is surveyed beforehand.
+// the longest first. A band needs no table for this; any other plan gets one from a prepass.
 #pragma once
 
 #include "backend/cuda/common/tiles.h"
@@ -16,8 +16,8 @@ struct Tiling {
   int32_t queries = 0;  ///< Slots in a tile.
   int32_t keys = 0;
   bool keys_outer = false;
-  int32_t stack = 1;   ///< The query heads that an item covers, one after another.
-  int32_t slices = 1;  ///< The items that share the columns of an outer tile.
+  int32_t head_group = 1;  ///< The query heads that an item covers, one after another.
+  int32_t slices = 1;      ///< The items that share the columns of an outer tile.
 };
 
 /// One bit for each of 32 inner tiles.
@@ -32,8 +32,8 @@ struct Schedule {
   Tiling tiling;
   int32_t outer_tiles = 0;
   int32_t group = 1;
-  int32_t stacks = 0;  ///< In a batch entry.
-  int32_t units = 0;   ///< Batch entries times stacks times slices.
+  int32_t head_groups = 0;  ///< In a batch entry.
+  int32_t units = 0;        ///< Batch entries times head groups times slices.
   int32_t items = 0;
   int32_t blocks = 0;
 
@@ -46,7 +46,7 @@ struct Schedule {
   /// few enough for their inner tiles to stay in L2.
   int32_t cohort = 1;
 
-  // The survey, absent for a band.
+  // From the prepass; absent for a band.
   int32_t key_words = 0;
   int32_t query_words = 0;
   Table<TileBits> by_query;  ///< [query tiles][key_words].
@@ -76,9 +76,9 @@ struct Item {
 };
 
 AG_DEVICE Item item_at(const Schedule& s, uint32_t unit, int32_t tile) {
-  const uint32_t stack = unit / s.tiling.slices;
-  const uint32_t head = stack % s.stacks * s.tiling.stack;
-  return {static_cast<int32_t>(stack / s.stacks), static_cast<int32_t>(head),
+  const uint32_t head_group = unit / s.tiling.slices;
+  const uint32_t head = head_group % s.head_groups * s.tiling.head_group;
+  return {static_cast<int32_t>(head_group / s.head_groups), static_cast<int32_t>(head),
           static_cast<int32_t>(head / s.group), static_cast<int32_t>(unit % s.tiling.slices), tile};
 }
 
@@ -231,7 +231,7 @@ class Walk {
   }
 
   int32_t left_;
-  int32_t cursor_;  ///< The latest word of a survey, or the latest tile of a band.
+  int32_t cursor_;  ///< The latest word from the prepass, or the latest tile of a band.
 
   /// What is left of that word. To save the producer's few registers, a band keeps the first and
   /// the end of its full tiles here.

@@ -7,19 +7,19 @@
 
 namespace attention_grid::cuda::sm90 {
 
-/// Up to this exponent, x * to_log2 - top * to_log2 is one instruction and off by under 2^-14.
-/// Beyond it the top is subtracted first.
+/// Up to this exponent, x * to_log2 - row_max * to_log2 is one instruction and off by under 2^-14.
+/// Beyond it the maximum is subtracted first.
 inline constexpr float kLargeExponent = 1024;
 
 class Softmax {
  public:
   AG_DEVICE void reset() {
-    top_[0] = top_[1] = -kInfinity;
+    row_max_[0] = row_max_[1] = -kInfinity;
     sum_[0] = sum_[1] = 0;
     large_ = false;
   }
 
-  /// Turns scores into weights. If it returns true, which it does for a whole warp, the tops have
+  /// Turns scores into weights. If it returns true, which it does for a whole warp, the maxima have
   /// moved and all that was summed before must be multiplied by `factors`.
   template <int kCount>
   AG_DEVICE bool absorb(float (&scores)[kCount], float to_log2, float (&factors)[2]) {
@@ -29,12 +29,12 @@ class Softmax {
     for (int i = 4; i < kCount; ++i) peaks[i % 4] = fmaxf(peaks[i % 4], scores[i]);
     const float peak[2] = {fmaxf(peaks[0], peaks[1]), fmaxf(peaks[2], peaks[3])};
     const bool moved =
-        ptx::ballot(fmaxf(peak[0] - top_[0], peak[1] - top_[1]) * to_log2 > kHeadroom) != 0;
-    if (moved) raise_tops(peak, to_log2, factors);
+        ptx::ballot(fmaxf(peak[0] - row_max_[0], peak[1] - row_max_[1]) * to_log2 > kHeadroom) != 0;
+    if (moved) raise_row_maxes(peak, to_log2, factors);
 
     float bases[2];
     AG_UNROLL
-    for (int r = 0; r < 2; ++r) bases[r] = top_[r] == -kInfinity ? 0 : top_[r];
+    for (int r = 0; r < 2; ++r) bases[r] = row_max_[r] == -kInfinity ? 0 : row_max_[r];
     if (large_) {
       AG_UNROLL
       for (int i = 0; i < kCount; ++i) scores[i] -= bases[row_of(i)];
@@ -50,29 +50,29 @@ class Softmax {
   }
 
   /// A warp-wide call.
-  AG_DEVICE RowStats stats(int r) const { return {top_[r], sum_across(kRowLanes, sum_[r])}; }
+  AG_DEVICE RowStats stats(int r) const { return {row_max_[r], sum_across(kRowLanes, sum_[r])}; }
 
   /// 0, which the compiler cannot know before all weights are summed.
   AG_DEVICE uint32_t late_zero() const { return sum_[0] + sum_[1] < 0; }
 
  private:
-  /// A top stays until a weight would pass 2^kHeadroom, so most tiles rescale nothing.
+  /// A maximum stays until a weight would pass 2^kHeadroom, so most tiles rescale nothing.
   static constexpr float kHeadroom = 6;
 
-  AG_DEVICE void raise_tops(const float (&peak)[2], float to_log2, float (&factors)[2]) {
+  AG_DEVICE void raise_row_maxes(const float (&peak)[2], float to_log2, float (&factors)[2]) {
     bool large = false;
     AG_UNROLL
     for (int r = 0; r < 2; ++r) {
-      const float top = fmaxf(top_[r], max_across(kRowLanes, peak[r]));
-      factors[r] = top == top_[r] ? 1 : ptx::exp2((top_[r] - top) * to_log2);
+      const float row_max = fmaxf(row_max_[r], max_across(kRowLanes, peak[r]));
+      factors[r] = row_max == row_max_[r] ? 1 : ptx::exp2((row_max_[r] - row_max) * to_log2);
       sum_[r] *= factors[r];
-      top_[r] = top;
-      large = large || (top != -kInfinity && fabsf(top) * to_log2 > kLargeExponent);
+      row_max_[r] = row_max;
+      large = large || (row_max != -kInfinity && fabsf(row_max) * to_log2 > kLargeExponent);
     }
     large_ = ptx::ballot(large) != 0;
   }
 
-  float top_[2];
+  float row_max_[2];
   float sum_[2];  ///< Over this lane's columns only.
   bool large_;
 };

@@ -42,7 +42,7 @@ AG_DEVICE void start_rows(SharedTile<kRows, kColumns>& tile, const Source& sourc
                           int32_t h, int32_t row, ptx::Barrier& full) {
   constexpr int kShare = kRows / kProducerWarps;
   const int lane = ptx::fresh_thread() & 31;
-  const int top = warp_index() * kShare;
+  const int row_max = warp_index() * kShare;
   const int32_t first = uniform(row);
   const Strided& x = source.tensor;
   if (x.row != 0 && ptx::ballot(first < 0 || row != first + lane % kShare) == 0) {
@@ -50,7 +50,7 @@ AG_DEVICE void start_rows(SharedTile<kRows, kColumns>& tile, const Source& sourc
       full.expect(kShare * kColumns * 2);
       AG_UNROLL
       for (int column = 0; column < kColumns; column += kPanel) {
-        ptx::load_box(tile.address(top, column), source.map, column, first, x.head == 0 ? 0 : h,
+        ptx::load_box(tile.address(row_max, column), source.map, column, first, x.head == 0 ? 0 : h,
                       x.batch == 0 ? 0 : b, full);
       }
     }
@@ -61,7 +61,7 @@ AG_DEVICE void start_rows(SharedTile<kRows, kColumns>& tile, const Source& sourc
     for (int place = lane / 8; place < kShare; place += 4) {
       const int32_t from = ptx::from_lane(row, place);
       const uint16_t* start = head + greater(from, 0) * x.row;
-      const uint32_t to = tile.chunk_address(top + place, chunk);
+      const uint32_t to = tile.chunk_address(row_max + place, chunk);
       AG_UNROLL
       for (int column = 0; column < kColumns; column += kPanel) {
         ptx::copy_async(to + column / kPanel * kRows * kPanelRowBytes, start + column,

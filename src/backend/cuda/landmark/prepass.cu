@@ -6,10 +6,10 @@ namespace attention_grid::cuda::sm80::landmark {
 namespace {
 
 template <class K>
-AG_DEVICE void survey_block(const BackwardJob& job, int64_t b, int32_t h, int32_t first_query,
-                            Span tokens) {
+AG_DEVICE void prepass_block(const BackwardJob& job, int64_t b, int32_t h, int32_t first_query,
+                             Span tokens) {
   auto& operands = ptx::shared_memory<Operands<K>>();
-  Survey surveys[2];
+  BlockPrepass prepasses[2];
   for (Piece piece{tokens, tokens.begin}; piece.exists(); piece.first += kPieceTokens) {
     Scores scores = {};
     Scores gradients = {};
@@ -21,15 +21,15 @@ AG_DEVICE void survey_block(const BackwardJob& job, int64_t b, int32_t h, int32_
     for (int r = 0; r < 2; ++r) {
       const PieceRow row(scores, r);
       row.to_scores(job.scoring, piece, tokens.end);
-      const float keep = row.absorb_into(surveys[r].stats, job.scoring);
-      surveys[r].dot = fmaf(surveys[r].dot, keep, row.dot({gradients, r}));
+      const float keep = row.absorb_into(prepasses[r].stats, job.scoring);
+      prepasses[r].dot = fmaf(prepasses[r].dot, keep, row.dot({gradients, r}));
     }
   }
   AG_UNROLL
   for (int r = 0; r < 2; ++r) {
     const int32_t query = first_query + warp_row() + 8 * r + lane_row();
     if (lane_column() == 0 && query < job.p.plan.queries) {
-      job.survey(tokens.begin / kPieceRows, b, h, query) = surveys[r];
+      job.prepass(tokens.begin / kPieceRows, b, h, query) = prepasses[r];
     }
   }
 }
@@ -37,7 +37,7 @@ AG_DEVICE void survey_block(const BackwardJob& job, int64_t b, int32_t h, int32_
 /// A thread block for each tile of queries of each head.
 template <class K>
 __global__ void __launch_bounds__(kThreads, 2)
-    survey_kernel(const __grid_constant__ BackwardJob job) {
+    prepass_kernel(const __grid_constant__ BackwardJob job) {
   const LandmarkProblem& p = job.p;
   int64_t b = blockIdx.x;
   const int32_t first_query = take_axis(b, ceil_div(p.plan.queries, kQueries)) * kQueries;
@@ -49,17 +49,17 @@ __global__ void __launch_bounds__(kThreads, 2)
     const int32_t range = whole.block.begin / kPieceRows;
     if (!whole.is_past(span_end) || range >= job.round.end) return;
     if (whole.is_part() && job.round.holds(range)) {
-      survey_block<K>(job, b, h, first_query, whole.block);
+      prepass_block<K>(job, b, h, first_query, whole.block);
     }
   }
 }
 
 }  // namespace
 
-void survey_blocks(const BackwardJob& job, Call& call) {
+void prepass_blocks(const BackwardJob& job, Call& call) {
   const int64_t blocks = job.p.batch * job.p.heads * ceil_div(job.p.plan.queries, kQueries);
   with_shape(job.p, [&]<class K>(K /*shape*/) {
-    launch(survey_kernel<K>, {blocks, kThreads, sizeof(Operands<K>)}, call, job);
+    launch(prepass_kernel<K>, {blocks, kThreads, sizeof(Operands<K>)}, call, job);
   });
 }
 

@@ -19,9 +19,9 @@ struct Totals {
   Real dot[kPanel];  ///< In the backward pass, the exponentials times their gradients, summed.
 };
 
-class Survey {
+class BlockPrepass {
  public:
-  Survey(Arena& arena, const Problem& problem, bool backward, int max_panels);
+  BlockPrepass(Arena& arena, const Problem& problem, bool backward, int max_panels);
 
   /// Covers the panels that see the landmark, which is the slot after `tokens`.
   void take(const Run& run, Span tokens);
