@@ -33,7 +33,8 @@ Planner::Planner(const AttentionInputs& inputs, Extents scores, const Checker& c
     }
   }
   if (inputs.mask || !std::ranges::all_of(inputs.pattern.nodes(), is_part_of_a_band)) {
-    branches_ = read_branches(inputs.pattern, inputs.mask, {scores, inputs.top_left}, check);
+    branches_ = split_unions(
+        read_branches(inputs.pattern, inputs.mask, {scores, inputs.top_left}, check), scores);
     return;
   }
   for (const Pattern::Node& node : inputs.pattern.nodes()) {

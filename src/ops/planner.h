@@ -17,7 +17,7 @@ class Planner {
   /// Reads `pattern`, `causal`, `top_left`, `mask` and `kv_lengths`, for scores of these extents.
   Planner(const AttentionInputs& inputs, Extents scores, const Checker& check);
 
-  /// One for each branch of the pattern.
+  /// One for each branch of the pattern, or two where its union has been split.
   int passes() const { return branches_.empty() ? 1 : static_cast<int>(branches_.size()); }
 
   /// For scores with at least one query. The plan's tables belong to `call`. If that has a

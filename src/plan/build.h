@@ -5,6 +5,7 @@
 
 #include "plan/cells.h"
 #include "plan/groups.h"
+#include "plan/regroup.h"
 #include "plan/spans.h"
 
 namespace attention_grid {
@@ -73,9 +74,10 @@ Plan build_plan(PlanSpec spec, Call& call) {
   auto* spans = call.allocate<RowSpans>(spec.grid.count() * plan.queries);
   Policy(call).for_each(spec.grid.count(), ceil_div(plan.queries, kRun), 400 * kRun,
                         WriteSpans{plan, spec.structure, order, spec.grid, spans, kRun});
+  if (spec.may_scatter) spans = regroup_queries<Policy>(spec, spans, plan, call);
   if (spec.rest.rule_count > 0) add_cells<Policy>(spec, spans, plan, call);
   plan.spans = spec.grid.table<const RowSpans>(spans, plan.queries);
-  plan.has_fixed_spans = spec.structure.splits_shared;
+  plan.has_fixed_spans = spec.structure.has_fixed_spans();
   return plan;
 }
 

@@ -8,6 +8,11 @@ namespace attention_grid {
 /// In this order, an intersection is the minimum and a union the maximum.
 enum class Coverage : uint8_t { none, unknown, all };
 
+AG_INLINE Coverage opposite(Coverage coverage) {
+  if (coverage == Coverage::unknown) return coverage;
+  return coverage == Coverage::all ? Coverage::none : Coverage::all;
+}
+
 /// The queries from `top` to `bottom`, both included, by some key rows. It is not empty.
 struct Patch {
   Query top;

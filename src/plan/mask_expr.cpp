@@ -1,6 +1,7 @@
 #include "plan/mask_expr.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 namespace attention_grid {
@@ -44,11 +45,8 @@ std::vector<MaskExpr> join(const std::vector<MaskExpr>& left, const std::vector<
   std::vector<MaskExpr> branches;
   for (const MaskExpr& a : left) {
     for (const MaskExpr& b : right) {
-      MaskExpr expr{step, {}, {}};
-      add_operand(expr, a);
-      add_operand(expr, b);
-      check.within("the number of rules in pattern", count_rules(expr), 1, kMaxRules);
-      branches.push_back(std::move(expr.operands.size() == 1 ? expr.operands[0] : expr));
+      branches.push_back(combine(step, std::array{a, b}));
+      check.within("the number of rules in pattern", count_rules(branches.back()), 1, kMaxRules);
     }
   }
   return branches;
@@ -66,6 +64,12 @@ void push(MaskProgram& program, const MaskExpr& expr) {
 }
 
 }  // namespace
+
+MaskExpr combine(Step step, std::span<const MaskExpr> operands) {
+  MaskExpr expr{step, {}, {}};
+  for (const MaskExpr& operand : operands) add_operand(expr, operand);
+  return std::move(expr.operands.size() == 1 ? expr.operands[0] : expr);
+}
 
 std::vector<MaskExpr> read_branches(const Pattern& pattern, const View& mask, const Scores& scores,
                                     const Checker& check) {

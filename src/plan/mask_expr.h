@@ -1,6 +1,8 @@
 // A checked pattern as one tree of intersections and unions for each branch.
 #pragma once
 
+#include <algorithm>
+#include <span>
 #include <vector>
 
 #include "attention_grid/pattern.h"
@@ -12,7 +14,11 @@ namespace attention_grid {
 /// The most branches in a pattern.
 inline constexpr int kMaxBranches = 64;
 
-/// No operand has its parent's `join`, and bands that make one band have been merged.
+/// So few queries share one tile in any order.
+inline constexpr int32_t kMostUnsortedQueries = 16;
+
+/// No operand has its parent's `join`, and bands that make one band have been merged. Only the
+/// root may be a `without`.
 struct MaskExpr {
   MaskProgram::Step join = MaskProgram::Step::next_rule;  ///< next_rule marks a leaf.
   Rule rule;
@@ -20,7 +26,24 @@ struct MaskExpr {
 
   bool is_leaf() const { return join == MaskProgram::Step::next_rule; }
   bool is(Rule::Kind kind) const { return is_leaf() && rule.kind == kind; }
+
+  /// Its operands if `step` joins them, and else itself alone.
+  std::span<const MaskExpr> under(MaskProgram::Step step) const {
+    return join == step ? std::span<const MaskExpr>(operands) : std::span(this, 1);
+  }
+
+  /// Whether it can have each role in a Structure: factor, shared and near.
+  bool is_factor() const { return is_leaf() && rule.kind < Rule::Kind::global; }
+  bool is_shared() const { return is(Rule::Kind::prefix) || is(Rule::Kind::global); }
+  bool is_interval() const {
+    return std::ranges::all_of(under(MaskProgram::Step::both), [](const MaskExpr& factor) {
+      return factor.is_leaf() && factor.rule.is_interval();
+    });
+  }
 };
+
+/// The intersection or union of one or more operands.
+MaskExpr combine(MaskProgram::Step step, std::span<const MaskExpr> operands);
 
 /// What a pattern is applied to.
 struct Scores {
@@ -40,6 +63,10 @@ Rule read_rule(const Pattern::Node& node, const Scores& scores, const Checker& c
 /// The branches of `pattern`, each intersected with `mask` if that is given.
 std::vector<MaskExpr> read_branches(const Pattern& pattern, const View& mask, const Scores& scores,
                                     const Checker& check);
+
+/// The same pairs. A branch with a union that would need cells, such as window | buckets, becomes
+/// two that need none, where that is possible and the scores are large enough to gain by it.
+std::vector<MaskExpr> split_unions(std::vector<MaskExpr> branches, Extents scores);
 
 /// Intersects `program` with `expr`.
 void intersect(MaskProgram& program, const MaskExpr& expr);

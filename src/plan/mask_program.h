@@ -6,7 +6,8 @@
 namespace attention_grid {
 
 struct MaskProgram {
-  enum class Step : uint8_t { next_rule, both, either };
+  /// `without` leaves the pairs of its first operand that the second lacks.
+  enum class Step : uint8_t { next_rule, both, either, without };
 
   Rule rules[kMaxRules];
   Step steps[2 * kMaxRules] = {};
@@ -24,7 +25,8 @@ struct MaskProgram {
       } else {
         const uint64_t top = stack[--depth];
         uint64_t& below = stack[depth - 1];
-        below = steps[step] == Step::both ? below & top : below | top;
+        below = steps[step] == Step::either ? below | top
+                                            : below & (steps[step] == Step::both ? top : ~top);
       }
     }
     return stack[depth - 1];
@@ -39,7 +41,9 @@ struct MaskProgram {
       } else {
         const Coverage top = stack[--depth];
         Coverage& below = stack[depth - 1];
-        below = steps[step] == Step::both ? lesser(below, top) : greater(below, top);
+        below = steps[step] == Step::either
+                    ? greater(below, top)
+                    : lesser(below, steps[step] == Step::both ? top : opposite(top));
       }
     }
     return stack[0];

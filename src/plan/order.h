@@ -12,6 +12,9 @@ inline constexpr int32_t kSharedTier = 0;
 inline constexpr int32_t kOrdinaryTier = 1;
 inline constexpr int32_t kHiddenTier = 2;
 
+/// From a field of one row's SortSummary to that of the next.
+inline constexpr int64_t kSummaryStride = sizeof(SortSummary) / sizeof(int32_t);
+
 /// The first `key_tables` rows of the sort hold keys and the others queries, so that one launch
 /// sorts both. The shorter side is filled up with hidden tokens, which stay last.
 struct TokenOrder {
@@ -69,7 +72,6 @@ KeyOrder sort_tokens(const Structure& structure, TableGrid grid, Plan& plan, Cal
   const Sorted sorted = allocate_sorted(rows, columns, structure.group >= 0, call);
   Policy(call).sort(rows, columns, TokenOrder{plan, structure, grid, key_tables}, sorted);
 
-  constexpr int64_t kSummaryStride = sizeof(SortSummary) / sizeof(int32_t);
   const auto publish = [&](int64_t first, Table<const int32_t>& map, Table<const int32_t>& flags) {
     bool identity = Policy::kOnHost;
     for (int64_t row = first; identity && row < first + grid.count(); ++row) {

@@ -41,8 +41,8 @@ AG_INLINE Span hull(Span a, Span b) {
 }
 
 /// Two disjoint spans. `near` moves with the query, as a window or a document does; `fixed` lies
-/// before it and holds keys that distant queries share, such as a prefix or global tokens. Kept
-/// apart, each has a tight hull over a tile of neighbouring queries.
+/// before it and holds keys that distant queries share, such as a prefix, global tokens or those
+/// before a window that is left out. Kept apart, each has a tight hull over a tile of queries.
 struct alignas(16) RowSpans {
   Span near;
   Span fixed;

@@ -56,8 +56,9 @@ struct WriteSpans {
     const SortSummary tiers = order.rows ? *order.summary.at(b, h) : SortSummary{};
     const int64_t* ids = order.ids ? order.ids.at(b, h) : nullptr;
     const int32_t* key_rows = order.rows ? order.rows.at(b, h) : nullptr;
-    SlotFinder shared(key_rows, ids, {0, tiers.first_tier_end});
-    SlotFinder ordinary(key_rows, ids, {tiers.first_tier_end, tiers.second_tier_end});
+    const Span ordinary{tiers.first_tier_end, tiers.second_tier_end};
+    SlotFinder near(key_rows, ids, ordinary);
+    SlotFinder fixed(key_rows, ids, structure.subtracts ? ordinary : Span{0, ordinary.begin});
 
     const Span slots = piece_of(piece, run, plan.queries);
     for (int32_t slot = slots.begin; slot < slots.end; ++slot) {
@@ -67,7 +68,7 @@ struct WriteSpans {
         result = rows_seen(query, prefix);
         if (order.rows) {
           const int64_t id = ids != nullptr ? structure.rules[structure.group].query_id(query) : 0;
-          result = {ordinary.find(id, result.near), shared.find(id, result.fixed)};
+          result = {near.find(id, result.near), fixed.find(id, result.fixed)};
         } else if (structure.splits_shared) {
           result = {overlap(result.near, {prefix, plan.keys}), overlap(result.fixed, {0, prefix})};
         }
@@ -76,7 +77,7 @@ struct WriteSpans {
     }
   }
 
-  /// The key rows among which the query sees the ordinary keys, and the shared ones.
+  /// The key rows among which the query sees the keys of each of its spans.
   AG_INLINE RowSpans rows_seen(const Query& query, int32_t prefix) const {
     using Role = Structure::Role;
     const Span band = plan.row_spans(query.b, query.h, query.row).near;
@@ -84,6 +85,11 @@ struct WriteSpans {
     if (!structure.has_shared) return {outer, {}};
     if (structure.is_global(query.b, query.position)) return {outer, outer};
     const Span near = structure.has_near ? structure.narrow(outer, Role::near, query) : Span{};
+    if (structure.subtracts) {
+      const Span left = overlap(outer, {prefix, plan.keys});
+      if (near.empty()) return {left, {}};
+      return {overlap(left, {near.end, plan.keys}), overlap(left, {0, near.begin})};
+    }
     if (structure.splits_shared) return {near, outer};
     return {hull(near, overlap(outer, {0, prefix})), {}};
   }

@@ -10,21 +10,6 @@ using Kind = Rule::Kind;
 using Role = Structure::Role;
 using Step = MaskProgram::Step;
 
-// So few queries share one tile in any order.
-constexpr int32_t kMostUnsortedQueries = 16;
-
-std::span<const MaskExpr> operands_under(Step step, const MaskExpr& expr) {
-  return expr.join == step ? std::span<const MaskExpr>(expr.operands) : std::span(&expr, 1);
-}
-
-bool is_shared(const MaskExpr& expr) { return expr.is(Kind::prefix) || expr.is(Kind::global); }
-
-bool is_interval(const MaskExpr& expr) {
-  return std::ranges::all_of(operands_under(Step::both, expr), [](const MaskExpr& factor) {
-    return factor.is_leaf() && factor.rule.is_interval();
-  });
-}
-
 void add_rule(Structure& structure, const Rule& rule, Role role) {
   structure.rules[structure.count] = rule;
   structure.roles[structure.count++] = role;
@@ -36,12 +21,12 @@ void add_rule(Structure& structure, const Rule& rule, Role role) {
 
 // Takes a union of prefixes, global tokens and at most one interval, if it is the first.
 bool add_union(Structure& structure, const MaskExpr& expr) {
-  const std::span<const MaskExpr> alternatives = operands_under(Step::either, expr);
-  const auto shared = std::ranges::count_if(alternatives, is_shared);
-  const auto near = std::ranges::find_if_not(alternatives, is_shared);
+  const std::span<const MaskExpr> alternatives = expr.under(Step::either);
+  const auto shared = std::ranges::count_if(alternatives, &MaskExpr::is_shared);
+  const auto near = std::ranges::find_if_not(alternatives, &MaskExpr::is_shared);
   const bool has_near = near != alternatives.end();
-  if (structure.has_shared || shared == 0 || std::ssize(alternatives) - shared > 1 ||
-      (has_near && !is_interval(*near))) {
+  if (structure.has_shared || (shared == 0 && !structure.subtracts) ||
+      std::ssize(alternatives) - shared > 1 || (has_near && !near->is_interval())) {
     return false;
   }
   structure.has_shared = true;
@@ -50,8 +35,8 @@ bool add_union(Structure& structure, const MaskExpr& expr) {
       has_near && !(near->is(Kind::band) && near->rule.numbers[0] == kMaxLength);
   for (const MaskExpr& alternative : alternatives) {
     structure.splits_shared |= alternative.is(Kind::global);
-    for (const MaskExpr& factor : operands_under(Step::both, alternative)) {
-      add_rule(structure, factor.rule, is_shared(alternative) ? Role::shared : Role::near);
+    for (const MaskExpr& factor : alternative.under(Step::both)) {
+      add_rule(structure, factor.rule, alternative.is_shared() ? Role::shared : Role::near);
     }
   }
   return true;
@@ -71,7 +56,8 @@ TableGrid widen(TableGrid grid, const Rule* rules, int32_t count, Extents scores
 bool has_whole_cells(const PlanSpec& spec) {
   const Plan& band = spec.band;
   const bool aligned = band.top_left || (!band.lengths && (band.keys - band.queries) % kCell == 0);
-  return aligned && !spec.structure.sorts_queries && !spec.structure.sorts_keys &&
+  return aligned && !spec.may_scatter && !spec.structure.sorts_queries &&
+         !spec.structure.sorts_keys &&
          std::ranges::all_of(std::span(spec.rest.rules, spec.rest.rule_count),
                              [](const Rule& rule) {
                                return rule.kind == Kind::blocks && rule.numbers[0] % kCell == 0;
@@ -84,10 +70,16 @@ PlanSpec make_spec(const MaskExpr& branch, const Plan& band, Extents scores) {
   PlanSpec spec;
   spec.band = band;
   Structure& structure = spec.structure;
-  for (const MaskExpr& factor : operands_under(Step::both, branch)) {
+  const std::span<const MaskExpr> sides = branch.under(Step::without);
+  if (sides.size() == 2) {
+    structure.subtracts = true;
+    add_union(structure, sides[1]);
+    structure.splits_shared = false;
+  }
+  for (const MaskExpr& factor : sides[0].under(Step::both)) {
     if (factor.is(Kind::band)) {
       narrow_band(spec.band, factor.rule);
-    } else if (factor.is_leaf() && factor.rule.kind < Kind::global) {
+    } else if (factor.is_factor()) {
       add_rule(structure, factor.rule, Role::factor);
     } else if (!add_union(structure, factor)) {
       intersect(spec.rest, factor);
@@ -98,6 +90,9 @@ PlanSpec make_spec(const MaskExpr& branch, const Plan& band, Extents scores) {
   const TableGrid sequences{band.lengths ? scores.batch : 1, 1};
   spec.structure_grid = widen(sequences, structure.rules, structure.count, scores);
   spec.grid = widen(spec.structure_grid, spec.rest.rules, spec.rest.rule_count, scores);
+  spec.may_scatter = band.queries > kCell &&
+                     std::any_of(structure.rules, structure.rules + structure.count,
+                                 [](const Rule& rule) { return rule.kind == Kind::intervals; });
   spec.whole_cells = has_whole_cells(spec);
   return spec;
 }

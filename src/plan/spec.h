@@ -34,7 +34,9 @@ AG_INLINE Query query_in_row(const Plan& plan, int64_t b, int64_t h, int32_t row
 /// The plan's band & each `factor` rule & (all `near` rules | any `shared` rule).
 ///
 /// Factors are intervals, filters and groups. The union is optional; its near rules are intervals,
-/// and its shared rules are prefixes and global tokens.
+/// and its shared rules are prefixes and global tokens. It may be subtracted instead: global tokens
+/// are then hidden, and a query's two spans are the keys before its near interval and those after
+/// it.
 struct Structure {
   enum class Role : uint8_t { factor, near, shared };
 
@@ -43,6 +45,7 @@ struct Structure {
   int32_t count = 0;
   int32_t group = -1;  ///< The factor that is a group, once several have been joined.
 
+  bool subtracts = false;
   bool has_near = false;
   bool has_shared = false;
   /// Whether shared keys get a span of their own. A prefix and a causal band make a single one.
@@ -50,18 +53,20 @@ struct Structure {
   bool sorts_queries = false;
   bool sorts_keys = false;
 
+  bool has_fixed_spans() const { return splits_shared || (subtracts && has_near); }
+
   AG_INLINE bool admits(const Query& query) const {
     for (int i = 0; i < count; ++i) {
       if (roles[i] == Role::factor && !rules[i].admits(query)) return false;
     }
-    return true;
+    return !(subtracts && is_global(query.b, query.position));
   }
 
   AG_INLINE bool admits_key(int64_t b, int64_t h, int32_t key) const {
     for (int i = 0; i < count; ++i) {
       if (roles[i] == Role::factor && !rules[i].admits_key(b, h, key)) return false;
     }
-    return true;
+    return !(subtracts && is_global(b, key));
   }
 
   /// What the rules of one role leave of `rows`.
@@ -96,6 +101,7 @@ struct PlanSpec {
   MaskProgram rest;          ///< Intersected with the structure; may have no rule.
   TableGrid structure_grid;  ///< For the index maps.
   TableGrid grid;            ///< For the spans and cells.
+  bool may_scatter = false;  ///< Whether neighbouring queries may have spans far apart.
   bool whole_cells = false;  ///< Whether `rest` is known to fill or miss every cell.
 };
 

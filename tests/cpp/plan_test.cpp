@@ -133,6 +133,77 @@ TEST(Plan, RandomCompositionsEqualTheirDefinition) {
   }
 }
 
+Case large_case(std::uint64_t seed, const std::string& pattern) {
+  Case c = plan_case(seed, pattern);
+  c.batch = 1 + seed % 2;
+  c.heads = c.kv_heads = 3 - c.batch;
+  c.queries = seed % 3 == 0 ? 520 : 270;
+  c.keys = seed % 3 == 0 ? 520 : 980;
+  return c;
+}
+
+TEST(Plan, ALargeUnionWithAnyOneStructuredRuleNeedsNoCells) {
+  std::uint64_t seed = 0;
+  for (const char* pattern :
+       {"window buckets |", "documents window | padding &", "window global | buckets | prefix |",
+        "global buckets |", "dilated packed causal & |", "window padding |", "intervals packed |",
+        "window buckets keep & intervals & | branches &"}) {
+    for (int draw = 0; draw < 3; ++draw) {
+      const Case c = large_case(++seed, pattern);
+      expect_plans_to_equal_the_definition(c);
+      const Instance instance(c);
+      const Plans plans(instance);
+      for (const Plan& plan : plans.all()) EXPECT_TRUE(c.has("mask") || !plan.cells) << c;
+    }
+  }
+}
+
+TEST(Plan, LargeRandomCompositionsEqualTheirDefinition) {
+  for (std::uint64_t seed = 2000; seed < 2030; ++seed) {
+    Random random(seed);
+    const std::string formula = random_formula(random.between(1, 3), random);
+    expect_plans_to_equal_the_definition(large_case(
+        seed, formula + random.pick({" window buckets | &", " intervals &", " global keep | &"})));
+  }
+}
+
+// The pairs in the hulls of the tiles of 64 queries, over the visible pairs.
+double overhead(const Plan& plan) {
+  double visited = 0;
+  double visible = 0;
+  for (int32_t cell = 0; cell < plan.queries / kCell; ++cell) {
+    Span reach;
+    for (int32_t slot = cell * kCell; slot < (cell + 1) * kCell; ++slot) {
+      const Span own = plan.row_spans(0, 0, slot).near;
+      reach = hull(reach, own);
+      visible += own.end - own.begin;
+    }
+    visited += kCell * (reach.end - reach.begin);
+  }
+  return visited / visible;
+}
+
+TEST(Plan, ScatteredIntervalsCostWhatTheyShowAndOrderedOnesStayInPlace) {
+  constexpr int kLength = 1 << 14;
+  Instance instance(
+      {.batch = 1, .queries = kLength, .keys = kLength, .width = 0, .value_width = 0});
+  const Tensor begin(DType::i32, {kLength});
+  const Tensor end(DType::i32, {kLength});
+  instance.visibility.pattern = patterns::intervals(begin, end);
+  for (const int step : {1, 7919}) {
+    for (const int longest : {64, 4096}) {
+      begin.fill([&](const Index& i) { return i[3] * step % kLength; });
+      end.fill([&](const Index& i) { return begin.get(i) + (i[3] % 50 == 0 ? longest : 64); });
+      const Plans plans(instance);
+      EXPECT_LT(overhead(plans.only()), 2.5) << step << " " << longest;
+      if (step != 1 || longest != 64) continue;
+      for (int32_t slot = 0; slot < kLength; ++slot) {
+        ASSERT_EQ(plans.only().query_row(0, 0, slot), slot);
+      }
+    }
+  }
+}
+
 TEST(Plan, PatternsThatMoveNoTokenHaveNoIndexMaps) {
   for (const char* pattern : {"window", "packed", "causal prefix |", "window prefix |", "blocks"}) {
     const Plans plans(Instance({.pattern = pattern}));

@@ -1,0 +1,66 @@
+// A union of rules that each want their own order of the tokens, as two disjoint branches.
+#include <algorithm>
+#include <optional>
+#include <utility>
+
+#include "plan/mask_expr.h"
+
+namespace attention_grid {
+namespace {
+
+using Step = MaskProgram::Step;
+
+// With fewer pairs, a second pass and its merge cost more than the bitmaps that they spare.
+constexpr int64_t kFewestPairs = int64_t{512} * 512;
+
+bool needs_no_cells(const MaskExpr& expr) {
+  return std::ranges::all_of(expr.under(Step::both), &MaskExpr::is_factor);
+}
+
+// The alternative without which the rest is a union that two spans express.
+std::optional<std::size_t> odd_one_out(std::span<const MaskExpr> alternatives) {
+  std::vector<std::size_t> unshared;
+  for (std::size_t i = 0; i < alternatives.size(); ++i) {
+    if (!alternatives[i].is_shared()) unshared.push_back(i);
+  }
+  if (alternatives.size() < 2 || unshared.empty() || unshared.size() > 2) return {};
+  const auto is_interval = [&](std::size_t i) { return alternatives[i].is_interval(); };
+  std::ranges::stable_partition(unshared, is_interval);
+  const std::size_t odd = unshared.back();
+  if (is_interval(unshared.front()) != (unshared.size() == 2)) return {};
+  return needs_no_cells(alternatives[odd]) ? std::optional(odd) : std::nullopt;
+}
+
+// c & (u | x) is the disjoint sum of c & u and (c & x) - u.
+void add_split(const MaskExpr& branch, std::vector<MaskExpr>& branches) {
+  const std::span<const MaskExpr> all = branch.under(Step::both);
+  for (std::size_t i = 0; i < all.size(); ++i) {
+    const std::span<const MaskExpr> alternatives = all[i].under(Step::either);
+    const std::optional<std::size_t> odd = odd_one_out(alternatives);
+    if (!odd) continue;
+    std::vector<MaskExpr> others(alternatives.begin(), alternatives.end());
+    others.erase(others.begin() + static_cast<std::ptrdiff_t>(*odd));
+    const MaskExpr rest = combine(Step::either, others);
+
+    std::vector<MaskExpr> factors(all.begin(), all.end());
+    factors[i] = rest;
+    branches.push_back(combine(Step::both, factors));
+    factors[i] = alternatives[*odd];
+    branches.push_back({Step::without, {}, {combine(Step::both, factors), rest}});
+    return;
+  }
+  branches.push_back(branch);
+}
+
+}  // namespace
+
+std::vector<MaskExpr> split_unions(std::vector<MaskExpr> branches, Extents scores) {
+  if (scores.rows <= kMostUnsortedQueries || scores.rows * scores.columns < kFewestPairs) {
+    return branches;
+  }
+  std::vector<MaskExpr> split;
+  for (const MaskExpr& branch : branches) add_split(branch, split);
+  return split;
+}
+
+}  // namespace attention_grid
