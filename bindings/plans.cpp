@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <unordered_map>
+#include <vector>
 
 #include "module.h"
 #include "torch.h"
@@ -25,6 +26,14 @@ std::unordered_map<void*, Owner>& owners() {
   static auto* owners = new std::unordered_map<void*, Owner>;
   return *owners;
 }
+
+// A model's step keeps alive the storages that its plans were built from, so that a plan outlives
+// the layer that made a mask for itself. Steps may nest.
+struct Step {
+  int depth = 0;
+  std::vector<nb::object> storages;
+};
+thread_local Step step;
 
 PyObject* release_plans(PyObject* address, PyObject* /*reference*/) {
   const auto owner = owners().extract(PyLong_AsVoidPtr(address));
@@ -58,6 +67,7 @@ void tie_plans_to(const nb::tuple& tensors) {
     const nb::object address = checked(PyLong_FromVoidPtr(storage.ptr()));
     owner.reference = nb::weakref(storage, checked(PyCFunction_New(&callback, address.ptr())));
     owners()[storage.ptr()] = std::move(owner);
+    if (step.depth > 0) step.storages.push_back(storage);
   }
 }
 
@@ -67,6 +77,10 @@ void bind_plans(nb::module_& module) {
   module.def("plan_cache_info", [] {
     const PlanCache::Info info = cache->info();
     return nb::make_tuple(info.built, info.reused, info.plans, info.bytes, cache->max_bytes());
+  });
+  module.def("begin_step", [] { ++step.depth; });
+  module.def("end_step", [] {
+    if (--step.depth == 0) std::vector<nb::object>().swap(step.storages);
   });
   module.def("set_plan_cache_limit", [](std::size_t bytes) { cache->set_max_bytes(bytes); });
 }

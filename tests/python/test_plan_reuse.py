@@ -2,7 +2,9 @@
 
 import copy
 import gc
+import os
 import pickle
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -74,6 +76,7 @@ def test_the_layers_of_a_model_share_a_plan(attention, branches):
         model(x, mask=flags(B, N)).sum().backward()
     with torch.no_grad(), plans(built=branches, reused=2 * branches):
         model(x, mask=flags(B, N))
+    assert patterns.plan_cache_info().plans == 0
 
 
 def test_the_layers_share_a_plan_in_each_step_of_decoding():
@@ -194,3 +197,34 @@ def test_jax_reuses_the_plan_of_forward():
     gradient = jax.jit(jax.grad(lambda x: ag.jax.attention(x, x, x, patterns.padding(mask)).sum()))
     with plans(built=1, reused=1):
         gradient(x).block_until_ready()
+
+
+@pytest.mark.parametrize("window", [None, 64])
+def test_the_layers_of_a_transformers_model_share_a_plan(window):
+    hf = pytest.importorskip("transformers")
+    from AttentionGrid.integrations.transformers import register
+
+    register()
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 3, "vocab_size": 8}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    config = hf.MistralConfig(**sizes, **heads, sliding_window=window)
+    model = hf.AutoModel.from_config(config, attn_implementation="attentiongrid")
+    ids = torch.randint(8, (B, N))
+    mask = (torch.arange(N) >= torch.arange(B)[:, None]).long()
+    with torch.no_grad(), plans(built=1, reused=2):
+        model(ids, attention_mask=mask)
+    with plans(built=1, reused=5):
+        model(ids, attention_mask=mask.flip(0)).last_hidden_state.sum().backward()
+
+
+def test_a_forked_child_starts_with_no_plans():
+    x, mask = tokens().detach(), flags(B, N)
+    patterns.set_plan_cache_limit(2**20)
+    attend(x, mask)
+    assert patterns.plan_cache_info().plans == 1
+    with warnings.catch_warnings(action="ignore"):  # The child uses none of the other threads.
+        child = os.fork()
+    if child == 0:
+        del mask
+        os._exit(patterns.plan_cache_info() != (0, 0, 0, 0, 2**20))
+    assert os.waitpid(child, 0)[1] == 0

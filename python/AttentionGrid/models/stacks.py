@@ -1,8 +1,10 @@
 """Stacks of residual layers: `Encoder`, `Decoder` and `CrossAttender`."""
 
 import inspect
+from contextlib import nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..checks import check_count, check_probability
@@ -12,6 +14,7 @@ from ..layers.mixer import AbstractAttention
 from ..layers.packing import only_packs
 from ..layers.padding import without_padding
 from ..layers.rotary import Rotary
+from ..patterns.plans import one_step
 from .attention import Attention
 from .base import AbstractDecoder, AbstractEncoder, AbstractStack
 from .block import Block, Residual
@@ -124,7 +127,7 @@ class Stack(AbstractStack):
             self._check_cache(cache, parts_each * len(self.layers), options)
             cache.check_room(batch, length)
         x = without_padding(x, mask)
-        with atomic(cache):
+        with atomic(cache), nullcontext() if torch.compiler.is_compiling() else one_step():
             for i, block in enumerate(self.layers):
                 x = block(x, context, mask, context_mask, cache, i * parts_each, options)
             if cache is not None:
