@@ -281,6 +281,21 @@ def test_packing_in_place_compiles_to_one_graph(name, device):
     assert_same(torch.compile(net, fullgraph=True, backend="eager")(**packed), net(**packed))
 
 
+@torch.no_grad()
+def test_steps_compile_to_one_graph(device):
+    net, ids = network("local", device, positions="rotary"), random_ids(2, 24, device=device)
+    torch.compiler.reset()
+    step, cache = torch.compile(net, fullgraph=True, backend="aot_eager"), net.new_cache()
+    assert_same(torch.cat([step(x, cache=cache) for x in ids.split(1, 1)], 1), net(ids))
+
+
+def test_a_replaced_layer_gets_the_padding_that_it_takes(device):
+    net, ids = network("self", device, ag.Encoder), random_ids(9, device=device)
+    routed = precise(ag.Colt5FeedForward(WIDTH, num_heavy_tokens=2), device)
+    net.attn_layers.layers[0].feed_forward.layer = routed
+    assert_same(net(*pad_batch([ids[:3], ids]))[0, :3], net(ids[None, :3])[0])
+
+
 @pytest.mark.parametrize(
     ("pattern", "message"),
     [

@@ -4,9 +4,12 @@ from abc import abstractmethod
 from typing import Any, TypedDict
 
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from ..checks import check_count, check_divides, check_probability, check_switch
+from ..ops.internals import is_observed
 from .cache import Cache, KVCache
+from .fusing import is_plain
 from .mixer import TokenMixer
 from .packing import find_documents
 from .padding import token_positions, without_padding
@@ -37,7 +40,7 @@ class ProjectedAttention(TokenMixer):
         dropout: the probability of dropping an attention weight in training.
         bias: whether the projections have a bias.
         num_kv_heads: the number of key and value heads, a divisor of H; H by default.
-        head_dim: the width D of a head; C / H by default.
+        head_dim: the head dimension D; C / H by default.
         rotary: rotates queries and keys by their positions.
         context_dim: the width of the tokens that keys and values come from; C by default.
     """
@@ -112,7 +115,14 @@ class ProjectedAttention(TokenMixer):
 
     def output(self, heads: Tensor, mask: Tensor | None) -> Tensor:
         """[B, H, N, D] projected to [B, N, C]."""
-        return without_padding(self.out_proj(heads.transpose(1, 2).flatten(2)), mask)
+        batch, count, length, head_dim = heads.shape
+        tokens = heads if length == 1 else heads.transpose(1, 2)
+        if (weights := self._plain_weights(("out_proj",))) is None:
+            out = self.out_proj(tokens.reshape(batch, length, count * head_dim))
+        else:
+            out = linear(tokens.reshape(batch * length, count * head_dim), *weights[0])
+            out = out.view(batch, length, out.shape[1])
+        return without_padding(out, mask)
 
     def extra_repr(self) -> str:
         return f"num_heads={self.num_heads}, causal={self.causal}, dropout={self.dropout}"
@@ -125,7 +135,7 @@ class ProjectedAttention(TokenMixer):
         """`attend` gets each of `per_token` for all keys, as [B, 1, Nk]."""
         pattern = per_token.pop("pattern", None)
         x = without_padding(x, mask)
-        q, (k, v) = self._queries(x), self._keys_and_values(x)
+        q, k, v = self._project(x, ("q_proj", "k_proj", "v_proj"))
         if (rotary := self.rotary) is not None:
             positions: Tensor | int
             if (documents := find_documents(self, pattern, mask, x)) is not None:
@@ -140,11 +150,36 @@ class ProjectedAttention(TokenMixer):
             keywords["pattern"] = pattern
         return self.output(self.attend(q, k, v, mask, **keywords), mask)
 
-    def _queries(self, x: Tensor) -> Tensor:
-        return self.split_heads(self.q_proj(x))
+    def _project(self, x: Tensor, names: tuple[str, ...]) -> list[Tensor]:
+        """`x` through each of these projections, as [B, heads, N, D]."""
+        if (weights := self._plain_weights(names)) is None:
+            return [self.split_heads(getattr(self, name)(x)) for name in names]
+        (batch, length, channels), size = x.shape, self.head_dim
+        rows = x.reshape(batch * length, channels)
+        if length == 1:
+            return [linear(rows, w, b).view(batch, w.shape[0] // size, 1, size) for w, b in weights]
+        return [
+            linear(rows, w, b).view(batch, length, w.shape[0] // size, size).transpose(1, 2)
+            for w, b in weights
+        ]
 
-    def _keys_and_values(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return self.split_heads(self.k_proj(x)), self.split_heads(self.v_proj(x))
+    def _plain_weights(self, names: tuple[str, ...]) -> list[tuple[Any, Any]] | None:
+        """The weight and bias of each projection, or None if they must be called.
+
+        A small call is bound by Python and by the views that each `nn.Linear` makes.
+        """
+        if is_observed():
+            return None
+        weights = []
+        for name in names:
+            module: Any = self._modules.get(name)
+            if type(module) is not nn.Linear or not is_plain(module, nn.Linear):
+                return None
+            parameters = module._parameters
+            if "weight" not in parameters or "bias" not in parameters:
+                return None
+            weights.append((parameters["weight"], parameters["bias"]))
+        return weights
 
     def _attend_cached(
         self,

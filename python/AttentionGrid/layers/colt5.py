@@ -93,8 +93,8 @@ class RoutedAttention(ProjectedAttention):
             return x
         queries = self.q_router.choose(self.q_router(x), mask)
         keys = self.kv_router.choose(scores, mask)
-        q = self._queries(_rows(x, queries))
-        k, v = self._keys_and_values(_weighed(_rows(x, keys), keys))
+        (q,) = self._project(_rows(x, queries), ("q_proj",))
+        k, v = self._project(_weighed(_rows(x, keys), keys), ("k_proj", "v_proj"))
         if self.rotary is not None:
             positions = token_positions(mask, 0, x)
             q, k = (

@@ -67,10 +67,11 @@ class ContextAttention(SelfAttention):
             if cache is not None and len(cache) > 0:
                 k, v, context_mask = cache["k"], cache["v"], cache.key_mask
             else:
-                k, v = self._keys_and_values(without_padding(context, context_mask))
+                k, v = self._project(without_padding(context, context_mask), ("k_proj", "v_proj"))
                 if cache is not None:
                     cache.append(k, v, context_mask)
-            return self.output(self.attend(self._queries(x), k, v, context_mask, **keywords), mask)
+            (q,) = self._project(x, ("q_proj",))
+            return self.output(self.attend(q, k, v, context_mask, **keywords), mask)
 
 
 class CrossAttention(ContextAttention):

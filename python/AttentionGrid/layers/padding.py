@@ -10,7 +10,7 @@ from ..ops.internals import is_observed
 
 def without_padding(x: Tensor, mask: Tensor | None) -> Tensor:
     """[B, N, C] with zeros where `mask` is False, so that a NaN there reaches no gradient."""
-    return x if mask is None else x.where(mask[..., None], 0)
+    return x if mask is None else x.where(mask.unsqueeze(-1), 0)
 
 
 def leading_padding(mask: Tensor) -> Tensor:

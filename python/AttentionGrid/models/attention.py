@@ -27,7 +27,7 @@ class Attention(ContextAttention):
 
     Args:
         dim: the width C of a token.
-        dim_head: the width of a head, whatever `dim` is.
+        dim_head: the head dimension, whatever `dim` is.
         one_kv_head: short for kv_heads=1.
         kv_heads: the number of key and value heads, a divisor of `heads`.
         num_mem_kv: adds this many learned keys and values, which every query sees.
@@ -137,11 +137,13 @@ class Attention(ContextAttention):
             pattern = both(pattern, static_pattern(patterns.window, self.reach, _UNBOUNDED))
         return super()._arguments(pattern, key_mask, q)
 
-    def _queries(self, x: Tensor) -> Tensor:
-        q = super()._queries(x)
-        # Rows of unit mean square have the product D cos, which `attention` divides by sqrt(D).
-        return _unit_rms(q) * (_COSINE_SCALE * self.head_dim**-0.5) if self.qk_norm else q
-
-    def _keys_and_values(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        k, v = super()._keys_and_values(x)
-        return _unit_rms(k) if self.qk_norm else k, v
+    def _project(self, x: Tensor, names: tuple[str, ...]) -> list[Tensor]:
+        heads = super()._project(x, names)
+        if not self.qk_norm:
+            return heads
+        for i, name in enumerate(names):
+            heads[i] = heads[i] if name == "v_proj" else _unit_rms(heads[i])
+        if names[0] == "q_proj":
+            # Rows of unit mean square have the product D cos, which `attention` divides by sqrt(D).
+            heads[0] = heads[0] * (_COSINE_SCALE * self.head_dim**-0.5)
+        return heads

@@ -21,7 +21,15 @@ class Residual(nn.Module):
         super().__init__()
         self.norm, self.layer, self.dropout = norm, layer, nn.Dropout(dropout)
         self.pre_norm = pre_norm
-        self.keywords = tuple(inspect.signature(layer.forward).parameters)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "layer":
+            parameters = inspect.signature(value.forward).parameters
+            # A wrapper that passes everything on takes what the layer before it took.
+            passes_on = any(x.kind is x.VAR_KEYWORD for x in parameters.values())
+            if not (passes_on and hasattr(self, "keywords")):
+                self.keywords = tuple(parameters)
 
     def forward(self, x: Tensor, **keywords: Any) -> Tensor:
         y = self.norm(x) if self.pre_norm else x

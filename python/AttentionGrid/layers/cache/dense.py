@@ -35,6 +35,7 @@ class KVCache(Cache):
         self._storage: dict[str, Tensor] = {}  # Each [B, heads, slots, ...].
         self._begin = self._end = self._room = 0
         self._may_end_in_padding = False
+        self._checked: tuple[object, ...] = ()  # The shapes and types of the last piece.
 
     def __len__(self) -> int:
         """The number of slots in use, padding included."""
@@ -67,8 +68,12 @@ class KVCache(Cache):
         self, pieces: dict[str, Tensor], mask: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """`append`, within a caller's `atomic`."""
-        batch, count = self._check(pieces, mask)
+        kinds = (self._batch, *pieces, *[(x.shape, x.dtype, x.device) for x in pieces.values()])
+        if mask is not None or kinds != self._checked:
+            self._check(pieces, mask)
+            self._checked = kinds
         k, kept = pieces["k"], self._end - self._begin
+        batch, _, count, _ = k.shape
         if self.window is not None:
             kept = min(kept, self.window)
         if self.capacity is not None and kept + count > self.capacity:
@@ -97,8 +102,7 @@ class KVCache(Cache):
         self.advance(batch, count, mask, k.device)
         return self["k"], self["v"], self.key_mask
 
-    def _check(self, pieces: dict[str, Tensor], mask: Tensor | None) -> tuple[int, int]:
-        """B and n."""
+    def _check(self, pieces: dict[str, Tensor], mask: Tensor | None) -> None:
         k, storage = pieces["k"], self._storage
         if k.ndim != 4:
             raise ValueError(f"KVCache: k has shape {list(k.shape)}; expected [B, Hkv, n, D]")
@@ -119,7 +123,6 @@ class KVCache(Cache):
                     f"{piece.device}; expected {model.dtype} of shape {list(shape)} on "
                     f"{model.device}"
                 )
-        return batch, count
 
     def _shifts(self, mask: Tensor | None) -> Tensor | None:
         """[B]: the padding between each sequence's last token and its next; None if all are 0."""

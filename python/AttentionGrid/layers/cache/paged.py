@@ -87,9 +87,11 @@ class PagedKVCache(AttendingCache, JoinableCache):
             order = mask.to(torch.uint8).argsort(dim=1, stable=True)[:, None, :, None]
             q, k, v = (x.take_along_dim(order, 2) for x in (q, k, v))
             options["new_lengths"] = mask.sum(1)
-        places = (x.to(q.device, non_blocking=True) for x in (table, lengths))
+        places = table, lengths
+        if not q.is_cpu:
+            places = table.to(q.device, non_blocking=True), lengths.to(q.device, non_blocking=True)
         out, _ = paged_attention(
-            q, pools[0], pools[1], next(places), next(places), pattern, new_k=k, new_v=v, **options
+            q, pools[0], pools[1], *places, pattern, new_k=k, new_v=v, **options
         )
         out = out if mask is None else out.take_along_dim(order.argsort(2), 2)
         with atomic(self):
@@ -112,15 +114,15 @@ class PagedKVCache(AttendingCache, JoinableCache):
 
     def _check(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[int, int]:
         """B and n. `paged_attention` checks the other axes."""
-        batch = self._lengths.shape[0] or len(q)
-        for name, x in (("q", q), ("k", k), ("v", v)):
-            if x.ndim != 4 or (x.shape[0], x.shape[2]) != (batch, q.shape[2]):
+        batch, count = self._batch or len(q), q.shape[2] if q.ndim == 4 else -1
+        for name, shape in (("q", q.shape), ("k", k.shape), ("v", v.shape)):
+            if len(shape) != 4 or shape[0] != batch or shape[2] != count:
                 raise ValueError(
-                    f"PagedKVCache: {name} has shape {list(x.shape)}; expected "
+                    f"PagedKVCache: {name} has shape {list(shape)}; expected "
                     f"[{batch}, heads, n, head_dim] with the same n for q, k and v"
                 )
-        check_flags(self, "mask", mask, batch, q.shape[2])
-        return batch, q.shape[2]
+        check_flags(self, "mask", mask, batch, count)
+        return batch, count
 
     def _extended(
         self, added: Tensor, k: Tensor, v: Tensor
