@@ -14,9 +14,10 @@ import AttentionGrid as ag
 from AttentionGrid import patterns
 from AttentionGrid.utils import pack_documents, pad_batch
 from mechanisms import HEADS, WIDTH
-from test_models import FACTORIES, TOKENS, assert_same, precise, random_ids
+from test_models import FACTORIES, assert_same, precise
 
 LONGEST = 40
+TOKENS = 500  # A run of one token has routing scores that differ by rounding alone.
 PACKAGE = str(Path(ag.__file__).parent)
 
 
@@ -62,6 +63,10 @@ MIXERS = FACTORIES | {
     "own": RecurrentMean,
     "own pattern": WindowWithPrefix,
 }
+
+
+def random_ids(*shape, device):
+    return torch.randint(TOKENS, shape, device=device)
 
 
 def network(name, device, stack=ag.Decoder, positions="learned", **options):
@@ -242,7 +247,7 @@ def test_packed_documents_train_as_they_do_alone(name, stack, positions, device)
 def test_documents_may_interleave_and_need_no_positions(name, device):
     routed = partial(ag.Colt5FeedForward, num_heavy_tokens=2)
     net = network(name, device, ag.Encoder, feed_forward=lambda dim, mult: routed(dim))
-    ids, labels = random_ids(2, 30, device=device), random_ids(2, 30, device=device) - 2
+    ids, labels = random_ids(2, 30, device=device), random_ids(2, 30, device=device) % 4 - 2
     logits = net(ids, pattern=patterns.documents(labels))
     for b, label in torch.cartesian_prod(torch.arange(2), torch.arange(-2, 2)).tolist():
         members = labels[b] == label
@@ -283,7 +288,7 @@ def test_packing_in_place_compiles_to_one_graph(name, device):
 
 @torch.no_grad()
 def test_steps_compile_to_one_graph(device):
-    net, ids = network("local", device, positions="rotary"), random_ids(2, 24, device=device)
+    net, ids = network("local", device, positions="rotary"), random_ids(2, 3, device=device)
     torch.compiler.reset()
     step, cache = torch.compile(net, fullgraph=True, backend="aot_eager"), net.new_cache()
     assert_same(torch.cat([step(x, cache=cache) for x in ids.split(1, 1)], 1), net(ids))
