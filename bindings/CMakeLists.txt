@@ -8,28 +8,9 @@ find_package(nanobind CONFIG REQUIRED)
 execute_process(COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0])"
   OUTPUT_VARIABLE jaxlib_root OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-  aft.cpp
-  attention.cpp
-  hierarchical.cpp
-  landmark.cpp
-  loss.cpp
-  machine.cpp
-  merge.cpp
-  module.cpp
-  op.cpp
-  paged.cpp
-  pattern.cpp
-  plans.cpp
-  reader.cpp
-  rotary.cpp
-  routing.cpp
-  sparse.cpp
-  torch.cpp
-  xla/handlers.cpp
-  xla/invocation.cpp
-  xla/resources.cpp
-  xla/samples.cpp)
+# The schemas register themselves, so they cannot come from a static library.
+file(GLOB sources CONFIGURE_DEPENDS *.cpp xla/*.cpp ${PROJECT_SOURCE_DIR}/src/ops/schemas/*.cpp)
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN attention_grid ${sources})
 target_include_directories(_native PRIVATE . ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(_native SYSTEM PRIVATE "${jaxlib_root}/include")
 target_compile_definitions(_native PRIVATE ATTENTION_GRID_VERSION="${PROJECT_VERSION}")

@@ -38,7 +38,7 @@ struct Exchange {
   int (*allocate)(Tensor* prototype, OwnedTensor** tensor, void* state, Report report);
   int (*share)(void* object, OwnedTensor** tensor);
   int (*adopt)(OwnedTensor* tensor, void** object);
-  int (*describe)(void* object, Tensor* tensor);
+  int (*describe)(void* object, Tensor* tensor);  ///< May be null.
   int (*current_stream)(std::int32_t device_type, std::int32_t device_index, void** stream);
 };
 

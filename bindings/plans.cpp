@@ -58,7 +58,7 @@ void tie_plans_to(const nb::tuple& tensors) {
   static PyMethodDef callback = {"release_plans", release_plans, METH_O, nullptr};
   for (const nb::handle tensor : tensors) {
     if (tensor.is_none()) continue;
-    const auto code = static_cast<nb::dlpack::dtype_code>(describe(tensor).dtype.code);
+    const auto code = static_cast<nb::dlpack::dtype_code>(Description(tensor).tensor().dtype.code);
     if (code != nb::dlpack::dtype_code::Bool && code != nb::dlpack::dtype_code::Int) continue;
     const nb::object storage = tensor.attr("untyped_storage")();
     Owner owner{{},

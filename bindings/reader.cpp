@@ -1,133 +1,132 @@
 #include "reader.h"
 
 #include <algorithm>
-#include <stdexcept>
-#include <type_traits>
+#include <span>
 
+#include "core/check.h"
 #include "torch.h"
 
 namespace attention_grid::python {
 namespace {
 
-std::optional<DType> dtype_of(nb::dlpack::dtype dtype) {
-  using Code = nb::dlpack::dtype_code;
-  struct Entry {
-    Code code;
-    int bits;
-    DType dtype;
-  };
-  static constexpr Entry kEntries[] = {
-      {Code::Float, 32, DType::f32}, {Code::Bfloat, 16, DType::bf16},
-      {Code::Float, 16, DType::f16}, {Code::Bool, 8, DType::boolean},
-      {Code::Int, 64, DType::i64},   {Code::Int, 32, DType::i32},
-      {Code::Float, 64, DType::f64},
-  };
-  for (const Entry& entry : kEntries) {
-    if (static_cast<Code>(dtype.code) == entry.code && dtype.bits == entry.bits) return entry.dtype;
-  }
-  return std::nullopt;
+using Code = nb::dlpack::dtype_code;
+using Option = schema::Schema::Option;
+
+struct Element {
+  const char* name;
+  Code code;
+  int bits;
+};
+
+// In the order of DType.
+constexpr Element kElements[] = {
+    {"float32", Code::Float, 32}, {"float64", Code::Float, 64}, {"bfloat16", Code::Bfloat, 16},
+    {"float16", Code::Float, 16}, {"bool", Code::Bool, 8},      {"int32", Code::Int, 32},
+    {"int64", Code::Int, 64},
+};
+
+[[noreturn]] void refuse(const char* name, const char* expectation, nb::handle got) {
+  throw BadArgument("", name, expectation, nb::str(got).c_str());
 }
 
-std::string text(nb::handle object) { return nb::str(object).c_str(); }
+/// A view with a dtype and a rank. `shown(attribute)` is what an error says of the tensor.
+template <class Matches, class Shown>
+View begin_view(const char* name, const Matches& matches, std::size_t rank, const Shown& shown) {
+  const Element* element = std::ranges::find_if(kElements, matches);
+  if (element == std::end(kElements)) {
+    refuse(name, "be a float of 16, 32 or 64 bits, bool, int32 or int64", shown("dtype"));
+  }
+  if (rank > View::kMaxRank) refuse(name, "have fewer axes", shown("shape"));
+  return {nullptr, static_cast<DType>(element - kElements), {}, static_cast<int>(rank)};
+}
 
-std::string text(const Value& value) {
-  if (const auto* flag = std::get_if<bool>(&value)) return *flag ? "True" : "False";
-  if (const auto* integer = std::get_if<std::int64_t>(&value)) return std::to_string(*integer);
-  if (const auto* number = std::get_if<double>(&value)) return std::to_string(*number);
-  return std::holds_alternative<std::monostate>(value) ? "None" : "several values";
+template <class T>
+T convert(nb::handle item, const char* name, const char* expectation) {
+  T value{};
+  if (nb::try_cast(item, value)) return value;
+  throw BadType("", name, expectation, nb::repr(item).c_str());
+}
+
+schema::Value read_option(const Option& option, nb::handle item) {
+  const bool is_optional = option.fallback.index() == 0;
+  if (is_optional && item.is_none()) return {};
+  switch (option.type) {
+    case Option::Type::flag:
+      return convert<bool>(item, option.name, "be True or False");
+    case Option::Type::number:
+      return convert<double>(item, option.name,
+                             is_optional ? "be a number or None" : "be a number");
+    case Option::Type::pattern: {
+      std::vector<std::int64_t> codes;
+      codes.reserve(nb::len(item));
+      for (const nb::handle code : item) {
+        codes.push_back(
+            convert<std::int64_t>(code, "an argument of the pattern", "be a 64-bit integer"));
+      }
+      return codes;
+    }
+    default:
+      return convert<std::int64_t>(item, option.name, "be a 64-bit integer");
+  }
 }
 
 }  // namespace
 
-nb::handle Reader::next() {
-  return remaining() > 0 ? PyTuple_GET_ITEM(items_.objects.ptr(), next_++) : Py_None;
-}
-
-std::string Reader::complaint(const char* name, const char* expected,
-                              const std::string& got) const {
-  return std::string(op_) + ": " + name + " must " + expected + ", got " + got;
-}
-
-template <class T>
-T Reader::convert(nb::handle item, const char* name, const char* expected) const {
-  T value{};
-  if (nb::try_cast(item, value)) return value;
-  throw nb::type_error(complaint(name, expected, text(nb::repr(item))).c_str());
-}
-
-template <class T>
-T Reader::next_value(const char* name, const char* expected) {
-  static const Value kNone;
-  const Value& value = remaining() > 0 ? items_.values[next_++] : kNone;
-  const auto convert = [&]<class Held>(const Held& held) -> T {
-    constexpr bool kIsNumber =
-        std::is_same_v<T, double> || std::is_same_v<T, std::optional<double>>;
-    constexpr bool kIsOptional =
-        std::is_same_v<T, View> || std::is_same_v<T, std::optional<double>>;
-    if constexpr (std::is_same_v<Held, T> || (kIsNumber && std::is_arithmetic_v<Held>)) {
-      return held;
-    } else if constexpr (kIsOptional && std::is_same_v<Held, std::monostate>) {
-      return {};
-    } else {
-      throw std::invalid_argument(complaint(name, expected, text(value)));
-    }
+View read_tensor(nb::handle tensor, const char* name) {
+  if (tensor.is_none()) return {};
+  const Description description(tensor);
+  if (!description) throw nb::python_error();
+  const dlpack::Tensor& found = description.tensor();
+  const auto matches = [&](const Element& element) {
+    return static_cast<Code>(found.dtype.code) == element.code && found.dtype.bits == element.bits;
   };
-  return std::visit(convert, value);
-}
-
-View Reader::tensor(const char* name) {
-  if (has_values()) return next_value<View>(name, "be an array");
-  const nb::handle item = next();
-  if (item.is_none()) return {};
-  const dlpack::Tensor tensor = describe(item);
-  const auto refuse = [&](const char* attribute, const char* expected) {
-    return std::invalid_argument(complaint(name, expected, text(item.attr(attribute))));
-  };
-
-  const std::optional<DType> dtype = dtype_of(tensor.dtype);
-  if (!dtype) throw refuse("dtype", "be a float of 16, 32 or 64 bits, bool, int32 or int64");
-  if (tensor.ndim > View::kMaxRank) throw refuse("shape", "have fewer axes");
-  View view;
-  view.data = static_cast<char*>(tensor.data) + tensor.byte_offset;
-  view.dtype = *dtype;
-  view.rank = tensor.ndim;
-  std::copy_n(tensor.shape, tensor.ndim, view.shape);
-  std::copy_n(tensor.strides, tensor.ndim, view.strides);
-  if (tensor.device.device_type == dlpack::kCuda) {
-    view.device = {DeviceKind::cuda, tensor.device.device_id};
-  } else if (tensor.device.device_type != dlpack::kCpu) {
-    throw refuse("device", "be on the CPU or CUDA");
+  View view = begin_view(name, matches, found.ndim, [&](const char* x) { return tensor.attr(x); });
+  view.data = static_cast<char*>(found.data) + found.byte_offset;
+  std::copy_n(found.shape, found.ndim, view.shape);
+  std::copy_n(found.strides, found.ndim, view.strides);
+  if (found.device.device_type == dlpack::kCuda) {
+    view.device = {DeviceKind::cuda, found.device.device_id};
+  } else if (found.device.device_type != dlpack::kCpu) {
+    refuse(name, "be on the CPU or CUDA", tensor.attr("device"));
   }
   return view;
 }
 
-template <class T>
-T Reader::read(const char* name, const char* expected) {
-  return has_values() ? next_value<T>(name, expected) : convert<T>(next(), name, expected);
+View read_shape(nb::handle description, const char* name) {
+  if (description.is_none()) return {};
+  const auto dtype = nb::cast<nb::str>(description[0]);
+  const nb::list shape(nb::cast<nb::tuple>(description[1]));
+  const auto matches = [&](const Element& element) {
+    return std::string_view(dtype.c_str()) == element.name;
+  };
+  const auto shown = [&](std::string_view x) {
+    return x == "dtype" ? nb::handle(dtype) : nb::handle(shape);
+  };
+  View view = begin_view(name, matches, shape.size(), shown);
+  for (int axis = 0; axis < view.rank; ++axis) view.shape[axis] = nb::cast<int64_t>(shape[axis]);
+  return without_memory(view);
 }
 
-bool Reader::flag(const char* name) { return read<bool>(name, "be True or False"); }
-
-double Reader::number(const char* name) { return read<double>(name, "be a number"); }
-
-std::optional<double> Reader::optional_number(const char* name) {
-  if (has_values()) return next_value<std::optional<double>>(name, "be a number or None");
-  const nb::handle item = next();
-  if (item.is_none()) return std::nullopt;
-  return convert<double>(item, name, "be a number or None");
+View without_memory(View view) {
+  // Never read. A null address would mean that the tensor is left out.
+  static std::max_align_t nothing;
+  view.data = &nothing;
+  view.device = kShapesOnly;
+  schema::lay_out(view);
+  return view;
 }
 
-std::int64_t Reader::integer(const char* name) {
-  return read<std::int64_t>(name, "be a 64-bit integer");
-}
-
-std::vector<std::int64_t> Reader::integers(const char* name) {
-  if (has_values()) return next_value<std::vector<std::int64_t>>(name, "be integers");
-  const nb::tuple items(next());
-  Reader reader(op_, items);
-  std::vector<std::int64_t> values(items.size());
-  for (std::int64_t& value : values) value = reader.integer(name);
+std::vector<schema::Value> read_options(const schema::Schema& schema, const nb::tuple& options) {
+  std::vector<schema::Value> values;
+  values.reserve(schema.options.size());
+  for (const Option& option : schema.options) {
+    const std::size_t index = values.size();
+    values.push_back(index < options.size() ? read_option(option, options[index])
+                                            : option.fallback);
+  }
   return values;
 }
+
+const char* name_of(DType dtype) { return kElements[static_cast<int>(dtype)].name; }
 
 }  // namespace attention_grid::python

@@ -6,7 +6,9 @@
 #include <stdexcept>
 #include <string>
 
+#include "core/huge_pages.h"
 #include "module.h"
+#include "reader.h"
 
 namespace attention_grid::python {
 namespace {
@@ -23,6 +25,9 @@ struct Torch {
   nb::handle is_negated;
   nb::handle requires_grad;
   nb::handle is_deterministic;
+  nb::handle new_empty_strided;
+  nb::handle dtype_keyword;
+  nb::handle dtypes[static_cast<int>(DType::i64) + 1];
 };
 
 template <class Function>
@@ -42,6 +47,11 @@ Torch load_torch() {
   torch.is_negated = keep(torch.tensor_type.attr("is_neg"));
   torch.requires_grad = keep(nb::steal(PyUnicode_InternFromString("requires_grad")));
   torch.is_deterministic = keep(module.attr("are_deterministic_algorithms_enabled"));
+  torch.new_empty_strided = keep(nb::steal(PyUnicode_InternFromString("new_empty_strided")));
+  torch.dtype_keyword = keep(nb::make_tuple(nb::steal(PyUnicode_InternFromString("dtype"))));
+  for (int i = 0; i < std::ssize(torch.dtypes); ++i) {
+    torch.dtypes[i] = keep(module.attr(name_of(static_cast<DType>(i))));
+  }
 
   const nb::capsule exchange = torch.tensor_type.attr("__dlpack_c_exchange_api__");
   torch.exchange = static_cast<const dlpack::Exchange*>(exchange.data());
@@ -89,18 +99,42 @@ class TorchExecutor final : public Executor {
   }
 };
 
+std::size_t bytes_of(const dlpack::Tensor& tensor) {
+  std::size_t bytes = tensor.dtype.bits / 8;
+  for (int axis = 0; axis < tensor.ndim; ++axis) bytes *= tensor.shape[axis];
+  return bytes;
+}
+
+void prepare_pages(nb::handle tensor) {
+  const Description description(tensor);
+  if (!description) throw nb::python_error();
+  const dlpack::Tensor& found = description.tensor();
+  if (found.device.device_type != dlpack::kCpu) return;
+  prefer_huge_pages(static_cast<char*>(found.data) + found.byte_offset, bytes_of(found));
+}
+
+nb::tuple as_tuple(const std::int64_t* numbers, int count) {
+  auto items = nb::steal<nb::tuple>(PyTuple_New(count));
+  for (int i = 0; i < count; ++i) {
+    PyTuple_SET_ITEM(items.ptr(), i, nb::int_(numbers[i]).release().ptr());
+  }
+  return items;
+}
+
 // Whether a kernel that reads the tensor's memory sees its values. Subclasses, wrappers of
 // torch.func, lazily negated or lazily zero tensors and other devices need PyTorch's dispatcher.
 bool is_plain(nb::handle object) {
   const Torch& api = torch();
   if (!object.type().is(api.tensor_type) && !object.type().is(api.parameter_type)) return false;
-  dlpack::Tensor tensor;
-  if (api.exchange->describe(object.ptr(), &tensor) != 0) {
+  const Description description(object);
+  if (!description) {
     PyErr_Clear();
     return false;
   }
+  const dlpack::Tensor& tensor = description.tensor();
   const std::int32_t device = tensor.device.device_type;
-  return (device == dlpack::kCpu || device == dlpack::kCuda) && tensor.data != nullptr &&
+  const bool has_memory = tensor.data != nullptr || bytes_of(tensor) == 0;
+  return (device == dlpack::kCpu || device == dlpack::kCuda) && has_memory &&
          api.is_negated(object).is(Py_False);
 }
 
@@ -117,10 +151,28 @@ nb::object plain_requires_grad(const nb::tuple& tensors, std::size_t required) {
 
 }  // namespace
 
-dlpack::Tensor describe(nb::handle tensor) {
-  dlpack::Tensor description;
-  if (torch().exchange->describe(tensor.ptr(), &description) != 0) throw nb::python_error();
-  return description;
+Description::Description(nb::handle tensor) {
+  const dlpack::Exchange& exchange = *torch().exchange;
+  is_valid_ = (exchange.describe != nullptr ? exchange.describe(tensor.ptr(), &borrowed_)
+                                            : exchange.share(tensor.ptr(), &owned_)) == 0;
+}
+
+Description::~Description() {
+  if (owned_ != nullptr && owned_->release != nullptr) owned_->release(owned_);
+}
+
+// DLPack's own `allocate` gives row-major tensors only, whose storage cannot be resized or freed.
+nb::object new_tensor(nb::handle beside, const View& view) {
+  const Torch& api = torch();
+  const nb::tuple shape = as_tuple(view.shape, view.rank);
+  const nb::tuple strides = as_tuple(view.strides, view.rank);
+  PyObject* const arguments[] = {beside.ptr(), shape.ptr(), strides.ptr(),
+                                 api.dtypes[static_cast<int>(view.dtype)].ptr()};
+  nb::object tensor = nb::steal(PyObject_VectorcallMethod(api.new_empty_strided.ptr(), arguments, 3,
+                                                          api.dtype_keyword.ptr()));
+  if (!tensor) throw nb::python_error();
+  prepare_pages(tensor);
+  return tensor;
 }
 
 TorchResources::TorchResources(Device device) {
@@ -169,6 +221,13 @@ void TorchResources::release(void* block, Device /*device*/) noexcept {
   blocks_.erase(found);
 }
 
-void bind_torch(nb::module_& module) { module.def("plain_requires_grad", &plain_requires_grad); }
+void bind_torch(nb::module_& module) {
+  module.def("plain_requires_grad", &plain_requires_grad);
+  module.def("prepare_pages", [](const nb::tuple& tensors) {
+    for (const nb::handle tensor : tensors) {
+      if (!tensor.is_none()) prepare_pages(tensor);
+    }
+  });
+}
 
 }  // namespace attention_grid::python

@@ -15,8 +15,25 @@ namespace attention_grid::python {
 
 namespace nb = nanobind;
 
-/// Describes a torch.Tensor, or throws. The shape and strides belong to the tensor.
-dlpack::Tensor describe(nb::handle tensor);
+/// Of a torch.Tensor. It is false, with a Python error set, if the tensor has no plain memory.
+class Description {
+ public:
+  explicit Description(nb::handle tensor);
+  ~Description();
+  Description(const Description&) = delete;
+  Description& operator=(const Description&) = delete;
+
+  explicit operator bool() const { return is_valid_; }
+  const dlpack::Tensor& tensor() const { return owned_ != nullptr ? owned_->tensor : borrowed_; }
+
+ private:
+  dlpack::Tensor borrowed_;
+  dlpack::OwnedTensor* owned_ = nullptr;
+  bool is_valid_;
+};
+
+/// An uninitialised tensor with the dtype, shape and strides of `view`, on the device of `beside`.
+nb::object new_tensor(nb::handle beside, const View& view);
 
 /// What PyTorch lends to one op on `device`. Construct it with the GIL held.
 class TorchResources final : Allocator {

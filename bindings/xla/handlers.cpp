@@ -1,9 +1,5 @@
 // One XLA FFI handler for each platform, which runs any defined op. Handlers run without the GIL.
 
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/vector.h>
-
 #include <algorithm>
 #include <atomic>
 #include <exception>
@@ -119,22 +115,10 @@ XLA_FFI_DEFINE_HANDLER(kCudaHandler, run_on_cuda,
                                      .Ctx<ffi::DeviceOrdinal>()
                                      .Ctx<ffi::ScratchAllocator>()));
 
-std::vector<std::string> op_names() {
-  std::vector<std::string> names;
-  for (const auto& definition : definitions()) names.push_back(definition.first);
-  return names;
-}
-
-void validate(std::string_view op, const std::vector<std::int64_t>& codes) {
-  Invocation(op, codes).validate();
-}
-
 }  // namespace
 }  // namespace attention_grid::python::xla
 
 void attention_grid::python::bind_xla(nanobind::module_& module) {
-  module.attr("XLA_CPU_HANDLER") = nb::capsule(reinterpret_cast<void*>(xla::kCpuHandler));
-  module.attr("XLA_CUDA_HANDLER") = nb::capsule(reinterpret_cast<void*>(xla::kCudaHandler));
-  module.def("xla_op_names", &xla::op_names);
-  module.def("xla_validate", &xla::validate);
+  module.attr("XLA_CPU_HANDLER") = nanobind::capsule(reinterpret_cast<void*>(xla::kCpuHandler));
+  module.attr("XLA_CUDA_HANDLER") = nanobind::capsule(reinterpret_cast<void*>(xla::kCudaHandler));
 }

@@ -1,10 +1,7 @@
 #include "xla/invocation.h"
 
-#include <sys/mman.h>
-
 #include <bit>
 #include <iterator>
-#include <memory>
 #include <new>
 #include <stdexcept>
 #include <utility>
@@ -64,10 +61,18 @@ View read_tensor(Codes& codes, std::size_t& bytes) {
   return view;
 }
 
-Value read_value(Codes& codes, std::vector<Invocation::Tensor>& tensors) {
+std::vector<View> read_tensors(Codes& codes, std::vector<Invocation::Tensor>& tensors) {
+  std::vector<View> views;
+  for (std::int64_t count = codes.next(); count > 0; --count) {
+    const auto tag = static_cast<Tag>(codes.next());
+    if (tag != Tag::none) tensors.push_back({tag == Tag::result, 0});
+    views.push_back(tag == Tag::none ? View{} : read_tensor(codes, tensors.back().bytes));
+  }
+  return views;
+}
+
+schema::Value read_option(Codes& codes) {
   switch (const auto tag = static_cast<Tag>(codes.next())) {
-    case Tag::flag:
-      return codes.next() != 0;
     case Tag::integer:
       return codes.next();
     case Tag::number:
@@ -76,70 +81,53 @@ Value read_value(Codes& codes, std::vector<Invocation::Tensor>& tensors) {
       const auto list = codes.list();
       return std::vector(list.begin(), list.end());
     }
-    case Tag::operand:
-    case Tag::result:
-      tensors.push_back({tag == Tag::result, 0});
-      return read_tensor(codes, tensors.back().bytes);
     default:
       require(tag == Tag::none);
       return {};
   }
 }
 
+struct XlaCall final : schema::Arguments {
+  XlaCall(const Arguments& arguments, const Context& context)
+      : Arguments(arguments), context(context) {}
+
+  void launch(const schema::Op::Function& function) override { function(context); }
+
+  const Context& context;
+};
+
 }  // namespace
 
 Invocation::Invocation(std::string_view op, std::span<const std::int64_t> integers) {
-  const auto found = definitions().find(op);
-  require(found != definitions().end());
-  op_ = found->second;
+  constexpr std::string_view kBackward = "_backward";
+  arguments_.is_backward = op.ends_with(kBackward);
+  if (arguments_.is_backward) op.remove_suffix(kBackward.size());
+  const auto found = schema::schemas().find(op);
+  require(found != schema::schemas().end());
+  schema_ = &found->second;
 
   Codes codes(integers);
-  group_starts_.push_back(0);
-  for (int group = std::holds_alternative<Forward>(op_) ? 3 : 5; group > 0; --group) {
-    for (std::int64_t count = codes.next(); count > 0; --count) {
-      values_.push_back(read_value(codes, tensors_));
-    }
-    group_starts_.push_back(values_.size());
+  arguments_.inputs = read_tensors(codes, tensors_);
+  for (std::int64_t count = codes.next(); count > 0; --count) {
+    arguments_.options.push_back(read_option(codes));
   }
+  arguments_.results = read_tensors(codes, tensors_);
+  if (!arguments_.is_backward) return;
+  arguments_.upstream = read_tensors(codes, tensors_);
+  arguments_.gradients = read_tensors(codes, tensors_);
 }
 
 void Invocation::run(std::span<void* const> data, Device device, const Context& context) const {
-  std::vector<Value> values = values_;
+  XlaCall call(arguments_, context);
   auto address = data.begin();
-  for (Value& value : values) {
-    if (View* view = std::get_if<View>(&value)) {
-      view->data = *address++;
-      view->device = device;
+  for (auto* group : {&call.inputs, &call.results, &call.upstream, &call.gradients}) {
+    for (View& view : *group) {
+      if (!view) continue;
+      view.data = *address++;
+      view.device = device;
     }
   }
-  const auto group = [&](int index) {
-    const auto first = values.begin();
-    return Items({first + group_starts_[index], first + group_starts_[index + 1]}, context);
-  };
-  if (const auto* forward = std::get_if<Forward>(&op_)) {
-    (*forward)(group(0), group(1), group(2));
-  } else {
-    std::get<Backward>(op_)(group(0), group(1), group(2), group(3), group(4));
-  }
-}
-
-// An op checks its arguments before it starts on a device, and refuses to start on one with a
-// negative index. The checks may read indices, so the tensors lie in zero pages that cost nothing.
-void Invocation::validate() const {
-  const auto room = [](const Tensor& tensor) { return tensor.bytes / 64 * 64 + 64; };
-  std::size_t total = 64;
-  for (const Tensor& tensor : tensors_) total += room(tensor);
-  void* zeros = mmap(nullptr, total, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (zeros == MAP_FAILED) throw std::bad_alloc();
-  const std::shared_ptr<void> owner(zeros, [total](void* pages) { munmap(pages, total); });
-
-  std::vector<void*> data;
-  auto* next = static_cast<char*>(zeros);
-  for (const Tensor& tensor : tensors_) data.push_back(std::exchange(next, next + room(tensor)));
-  try {
-    run(data, {DeviceKind::cpu, -1}, {});
-  } catch (const std::out_of_range&) {  // The refusal of the device: every check has passed.
-  }
+  call.run(*schema_);
 }
 
 }  // namespace attention_grid::python::xla

@@ -1,20 +1,21 @@
 // One call of an op, as AttentionGrid.jax describes it in the integers of an XLA attribute.
 //
-// The op's groups of arguments follow each other, each as a count and that many items. An item is a
-// Tag and then nothing (none), one integer (flag, integer, the bits of a number), a count and that
-// many integers, or for a tensor its DType, whether axes 1 and 2 are swapped in memory, and its
-// shape as a count and that many integers.
+// The inputs, the options and the results follow each other, and for NAME_backward the upstream
+// gradients and those of the inputs. Each group is a count and that many items. An item is a
+// Tag and then nothing (none), one integer (an integer or a flag, or the bits of a number), a count
+// and that many integers, or for a tensor its DType, whether axes 1 and 2 are swapped in memory,
+// and its shape as a count and that many integers.
 #pragma once
 
 #include <span>
 #include <string_view>
 #include <vector>
 
-#include "op.h"
+#include "ops/schemas/schema.h"
 
 namespace attention_grid::python::xla {
 
-enum class Tag : std::int64_t { none, flag, integer, number, integers, operand, result };
+enum class Tag : std::int64_t { none, integer, number, integers, operand, result };
 
 class Invocation {
  public:
@@ -32,13 +33,9 @@ class Invocation {
   /// `data` has an address for each tensor.
   void run(std::span<void* const> data, Device device, const Context& context) const;
 
-  /// Throws std::invalid_argument if the op refuses these shapes, dtypes or options.
-  void validate() const;
-
  private:
-  std::variant<Forward, Backward> op_;
-  std::vector<Value> values_;
-  std::vector<std::size_t> group_starts_;
+  const schema::Schema* schema_;
+  schema::Arguments arguments_;
   std::vector<Tensor> tensors_;
 };
 

@@ -36,8 +36,8 @@ Call::Heap Call::host_heap() { return {allocate_on_host, release_on_host}; }
 
 Call::Call(const Context& context, Device device, Heap heap, Isa isa)
     : context_(context), device_(device), heap_(heap), isa_(isa) {
-  // The XLA binding ends a call here to have its arguments checked and nothing computed.
-  if (device.index < 0) throw std::out_of_range("the index of a device must not be negative");
+  if (device.kind > DeviceKind::cuda) throw std::logic_error("an op must return on shapes alone");
+  if (device.index < 0) throw std::invalid_argument("the index of a device must not be negative");
 }
 
 Call::~Call() { release_to(0); }

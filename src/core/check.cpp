@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <cstdio>
 #include <span>
-#include <stdexcept>
+
+#include "core/bad_argument.h"
 
 namespace attention_grid {
 namespace {
@@ -57,8 +58,7 @@ std::string describe_shape(const View& view) { return bracket(shape_of(view)); }
 
 void Checker::fail(const char* name, const std::string& expectation,
                    const std::string& actual) const {
-  throw std::invalid_argument(std::string(op_) + ": " + name + " must " + expectation + ", got " +
-                              actual);
+  throw BadArgument(op_, name, expectation, actual);
 }
 
 void Checker::fail(const char* name, const std::string& expectation, double actual) const {
@@ -88,6 +88,7 @@ void Checker::check_memory(const char* name, const View& view, DTypes dtypes) co
     fail(name, "be " + join(std::span(dtypes.begin(), repeated ? 1 : dtypes.size()), " or "),
          describe(view.dtype));
   }
+  if (shapes_only()) return;
   if (view.device.kind > DeviceKind::cuda) fail(name, "be on cpu or cuda", describe(view.device));
   if (view.device != device_) fail(name, "be on " + describe(device_), describe(view.device));
   if (view.data == nullptr && has_elements(view)) fail(name, "have data", "a null pointer");
@@ -97,7 +98,7 @@ void Checker::check_memory(const char* name, const View& view, DTypes dtypes) co
 }
 
 void Checker::refuse_f64_on_cuda(const char* name, const View& view) const {
-  if (!on_host() && view.dtype == DType::f64) {
+  if (device_.kind == DeviceKind::cuda && view.dtype == DType::f64) {
     fail(name, "be float32, bfloat16 or float16 on CUDA", "float64");
   }
 }
@@ -106,7 +107,7 @@ void Checker::check_layout(const char* name, const View& view, Use use) const {
   const auto limit = [] { return "2^" + describe(kMaxElementBits) + " elements"; };
   if (has_too_many_elements(view)) fail(name, "have at most " + limit(), describe_shape(view));
   if (reaches_too_far(view)) fail(name, "span at most " + limit(), describe_strides(view));
-  if (!has_elements(view)) return;
+  if (shapes_only() || !has_elements(view)) return;
 
   const bool written = use != Use::read;
   if (const std::optional<Collision> collision = written ? find_collision(view) : std::nullopt) {

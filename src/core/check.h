@@ -1,4 +1,4 @@
-// Turns an op's arguments into Strided tensors, or throws std::invalid_argument with a message that
+// Turns an op's arguments into Strided tensors, or throws BadArgument with a message that
 // names the op, the argument, what it got and what it expects. Success builds no string.
 #pragma once
 
@@ -34,6 +34,10 @@ struct Axis {
 
 using Axes = std::initializer_list<Axis>;
 
+/// The device of tensors that have shapes and no memory, as a compiler's do. A forward
+/// function checks such arguments and returns.
+inline constexpr Device kShapesOnly{DeviceKind{0xFE}};
+
 /// It remembers the tensors that it has passed, and refuses an output that overlaps another.
 class Checker {
  public:
@@ -45,6 +49,7 @@ class Checker {
 
   Device device() const { return device_; }
   bool on_host() const { return device_.kind == DeviceKind::cpu; }
+  bool shapes_only() const { return device_ == kShapesOnly; }
 
   /// A tensor with exactly these axes.
   Strided input(const char* name, const View& view, DTypes dtypes, Axes axes) const;

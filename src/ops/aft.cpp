@@ -156,7 +156,7 @@ bool is_empty(const AftProblem& p) { return p.batch == 0 || p.length == 0 || p.c
 void aft(const AftInputs& inputs, const AftOutputs& outputs, const Context& context) {
   const Checker check("aft", inputs.q.device);
   const AftProblem p = validate(inputs, outputs, check);
-  if (is_empty(p)) return;
+  if (check.shapes_only() || is_empty(p)) return;
   Call call = Backend::begin(context, check.device());
   Backend(call).kernels<AftKernels>(p.q.dtype).forward(p, call);
 }
@@ -201,7 +201,7 @@ void aft_decode(const AftInputs& inputs, const View& state, const View& out, con
   AftStates states;
   if (state) states.state = check.input("state", state, wide, axes);
   states.next = check.output("next_state", next_state, wide, axes);
-  if (p.batch == 0 || p.channels == 0) return;
+  if (check.shapes_only() || p.batch == 0 || p.channels == 0) return;
   Call call = Backend::begin(context, check.device());
   Backend(call).kernels<AftKernels>(p.q.dtype).decode(p, states, call);
 }

@@ -13,7 +13,7 @@ void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs,
   const Checker check("attention", inputs.q.device);
   Problem problem = validate(inputs, outputs, check);
   const Planner planner(inputs, score_extents(problem), check);
-  if (has_no_queries(problem)) return;
+  if (check.shapes_only() || has_no_queries(problem)) return;
   Call call = Backend::begin(context, check.device());
   run_passes(problem, planner, call);
   tag_isa(problem.stats, problem.stats_extents(), call);

@@ -61,7 +61,7 @@ struct Arguments {
 void hierarchical_attention(const HierarchicalInputs& inputs, const HierarchicalOutputs& outputs,
                             const Context& context) {
   const Arguments arguments("hierarchical_attention", Checker::Pass::forward, inputs, outputs);
-  if (has_no_queries(arguments.problem)) return;
+  if (arguments.check.shapes_only() || has_no_queries(arguments.problem)) return;
   Call call = Backend::begin(context, inputs.q.device);
   HierarchicalProblem problem = arguments.whole();
   Strided& stats = problem.attention.stats;

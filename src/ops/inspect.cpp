@@ -59,6 +59,7 @@ void to_dense(const Pattern& pattern, const View& visible, const Context& contex
                kMaxLength);
   const Planner planner = planner_for(
       pattern, {visible.shape[0], visible.shape[1], visible.shape[2], visible.shape[3]}, check);
+  if (check.shapes_only()) return;
   Call call = Backend::begin(context, check.device());
   planner.write_dense(target, call);
 }

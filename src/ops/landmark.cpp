@@ -61,7 +61,7 @@ void landmark_attention(const LandmarkInputs& inputs, const LandmarkOutputs& out
   const Checker check("landmark_attention", inputs.q.device);
   LandmarkProblem p = validate(inputs, outputs, check);
   const LandmarkMarks marks = validate_marks(inputs, p, check);
-  if (has_no_queries(p)) return;
+  if (check.shapes_only() || has_no_queries(p)) return;
 
   Call call = Backend::begin(context, check.device());
   Backend(call).kernels<landmark::LayoutKernels>().lay_out(marks, p, call);

@@ -57,7 +57,7 @@ void cross_entropy(const CrossEntropy& inputs, const CrossEntropyResults& result
     p.predictions = check.output("predictions", results.predictions, kIntegers, {rows});
   }
   if (check.on_host()) check_targets(p, check);
-  if (p.rows == 0) return;
+  if (check.shapes_only() || p.rows == 0) return;
   Call call = Backend::begin(context, check.device());
   Backend(call).kernels<LossKernels>(p.input.dtype).cross_entropy(p, call);
 }
@@ -66,7 +66,7 @@ void log_softmax(const View& logits, const View& out, const Context& context) {
   const Checker check("log_softmax", logits.device);
   LogitRows p = read_rows("logits", logits, check);
   p.output = read_output("out", out, p, check);
-  if (p.rows == 0) return;
+  if (check.shapes_only() || p.rows == 0) return;
   Call call = Backend::begin(context, check.device());
   Backend(call).kernels<LossKernels>(p.input.dtype).log_softmax(p, call);
 }

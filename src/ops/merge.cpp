@@ -59,6 +59,7 @@ void merge_attention(std::span<const AttentionPart> parts, const AttentionPart& 
                      const Context& context) {
   const PartReader reader("merge_attention", parts);
   const MergePart result = reader.read(&Checker::output, "out", "lse", merged, true);
+  if (reader.check().shapes_only()) return;
   Call call = Backend::begin(context, reader.check().device());
   Backend(call).kernels<MergeKernels>().forward(reader.merge(), {result.out, {}, {}},
                                                 result.row_max, call);

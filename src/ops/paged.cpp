@@ -182,6 +182,7 @@ void paged_attention(const AttentionInputs& inputs, const Paging& paging,
   check_entries(pool.table, p.batch, check);
   const std::optional<Appends> appends = read_appends(paging, pool, p, check);
 
+  if (check.shapes_only()) return;
   Call call = Backend::begin(context, check.device());
   if (appends) {
     copy(appends->k, call);

@@ -76,6 +76,7 @@ Rotation read_rotation(const Rotary& rotary, const View& x, const View& out, con
 
 void rotate(const Rotation& r, Device device, const Context& context) {
   const Extents& e = r.extents;
+  if (device == kShapesOnly) return;
   if (e.batch == 0 || e.heads == 0 || e.rows == 0 || e.columns == 0) return;
   Call call = Backend::begin(context, device);
   Backend(call).kernels<RotaryKernels>(r.x.dtype).rotate(r, call);

@@ -57,6 +57,7 @@ Strided per_rank(const char* name, const View& view, DType dtype, const Routing&
 }
 
 void run(const Routing& r, const Checker& check, const Context& context) {
+  if (check.shapes_only()) return;
   Call call = Backend::begin(context, check.device());
   Backend(call).kernels<RoutingKernels>().route(r, call);
 }

@@ -69,7 +69,7 @@ class TokenChecker : public Checker {
 template <class Task>
 void run(void (*sparse::Kernels::*op)(const Task&, Call&), const Task& task, const Checker& check,
          const Context& context) {
-  if (task.extents.batch == 0 || task.extents.heads == 0) return;
+  if (check.shapes_only() || task.extents.batch == 0 || task.extents.heads == 0) return;
   Call call = Backend::begin(context, check.device());
   (Backend(call).kernels<sparse::Kernels>().*op)(task, call);
 }

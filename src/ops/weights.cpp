@@ -27,7 +27,7 @@ void attention_weights(const AttentionInputs& inputs, const View& weights, const
   Problem problem = validate_logits(inputs, check);
   problem.out = per_pair("weights", weights, problem, check);
   const Planner planner(inputs, score_extents(problem), check);
-  if (has_no_queries(problem) || problem.plan.keys == 0) return;
+  if (check.shapes_only() || has_no_queries(problem) || problem.plan.keys == 0) return;
   Call call = Backend::begin(context, check.device());
   const auto kernels = Backend(call).kernels<WeightKernels>(problem.q.dtype);
   if (!kernels.on_engine) {

@@ -104,8 +104,8 @@ def test_a_swapped_transformer_runs_our_kernels(training, device, monkeypatch):
     assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
     model = pickle.loads(pickle.dumps(model))
 
-    calls, attend = [], multihead.attend
-    monkeypatch.setattr(multihead, "attend", lambda *x: calls.append(x) or attend(*x))
+    calls, attend = [], multihead.attention_op
+    monkeypatch.setattr(multihead, "attention_op", lambda **x: calls.append(x) or attend(**x))
     source, target = torch.randn(2, 11, 16, device=device), torch.randn(2, 7, 16, device=device)
     padding = (torch.arange(11) >= torch.tensor([[11], [6]])).to(device)
     masks = {

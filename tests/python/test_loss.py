@@ -237,14 +237,15 @@ def test_the_weights_gradient_is_never_copied(device):
 def test_the_cuda_products_are_valid_and_read_nothing_back(monkeypatch, dtype):
     """On tensors without data, so it needs no GPU and leaves the kernel out."""
     calls = []
-    monkeypatch.setattr(chunked_head, "_native", Mock(cross_entropy=lambda *x: calls.append(x)))
+    monkeypatch.setattr(chunked_head, "_native", Mock())
+    monkeypatch.setattr(chunked_head, "_cross_entropy", lambda *x: calls.append(x))
     monkeypatch.setattr(chunked_head, "device_kind", lambda x: "cuda")
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     inputs, targets = head("meta", (100,), dtype=dtype)
     chunks = chunked_head.Head((*(x.detach() for x in inputs.values()), targets), -100, dtype)
     losses = chunks.run(chunks.share(), chunks.new_gradients([0, 1, 2]))
     assert (losses.shape, losses.dtype) == ((100,), torch.float32)
-    assert [(x.shape, x.dtype) for (x, _, _), _, _ in calls] == [((25, 203), dtype)] * 4
+    assert [(x.shape, x.dtype) for (x, _, _), *_ in calls] == [((25, 203), dtype)] * 4
 
 
 def test_no_tensor_holds_all_the_logits():

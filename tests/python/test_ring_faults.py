@@ -10,8 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.two_tensor import TwoTensor
 
-from AttentionGrid import _native
-from AttentionGrid.distributed import gather, positions, ring_attention, shard
+from AttentionGrid.distributed import gather, positions, ring, ring_attention, shard
 from AttentionGrid.distributed.ranks import Ranks
 from world import World
 
@@ -157,33 +156,35 @@ def run_out_of_memory():
     raise torch.OutOfMemoryError("out of memory")
 
 
-def train_until_a_fault(fault, kernel, calls):
+def train_until_a_fault(fault, backward, calls):
     """Rank 1 meets the fault at one call of a kernel. The others stay alive after their error."""
-    count, run = itertools.count(), getattr(_native, kernel)
+    count, run = itertools.count(), ring._ACCUMULATE.native.run_into
 
     def faulty(*arguments):
-        return fault() if dist.get_rank() == 1 and next(count) == calls else run(*arguments)
+        counts = dist.get_rank() == 1 and bool(arguments[-1]) == backward
+        return fault() if counts and next(count) == calls else run(*arguments)
 
     def train():
         x = zeros(requires_grad=True)
         for _ in range(2):
             ring_attention(x, x, x).sum().backward()
 
-    with patch.object(_native, kernel, faulty), pytest.raises(RuntimeError) as caught:
+    kernels = patch.object(ring._ACCUMULATE, "native", Mock(run_into=faulty))
+    with kernels, pytest.raises(RuntimeError) as caught:
         train()
     assert "ring_attention: rank" in caught.value.__notes__[0]
 
 
 @pytest.mark.parametrize("fault", [die, run_out_of_memory])
 @pytest.mark.parametrize(
-    ("size", "kernel", "calls"),
+    ("size", "backward", "calls"),
     [
-        (2, "attention_accumulate", 0),
-        (4, "attention_accumulate", 5),
-        (3, "attention_accumulate_backward", 3),
-        (4, "attention_accumulate_backward", 15),
+        (2, False, 0),
+        (4, False, 5),
+        (3, True, 3),
+        (4, True, 15),
     ],
 )
-def test_a_rank_that_fails_midway_stops_all(fault, size, kernel, calls):
+def test_a_rank_that_fails_midway_stops_all(fault, size, backward, calls):
     with World(size) as world:
-        world.run(train_until_a_fault, fault, kernel, calls, dies=1 if fault is die else None)
+        world.run(train_until_a_fault, fault, backward, calls, dies=1 if fault is die else None)

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .. import _native
-from ..ops.tensors import Items, accumulator_dtype, as_stored, empty_like
+from ..ops.fake import empty_like
+from ..ops.tensors import accumulator_dtype, as_stored
+from ..schema import Items, Signature
 from .ranks import Ranks, Transfer
 from .schedule import Meeting, Parcel, Schedule, Step, Visibility
 from .split import Split
@@ -17,9 +18,12 @@ from .split import Split
 Pair = Sequence[Tensor]
 """Keys and values, or their gradients."""
 
+_ACCUMULATE = Signature("attention_accumulate").called("ring_attention")
+
 
 def _room_for_sums(x: Tensor, width: int | None = None) -> Tensor:
-    return torch.empty_like(empty_like(x, width), dtype=accumulator_dtype(x.dtype))
+    shape = x.shape if width is None else (*x.shape[:-1], width)
+    return empty_like(x, shape, accumulator_dtype(x.dtype))
 
 
 def _take(tensors: Sequence[Tensor], rows: slice) -> tuple[Tensor, ...]:
@@ -63,7 +67,7 @@ class Ring:
         def meet(meeting: Meeting, pair: Pair) -> None:
             rows, sums, row_stats = _take((q, out, stats), self._rows(meeting.queries))
             inputs = self._inputs(meeting, rows, pair, sinks)
-            _native.attention_accumulate(*inputs, (sums, None, row_stats), meeting.is_diagonal)
+            _ACCUMULATE.native.run_into(*inputs, (sums, None, row_stats), (), ())
 
         def visit(step: Step, arrived: Sequence[Tensor]) -> None:
             for meeting, pair in _unpack(step.incoming, arrived):
@@ -89,12 +93,11 @@ class Ring:
                 (q, out, stats, dout, dq), self._rows(meeting.queries)
             )
             term = torch.empty_like(sinks) if sinks is not None and meeting.is_diagonal else None
-            _native.attention_accumulate_backward(
+            _ACCUMULATE.native.run_into(
                 *self._inputs(meeting, rows, pair, sinks),
                 (outs, None, row_stats),
                 (upstream,),
-                (row_sums, *sums, None, None, term),
-                meeting.is_diagonal,
+                _ACCUMULATE.bind({"q": row_sums, "k": sums[0], "v": sums[1], "sinks": term})[0],
             )
             if dsinks is not None and term is not None:
                 dsinks.add_(term)
@@ -153,15 +156,16 @@ class Ring:
     def _inputs(
         self, meeting: Meeting, q: Tensor, kv: Pair, sinks: Tensor | None
     ) -> tuple[Items, Items]:
-        """The tensors and options of `ops.attention.Attention`."""
+        """The tensors and options of `attention_accumulate`."""
         if sinks is not None and not meeting.is_diagonal:
             sinks = torch.full_like(sinks, -torch.inf)  # They count once in each row.
         # Dropout counts rows from the corner of a meeting, so each meeting has a seed of its own.
         corner = meeting.queries.start * self.split.length + meeting.keys.start
         seed = None if self.seed is None else self.seed + corner
-        pattern = self.visibility.pattern(meeting)
-        tensors = (q, *kv, None, None, sinks, None, None, None, seed, *pattern.tensors)
-        return tensors, (pattern.codes, False, True, self.scale, self.softcap, self.dropout)
+        tensors = {"q": q, "k": kv[0], "v": kv[1], "sinks": sinks, "seed": seed}
+        scores = {"scale": self.scale, "softcap": self.softcap, "dropout": self.dropout}
+        visibility = {"pattern": self.visibility.pattern(meeting), "top_left": True}
+        return _ACCUMULATE.bind(tensors | scores | visibility | {"first": meeting.is_diagonal})
 
 
 class RingAttention(torch.autograd.Function):

@@ -6,13 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .ffi import DTYPES
+from ..schema import Items as Items
 
-Items: TypeAlias = tuple[Any, ...]
 Layout: TypeAlias = Literal["BHND", "BNHD"]
 """The order of batch, heads, tokens and width in q, k, v and the output."""
-
-_MOST_AXES = 5
 
 
 def as_array(op: str, name: str, x: Any) -> Array:
@@ -22,19 +19,6 @@ def as_array(op: str, name: str, x: Any) -> Array:
     if not isinstance(x, np.ndarray | np.generic):
         raise TypeError(f"{op}: {name} must be a JAX or NumPy array, got {type(x).__name__}")
     return jnp.asarray(x)
-
-
-def as_operand(op: str, name: str, x: Any) -> Array:
-    """`x` as a JAX array that C++ can describe. The op checks the rest."""
-    x = as_array(op, name, x)
-    if x.dtype.name not in DTYPES:
-        raise ValueError(
-            f"{op}: {name} must be a float of 16, 32 or 64 bits, bool, int32 or int64, "
-            f"got {x.dtype}"
-        )
-    if x.ndim > _MOST_AXES:
-        raise ValueError(f"{op}: {name} must have fewer axes, got {list(x.shape)}")
-    return x
 
 
 def accumulator_dtype(x: Any) -> Any:

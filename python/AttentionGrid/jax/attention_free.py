@@ -4,32 +4,11 @@ from typing import Any
 
 from jax import Array
 
-from .arrays import accumulator_dtype, as_array, widen
-from .operator import Operator, Shapes
+from .arrays import as_array
+from .operator import Operator
 
-
-def _allocate(q: Any, k: Any, v: Any, *others: Any, causal: bool) -> Shapes:
-    uniform = not causal and all(weights is None for weights in others[:3])
-    stats = (*q.shape[:1], 2, *((1,) if uniform else q.shape[1:2]), *q.shape[2:3])
-    return (q.shape, q.dtype), (stats, accumulator_dtype(q))
-
-
-def _allocate_decode(q: Any, k: Any, v: Any, state: Any, band: Any, key_mask: Any) -> Shapes:
-    taps = 1 if band is None or band.ndim == 0 else band.shape[-1]
-    return (q.shape, q.dtype), ((*q.shape[:1], taps + 4, *q.shape[2:3]), accumulator_dtype(q))
-
-
-_aft = Operator(
-    "aft",
-    _allocate,
-    ("q", "k", "v"),
-    ("bias", "band", "kernel"),
-    ("key_mask",),
-    shaping_flags=("causal",),
-)
-_decode = Operator(
-    "aft_decode", _allocate_decode, ("q", "k", "v"), (), ("state", "band", "key_mask"), results=0
-)
+_aft, _decode = Operator("aft"), Operator("aft_decode")
+_conv = _aft.called("aft_conv")
 
 
 def aft(
@@ -43,9 +22,7 @@ def aft(
     key_mask: Array | None = None,
 ) -> Array:
     """`AttentionGrid.aft` on JAX arrays [B, T, C]."""
-    q = as_array("aft", "q", q)
-    tensors = (q, k, v, widen(bias, q), widen(band, q), None, key_mask)
-    return _aft(tensors, {"causal": causal, "image_width": 0})[0]
+    return _aft(q=q, k=k, v=v, bias=bias, band=band, causal=causal, key_mask=key_mask)[0]
 
 
 def aft_conv(
@@ -76,10 +53,10 @@ def aft_conv(
             )
         return x.reshape(x.shape[0], x.shape[1] * x.shape[2], *x.shape[3:])
 
-    rows = tokens("q", q), tokens("k", k), tokens("v", v)
-    tensors = (*rows, None, None, widen(kernel, q), tokens("key_mask", key_mask))
-    options = {"causal": causal, "image_width": q.shape[2] if q.ndim == 4 else 0}
-    return _aft(tensors, options)[0].reshape(q.shape)
+    given = {"q": q, "k": k, "v": v, "key_mask": key_mask}
+    rows = {name: tokens(name, x) for name, x in given.items()}
+    width = q.shape[2] if q.ndim == 4 else 0
+    return _conv(**rows, kernel=kernel, causal=causal, image_width=width)[0].reshape(q.shape)
 
 
 def aft_decode(
@@ -92,6 +69,5 @@ def aft_decode(
     key_mask: Array | None = None,
 ) -> tuple[Array, Array]:
     """`AttentionGrid.aft_decode` on JAX arrays: (out, the next state). It has no gradient."""
-    q = as_array("aft_decode", "q", q)
-    out, state = _decode((q, k, v, state, widen(band, q), key_mask), {}, 2)
+    out, state = _decode(2, q=q, k=k, v=v, state=state, band=band, key_mask=key_mask)
     return out, state

@@ -16,12 +16,13 @@ import numpy as np
 from jax import Array
 
 from .. import _native
+from .arrays import swap
 
 DTYPES = ("float32", "float64", "bfloat16", "float16", "bool", "int32", "int64")
 """In the order of the C++ DType."""
-_Tag = IntEnum("_Tag", "NONE FLAG INTEGER NUMBER INTEGERS OPERAND RESULT", start=0)
+_Tag = IntEnum("_Tag", "NONE INTEGER NUMBER INTEGERS OPERAND RESULT", start=0)
 
-for _op in _native.xla_op_names():
+for _op in (name + suffix for name in _native.OP_NAMES for suffix in ("", "_backward")):
     jax.ffi.register_ffi_target(f"attentiongrid_{_op}", _native.XLA_CPU_HANDLER, "cpu")
     if _native.built_with_cuda():
         jax.ffi.register_ffi_target(f"attentiongrid_{_op}", _native.XLA_CUDA_HANDLER, "CUDA")
@@ -34,6 +35,12 @@ class Operand(NamedTuple):
     holds: str | None = None
     """For a pair of uint32, the 64-bit scalar that it holds: JAX may have no such dtype."""
 
+    def as_seen(self) -> tuple[str, tuple[int, ...]]:
+        """The dtype and the shape that the op sees."""
+        if self.holds:
+            return self.holds, ()
+        return self.array.dtype.name, swap(self.array.shape, self.swapped)
+
 
 class Result(NamedTuple):
     shape: tuple[int, ...]
@@ -42,38 +49,30 @@ class Result(NamedTuple):
     holds: str | None = None
 
 
-def encode_options(op: str, options: dict[str, Any]) -> tuple[int, ...]:
-    """The codes of a group of options. The op checks that each has the type that it needs."""
-    codes = [len(options)]
-    for name, value in options.items():
-        try:
-            codes += _encode_option(value)
-        except (TypeError, OverflowError):
-            raise TypeError(
-                f"{op}: {name} must be a plain Python value that fits 64 bits and is known while "
-                f"tracing, got {value!r}"
-            ) from None
-    return tuple(codes)
-
-
-def _integer(value: Any) -> int:
-    if not -(2**63) <= operator.index(value) < 2**63:
-        raise OverflowError
-    return operator.index(value)
+def plain_option(op: str, name: str, value: Any) -> Any:
+    """None, a bool, an int, a float or a tuple of ints. The op checks that it is the right one."""
+    try:
+        if isinstance(value, np.generic | np.ndarray | Array) and value.ndim == 0:
+            value = value.item()
+        if value is None or isinstance(value, bool):
+            return value
+        if isinstance(value, Real) and not isinstance(value, int):
+            return float(value)
+        return tuple(map(operator.index, value)) if type(value) is tuple else operator.index(value)
+    except TypeError:
+        raise TypeError(
+            f"{op}: {name} must be a plain Python value that is known while tracing, got {value!r}"
+        ) from None
 
 
 def _encode_option(value: Any) -> list[int]:
-    if isinstance(value, np.generic | np.ndarray | Array) and value.ndim == 0:
-        value = value.item()
     if value is None:
         return [_Tag.NONE]
-    if isinstance(value, bool):
-        return [_Tag.FLAG, int(value)]
     if isinstance(value, tuple):
-        return [_Tag.INTEGERS, len(value), *map(_integer, value)]
-    if isinstance(value, Real) and not isinstance(value, int):
+        return [_Tag.INTEGERS, len(value), *value]
+    if isinstance(value, float):
         return [_Tag.NUMBER, *struct.unpack("q", struct.pack("d", value))]
-    return [_Tag.INTEGER, _integer(value)]
+    return [_Tag.INTEGER, value]
 
 
 def _encode_tensors(group: Sequence[Operand | Result | None]) -> list[int]:
@@ -108,18 +107,13 @@ def vary_alike(arrays: tuple[Any, ...]) -> tuple[Any, ...]:
 def call(
     op: str,
     tensors: Sequence[Operand | None],
-    options: tuple[int, ...],
+    options: tuple[Any, ...],
     *others: Sequence[Operand | Result | None],
-    validate: bool = True,
 ) -> list[Array]:
-    """Calls `op(tensors, options, *others)` and returns an array for each `Result`.
-
-    The op's own checks run first, on the shapes alone, so that they raise while JAX traces.
-    """
-    codes = [*_encode_tensors(tensors), *options]
+    """Calls `op(tensors, options, *others)` and returns an array for each `Result`."""
+    codes = [*_encode_tensors(tensors), len(options)]
+    codes += [code for value in options for code in _encode_option(value)]
     codes += [code for group in others for code in _encode_tensors(group)]
-    if validate:
-        _native.xla_validate(op, codes)
     items = [item for group in (tensors, *others) for item in group]
     operands = [item.array for item in items if isinstance(item, Operand)]
     results = [jax.ShapeDtypeStruct(*item[:2]) for item in items if isinstance(item, Result)]

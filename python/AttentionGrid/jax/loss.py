@@ -1,5 +1,6 @@
 """The softmax over the rows of logits [N, V]."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -7,18 +8,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from . import ffi
-from .arrays import accumulator_dtype
 from .operator import Operator
-from .rowwise import allocate_alike
 
 _IGNORED = -(2**31)
-_OPTIONS = ffi.encode_options("cross_entropy", {"ignore_index": _IGNORED})
-
-_log_softmax = Operator("log_softmax", allocate_alike, required=("logits",), saves_input=False)
+_log_softmax = Operator("log_softmax")
+_compute = partial(Operator("cross_entropy").compute, ignore_index=_IGNORED)
 
 
 def log_softmax(logits: Array) -> Array:
-    return _log_softmax((logits,), {})[0]
+    return _log_softmax(logits=logits)[0]
 
 
 def cross_entropy(logits: Array, targets: Array, counts: Array) -> tuple[Array, Array]:
@@ -28,10 +26,7 @@ def cross_entropy(logits: Array, targets: Array, counts: Array) -> tuple[Array, 
 
 @jax.custom_vjp
 def _cross_entropy(logits: Array, targets: Array) -> tuple[Array, Array]:
-    operands = [ffi.Operand(logits), ffi.Operand(targets)]
-    rows = targets.shape
-    results = [ffi.Result(rows, accumulator_dtype(logits)), None, ffi.Result(rows, jnp.int32)]
-    losses, predictions = ffi.call("cross_entropy", operands, _OPTIONS, results)
+    losses, predictions = _compute(("losses", "predictions"), logits=logits, targets=targets)
     return losses, predictions
 
 
@@ -41,9 +36,7 @@ def _forward(logits: Array, targets: Array) -> Any:
 
 # The op has no backward function: a second call, with the upstream gradient as weights, is one.
 def _backward(saved: tuple[Array, Array], upstream: tuple[Array, Any]) -> tuple[Array, None]:
-    operands = [ffi.Operand(x) for x in (*saved, upstream[0])]
-    results = [None, ffi.Result(saved[0].shape, saved[0].dtype)]
-    return ffi.call("cross_entropy", operands, _OPTIONS, results)[0], None
+    return _compute(("gradient",), logits=saved[0], targets=saved[1], weights=upstream[0])[0], None
 
 
 _cross_entropy.defvjp(_forward, _backward)

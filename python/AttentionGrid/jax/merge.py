@@ -1,23 +1,13 @@
 """Joins attention results that were computed over disjoint sets of keys."""
 
 from collections.abc import Sequence
-from functools import cache
-from typing import Any
 
 from jax import Array
 
 from .arrays import as_array, widen
-from .operator import Operator, Shapes
+from .operator import Operator
 
-
-def _allocate(out: Any, lse: Any, *_: Any) -> Shapes:
-    return (out.shape, out.dtype), (lse.shape, lse.dtype)
-
-
-@cache
-def _merge(parts: int) -> Operator:
-    names = ("outputs", "lses") * parts
-    return Operator("merge_attention", _allocate, names, results=2, saves_results=False)
+_merge = Operator("merge_attention")
 
 
 def merge_attention(outputs: Sequence[Array], lses: Sequence[Array]) -> tuple[Array, Array]:
@@ -29,5 +19,5 @@ def merge_attention(outputs: Sequence[Array], lses: Sequence[Array]) -> tuple[Ar
         )
     first = as_array("merge_attention", "outputs", outputs[0])
     tensors = [x for out, lse in zip(outputs, lses, strict=True) for x in (out, widen(lse, first))]
-    out, lse = _merge(len(outputs))(tuple(tensors), {}, 2)
+    out, lse = _merge(2, outputs=tensors[0], lses=tensors[1], more=tuple(tensors[2:]))
     return out, lse

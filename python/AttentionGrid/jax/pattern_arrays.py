@@ -9,6 +9,9 @@ from jax import Array
 
 from ..patterns import Pattern, frameworks
 from . import ffi
+from .operator import Operator
+
+_to_dense = Operator("to_dense")
 
 jax.tree_util.register_pytree_node(
     Pattern,
@@ -26,20 +29,22 @@ def _convert(x: Array, as_flags: bool) -> Array | None:
 
 
 def _dense(pattern: Pattern, shape: tuple[int, ...], device: Any) -> Array:
+    options = (ffi.plain_option("to_dense", "pattern", pattern.codes),)
+    described = ((x.dtype.name, x.shape) for x in pattern.tensors)
+    _to_dense.infer((("bool", shape), *described), options)
+    # XLA has no expanded arrays, so `like` gives only the device here.
     like = jnp.zeros((), bool, device=None if pattern.tensors else device)
     operands = [ffi.Operand(x) for x in (like, *pattern.tensors)]
-    options = ffi.encode_options("to_dense", {"pattern": pattern.codes})
     return ffi.call("to_dense", operands, options, [ffi.Result(shape, bool)])[0]
 
 
 def _density(pattern: Pattern, sizes: tuple[int, ...]) -> float:
     cpu = jax.devices("cpu")[0]
     operands = [ffi.Operand(jax.device_put(x, cpu)) for x in pattern.tensors]
-    named = dict(zip(("nq", "nk", "the batch size", "heads"), sizes, strict=True))
-    options = ffi.encode_options("density", {"pattern": pattern.codes, **named})
+    options = tuple(ffi.plain_option("density", "a size", x) for x in (pattern.codes, *sizes))
     result = ffi.Result((2,), jnp.uint32, holds="float64")
     with jax.default_device(cpu):
-        (bits,) = ffi.call("write_density", operands, options, [result], validate=False)
+        (bits,) = ffi.call("density", operands, options, [result])
     return np.asarray(bits).view(np.float64).item()
 
 

@@ -1,7 +1,6 @@
 """Ops that map each row to one of the same shape: rotary embedding and soft top-k."""
 
 import math
-from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
@@ -9,25 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from .arrays import Layout, as_array
-from .operator import Operator, Shapes
+from .operator import Operator
 
-
-def allocate_alike(x: Any, *_: Any) -> Shapes:
-    return ((x.shape, x.dtype),)
-
-
-_rotary = Operator(
-    "rotary_embedding",
-    allocate_alike,
-    required=("x",),
-    constant=("positions",),
-    saves_input=False,
-    saves_results=False,
-)
-_by_tables = replace(_rotary, name="rotary_by_tables", constant=("positions", "cosines", "sines"))
-_soft_top_k = Operator(
-    "soft_top_k", allocate_alike, required=("scores",), constant=("mask",), saves_results=False
-)
+_by_formula = Operator("rotary_embedding").called("rotary_embedding", offset="positions")
+_by_tables = Operator("rotary_by_tables").called("rotary_embedding", offset="positions")
+_soft_top_k = Operator("soft_top_k")
 
 
 def rotary_embedding(
@@ -49,18 +34,16 @@ def rotary_embedding(
     table, offset = (None, positions) if isinstance(positions, Integral) else (positions, 0)
     if getattr(table, "ndim", None) == 0 and x.ndim == 4:
         table = table + jnp.arange(x.shape[1 if layout == "BNHD" else 2])
-    options: dict[str, Any] = {"positions": offset}
+    common = {"x": x, "positions": table, "offset": offset, "interleaved": interleaved}
     if tables is not None:
         if len(tables) != 2 or any(y is None for y in tables):
             raise TypeError("rotary_embedding: tables must be a pair of arrays (cos, sin)")
         if rotary_dim is not None or base != 10000.0:
             raise ValueError("rotary_embedding: tables must come alone, got rotary_dim or base too")
-        options["interleaved"] = interleaved
-        return _by_tables((x, table, *tables), options, layout=layout)[0]
+        return _by_tables(1, layout, **common, cosines=tables[0], sines=tables[1])[0]
     if rotary_dim is None:
         rotary_dim = x.shape[-1] if x.ndim else 0
-    options |= {"rotary_dim": rotary_dim, "base": base, "interleaved": interleaved}
-    return _rotary((x, table), options, layout=layout)[0]
+    return _by_formula(1, layout, **common, rotary_dim=rotary_dim, base=base)[0]
 
 
 def soft_top_k(
@@ -79,5 +62,5 @@ def soft_top_k(
             raise ValueError(
                 f"soft_top_k: mask must broadcast to {list(scores.shape)}, got {list(mask.shape)}"
             ) from None
-    weights = _soft_top_k((scores.reshape(rows), mask), {"k": k, "epsilon": epsilon})[0]
+    weights = _soft_top_k(scores=scores.reshape(rows), mask=mask, k=k, epsilon=epsilon)[0]
     return weights.reshape(scores.shape)

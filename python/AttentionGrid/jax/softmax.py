@@ -1,7 +1,5 @@
 """Softmax attention."""
 
-from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -9,87 +7,44 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..patterns import Pattern
-from .arrays import Layout, accumulator_dtype, as_array, widen
-from .operator import Operator, Shapes
+from .arrays import Items, Layout, as_array, widen
+from .operator import Operator
+
+_attention, _weights = Operator("attention"), Operator("attention_weights")
 
 
-def allocate_attention(q: Any, k: Any, v: Any, *_: Any) -> Shapes:
-    """The output, the log-sum-exp and the statistics for the backward pass."""
-    rows, accumulator = q.shape[:3], accumulator_dtype(q)
-    return ((*rows, *v.shape[-1:]), q.dtype), (rows, accumulator), ((*rows, 2), accumulator)
-
-
-def _allocate_weights(q: Any, k: Any, *_: Any) -> Shapes:
-    return (((*q.shape[:3], *k.shape[2:3]), accumulator_dtype(q)),)
-
-
-_attention = Operator(
-    "attention",
-    allocate_attention,
-    required=("q", "k", "v"),
-    learned=("bias", "relative_bias", "sinks"),
-    constant=("mask", "kv_lengths", "alibi_slopes", "seed"),
-    results=2,
-)
-_weights = replace(
-    _attention,
-    name="attention_weights",
-    allocate=_allocate_weights,
-    required=("q", "k"),
-    learned=("v", *_attention.learned),  # It keeps its place, and is None.
-    results=1,
-)
+def _scaled(op: str, q: Array, scale: float | Array | None) -> dict[str, Any]:
+    """The arguments q and scale. A traced scale multiplies q, and so gets a gradient."""
+    if not isinstance(scale, jax.core.Tracer):
+        return {"q": q, "scale": scale}
+    if scale.ndim:
+        raise ValueError(f"{op}: scale must be a scalar, got shape {list(scale.shape)}")
+    q = as_array(op, "q", q)
+    return {"q": (widen(q, q) * scale).astype(q.dtype), "scale": 1.0}
 
 
 def attend(
     q: Array,
     k: Array,
-    v: Array | None,
+    v: Array,
     pattern: Pattern | None = None,
     *,
-    causal: bool = False,
-    top_left: bool = False,
     scale: float | Array | None = None,
-    mask: Array | None = None,
-    bias: Array | None = None,
-    relative_bias: Array | None = None,
-    alibi_slopes: Array | None = None,
-    softcap: float | None = None,
-    sinks: Array | None = None,
-    kv_lengths: Array | None = None,
     dropout: float = 0.0,
     dropout_rng: Array | None = None,
     count: int = 1,
     layout: Layout = "BHND",
-    op: Operator = _attention,
-) -> Sequence[Array]:
-    """The first `count` of (out, lse). `top_left` puts query i at position i."""
-    q = as_array(op.name, "q", q)
-    if isinstance(scale, jax.core.Tracer):
-        if scale.ndim:
-            raise ValueError(f"{op.name}: scale must be a scalar, got shape {list(scale.shape)}")
-        q, scale = (widen(q, q) * scale).astype(q.dtype), 1.0
-    if getattr(bias, "dtype", None) != q.dtype:
-        bias = widen(bias, q)
-    seed = None
+    **options: Any,
+) -> Items:
+    """The first `count` of (out, lse). The option `top_left` puts query i at position i."""
     if dropout_rng is not None:
-        seed = jax.random.bits(dropout_rng, (2,), jnp.uint32)
+        options["seed"] = jax.random.bits(dropout_rng, (2,), jnp.uint32)
     elif not isinstance(dropout, jax.core.Tracer) and dropout:
         raise ValueError(
-            f"{op.name}: dropout_rng must be a key when dropout is {dropout}, got None"
+            f"attention: dropout_rng must be a key when dropout is {dropout}, got None"
         )
-    if pattern is None:
-        pattern = Pattern((), ())
-    elif not isinstance(pattern, Pattern):
-        raise TypeError(
-            f"{op.name}: pattern must come from AttentionGrid.patterns, "
-            f"got {type(pattern).__name__} (a boolean array goes in mask=)"
-        )
-    learned = (bias, widen(relative_bias, q), widen(sinks, q))
-    constant = (mask, kv_lengths, widen(alibi_slopes, q), seed, *pattern.tensors)
-    options = {"pattern": pattern.codes, "causal": causal, "top_left": top_left}
-    options |= {"scale": scale, "softcap": softcap, "dropout": dropout}
-    return op((q, k, v, *learned, *constant), options, count, layout)
+    options |= _scaled("attention", q, scale)
+    return _attention(count, layout, k=k, v=v, pattern=pattern, dropout=dropout, **options)
 
 
 def attention(
@@ -144,6 +99,5 @@ def attention_weights(q: Array, k: Array, pattern: Pattern | None = None, **opti
 
     The options are those of `attention` from `causal` to `kv_lengths`.
     """
-    for name in options.keys() & {"dropout", "dropout_rng", "layout", "count", "op"}:
-        raise TypeError(f"attention_weights: got an unexpected keyword argument {name!r}")
-    return attend(q, k, None, pattern, **options, op=_weights)[0]
+    options |= _scaled("attention_weights", q, options.get("scale"))
+    return _weights(k=k, pattern=pattern, **options)[0]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..ops.attention import attend
+from ..ops.attention import attention_op
 from ..ops.weights import attention_weights
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -61,7 +61,8 @@ class MultiheadAttention(nn.MultiheadAttention):
         if weights is not None and (dropout or not weights.requires_grad):
             heads = weights @ v
         else:
-            heads = attend(q, k, v, None, causal, True, None, mask, bias, dropout)[0]
+            visibility = {"causal": causal, "top_left": True, "mask": mask, "bias": bias}
+            heads = attention_op(q=q, k=k, v=v, dropout=dropout, **visibility)[0]
 
         rows = (
             heads.transpose(1, 2) if self.batch_first or not batched else heads.permute(2, 0, 1, 3)

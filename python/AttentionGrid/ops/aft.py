@@ -1,55 +1,13 @@
 """The Attention Free Transformer: out[t] = sigmoid(q[t]) * sum_j softmax_j(k[j] + w(t, j)) v[j]."""
 
-from typing import ClassVar
-
 from torch import Tensor
 
-from .checks import in_own_words, require_optional_tensors, require_tensors
+from .checks import require_optional_tensors, require_tensors
 from .operator import Operator
-from .tensors import Items, accumulator_dtype, autocast_all, cast, empty_like
 
-
-class Aft(Operator):
-    name = "aft"
-    required = ("q", "k", "v")
-    optional = ("bias", "band", "kernel", "key_mask")
-    options = ("bool causal", "SymInt image_width")
-    results = ("out",)
-    residuals = ("stats",)
-    batch_ranks: ClassVar = dict.fromkeys((*required, "bias", "band"), 3) | {"key_mask": 2}
-
-    def allocate(self, tensors: Items, options: Items, count: int) -> Items:
-        q, _, _, bias, band, kernel, *_ = tensors
-        if count == 1:
-            return (empty_like(q),)
-        uniform = bias is None and band is None and kernel is None and not options[0]
-        shape = (q.shape[0], 2, 1 if uniform else q.shape[1], q.shape[2])
-        return empty_like(q), q.new_empty(shape, dtype=accumulator_dtype(q.dtype))
-
-
-class AftDecode(Operator):
-    name = "aft_decode"
-    required = ("q", "k", "v")
-    optional = ("state", "band", "key_mask")
-    results = ("out",)
-    residuals = ("next_state",)
-    batch_ranks: ClassVar = dict.fromkeys((*required, "state", "band"), 3) | {"key_mask": 2}
-
-    def allocate(self, tensors: Items, options: Items, count: int) -> Items:
-        q, band = tensors[0], tensors[4]
-        taps = 1 if band is None else band.shape[-1]
-        shape = (q.shape[0], taps + 4, q.shape[2])
-        return empty_like(q), q.new_empty(shape, dtype=accumulator_dtype(q.dtype))
-
-
-_aft = Aft()
-_aft_decode = AftDecode()
-
-
-def _with_dtypes(op: str, q: Tensor, k: Tensor, v: Tensor, *weights: Tensor | None) -> Items:
-    require_tensors(op, q=q)
-    q, k, v = autocast_all(q, k, v)
-    return q, k, v, *(cast(w, accumulator_dtype(q.dtype)) for w in weights)
+_aft = Operator("aft", lowered=("q", "k", "v"))
+_conv = _aft.called("aft_conv")
+_decode = Operator("aft_decode", lowered=("q", "k", "v"))
 
 
 def aft(
@@ -72,10 +30,9 @@ def aft(
         causal: hides later tokens from each token.
         key_mask: boolean [B, T], False for padding.
     """
-    return _aft((*_with_dtypes("aft", q, k, v, bias, band, None), key_mask), (causal, 0))[0]
+    return _aft(q=q, k=k, v=v, bias=bias, band=band, causal=causal, key_mask=key_mask)[0]
 
 
-@in_own_words()
 def aft_conv(
     q: Tensor,
     k: Tensor,
@@ -95,16 +52,14 @@ def aft_conv(
         causal: hides later tokens from each token; for sequences only.
         key_mask: boolean [B, T] or [B, Y, X], False for padding.
     """
-    require_optional_tensors("aft_conv", kernel=kernel)
-    q, k, v, kernel = _with_dtypes("aft_conv", q, k, v, kernel)
-    if not isinstance(kernel, Tensor) or kernel.ndim != q.ndim - 1 or q.ndim not in (3, 4):
-        got = list(kernel.shape) if isinstance(kernel, Tensor) else kernel
+    require_tensors("aft_conv", q=q, kernel=kernel)
+    if kernel.ndim != q.ndim - 1 or q.ndim not in (3, 4):
         raise ValueError(
-            f"aft_conv: got q {list(q.shape)} and kernel {got}; "
+            f"aft_conv: got q {list(q.shape)} and kernel {list(kernel.shape)}; "
             "expected [B, T, C] and [H, taps], or [B, Y, X, C] and [H, taps, taps]"
         )
     if q.ndim == 3:
-        return _aft((q, k, v, None, None, kernel, key_mask), (causal, 0))[0]
+        return _conv(q=q, k=k, v=v, kernel=kernel, causal=causal, key_mask=key_mask)[0]
     require_tensors("aft_conv", k=k, v=v)
     require_optional_tensors("aft_conv", key_mask=key_mask)
     image = q.shape[1:3]
@@ -115,7 +70,8 @@ def aft_conv(
             )
     q, k, v = (x.flatten(1, 2) for x in (q, k, v))
     key_mask = None if key_mask is None else key_mask.flatten(1, 2)
-    return _aft((q, k, v, None, None, kernel, key_mask), (causal, image[1]))[0].unflatten(1, image)
+    options = {"causal": causal, "image_width": image[1]}
+    return _conv(q=q, k=k, v=v, kernel=kernel, key_mask=key_mask, **options)[0].unflatten(1, image)
 
 
 def aft_decode(
@@ -138,6 +94,5 @@ def aft_decode(
         key_mask: boolean [B, T], False for padding. Padding after a sequence's last token takes no
             place in the state.
     """
-    q, k, v, band = _with_dtypes("aft_decode", q, k, v, band)
-    out, state = _aft_decode((q, k, v, state, band, key_mask), (), 2)
+    out, state = _decode(2, q=q, k=k, v=v, state=state, band=band, key_mask=key_mask)
     return out, state

@@ -1,135 +1,31 @@
 """Softmax attention."""
 
-from collections.abc import Sequence
-from typing import ClassVar, Literal, TypedDict, Unpack, overload
+from typing import Literal, TypedDict, Unpack, overload
 
-import torch
 from torch import Tensor
 
 from ..patterns import Pattern
-from .checks import require_flags, require_pattern, require_tensors
-from .internals import is_autocasting
+from .checks import require_flags
 from .operator import Operator
-from .tensors import Items, accumulator_dtype, autocast, cast, draw_seed, empty_like, empty_output
+
+attention_op = Operator("attention", lowered=("q", "k", "v"))
+"""It also takes `top_left`, which puts query i at position i."""
 
 
-class Attention(Operator):
-    name = "attention"
-    required = ("q", "k", "v")
-    optional = ("bias", "relative_bias", "sinks", "mask", "kv_lengths", "alibi_slopes", "seed")
-    options = (
-        "SymInt[] pattern",
-        "bool causal",
-        "bool top_left",
-        "float? scale",
-        "float? softcap",
-        "float dropout",
-    )
-    results = ("out", "lse")
-    residuals = ("stats",)
-    batch_ranks: ClassVar = dict.fromkeys(("q", "k", "v", "bias", "mask"), 4) | {
-        "kv_lengths": 1,
-        "alibi_slopes": 2,
-    }
+class ScoreOptions(TypedDict, total=False):
+    """What `attention` takes to change its logits."""
 
-    def allocate(self, tensors: Items, options: Items, count: int) -> Items:
-        q = tensors[0]
-        out = empty_output(q, tensors[2])
-        if count == 1:
-            return (out,)
-        *rows, _ = q.shape
-        dtype = accumulator_dtype(q.dtype)
-        lse = q.new_empty(size=rows, dtype=dtype)  # PyTorch parses a keyword size faster.
-        return (out, lse) if count == 2 else (out, lse, q.new_empty(size=(*rows, 2), dtype=dtype))
-
-    def allocate_gradient(self, tensors: Items, index: int) -> Tensor:
-        x = tensors[index]
-        if index < len(self.required):
-            return empty_like(x)
-        return x.new_empty(x.shape, dtype=accumulator_dtype(tensors[0].dtype))
-
-    # A small training step is bound by Python calls, so the commonest case is spelled out:
-    # contiguous q, k and v of one shape, and no log-sum-exp.
-
-    def run_recorded(self, tensors: Items, options: Items, count: int) -> Items:
-        q = tensors[0]
-        shape = q.shape
-        if count > 1 or len(shape) != 4 or shape != tensors[2].shape or not q.is_contiguous():
-            return self.run_forward(tensors, options, self.result_count)
-        batch, heads, length, _ = shape
-        stats = q.new_empty(size=(batch, heads, length, 2), dtype=accumulator_dtype(q.dtype))
-        results = (torch.empty_like(q), None, stats)
-        self._forward(tensors, options, results)
-        return results
-
-    def run_plain_backward(
-        self, tensors: Items, options: Items, results: Items, upstream: Items, selected: list[int]
-    ) -> Items:
-        if len(tensors) > 3 or not all(map(Tensor.is_contiguous, tensors)):
-            return self.run_backward(tensors, options, results, upstream, selected)
-        gradients = tuple(map(torch.empty_like, tensors))
-        self._backward(tensors, options, results, upstream, gradients)
-        return gradients
-
-
-_attention = Attention()
-
-
-def attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    pattern: Pattern | None,
-    causal: bool,
-    top_left: bool,
-    scale: float | None,
-    mask: Tensor | None,
-    bias: Tensor | None,
-    dropout: float,
-    relative_bias: Tensor | None = None,
-    alibi_slopes: Tensor | None = None,
-    softcap: float | None = None,
-    sinks: Tensor | None = None,
-    kv_lengths: Tensor | None = None,
-    count: int = 1,
-    op: Operator = _attention,
-) -> Sequence[Tensor]:
-    """At least `count` of (out, lse). `top_left` puts query i at position i."""
-    if is_autocasting():
-        q, k, v = autocast(q), autocast(k), autocast(v)
-    tensors: Items = (q, k, v)
-    codes: tuple[int, ...] = ()
-    drops = not (isinstance(dropout, (float, int)) and dropout == 0)
-    bare = pattern is None and mask is None and kv_lengths is None and not drops
-    if not (
-        bare and bias is None and relative_bias is None and alibi_slopes is None and sinks is None
-    ):
-        require_tensors(op.name, q=q)
-        real = accumulator_dtype(q.dtype)
-        if getattr(bias, "dtype", None) is not q.dtype:
-            bias = cast(bias, real)
-        if torch.is_grad_enabled() and getattr(alibi_slopes, "requires_grad", False):
-            raise ValueError(
-                f"{op.name}: alibi_slopes must be constant, got a tensor that requires a gradient "
-                "(detach it, or learn a relative_bias)"
-            )
-        tensors += (bias, cast(relative_bias, real), cast(sinks, real), mask, kv_lengths)
-        tensors += (cast(alibi_slopes, real), draw_seed(q.device) if drops else None)
-    if pattern is not None:
-        require_pattern(op.name, pattern)
-        tensors, codes = tensors + pattern.tensors, pattern.codes
-    return op(tensors, (codes, causal, top_left, scale, softcap, dropout), count)
-
-
-class _Options(TypedDict, total=False):
-    causal: bool
     scale: float | None
-    mask: Tensor | None
     bias: Tensor | None
     relative_bias: Tensor | None
     alibi_slopes: Tensor | None
     softcap: float | None
     sinks: Tensor | None
+
+
+class _Options(ScoreOptions, total=False):
+    causal: bool
+    mask: Tensor | None
     kv_lengths: Tensor | None
     dropout: float
 
@@ -198,22 +94,21 @@ def attention(
     """
     if return_lse is not False:
         require_flags("attention", return_lse=return_lse)
-    results = attend(
-        q,
-        k,
-        v,
-        pattern,
-        causal,
-        False,
-        scale,
-        mask,
-        bias,
-        dropout,
-        relative_bias,
-        alibi_slopes,
-        softcap,
-        sinks,
-        kv_lengths,
+    results = attention_op(
         2 if return_lse else 1,
+        q=q,
+        k=k,
+        v=v,
+        pattern=pattern,
+        causal=causal,
+        scale=scale,
+        mask=mask,
+        bias=bias,
+        relative_bias=relative_bias,
+        alibi_slopes=alibi_slopes,
+        softcap=softcap,
+        sinks=sinks,
+        kv_lengths=kv_lengths,
+        dropout=dropout,
     )
     return (results[0], results[1]) if return_lse else results[0]

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from .. import _native
+from ..schema import Items, Trait
 from . import internals
-from .tensors import Items
 
 if TYPE_CHECKING:
     from .operator import Operator
@@ -25,15 +25,17 @@ def differentiable(op: "Operator") -> Any:
 
     `run(tensors, options, count)` computes what `Operator.run_recorded` does.
     """
-    visible, total = len(op.results), op.result_count
+    visible, total = op.differentiable_count, op.result_count
     absent = (None,) * visible
+    frees_input = op.has(0, Trait.UNSAVED)
 
     def forward(
         ctx: Any, run: Callable[..., Items], options: Items, count: int, *tensors: Any
     ) -> Items:
         results = run(tensors, options, count)
         ctx.options = options
-        ctx.save_for_backward(*results, *op.saved_inputs(tensors, results))
+        # If the gradient needs only the layout of the first tensor, the result stands in for it.
+        ctx.save_for_backward(*results, *((results[0], *tensors[1:]) if frees_input else tensors))
         if count > 1:
             ctx.mark_non_differentiable(*results[visible:count])
             ctx.set_materialize_grads(False)
@@ -53,7 +55,7 @@ def differentiable(op: "Operator") -> Any:
 
     rules: tuple[Callable[..., Any], ...] = (forward, backward, jvp)
     methods = {rule.__name__: staticmethod(rule) for rule in rules}
-    function = type(type(op).__name__, (internals.SingleLevelFunction,), methods)
+    function = type(op.name.title().replace("_", ""), (internals.SingleLevelFunction,), methods)
     internals.call_backward_directly(function)
     return function
 
@@ -87,7 +89,7 @@ def _is_plain(tensors: Items) -> bool:
 def record_forward(op: "Operator", function: Any, keys: Any, *arguments: Any) -> list[Tensor]:
     """The dispatcher's autograd kernel for `op.forward_op`. It alone asks for the residuals."""
     tensors, options = op.unpack(arguments[:-1])
-    if not (op.results and _needs_node(tensors)):
+    if not (op.differentiable_count and _needs_node(tensors)):
         if _is_plain(tensors):
             return list(op.run_forward(tensors, options, arguments[-1])[: arguments[-1]])
         return list(internals.below_autograd(op.forward_op, keys, arguments)())

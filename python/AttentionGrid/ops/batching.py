@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .tensors import Items
+from ..schema import Items
 
 if TYPE_CHECKING:
     from .operator import Operator
@@ -59,8 +59,8 @@ def _map(
             samples = (
                 tensor.expand(count, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
             )
-            rank = op.batch_ranks.get(names[index]) if index in names else samples.ndim - 1
-            arguments[index] = _Argument(samples, axis is not None, rank)
+            rank = op.schema.inputs[index].batch_rank if index in names else samples.ndim - 1
+            arguments[index] = _Argument(samples, axis is not None, rank or None)
 
     def call_with(choose: Callable[[_Argument], Tensor]) -> Sequence[Tensor]:
         return call(
@@ -90,7 +90,7 @@ def map_forward(
     tensors, options = op.unpack(arguments[:-1])
 
     def call(values: Items) -> Sequence[Tensor]:
-        return op.forward_op(*op.pack(values, options), arguments[-1])
+        return op.dispatch(values, options, arguments[-1])
 
     return _map(op, info.batch_size, call, tensors, op.unpack(in_dims)[0])
 

@@ -1,29 +1,14 @@
 """Angular locality-sensitive hashing (Andoni et al., arXiv 1509.02897)."""
 
-from typing import ClassVar
-
 import torch
 from torch import Tensor
 
 from .checks import require_tensors
 from .operator import Operator
-from .tensors import Items
 
 _MOST_BUCKETS = 2**30 - 1024  # C++ would refuse more only after R had been drawn.
 
-
-class LshBuckets(Operator):
-    name = "lsh_buckets"
-    required = ("projections",)
-    options = ("SymInt buckets",)
-    residuals = ("ids",)
-    batch_ranks: ClassVar = {"projections": 4}
-
-    def allocate(self, tensors: Items, options: Items, count: int) -> Items:
-        return (tensors[0].new_empty(tensors[0].shape[:-1], dtype=torch.int64),)
-
-
-_lsh_buckets = LshBuckets()
+_lsh_buckets = Operator("lsh_buckets")
 
 
 def lsh_directions(
@@ -39,7 +24,7 @@ def lsh_directions(
 
 def project_to_buckets(x: Tensor, directions: Tensor, num_buckets: int) -> Tensor:
     """`lsh_buckets` of [B, N, H, D] with the given directions."""
-    return _lsh_buckets((x.detach() @ directions.to(x),), (num_buckets,))[0]
+    return _lsh_buckets(projections=x.detach() @ directions.to(x), buckets=num_buckets)[0]
 
 
 def lsh_buckets(x: Tensor, num_buckets: int, generator: torch.Generator | None = None) -> Tensor:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
+from ..schema import Signature
 from .tensors import Items, accumulator_dtype, cast, device_kind
 
 # Each chunk reads the weight twice and updates its gradient. With this many rows that no longer
@@ -30,6 +31,7 @@ _SLAB_WEIGHTS = {"cpu": 1 << 20, "cuda": 1 << 24}
 _FLOAT16_LIFT = 2.0**14
 
 _MULTIPLIES_BFLOAT16 = "avx512_bf16" in _native.available_isas()
+_cross_entropy = Signature("cross_entropy").native.run_into
 
 
 def product_dtype(dtype: torch.dtype, device: str) -> torch.dtype:
@@ -175,7 +177,7 @@ class Head:
                 else:
                     torch.addmm(b, x, cast(w, dtype).t(), out=part)
             results = loss, logits if trains else None
-            _native.cross_entropy((logits, ids, scales), (self.ignore_index,), results)
+            _cross_entropy((logits, ids, scales), (self.ignore_index,), results, (), ())
             for place, (part, w, _, grad_w, grad_b) in enumerate(parts):
                 if grad_x is not None:
                     _add_product(grad_x, part, cast(w, dtype), place == 0)

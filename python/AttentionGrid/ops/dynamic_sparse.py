@@ -4,20 +4,27 @@ Tokens are [B, N, H, D], and ids, flags and positions [B, N, H]. Attention is ca
 positions unless `causal=False`; `allow_self=False` also hides the key at the query's own position.
 """
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from .. import patterns
 from ..patterns import Pattern
-from .attention import attention
-from .checks import in_own_words, require_flags, require_tensors
+from .attention import attention_op
+from .checks import require_flags, require_tensors
 from .labels import as_flags, as_ids, check_labels
+from .operator import Operator
 
 _FAR = 2**31
 EARLIER = patterns.window(_FAR, -1)
 LATER = patterns.window(-1, _FAR)
 
+_hashed, _kept, _either = (
+    attention_op.called(f"{kind}_sparse_attention", scale="sm_scale")
+    for kind in ("hash", "qk", "dynamic")
+)
 
-@in_own_words(scale="sm_scale")
+
 def hash_sparse_attention(
     q: Tensor,
     k: Tensor,
@@ -30,12 +37,12 @@ def hash_sparse_attention(
     allow_self: bool = True,
 ) -> Tensor:
     """Each query attends to the keys in its bucket, and gives 0 if there are none."""
-    op = "hash_sparse_attention"
-    ids = checked_ids(op, q, k, q_bucket_idx=q_bucket_idx, k_bucket_idx=k_bucket_idx)
-    return attend_tokens(q, k, v, patterns.buckets(*per_head(*ids)), sm_scale, causal, allow_self)
+    pattern = _same_bucket(
+        _hashed.caller, q, k, q_bucket_idx=q_bucket_idx, k_bucket_idx=k_bucket_idx
+    )
+    return attend_tokens(_hashed, q, k, v, pattern, sm_scale, causal, allow_self)
 
 
-@in_own_words(scale="sm_scale")
 def qk_sparse_attention(
     q: Tensor,
     k: Tensor,
@@ -48,14 +55,10 @@ def qk_sparse_attention(
     allow_self: bool = True,
 ) -> Tensor:
     """The kept queries (1) attend to the kept keys, and the dropped ones (0) give 0."""
-    op = "qk_sparse_attention"
-    check_labels(op, "q_keep", q_keep, "q", q)
-    check_labels(op, "k_keep", k_keep, "k", k)
-    flags = per_head(as_flags(op, "q_keep", q_keep), as_flags(op, "k_keep", k_keep))
-    return attend_tokens(q, k, v, patterns.keep(*flags), sm_scale, causal, allow_self)
+    pattern = _both_kept(_kept.caller, q, k, q_keep=q_keep, k_keep=k_keep)
+    return attend_tokens(_kept, q, k, v, pattern, sm_scale, causal, allow_self)
 
 
-@in_own_words(q_keep="q_idx", k_keep="k_idx", q_bucket_idx="q_idx", k_bucket_idx="k_idx")
 def dynamic_sparse_attention(
     q: Tensor,
     k: Tensor,
@@ -73,14 +76,25 @@ def dynamic_sparse_attention(
         raise KeyError(
             f"dynamic_sparse_attention: sparsity_mode is {sparsity_mode!r}; expected 'hash' or 'qk'"
         )
-    function = hash_sparse_attention if sparsity_mode == "hash" else qk_sparse_attention
-    return function(q, k, v, q_idx, k_idx, sm_scale, causal=causal, allow_self=allow_self)
+    rule = _same_bucket if sparsity_mode == "hash" else _both_kept
+    pattern = rule(_either.caller, q, k, q_idx=q_idx, k_idx=k_idx)
+    return attend_tokens(_either, q, k, v, pattern, sm_scale, causal, allow_self)
 
 
-def checked_ids(op: str, q: Tensor, k: Tensor, **labels: Tensor | None) -> list[Tensor]:
+def _same_bucket(op: str, q: Tensor, k: Tensor, **ids: Tensor) -> Pattern:
+    return patterns.buckets(*per_head(*checked_labels(op, as_ids, q, k, **ids)))
+
+
+def _both_kept(op: str, q: Tensor, k: Tensor, **flags: Tensor) -> Pattern:
+    return patterns.keep(*per_head(*checked_labels(op, as_flags, q, k, **flags)))
+
+
+def checked_labels(
+    op: str, convert: Callable[..., Tensor], q: Tensor, k: Tensor, **labels: Tensor | None
+) -> list[Tensor]:
     """The checked labels of the queries and of the keys."""
     return [
-        as_ids(op, name, check_labels(op, name, x, of, tokens))
+        convert(op, name, check_labels(op, name, x, of, tokens))
         for (name, x), of, tokens in zip(labels.items(), "qk", (q, k), strict=True)
     ]
 
@@ -95,17 +109,16 @@ def for_each_query_head(x: Tensor, q: Tensor) -> Tensor:
     return x.repeat_interleave(q.shape[2] // x.shape[2], dim=2) if grouped else x
 
 
-def heads_first(*tokens: Tensor) -> list[Tensor]:
+def heads_first(op: str, *tokens: Tensor) -> list[Tensor]:
     for name, x in zip("qkv", tokens, strict=True):
-        require_tensors("dynamic_sparse_attention", **{name: x})
+        require_tensors(op, **{name: x})
         if x.ndim != 4:
-            raise ValueError(
-                f"dynamic_sparse_attention: {name} has shape {list(x.shape)}; expected [B, N, H, D]"
-            )
+            raise ValueError(f"{op}: {name} has shape {list(x.shape)}; expected [B, N, H, D]")
     return [x.transpose(1, 2) for x in tokens]
 
 
 def attend_tokens(
+    op: Operator,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -114,8 +127,8 @@ def attend_tokens(
     causal: bool = False,
     allow_self: bool = True,
 ) -> Tensor:
-    require_flags("dynamic_sparse_attention", causal=causal, allow_self=allow_self)
+    require_flags(op.caller, causal=causal, allow_self=allow_self)
     if pattern is not None and not allow_self:
         pattern = pattern & EARLIER if causal else pattern & (EARLIER | LATER)
-    q, k, v = heads_first(q, k, v)
-    return attention(q, k, v, pattern, causal=causal, scale=scale).transpose(1, 2)
+    q, k, v = heads_first(op.caller, q, k, v)
+    return op(q=q, k=k, v=v, pattern=pattern, causal=causal, scale=scale)[0].transpose(1, 2)

@@ -1,32 +1,10 @@
 """Hierarchical attention (H-Transformer-1D)."""
 
-from typing import ClassVar
-
 from torch import Tensor
 
 from .operator import Operator
-from .tensors import Items, accumulator_dtype, autocast_all, empty_output
 
-
-class Hierarchical(Operator):
-    name = "hierarchical_attention"
-    required = ("q", "k", "v")
-    optional = ("key_mask",)
-    options = ("int block_size", "bool causal", "float? scale")
-    results = ("out",)
-    residuals = ("stats",)
-    batch_ranks: ClassVar = {"q": 4, "k": 4, "v": 4, "key_mask": 2}
-
-    def allocate(self, tensors: Items, options: Items, count: int) -> Items:
-        q, _, v, _ = tensors
-        out = empty_output(q, v)
-        if count == 1:
-            return (out,)
-        rows = (q.shape[2], 2) if options[1] else (2 * q.shape[2] + 512, 4)
-        return out, q.new_empty((*q.shape[:2], *rows), dtype=accumulator_dtype(q.dtype))
-
-
-_hierarchical = Hierarchical()
+_hierarchical = Operator("hierarchical_attention", lowered=("q", "k", "v"))
 
 
 def hierarchical_attention(
@@ -50,5 +28,5 @@ def hierarchical_attention(
         key_mask: boolean [B, N], False for padding, whose rows of the result are 0.
         scale: 1 / sqrt(D) by default.
     """
-    tensors = (*autocast_all(q, k, v), key_mask)
-    return _hierarchical(tensors, (block_size, causal, scale))[0]
+    options = {"block_size": block_size, "causal": causal, "scale": scale}
+    return _hierarchical(q=q, k=k, v=v, key_mask=key_mask, **options)[0]

@@ -51,6 +51,18 @@ def is_lazy(x: torch.Tensor) -> bool:
     return x.is_neg() or x._is_zerotensor()
 
 
+def has_example(size: Any) -> bool:
+    """False for a symbolic size that depends on the values of a tensor."""
+    return not isinstance(size, torch.SymInt) or size.node.hint is not None
+
+
+def example_size(size: torch.SymInt, exact: bool) -> int:
+    """Its value in the call that is being traced, or else that for symbols which are all 2."""
+    expression = size.node.expr
+    twos = dict.fromkeys(expression.free_symbols, 2)
+    return int(size.node.hint if exact else expression.subs(twos))
+
+
 def call_backward_directly(function: Any) -> None:
     """Spares each backward pass the search for the function's `backward`."""
     function._backward_cls.apply = function.backward

@@ -1,35 +1,14 @@
 """Landmark attention (Mohtashami and Jaggi, arXiv 2305.16300)."""
 
-from typing import ClassVar
-
 from torch import Tensor
 
-from .checks import in_own_words
 from .operator import Operator
-from .tensors import Items, accumulator_dtype, autocast_all, empty_output
+
+_landmark = Operator("landmark_attention", lowered=("q", "k", "v")).called(
+    "fused_landmark_attention", scale="sm_scale"
+)
 
 
-class Landmark(Operator):
-    name = "landmark_attention"
-    required = ("q", "k", "v")
-    optional = ("is_mem", "key_mask")
-    options = ("float? sm_scale", "int block_size", "bool retrieves", "int top_k")
-    results = ("out",)
-    residuals = ("stats",)
-    batch_ranks: ClassVar = {"q": 4, "k": 4, "v": 4, "is_mem": 2, "key_mask": 2}
-
-    def allocate(self, tensors: Items, options: Items, count: int) -> Items:
-        q = tensors[0]
-        out = empty_output(q, tensors[2])
-        if count == 1:
-            return (out,)
-        return out, q.new_empty((*q.shape[:-1], 2), dtype=accumulator_dtype(q.dtype))
-
-
-_landmark = Landmark()
-
-
-@in_own_words(scale="sm_scale")
 def fused_landmark_attention(
     q: Tensor,
     k: Tensor,
@@ -63,11 +42,10 @@ def fused_landmark_attention(
     Returns:
         [B, H, Nq, Dv], in the memory order of q.
     """
-    q, k, v = autocast_all(q, k, v)
     if isinstance(is_mem, Tensor) and is_mem.is_cpu and isinstance(q, Tensor):
         is_mem = is_mem.to(q.device)
-    options = (sm_scale, block_size, top_k is not None, 0 if top_k is None else top_k)
-    return _landmark((q, k, v, is_mem, key_mask), options)[0]
+    options = {"scale": sm_scale, "block_size": block_size, "top_k": top_k}
+    return _landmark(q=q, k=k, v=v, is_mem=is_mem, key_mask=key_mask, **options)[0]
 
 
 class FusedLandmarkAttention:

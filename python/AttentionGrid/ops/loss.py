@@ -1,11 +1,12 @@
 """The cross entropy of a linear head, without all of its logits."""
 
 from collections.abc import Sequence
-from typing import ClassVar, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
 
+from ..schema import Operand, Schema, Trait
 from .checks import require_tensors
 from .chunked_head import Head
 from .internals import keeps_graph
@@ -13,27 +14,37 @@ from .operator import Operator
 from .tensors import Items, accumulator_dtype, cast, device_kind
 
 _REDUCTIONS = ("mean", "sum", "none")
+_SCHEMA = Schema(
+    inputs=[
+        Operand("hidden", Trait.DIFFERENTIABLE),
+        Operand("weight", Trait.DIFFERENTIABLE),
+        Operand("bias", Trait.DIFFERENTIABLE | Trait.OPTIONAL),
+        Operand("targets", Trait.OPTIONAL),
+    ],
+    options=[
+        ("ignore_index", "int", -100),
+        ("reduction", "str", "mean"),
+        ("dtype", "ScalarType", torch.float32),
+        ("early", "int[]", ()),
+    ],
+    results=[
+        Operand("loss", Trait.DIFFERENTIABLE),
+        *(Operand(f"early_{name}", 0) for name in ("hidden", "weight", "bias")),
+    ],
+)
 
 
 class LinearCrossEntropy(Operator):
     """A mean or a sum has its gradients computed `early`, while the logits are at hand, and the
     backward pass only scales them. Otherwise that pass computes the logits again."""
 
-    name = "linear_cross_entropy"
-    required = ("hidden", "weight")
-    optional = ("bias", "targets")
-    options = ("int ignore_index", "str reduction", "ScalarType dtype", "int[] early")
-    results = ("loss",)
-    residuals = ("early_hidden", "early_weight", "early_bias")
-    batch_ranks: ClassVar = {}
-
-    def allocate(self, tensors: Items, options: Items, count: int) -> Items:
+    def fake_results(self, tensors: Items, options: Items) -> Items:
         hidden, (_, reduction, dtype, early) = tensors[0], options
         shapes = [hidden.shape[:1] if reduction == "none" else ()]
-        shapes += [tensors[i].shape if i in early else (0,) for i in range(count - 1)]
+        shapes += [tensors[i].shape if i in early else (0,) for i in range(3)]
         return tuple(hidden.new_empty(shape, dtype=accumulator_dtype(dtype)) for shape in shapes)
 
-    def allocate_gradient(self, tensors: Items, index: int) -> Tensor:
+    def fake_gradient(self, tensors: Items, index: int) -> Tensor:
         return tensors[index].new_empty(tensors[index].shape)
 
     def select_gradients(self, needed: Sequence[bool]) -> list[int]:
@@ -85,7 +96,7 @@ class LinearCrossEntropy(Operator):
         return *(None if x is None else cast(x, tensors[i].dtype) for i, x in enumerate(sums)), None
 
 
-_linear_cross_entropy = LinearCrossEntropy()
+_linear_cross_entropy = LinearCrossEntropy("linear_cross_entropy", schema=_SCHEMA)
 
 
 def _refusal(name: str, expectation: str, got: object) -> str:
@@ -168,6 +179,6 @@ def linear_cross_entropy(
             bias,
             targets.flatten(),
         )
-    loss = _linear_cross_entropy(tensors, (ignore_index, reduction, dtype, early))[0]
+    loss = _linear_cross_entropy.apply(tensors, (ignore_index, reduction, dtype, early), 1)[0]
     # The graph holds the op's result, and callers change their loss in place.
     return (loss.view(targets.shape) if reduction == "none" else loss).clone()

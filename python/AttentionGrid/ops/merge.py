@@ -1,31 +1,14 @@
 """Joins attention results that were computed over disjoint sets of keys."""
 
 from collections.abc import Sequence
-from typing import ClassVar
 
 from torch import Tensor
 
-from .checks import require_one_device, require_tensors
+from .checks import require_tensors
 from .operator import Operator
-from .tensors import Items, accumulator_dtype, cast, empty_like
+from .tensors import accumulator_dtype, cast
 
-
-class MergeAttention(Operator):
-    """The tensors alternate between an output and its log-sum-exp."""
-
-    name = "merge_attention"
-    required = ("first_out", "first_lse")
-    results = ("out", "lse")
-    batch_ranks: ClassVar = {"first_out": 4, "first_lse": 3}
-
-    def allocate(self, tensors: Items, options: Items, count: int) -> Items:
-        return empty_like(tensors[0]), empty_like(tensors[1])
-
-    def select_gradients(self, needed: Sequence[bool]) -> list[int]:
-        return list(range(len(needed)))
-
-
-_merge_attention = MergeAttention()
+_merge = Operator("merge_attention")
 
 
 def merge_attention(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -40,12 +23,8 @@ def merge_attention(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[
             "merge_attention: outputs and lses must have the same positive length, "
             f"got {len(outputs)} and {len(lses)}"
         )
-    for out, lse in zip(outputs, lses, strict=True):
-        require_tensors("merge_attention", outputs=out, lses=lse)
-        require_one_device(
-            "merge_attention", ("outputs[0]", "outputs", "lses"), (outputs[0], out, lse)
-        )
+    require_tensors("merge_attention", outputs=outputs[0])
     dtype = accumulator_dtype(outputs[0].dtype)
     tensors = [x for out, lse in zip(outputs, lses, strict=True) for x in (out, cast(lse, dtype))]
-    out, lse = _merge_attention(tuple(tensors), (), 2)
+    out, lse = _merge(2, outputs=tensors[0], lses=tensors[1], more=tuple(tensors[2:]))
     return out, lse

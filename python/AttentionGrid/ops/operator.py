@@ -1,108 +1,86 @@
-"""Turns a pair of C++ functions, forward and backward, into a PyTorch operator."""
+"""Turns an op's schema into a PyTorch operator."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _native
-from . import autograd, batching
-from .checks import name_bad_input, require_one_device, require_operands
-from .internals import is_observed
-from .tensors import Items, empty_like
+from ..schema import Items, Schema, Signature, Trait
+from . import autograd, batching, fake
+from .checks import require_one_device, require_tensor
+from .internals import is_autocasting, is_observed
+from .tensors import accumulator_dtype, autocast, cast, draw_seed
 
 _LIBRARY = torch.library.Library("attentiongrid", "DEF")
+# The strides of a result follow those of an input, so a compiler must not change them.
+_TAGS = (torch.Tag.needs_exact_strides,)
 
 
-class Operator:
-    """A subclass declares one op. Its only instance registers `torch.ops.attentiongrid.NAME` and
-    `NAME_backward` with autograd, fake tensors and vmap, and calls them.
+class Operator(Signature):
+    """Registers `torch.ops.attentiongrid.NAME` and `NAME_backward` with autograd, fake tensors and
+    vmap, and calls them.
 
-    An op takes a tuple of tensors and a tuple of options. The tensors are the declared ones,
-    followed by any number more that each have a leading batch axis. A call may stop short of the
-    last optional ones.
+    Args:
+        lowered: the tensors that autocast converts, as it does those of a matrix product.
     """
 
-    name: ClassVar[str]
-    """Also the name of the C++ function in `_native`, unless the `run_` methods are replaced."""
-    required: ClassVar[tuple[str, ...]]
-    """The first tensors. The backward function always computes their gradients."""
-    optional: ClassVar[tuple[str, ...]] = ()
-    """The next tensors, which may be None."""
-    options: ClassVar[tuple[str, ...]] = ()
-    """The other arguments, each as in a schema: "float? scale"."""
-    results: ClassVar[tuple[str, ...]] = ()
-    """The differentiable results. An op with none has no backward function."""
-    residuals: ClassVar[tuple[str, ...]] = ()
-    """Further results, which get no gradient. All results have a leading batch axis."""
-    batch_ranks: ClassVar[Mapping[str, int]]
-    """For vmap: the rank at which a tensor's first axis is the batch, if it has such an axis."""
-
-    def allocate(self, tensors: Items, options: Items, count: int) -> Items:
-        """Uninitialised results and residuals: at least the first `count` of them."""
-        raise NotImplementedError
-
-    def allocate_gradient(self, tensors: Items, index: int) -> Tensor:
-        """An uninitialised gradient for `tensors[index]`."""
-        return empty_like(tensors[index])
-
-    def saved_inputs(self, tensors: Items, results: Items) -> Items:
-        """What the backward function gets for `tensors`."""
-        return tensors
-
-    def select_gradients(self, needed: Sequence[bool]) -> list[int]:
-        """Which tensors get a gradient from the backward function, given which need one."""
-        always = len(self.required)
-        return [index for index, need in enumerate(needed) if need or index < always]
-
-    def __init__(self) -> None:
-        self.tensor_names = self.required + self.optional
-        self.result_count = len(self.results + self.residuals)
-        self._required_count = len(self.required)
-        self._forward: Any = getattr(_native, self.name, None)
+    def __init__(
+        self, name: str, lowered: Sequence[str] = (), schema: Schema | None = None
+    ) -> None:
+        super().__init__(name, schema)
+        self._lowered = tuple(lowered)
+        self._widened = self.inputs_with(Trait.WIDENED)
+        self._or_alike = self.inputs_with(Trait.OR_ALIKE)
+        learned = self.inputs_with(Trait.DIFFERENTIABLE)
+        self._constant = tuple(i for i in range(len(self.tensor_names)) if i not in learned)
         self._selections: dict[tuple[bool, ...], list[int]] = {}
         self._function = autograd.differentiable(self)
-        self._record = partial(self._function.apply, self.run_recorded)
 
-        arguments = [f"Tensor {name}" for name in self.required]
-        arguments += [f"Tensor? {name}" for name in self.optional]
-        arguments += ["Tensor[] more", *self.options]
-        self.forward_op = self._define(
-            self.name,
-            [*arguments, "int count"],
-            kernel=partial(self._forward_kernel, self.run_forward),
-            fake=partial(self._forward_kernel, self._allocate_only),
-            derivative=partial(autograd.record_forward, self, self._function),
-            vmap=partial(batching.map_forward, self),
-        )
-        if not self.results:
-            return
-        results = [f"Tensor? {name}" for name in self.results + self.residuals]
-        upstream = [f"Tensor? grad_{name}" for name in self.results]
-        self._backward: Any = getattr(_native, f"{self.name}_backward", None)
-        self.backward_op = self._define(
-            f"{self.name}_backward",
-            [*results, *upstream, "int[] selected", *arguments],
-            kernel=partial(self._backward_kernel, self.run_backward),
-            fake=partial(self._backward_kernel, self._allocate_gradients),
-            derivative=partial(autograd.record_backward, self),
-            vmap=partial(batching.map_backward, self),
-        )
+        arguments = [
+            f"Tensor{f'(a{i}!)' if self.has(i, Trait.WRITTEN) else ''}"
+            f"{'?' if self.has(i, Trait.OPTIONAL) else ''} {name}"
+            for i, name in enumerate(self.tensor_names)
+        ]
+        arguments.append("Tensor[] more")
+        arguments += [f"{kind}{'?' * (x is None)} {name}" for name, kind, x in self.schema.options]
+        self._register(arguments)
 
-    def __call__(self, tensors: Items, options: Items, count: int = 1) -> Sequence[Tensor]:
-        """At least the first `count` results.
+    def __call__(self, count: int = 1, /, **arguments: Any) -> Sequence[Tensor]:
+        """At least the first `count` results. What is left out has the schema's default."""
+        tensors, options = self.prepare(arguments)
+        return self.apply(tensors, options, count)
 
-        The dispatcher costs more than a small call's arithmetic, so plain tensors bypass it.
-        """
+    def prepare(self, arguments: dict[str, Any]) -> tuple[Items, Items]:
+        """The tensors in the dtypes that the op takes, with a seed for dropout, and the options."""
+        if is_autocasting():
+            arguments |= {name: autocast(arguments[name]) for name in self._lowered}
+        dropout = arguments.get("dropout", 0)
+        if not (isinstance(dropout, (float, int)) and dropout == 0):
+            arguments["seed"] = draw_seed(self._first(arguments["q"]).device)
+        tensors, options = self.bind(arguments)
+        for index in self._widened:
+            if tensors[index] is not None:
+                return self._widen(tensors), options
+        return tensors, options
+
+    def apply(self, tensors: Items, options: Items, count: int) -> Sequence[Tensor]:
+        """The dispatcher costs more than a small call's arithmetic, so plain tensors bypass it."""
         if not is_observed():
-            requires_grad = _native.plain_requires_grad(tensors, self._required_count)
-            if requires_grad and self.results and torch.is_grad_enabled():
-                return self._record(options, count, *tensors)
+            requires_grad = _native.plain_requires_grad(tensors, self.required_count)
+            if requires_grad and self.differentiable_count and torch.is_grad_enabled():
+                self._require_constants(tensors)
+                return self._function.apply(self.run_recorded, options, count, *tensors)
             if requires_grad is not None:
                 return self.run_forward(tensors, options, count)
-        require_operands(self.name, self.tensor_names, self._required_count, tensors)
+        self._require_operands(tensors)
+        if self.differentiable_count and torch.is_grad_enabled():
+            self._require_constants(tensors)
+        return self.dispatch(tensors, options, count)
+
+    def dispatch(self, tensors: Items, options: Items, count: int) -> Sequence[Tensor]:
         return self.forward_op(*self.pack(tensors, options), count)
 
     def gradients(
@@ -125,38 +103,31 @@ class Operator:
             return tuple(map(dict(zip(selected, found, strict=True)).get, range(len(tensors))))
         return self.run_plain_backward(tensors, options, results, upstream, selected)
 
+    # An op that is not written in C++ replaces the next six.
+
     def run_forward(self, tensors: Items, options: Items, count: int) -> Items:
-        try:
-            results = self.allocate(tensors, options, count)
-        except Exception:
-            name_bad_input(self._forward, tensors, options)
-            raise
-        self._forward(tensors, options, results)
-        return results
+        return self.native.forward(tensors, options, count, False)
 
     def run_recorded(self, tensors: Items, options: Items, count: int) -> Items:
-        """All results and residuals. Past the first `count`, an op may give None for those that its
-        backward function does without."""
-        return self.run_forward(tensors, options, self.result_count)
+        """All results. Past the first `count`, those that the backward function does without may
+        be None."""
+        return self.native.forward(tensors, options, count, True)
 
     def run_backward(
         self, tensors: Items, options: Items, results: Items, upstream: Items, selected: list[int]
     ) -> Items:
-        gradients = self._allocate_gradients(tensors, options, results, upstream, selected)
-        self._backward(tensors, options, results, upstream, gradients)
-        return gradients
+        return self.native.backward(tensors, options, results, upstream, selected)
 
-    def run_plain_backward(
-        self, tensors: Items, options: Items, results: Items, upstream: Items, selected: list[int]
-    ) -> Items:
-        """`run_backward` past the dispatcher, where a gradient may reuse a residual's memory."""
-        return self.run_backward(tensors, options, results, upstream, selected)
+    run_plain_backward = run_backward
+    """Past the dispatcher, where a gradient may reuse the memory of a result."""
+
+    fake_results = fake.results
+    fake_gradient = fake.gradient
 
     def pack(self, tensors: Items, options: Items) -> Items:
         """The arguments that `forward_op` and `backward_op` have in common."""
         declared = len(self.tensor_names)
-        absent = (None,) * (declared - len(tensors))
-        return (*tensors[:declared], *absent, list(tensors[declared:]), *options)
+        return (*tensors[:declared], list(tensors[declared:]), *options)
 
     def unpack(self, arguments: Items) -> tuple[Items, Items]:
         """The inverse of `pack`."""
@@ -165,9 +136,37 @@ class Operator:
 
     def unpack_backward(self, arguments: Items) -> tuple[Items, Items, Items, Items, list[int]]:
         """The arguments of `run_backward`, from those of `backward_op`."""
-        end = self.result_count + len(self.results)
+        end = self.result_count + self.differentiable_count
         results, upstream = arguments[: self.result_count], arguments[self.result_count : end]
         return *self.unpack(arguments[end + 1 :]), results, upstream, arguments[end]
+
+    def _first(self, x: Any) -> Tensor:
+        require_tensor(self.caller, self.tensor_names[0], x)
+        return x
+
+    def _widen(self, tensors: Items) -> Items:
+        dtype, items = self._first(tensors[0]).dtype, list(tensors)
+        for index in self._widened:
+            x = tensors[index]
+            if x is not None and not (index in self._or_alike and getattr(x, "dtype", 0) is dtype):
+                items[index] = cast(x, accumulator_dtype(dtype))
+        return tuple(items)
+
+    def _require_operands(self, tensors: Items) -> None:
+        """Refuses what PyTorch's dispatcher would refuse in its own words."""
+        names = tuple(self.name_of(index) for index in range(len(tensors)))
+        for index, x in enumerate(tensors):
+            if x is not None or index < self.required_count:
+                require_tensor(self.caller, names[index], x)
+        require_one_device(self.caller, names, tensors)
+
+    def _require_constants(self, tensors: Items) -> None:
+        for index in self._constant:
+            if tensors[index] is not None and tensors[index].requires_grad:
+                raise ValueError(
+                    f"{self.caller}: {self.tensor_names[index]} must be constant, "
+                    "got a tensor that requires a gradient (detach it)"
+                )
 
     def _select(self, needed: tuple[bool, ...]) -> list[int]:
         selected = self.select_gradients(needed)
@@ -175,34 +174,84 @@ class Operator:
             self._selections[needed] = selected
         return selected
 
-    def _allocate_only(self, tensors: Items, options: Items, count: int) -> Items:
-        require_one_device(self.name, self.tensor_names, tensors)
-        return self.allocate(tensors, options, count)
+    def _fake_forward(self, tensors: Items, options: Items, count: int) -> Items:
+        self._require_operands(tensors)
+        return self.fake_results(tensors, options)
 
-    def _allocate_gradients(self, tensors: Items, *rest: Any) -> Items:
-        gradients: list[Tensor | None] = [None] * len(tensors)
-        for index in rest[-1]:
-            gradients[index] = self.allocate_gradient(tensors, index)
-        return tuple(gradients)
+    def _fake_backward(self, *arguments: Any) -> list[Tensor]:
+        tensors, *_, selected = self.unpack_backward(arguments)
+        return [self.fake_gradient(tensors, index) for index in selected]
 
     def _forward_kernel(self, run: Callable[..., Items], *arguments: Any) -> list[Tensor]:
-        *packed, count = arguments
-        return list(run(*self.unpack(tuple(packed)), count)[:count])
+        return list(run(*self.unpack(arguments[:-1]), arguments[-1])[: arguments[-1]])
 
-    def _backward_kernel(self, run: Callable[..., Items], *arguments: Any) -> list[Tensor]:
+    def _backward_kernel(self, *arguments: Any) -> list[Tensor]:
         unpacked = self.unpack_backward(arguments)
-        gradients = run(*unpacked)
+        gradients = self.run_backward(*unpacked)
         return [gradients[index] for index in unpacked[-1]]
 
-    @staticmethod
-    def _define(name: str, arguments: list[str], **rules: Callable[..., Any]) -> Any:
-        # The strides of a result follow those of an input, so a compiler must not change them.
-        tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
-        _LIBRARY.define(f"{name}({', '.join(arguments)}) -> Tensor[]", tags=tags)
-        op = getattr(torch.ops.attentiongrid, name).default
-        _LIBRARY.impl(name, rules["kernel"], "CPU")
-        _LIBRARY.impl(name, rules["kernel"], "CUDA")
-        _LIBRARY.impl(name, rules["derivative"], "Autograd", with_keyset=True)
-        torch.library.register_fake(op, rules["fake"], lib=_LIBRARY)
-        torch.library.register_vmap(op, rules["vmap"], lib=_LIBRARY)
-        return op
+    def _register(self, arguments: list[str]) -> None:
+        self.forward_op = _define(
+            self.name,
+            [*arguments, "int count"],
+            kernel=partial(self._forward_kernel, self.run_forward),
+            fake=partial(self._forward_kernel, self._fake_forward),
+            derivative=partial(autograd.record_forward, self, self._function),
+            vmap=partial(batching.map_forward, self),
+        )
+        if not self.differentiable_count:
+            return
+        results = [f"Tensor? saved_{x.name}" for x in self.schema.results]
+        upstream = [f"Tensor? grad_{x.name}" for x in self.schema.results]
+        self.backward_op = _define(
+            f"{self.name}_backward",
+            [*results, *upstream[: self.differentiable_count], "int[] selected", *arguments],
+            kernel=self._backward_kernel,
+            fake=self._fake_backward,
+            derivative=partial(autograd.record_backward, self),
+            vmap=partial(batching.map_backward, self),
+        )
+
+
+class InPlaceOperator(Operator):
+    """For a schema that writes to inputs. It always returns all results, and has no gradient."""
+
+    def apply(self, tensors: Items, options: Items, count: int) -> Sequence[Tensor]:
+        if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in tensors):
+            raise ValueError(
+                f"{self.caller}: has no gradient, so it must run under torch.no_grad(), "
+                "got a tensor that requires one"
+            )
+        return super().apply(tensors, options, self.result_count)
+
+    def dispatch(self, tensors: Items, options: Items, count: int) -> Sequence[Tensor]:
+        return self.forward_op(*self.pack(tensors, options))
+
+    def run_forward(self, tensors: Items, options: Items, count: int) -> Items:
+        results = super().run_forward(tensors, options, count)
+        if tensors[self.schema.writes_if] is not None:
+            torch.autograd.graph.increment_version([tensors[index] for index in self._written])
+        return results
+
+    def _register(self, arguments: list[str]) -> None:
+        self._written, count = self.inputs_with(Trait.WRITTEN), self.result_count
+        self.forward_op = torch.library.custom_op(
+            f"attentiongrid::{self.name}",
+            lambda *packed: Operator.run_forward(self, *self.unpack(packed), count),
+            mutates_args=[self.tensor_names[index] for index in self._written],
+            schema=f"({', '.join(arguments)}) -> ({', '.join(['Tensor'] * count)})",
+            tags=_TAGS,
+        )
+        self.forward_op.register_fake(lambda *x: self._fake_forward(*self.unpack(x), count))
+
+
+def _define(name: str, arguments: list[str], **rules: Callable[..., Any]) -> Any:
+    tags = (torch.Tag.pt2_compliant_tag, *_TAGS)
+    _LIBRARY.define(f"{name}({', '.join(arguments)}) -> Tensor[]", tags=tags)
+    op = getattr(torch.ops.attentiongrid, name).default
+    _LIBRARY.impl(name, rules["kernel"], "CPU")
+    _LIBRARY.impl(name, rules["kernel"], "CUDA")
+    _LIBRARY.impl(name, rules["derivative"], "Autograd", with_keyset=True)
+    torch.library.register_fake(op, rules["fake"], lib=_LIBRARY)
+    torch.library.register_vmap(op, rules["vmap"], lib=_LIBRARY)
+    return op

@@ -1,31 +1,17 @@
 """What `AttentionGrid.patterns` needs from PyTorch."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree
 
-from .. import _native
 from ..patterns import Pattern, frameworks
+from ..schema import Signature
 from .operator import Operator
-from .tensors import Items, as_stored
+from .tensors import as_stored
 
-
-class ToDense(Operator):
-    """`like` gives the shape, dtype and device of the result."""
-
-    name = "to_dense"
-    required = ("like",)
-    options = ("SymInt[] pattern",)
-    residuals = ("visible",)
-    batch_ranks: ClassVar = {"like": 4}
-
-    def allocate(self, tensors: Items, options: Items, count: int) -> Items:
-        return (tensors[0].new_empty(tensors[0].shape),)
-
-
-_to_dense = ToDense()
+_to_dense, _share = Operator("to_dense"), Signature("density")
 
 
 def _convert(x: Tensor, as_flags: bool) -> Tensor | None:
@@ -40,12 +26,14 @@ def _convert(x: Tensor, as_flags: bool) -> Tensor | None:
 def _dense(pattern: Pattern, shape: tuple[int, ...], device: Any) -> Tensor:
     device = pattern.tensors[0].device if pattern.tensors else device
     like = torch.empty((), dtype=torch.bool, device=device).expand(shape)
-    return _to_dense((like, *pattern.tensors), (pattern.codes,))[0]
+    return _to_dense(like=like, pattern=pattern)[0]
 
 
 def _density(pattern: Pattern, sizes: tuple[int, ...]) -> float:
     tensors = tuple(as_stored("density", "the pattern", x.cpu()) for x in pattern.tensors)
-    return _native.density(tensors, (pattern.codes, *sizes))
+    share = torch.empty((), dtype=torch.float64, device="cpu")
+    _share.native.run_into(tensors, (pattern.codes, *sizes), (share,), (), ())
+    return share.item()
 
 
 frameworks.register(

@@ -1,26 +1,31 @@
 """Dynamic sparse attention among tokens that `compact` or `sort_bucketed_attention` has moved."""
 
+from functools import partial
+
 from torch import Tensor
 
 from .. import patterns
 from ..patterns import Pattern
-from .attention import attention
-from .checks import in_own_words, require_flags
+from .attention import attention_op
+from .checks import require_flags
 from .dynamic_sparse import (
     EARLIER,
     LATER,
     attend_tokens,
-    checked_ids,
+    checked_labels,
     for_each_query_head,
     heads_first,
     per_head,
 )
-from .labels import check_labels
+from .labels import as_ids, check_labels
 from .merge import merge_attention
-from .tokens import gather_tokens, merge_positions
+from .tokens import gather_op, gather_tokens, merge_positions
+
+_NAMES = ("qk_sparse_attention_kernel", "hash_sparse_attention_kernel")
+_ATTENTION = {name: attention_op.called(name, scale="sm_scale") for name in _NAMES}
+_GATHER = {name: gather_op.called(name, x="each of q, k and v") for name in _NAMES}
 
 
-@in_own_words(scale="sm_scale", x="each of q, k and v")
 def qk_sparse_attention_kernel(
     q: Tensor,
     k: Tensor,
@@ -41,7 +46,6 @@ def qk_sparse_attention_kernel(
     return _reordered(op, q, k, v, q_idx, k_idx, None, sm_scale, causal, allow_self)
 
 
-@in_own_words(scale="sm_scale", x="each of q, k and v")
 def hash_sparse_attention_kernel(
     q: Tensor,
     k: Tensor,
@@ -61,7 +65,7 @@ def hash_sparse_attention_kernel(
     ids = (
         None
         if q_hash is None and k_hash is None
-        else checked_ids(op, q, k, q_hash=q_hash, k_hash=k_hash)
+        else checked_labels(op, as_ids, q, k, q_hash=q_hash, k_hash=k_hash)
     )
     return _reordered(op, q, k, v, q_idx, k_idx, ids, sm_scale, causal, allow_self)
 
@@ -79,27 +83,29 @@ def _reordered(
     allow_self: bool,
 ) -> Tensor:
     require_flags(op, causal=causal, allow_self=allow_self)
+    attention = _ATTENTION[op]
     if q_idx is None and k_idx is None:
         return attend_tokens(
-            q, k, v, None if ids is None else patterns.buckets(*per_head(*ids)), scale
+            attention, q, k, v, None if ids is None else patterns.buckets(*per_head(*ids)), scale
         )
-    q_idx, k_idx = checked_ids(op, q, k, q_idx=q_idx, k_idx=k_idx)
+    q_idx, k_idx = checked_labels(op, as_ids, q, k, q_idx=q_idx, k_idx=k_idx)
     check_labels(op, "k_idx", k_idx, "v", v)
     if not causal and allow_self:
-        return attend_tokens(q, k, v, _kept(q_idx, k_idx, ids), scale)
+        return attend_tokens(attention, q, k, v, _kept(q_idx, k_idx, ids), scale)
     k, v, k_idx = (for_each_query_head(x, q) for x in (k, v, k_idx))
+    gather = partial(gather_tokens, op=_GATHER[op])
 
     def along_timeline(keys_first: bool, order: Pattern) -> tuple[Tensor, Tensor]:
         queries, keys, slots = merge_positions(q_idx, k_idx, keys_first)
         moved = None
         if ids is not None:
             q_ids, k_ids = (for_each_query_head(x, q)[..., None] for x in ids)
-            moved = [gather_tokens(q_ids, queries)[..., 0], gather_tokens(k_ids, keys)[..., 0]]
-        a, b, c = heads_first(*map(gather_tokens, (q, k, v), (queries, keys, keys)))
+            moved = [gather(q_ids, queries)[..., 0], gather(k_ids, keys)[..., 0]]
+        a, b, c = heads_first(op, *map(gather, (q, k, v), (queries, keys, keys)))
         pattern = _kept(queries, keys, moved) & order
-        out, lse = attention(a, b, c, pattern, scale=scale, return_lse=True)
-        lse = gather_tokens(lse.transpose(1, 2)[..., None], slots)[..., 0]
-        return gather_tokens(out.transpose(1, 2), slots).transpose(1, 2), lse.transpose(1, 2)
+        out, lse = attention(2, q=a, k=b, v=c, pattern=pattern, scale=scale)[:2]
+        lse = gather(lse.transpose(1, 2)[..., None], slots)[..., 0]
+        return gather(out.transpose(1, 2), slots).transpose(1, 2), lse.transpose(1, 2)
 
     out, lse = along_timeline(allow_self, EARLIER)
     if not causal:

@@ -1,43 +1,12 @@
 """Rotary position embedding."""
 
-from typing import ClassVar
-
-import torch
 from torch import Tensor
 
 from .checks import require_tensors
 from .operator import Operator
-from .tensors import Items, empty_like
 
-
-class RotaryEmbedding(Operator):
-    name = "rotary_embedding"
-    required = ("x",)
-    optional: ClassVar[tuple[str, ...]] = ("positions",)
-    options: ClassVar[tuple[str, ...]] = (
-        "SymInt offset",
-        "SymInt rotary_dim",
-        "float base",
-        "bool interleaved",
-    )
-    results = ("out",)
-    batch_ranks: ClassVar = {"x": 4, "positions": 2}
-
-    def allocate(self, tensors: Items, options: Items, count: int) -> Items:
-        return (empty_like(tensors[0]),)
-
-    def saved_inputs(self, tensors: Items, results: Items) -> Items:
-        """The gradient needs only the layout of x, which the result shares: x can be freed."""
-        return (results[0], *tensors[1:])
-
-
-class RotaryByTables(RotaryEmbedding):
-    name = "rotary_by_tables"
-    optional = ("positions", "cosines", "sines")
-    options = ("SymInt offset", "bool interleaved")
-
-
-_rotary_embedding, _rotary_by_tables = RotaryEmbedding(), RotaryByTables()
+_by_formula = Operator("rotary_embedding").called("rotary_embedding", offset="positions")
+_by_tables = Operator("rotary_by_tables").called("rotary_embedding", offset="positions")
 
 
 def rotary_embedding(
@@ -61,17 +30,14 @@ def rotary_embedding(
             angles that follow another formula. They replace `rotary_dim` and `base`.
     """
     table, offset = (positions, 0) if isinstance(positions, Tensor) else (None, positions)
+    common = {"x": x, "positions": table, "offset": offset, "interleaved": interleaved}
     if tables is not None:
         if len(tables) != 2 or not all(isinstance(y, Tensor) for y in tables):
             raise TypeError("rotary_embedding: tables must be a pair of tensors (cos, sin)")
         if rotary_dim is not None or base != 10000.0:
             raise ValueError("rotary_embedding: tables must come alone, got rotary_dim or base too")
-        if torch.is_grad_enabled() and any(y.requires_grad for y in tables):
-            raise ValueError(
-                "rotary_embedding: tables must be constant, got a tensor that requires a gradient"
-            )
-        return _rotary_by_tables((x, table, *tables), (offset, interleaved))[0]
+        return _by_tables(**common, cosines=tables[0], sines=tables[1])[0]
     if rotary_dim is None:
         require_tensors("rotary_embedding", x=x)
         rotary_dim = x.shape[-1] if x.ndim else 0
-    return _rotary_embedding((x, table), (offset, rotary_dim, base, interleaved))[0]
+    return _by_formula(**common, rotary_dim=rotary_dim, base=base)[0]

@@ -1,48 +1,14 @@
 """The differentiable choice of tokens that CoLT5 makes."""
 
 import math
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from .checks import require_optional_tensors, require_tensors
 from .operator import Operator
-from .tensors import Items
 
-
-class SoftTopK(Operator):
-    name = "soft_top_k"
-    required = ("scores",)
-    optional = ("mask",)
-    options = ("float k", "float epsilon")
-    results = ("weights",)
-    batch_ranks: ClassVar = {"scores": 2, "mask": 2}
-
-    def allocate(self, tensors: Items, options: Items, count: int) -> Items:
-        return (tensors[0].new_empty(tensors[0].shape),)
-
-
-class Route(Operator):
-    name = "route"
-    required = ("scores",)
-    optional = ("mask",)
-    options = ("float k", "float epsilon", "int take", "int run", "SymInt queries")
-    results = ("weights",)
-    residuals = ("indices", "runs")
-    batch_ranks: ClassVar = {"scores": 2, "mask": 2}
-
-    def allocate(self, tensors: Items, options: Items, count: int) -> Items:
-        scores, (take, run, queries) = tensors[0], options[2:]
-        shape = (scores.shape[0], (queries + 2 * run - 2) // run if run else 1, take)
-        return (
-            scores.new_empty(shape),
-            scores.new_empty(shape, dtype=torch.int64),
-            scores.new_empty((shape[0], queries), dtype=torch.int64),
-        )
-
-
-_soft_top_k, _route = SoftTopK(), Route()
+_soft_top_k, _route = Operator("soft_top_k"), Operator("route")
 
 
 def soft_top_k(
@@ -70,7 +36,8 @@ def soft_top_k(
                 f"soft_top_k: mask must broadcast to {list(scores.shape)}, got {list(mask.shape)}"
             )
         mask = mask.expand(scores.shape).reshape(rows)
-    return _soft_top_k((scores.reshape(rows), mask), (k, epsilon))[0].view(scores.shape)
+    (weights,) = _soft_top_k(scores=scores.reshape(rows), mask=mask, k=k, epsilon=epsilon)
+    return weights.view(scores.shape)
 
 
 class Routes(NamedTuple):
@@ -86,4 +53,4 @@ def route(
     scores: Tensor, k: int, take: int, mask: Tensor | None = None, run: int = 0, queries: int = 0
 ) -> Routes:
     """Chooses the `take` best of scores [B, N]: once, or for each `run` among those before it."""
-    return Routes(*_route((scores, mask), (k, 1.0, take, run, queries), 3))
+    return Routes(*_route(3, scores=scores, mask=mask, k=k, take=take, run=run, queries=queries))

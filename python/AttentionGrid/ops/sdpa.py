@@ -5,13 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from .attention import attend
-from .checks import in_own_words, require_flags, require_tensors
+from .attention import attention_op
+from .checks import require_flags, require_tensors
 
 _NAME = "scaled_dot_product_attention"
-
-
-@in_own_words(
+_attention = attention_op.called(
+    _NAME,
     q="query",
     k="key",
     v="value",
@@ -20,6 +19,8 @@ _NAME = "scaled_dot_product_attention"
     dropout="dropout_p",
     causal="is_causal",
 )
+
+
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -64,7 +65,17 @@ def scaled_dot_product_attention(
     mask, bias = None, attn_mask
     if attn_mask is not None and attn_mask.dtype is torch.bool:
         mask, bias = attn_mask, None
-    out = attend(query, key, value, None, is_causal, top_left, scale, mask, bias, dropout_p)[0]
+    out = _attention(
+        q=query,
+        k=key,
+        v=value,
+        mask=mask,
+        bias=bias,
+        causal=is_causal,
+        top_left=top_left,
+        scale=scale,
+        dropout=dropout_p,
+    )[0]
     return out if leading is None else out.view(*leading, *out.shape[2:])
 
 

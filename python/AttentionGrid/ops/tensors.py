@@ -1,37 +1,17 @@
-"""Allocation and dtype rules that all operators share."""
+"""The dtype rules that all operators share."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .internals import is_autocasting, is_lazy, is_wrapped
-
-Items: TypeAlias = tuple[Any, ...]
+from ..schema import Items as Items
+from .internals import is_lazy, is_wrapped
 
 
 def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which sums over `dtype` are kept."""
     return torch.float64 if dtype is torch.float64 else torch.float32
-
-
-def empty_like(x: Tensor, width: int | None = None) -> Tensor:
-    """An uninitialised tensor with contiguous rows of `width`, in the order of the rows of `x`.
-
-    A model that keeps [B, N, H, D] in memory can then merge the heads of a result without a copy.
-    """
-    if width is None and (x.is_contiguous() or x.stride(-1) == 1):
-        return torch.empty_like(x)
-    shape = x.shape if width is None else (*x.shape[:-1], width)
-    if x.ndim == 0 or x.numel() == 0:
-        return x.new_empty(shape)
-    return torch.empty_like(x[..., :1].expand(shape))
-
-
-def empty_output(q: Tensor, v: Tensor) -> Tensor:
-    """An uninitialised output of attention: like q, with the width of v."""
-    width = v.shape[-1]
-    return empty_like(q, None if q.shape[-1] == width else width)
 
 
 def as_stored(op: str, name: str, x: Any) -> Any:
@@ -64,11 +44,6 @@ def autocast(x: Any) -> Any:
         return x
     device = device_kind(x)
     return cast(x, torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
-
-
-def autocast_all(*tensors: Any) -> Items:
-    """Each as autocast would hand it to a matrix product."""
-    return tuple(map(autocast, tensors)) if is_autocasting() else tensors
 
 
 def draw_seed(device: torch.device) -> Tensor:

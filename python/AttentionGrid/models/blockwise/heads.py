@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ... import patterns
-from ...ops.attention import _attention, attend
+from ...ops.attention import attention_op
 from ...ops.tensors import Items, device_kind
 from .rows import Rows
 
@@ -43,30 +43,28 @@ class Mixer:
         return list(zip(*map(split, tensors), strict=True))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, call: Any = None) -> Tensor:
-        op = _attention if call is None else call
+        op = attention_op if call is None else call
         pattern, mask = None, self.visible
         if mask is not None and mask.shape[2] == 1:
             pattern, mask = patterns.padding(mask[:, 0, 0]), None
         with torch.autocast(device_kind(q), enabled=False):  # The projections chose the dtype.
-            return attend(
-                q, k, v, pattern, self.causal, False, None, mask, None, self.dropout, op=op
-            )[0]
+            visibility = {"pattern": pattern, "causal": self.causal, "mask": mask}
+            return op(q=q, k=k, v=v, dropout=self.dropout, **visibility)[0]
 
 
 class _Call:
     """Stands in for the operator, and keeps what its backward pass needs beside q, k, v and out."""
 
-    name = _attention.name
-
-    def __call__(self, tensors: Items, options: Items, count: int) -> Items:
-        out, *self.residuals = _attention(tensors, options, _attention.result_count)
-        self.others, self.options = tensors[3:], options
+    def __call__(self, **arguments: Any) -> Items:
+        tensors, self.options = attention_op.prepare(arguments)
+        out, *self.residuals = attention_op.apply(tensors, self.options, attention_op.result_count)
+        self.others = tensors[3:]
         return (out,)
 
     def gradients(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, grad_out: Tensor) -> Items:
         tensors, results = (q, k, v, *self.others), (out, *self.residuals)
         needed = (True,) * 3 + (False,) * len(self.others)
-        return _attention.gradients(tensors, self.options, results, (grad_out, None), needed)[:3]
+        return attention_op.gradients(tensors, self.options, results, (grad_out, None), needed)[:3]
 
 
 class _ProjectAndMix(torch.autograd.Function):

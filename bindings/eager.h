@@ -1,0 +1,24 @@
+// An op's call on PyTorch's tensors. Each group of arguments is a tuple in the schema's order.
+#pragma once
+
+#include "reader.h"
+
+namespace attention_grid::python {
+
+/// From the backward pass of an op that has none.
+struct NoGradient {};
+
+/// Every result, with None for the optional ones past the first `count`. With `records`, those that
+/// the backward function reads are there too.
+nb::tuple forward(const schema::Schema& schema, const nb::tuple& tensors, const nb::tuple& options,
+                  std::size_t count, bool records);
+
+/// A gradient for each of the `selected` tensors, and None for the others.
+nb::tuple backward(const schema::Schema& schema, const nb::tuple& tensors, const nb::tuple& options,
+                   const nb::tuple& results, const nb::tuple& upstream, const nb::list& selected);
+
+/// Writes to tensors of the caller: to `gradients` if there are any, and else to `results`.
+void run_into(const schema::Schema& schema, const nb::tuple& tensors, const nb::tuple& options,
+              const nb::tuple& results, const nb::tuple& upstream, const nb::tuple& gradients);
+
+}  // namespace attention_grid::python

@@ -1,0 +1,34 @@
+#include "attention_grid/rotary.h"
+
+#include "ops/schemas/schema.h"
+
+namespace attention_grid::schema {
+namespace {
+
+template <bool kHasTables>
+void describe(Op& op) {
+  Rotary rotary;
+  View x, out, grad_x, grad_out;
+  const Input rows = op.input("x", x, grad_x, 4, kUnsaved);
+  op.input("positions", rotary.positions, 2, kOptional);
+  op.size_option("offset", rotary.offset);
+  if constexpr (kHasTables) {
+    op.input("cosines", rotary.cosines, 0, kOptional);
+    op.input("sines", rotary.sines, 0, kOptional);
+  } else {
+    op.size_option("rotary_dim", rotary.rotary_dim.emplace());
+    op.option("base", rotary.base);
+  }
+  op.option("interleaved", rotary.interleaved);
+  op.result("out", out, grad_out, rows.like(), kUnsaved);
+  op.run([&](const Context& context) { rotary_embedding(rotary, x, out, context); },
+         [&](const Context& context) {
+           rotary_embedding_backward(rotary, grad_out, grad_x, context);
+         });
+}
+
+const Definition kByFormula("rotary_embedding", describe<false>);
+const Definition kByTables("rotary_by_tables", describe<true>);
+
+}  // namespace
+}  // namespace attention_grid::schema
