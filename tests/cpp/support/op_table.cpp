@@ -235,8 +235,8 @@ BoundCall free_transformer(Arguments& a) {
   if (kForm == Form::image) in.kernel = a.input("kernel", a.wide, weights);
   if (kForm == Form::image) in.image_width = a.integer("image_width", z.m % 2 == 0 ? 2 : 1);
   if (kForm == Form::decode) {
-    return Bound{aft_decode, in, a.input("state", a.wide, {z.b, 5, z.d}),
-                 a.output("out", a.dtype, x), a.output("next_state", a.wide, {z.b, 5, z.d})};
+    return Bound{aft_decode, in, a.input("state", a.wide, {z.b, 7, z.d}),
+                 a.output("out", a.dtype, x), a.output("next_state", a.wide, {z.b, 7, z.d})};
   }
   const Shape stats = {z.b, 2, z.m, z.d};
   if (!kBackward) {
