@@ -83,6 +83,19 @@ def test_is_causal_needs_no_mask(need_weights, add_bias_kv, device):
         assert_close(layer(x, x, x, None, need_weights, given_mask, is_causal=True)[0], expected)
 
 
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("band", [3, 9], ids=["banded", "causal"])
+def test_is_causal_beside_a_mask_means_what_it_does_in_pytorch(training, padded, band, device):
+    original = nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=True, device=device)
+    swapped = ag.swap_attention(copy.deepcopy(original.train(training)))
+    x, ones = torch.randn(2, 9, 16, device=device), torch.ones(9, 9, device=device).bool()
+    padding = torch.arange(9, device=device) >= torch.tensor([[9], [7]], device=device)
+    arguments = (x, ones.triu(1) | ones.tril(-band), padding if padded else None, True)
+    with torch.set_grad_enabled(training):
+        assert_close(swapped(*arguments), original(*arguments))
+
+
 @pytest.mark.parametrize("need_weights", [False, True])
 def test_a_fully_padded_sequence_gives_no_nan(need_weights, device):
     layer = ag.MultiheadAttention(WIDTH, HEADS, dropout=0.5, batch_first=True, device=device)

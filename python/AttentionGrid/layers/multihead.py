@@ -46,8 +46,12 @@ class MultiheadAttention(nn.MultiheadAttention):
 
         k, v = self._extend(k, self.bias_k), self._extend(v, self.bias_v)
         added = k.shape[2] - keys
-        # `is_causal` promises that `attn_mask` is the causal one, so the kernels need not read it.
         causal = is_causal and not (added or need_weights)
+        # `is_causal` promises that `attn_mask` is the causal one. PyTorch reads the mask all the
+        # same beside padding, and in the fused layers that it runs for inference.
+        is_fused = self.batch_first and not (self.training or q.requires_grad)
+        if causal and attn_mask is not None and (key_padding_mask is not None or is_fused):
+            causal = _is_causal(attn_mask)
         if causal:
             attn_mask = None
         elif is_causal and attn_mask is None:
@@ -156,6 +160,15 @@ def _swapped(kind: type) -> Any:
 
 def _insist_on_being_called(module: nn.Module, arguments: Any) -> None:
     """In inference nn.TransformerEncoderLayer skips its attention module unless that has a hook."""
+
+
+def _is_causal(mask: Tensor) -> bool:
+    """Whether the mask is constant along each diagonal, and hides just those above the main one."""
+    if torch.compiler.is_compiling() or mask.requires_grad or mask.numel() == 0:
+        return False
+    hidden = True if mask.dtype is torch.bool else -torch.inf
+    has_causal_edges = not mask[..., 0].any() and bool((mask[..., 0, 1:] == hidden).all())
+    return has_causal_edges and torch.equal(mask[..., 1:, 1:], mask[..., :-1, :-1])
 
 
 def _check_mask(name: str, mask: Tensor | None, *shapes: tuple[int, ...]) -> None:
