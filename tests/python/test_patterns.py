@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from matplotlib.figure import Figure
 from torch.nn.attention import flex_attention as flex
 
+import AttentionGrid as ag
 from AttentionGrid import attention, attention_weights, patterns
 from AttentionGrid.reference import DTYPES, dtype_name
 from cases import OPTIONS, Shape, check, draw_options, dropout_gains
@@ -110,6 +111,35 @@ def test_a_block_mask_with_a_function(device, size, block):
     block_mask = flex.create_block_mask(visible, 2, 3, *size, device, BLOCK_SIZE=block)
     expected = flex.create_mask(visible, 2, 3, *size, device)
     assert torch.equal(patterns.from_block_mask(block_mask).to_dense(*size), expected)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.usefixtures("on_device")
+@pytest.mark.parametrize("name", ["batch", "heads"])
+def test_a_shared_block_mask_whose_function_tells_samples_or_heads_apart(name):
+    reach = torch.tensor([0, 3])
+
+    def visible(b, h, i, j):
+        return j <= i + reach[b if name == "batch" else h]
+
+    block_mask = flex.create_block_mask(visible, None, None, 20, 20, reach.device)
+    with pytest.raises(ValueError, match=f"reads {name[0]}.* {name}="):
+        patterns.from_block_mask(block_mask)
+    with pytest.raises(ValueError, match=f"{name} must be positive"):
+        patterns.from_block_mask(block_mask, **{name: 0})
+    q = torch.randn(2, 2, 20, 16)
+    ours = ag.attention(q, q, q, patterns.from_block_mask(block_mask, **{name: 2}))
+    torch.testing.assert_close(ours, flex.flex_attention(q, q, q, block_mask=block_mask))
+
+
+@pytest.mark.usefixtures("on_device")
+def test_a_block_mask_of_one_sample_needs_no_sizes():
+    ids = torch.tensor([[0, 0, 1, 1, 1]])
+    band = flex.and_masks(lambda b, h, i, j: i >= j, lambda b, h, i, j: i < j + 2)
+    for visible in (lambda b, h, i, j: ids[b, i] == ids[b, j], band):
+        block_mask = flex.create_block_mask(visible, 1, None, 5, 5, ids.device)
+        expected = flex.create_mask(visible, 1, 1, 5, 5, ids.device)
+        assert torch.equal(patterns.from_block_mask(block_mask).to_dense(5, 5), expected)
 
 
 @pytest.mark.usefixtures("on_device")

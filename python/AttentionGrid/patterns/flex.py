@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING, Any
 
-from .pattern import Pattern
+from .pattern import Pattern, whole_number
 from .rules import blocks, from_mask
 
 if TYPE_CHECKING:
@@ -22,10 +23,59 @@ def _layout(counts: Tensor, indices: Tensor, columns: int) -> Tensor:
     return layout[(None,) * (4 - layout.ndim)][..., :columns]
 
 
-def from_block_mask(flex_block_mask: BlockMask) -> Pattern:
+def _varies(mask_mod: Any, axis: int) -> bool:
+    """Whether `mask_mod` reads b (axis 0) or h (axis 1), and has an answer for a second one."""
+    import torch
+    from torch.overrides import TorchFunctionMode
+    from torch.utils._pytree import tree_leaves
+
+    indices = list(torch.eye(4, dtype=torch.int64, device="cpu")[axis])
+    readers = []
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            # `and_masks` starts from `b.new_ones(())`, which takes only its device.
+            is_blind = re.fullmatch(r"new_\w+|\w+_like|__get__", func.__name__)
+            if not is_blind and any(x is indices[axis] for x in tree_leaves((args, kwargs))):
+                readers.append(func)
+            return func(*args, **(kwargs or {}))
+
+    try:
+        with Watch():
+            mask_mod(*indices)
+    except IndexError:  # Its tables hold one sequence or head.
+        return False
+    return bool(readers)
+
+
+def _size(name: str, given: int | None, source: Any, layout: Tensor) -> int:
+    """How many sequences or heads `mask_mod` must be asked about."""
+    axis = ("batch", "heads").index(name)
+    held = layout.shape[axis]
+    if given is None:
+        if held == 1 and _varies(source.mask_mod, axis):
+            raise ValueError(
+                f"from_block_mask: mask_mod reads {name[0]}, but the mask was made with "
+                f"{name[0].upper()} = None or 1; pass the queries' size as {name}="
+            )
+        return held
+    if whole_number(f"from_block_mask: {name}", given) < 1 or held not in (1, given):
+        raise ValueError(
+            f"from_block_mask: {name} must be positive and fit the mask's {held}, got {given}"
+        )
+    return given
+
+
+def from_block_mask(
+    flex_block_mask: BlockMask, *, batch: int | None = None, heads: int | None = None
+) -> Pattern:
     """As FlexAttention reads it: full blocks, and the pairs of partial ones that `mask_mod` allows.
 
     With a `mask_mod`, which runs on the partial blocks only, the result holds a byte for each pair.
+    `batch` and `heads` are the queries' sizes. A mask made with `B=None` or `H=None` does not
+    record them, so they must be given if its `mask_mod` reads b or h.
     """
     import torch
     from torch.nn.attention.flex_attention import BlockMask, create_mask, noop_mask
@@ -41,6 +91,8 @@ def from_block_mask(flex_block_mask: BlockMask) -> Pattern:
     full = torch.zeros_like(partial)
     if source.full_kv_num_blocks is not None:
         full = _layout(source.full_kv_num_blocks, source.full_kv_indices, columns)
+    sizes = _size("batch", batch, source, partial), _size("heads", heads, source, partial)
+    partial, full = (x.expand(*sizes, -1, -1) for x in (partial, full))
     if source.mask_mod is noop_mask and nq == nk and height == width:
         return blocks(partial | full, width)
 
