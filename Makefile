@@ -22,12 +22,12 @@ configure = cmake -S . -B $(BUILD)/$(1) --log-level=WARNING -DATTENTION_GRID_TES
 ctest = ctest --test-dir $(BUILD)/$(1) --parallel $(JOBS) --output-on-failure --no-tests=error
 
 .PHONY: help demo bench targets test test-cpp test-python test-slow test-sanitize test-threads test-clang \
-        test-neon test-install build-cpp cuda-check lint lint-python lint-cpp format dist \
+        test-architectures test-neon test-install build-cpp cuda-check lint lint-python lint-cpp format dist \
         wheel-time clean
 .NOTPARALLEL:
 
 help:
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-18s %s\n", $$1, $$2 }' Makefile
 
 demo: $(VENV)/.bench ## Build, then run the quick benchmark
 	$(VENV)/bin/attentiongrid bench --quick
@@ -49,6 +49,9 @@ test-python: $(VENV)/.dev
 test-slow: build-cpp $(VENV)/.dev ## Run all tests, also those that need minutes or many gigabytes
 	$(call ctest,release)
 	$(python) -m pytest -m 'slow or not slow'
+
+test-architectures: $(VENV)/.dev ## Compare every transformers architecture with eager, or some: ARGS='llama t5'
+	$(python) tests/python/sweep_architectures.py --jobs $(JOBS) --results $(BUILD)/architectures.json $(ARGS)
 
 build-cpp:
 	@$(need) $(test_packages)

@@ -1,67 +1,24 @@
 """Tiny random models give the same results on our kernels as on the eager implementation."""
 
-import copy
-
 import pytest
 import torch
 import transformers as hf
 from transformers import masking_utils
 
-import AttentionGrid
 from AttentionGrid.integrations.transformers.attention import attention_forward
 from AttentionGrid.integrations.transformers.masks import create_mask
-
-AttentionGrid.integrations.transformers.register()
-AttentionGrid.integrations.transformers.register("attentiongrid_dense", compact_masks=False)
-
-SIZES = {
-    "vocab_size": 50,
-    "hidden_size": 32,
-    "intermediate_size": 32,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "initializer_range": 0.3,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": None,
-}
-GROUPED = SIZES | {"num_key_value_heads": 2, "head_dim": 8}
-DECODERS = {
-    "gpt2": lambda: hf.GPT2Config(**SIZES),
-    "llama": lambda: hf.LlamaConfig(**GROUPED),
-    "mistral: window": lambda: hf.MistralConfig(**GROUPED, sliding_window=5),
-    "gemma2: softcap": lambda: hf.Gemma2Config(
-        **GROUPED, sliding_window=5, attn_logit_softcapping=0.5, query_pre_attn_scalar=4
-    ),
-    "gpt_oss: sinks": lambda: hf.GptOssConfig(
-        **GROUPED, sliding_window=5, num_local_experts=2, num_experts_per_tok=1
-    ),
-}
-each_decoder = pytest.mark.parametrize("name", DECODERS)
-
-
-def pair(config, device, kind=hf.AutoModelForCausalLM, implementation="attentiongrid"):
-    eager = kind.from_config(copy.deepcopy(config), attn_implementation="eager")
-    ours = kind.from_config(config, attn_implementation=implementation)
-    ours.load_state_dict(eager.state_dict())
-    return ours.to(device).eval(), eager.to(device).eval()
-
-
-def batch(device, side="left"):
-    mask = (torch.arange(12) >= torch.tensor([[0], [4], [9]])).long()
-    return {
-        "input_ids": torch.randint(2, 50, (3, 12)).to(device),
-        "attention_mask": (mask if side == "left" else mask.flip(1)).to(device),
-    }
-
-
-def assert_close(ours, expected):
-    torch.testing.assert_close(ours, expected, atol=2e-4, rtol=2e-4)
-
-
-def assert_same_outputs(ours, eager, inputs):
-    real = inputs.get("attention_mask", torch.ones_like(inputs["input_ids"])).bool()
-    assert_close(ours(**inputs)[0][real], eager(**inputs)[0][real])
+from transformers_support import (
+    CACHE,
+    DECODERS,
+    GROUPED,
+    SIZES,
+    assert_close,
+    assert_same_outputs,
+    batch,
+    each_decoder,
+    enable_checkpointing,
+    pair,
+)
 
 
 @each_decoder
@@ -96,7 +53,7 @@ def test_a_prompt_fed_in_pieces(device, name, static):
     ids = batch(device)["input_ids"]
     cache = hf.StaticCache(ours.config, 20) if static else hf.DynamicCache(config=ours.config)
     with torch.no_grad():
-        pieces = [ours(x, cache=cache).logits for x in ids.split([3, 1, 5, 3], dim=1)]
+        pieces = [ours(x, **{CACHE: cache}).logits for x in ids.split([3, 1, 5, 3], dim=1)]
         assert_close(torch.cat(pieces, dim=1), eager(ids).logits)
 
 
@@ -151,7 +108,7 @@ def test_a_mask_of_the_users_own(device):
 def test_common_masks_take_linear_memory(function):
     padding = torch.arange(10**6)[None] > 5
     mask = create_mask(1, 10**6, 10**6, mask_function=function, attention_mask=padding)
-    assert [x.shape for x in mask.pattern.tensors] == [padding.shape]
+    assert [x.shape for x in mask.request.options["pattern"].tensors] == [padding.shape]
 
 
 IMAGES = torch.tensor(
@@ -177,7 +134,7 @@ def test_other_mask_functions_are_honoured(name, q_offset, kv_offset):
     dense = masking_utils.sdpa_mask(*arguments, allow_is_causal_skip=False)
     expected = torch.nn.functional.scaled_dot_product_attention(q, k, k, dense)
     assert_close(attention_forward(None, q, k, k, mask)[0], expected.transpose(1, 2))
-    is_compact = all(x.ndim == 2 for x in mask.pattern.tensors)
+    is_compact = all(x.ndim == 2 for x in mask.request.options["pattern"].tensors)
     assert is_compact == (name == "chunks" or (name == "images" and q_offset > 1))
 
 
@@ -189,7 +146,7 @@ def test_training_on_packed_rows(device, name, checkpointing):
     positions = torch.stack([torch.cat([torch.arange(n) for n in row]) for row in lengths])
     ours, eager = (model.train() for model in pair(DECODERS[name](), device))
     if checkpointing:
-        ours.activation_checkpointing_enable()
+        enable_checkpointing(ours)
     offsets = {"cu_seq_lens_q": torch.tensor([0, 7, 8, 12, 15, 24])} if "oss" in name else {}
     shape = (1, 24) if offsets else (2, 12)
     inputs = {"input_ids": ids.reshape(shape), "position_ids": positions.view(shape).to(device)}
@@ -224,30 +181,6 @@ def test_cross_attention_trains_and_generates(device, cache):
     assert_close(*map(run, pair(config, device, hf.AutoModelForSeq2SeqLM)))
 
 
-@pytest.mark.parametrize("nq", [1, 5, 9])
-@pytest.mark.usefixtures("on_device")
-def test_no_mask_means_what_it_does_under_sdpa(nq):
-    q, k = torch.randn(2, 2, nq, 8), torch.randn(2, 2, 9, 8)
-    expected, _ = hf.AttentionInterface()["sdpa"](None, q, k, k, None)
-    assert_close(attention_forward(None, q, k, k, None)[0], expected)
-
-
-@pytest.mark.parametrize("name", ["sinks", "block_indices", "indices", "sliding_window"])
-def test_what_cannot_be_honoured_raises(name):
-    x = torch.randn(1, 1, 4, 8)
-    with pytest.raises(NotImplementedError, match=name):
-        attention_forward(None, x, x, x, None, **{name: 2})
-
-
-def test_a_model_that_reads_its_mask_needs_dense_masks(device):
-    config = hf.BloomConfig(vocab_size=50, hidden_size=32, n_layer=1, n_head=4)
-    inputs = batch(device)
-    with pytest.raises(TypeError, match="compact_masks=False"):
-        pair(copy.deepcopy(config), device)[0](**inputs)
-    for each in (config, DECODERS["mistral: window"]()):
-        assert_same_outputs(*pair(each, device, implementation="attentiongrid_dense"), inputs)
-
-
 def test_dropout_acts_in_training_only(device):
     model, _ = pair(hf.LlamaConfig(**GROUPED, attention_dropout=0.5), device)
     ids = batch(device)["input_ids"]
@@ -261,7 +194,13 @@ def test_a_model_compiles_whole(device):
     assert_same_outputs(compiled, eager, batch(device) | {"use_cache": False})
 
 
-def test_attention_weights_are_returned_on_request(device):
-    inputs = batch(device, "right") | {"output_attentions": True}
-    ours, eager = pair(DECODERS["gpt_oss: sinks"](), device)
-    assert_close(ours(**inputs).attentions[0], eager(**inputs).attentions[0])
+def test_decoding_compiles_whole_with_a_static_cache(device):
+    ours, eager = pair(DECODERS["mistral: window"](), device)
+    compiling = hf.CompileConfig(fullgraph=True, backend="aot_eager", mode=None)
+    compiling._compile_all_devices = True
+    options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    options |= batch(device)
+    logits = ours.generate(
+        **options, cache_implementation="static", compile_config=compiling
+    ).logits
+    assert_close(logits, eager.generate(**options).logits)

@@ -4,42 +4,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.utils.output_capturing import _active_collector
 
 from ... import patterns
 from ...ops.attention import attention
 from ...ops.weights import attention_weights
-from .masks import CompactMask
+from .compact import request_of
+from .keywords import check_keywords
+from .visibility import Mask, narrowed, visibility
 
-
-def _visibility(
-    module: torch.nn.Module, nq: int, nk: int, mask: Tensor | CompactMask | None, kwargs: Any
-) -> dict[str, Any]:
-    """The keywords of `attention` that say which keys each query sees."""
-    if isinstance(mask, CompactMask):
-        if mask.shape[3] != nk:
-            raise ValueError(f"attentiongrid: the mask must cover {nk} keys, got {mask.shape[3]}")
-        return {"pattern": mask.pattern, "kv_lengths": mask.kv_lengths}
-    if mask is not None:
-        return {"mask" if mask.dtype is torch.bool else "bias": mask}
-
-    window = kwargs.get("sliding_window")
-    if window is not None and nk > window:
-        raise NotImplementedError("attentiongrid: sliding_window must come with a mask, got none")
-    is_causal = kwargs.get("is_causal")
-    is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    # As under "sdpa": one query sees every key, and several start at the first key.
-    return {"pattern": patterns.window(nk, nq - nk)} if is_causal and nq > 1 else {}
-
-
-def _refuse_unsupported(mask: Tensor | CompactMask | None, kwargs: Any) -> None:
-    names = ["sinks", "block_indices", "head_mask"]
-    if not isinstance(mask, Tensor):
-        names.append("indices")  # A model that selects keys puts them in a dense mask too.
-    for name in names:
-        if kwargs.get(name) is not None:
-            raise NotImplementedError(
-                f'attentiongrid: this model passes {name}, which needs attn_implementation="eager"'
-            )
+# Their `eager` applies the sinks to the output, and not to the weights that it returns.
+_REPORT_WEIGHTS_WITHOUT_SINKS = ("GraniteSWAAttention", "GraniteMoeSWAAttention")
 
 
 def attention_forward(
@@ -47,35 +22,70 @@ def attention_forward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | CompactMask | None,
+    attention_mask: Mask,
     dropout: float = 0.0,
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
+    sinks: Tensor | None = None,
+    indices: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """The output [B, Nq, H, Dv] and, with `output_attentions`, the weights."""
-    _refuse_unsupported(attention_mask, kwargs)
+    """The output [B, Nq, H, Dv] and, with `output_attentions`, the weights.
+
+    `s_aux` [H] is a sink logit for each head, and `sinks` [B, H, Nq, 1] one for each query.
+    """
+    check_keywords(module, kwargs)
     if query.shape[0] != key.shape[0]:
         query = query.expand(key.shape[0], -1, -1, -1)  # Learned queries that the batch shares.
-    nq, nk = query.shape[2], key.shape[2]
-    options = _visibility(module, nq, nk, attention_mask, kwargs)
-
-    if (offsets := kwargs.get("cu_seq_lens_q")) is not None:
-        if query.shape[0] != 1 or nq != nk:
-            raise NotImplementedError(
-                "attentiongrid: cu_seq_lens_q must describe one row of packed self-attention, "
-                f"got {query.shape[0]} rows of {nq} queries and {nk} keys"
-            )
-        packed, pattern = patterns.packed(offsets.to(query.device)), options.get("pattern")
-        options["pattern"] = packed if pattern is None else pattern & packed
+    options = visibility(module, query, key.shape[2], attention_mask, kwargs)
+    options = options | {"scale": scaling, "softcap": softcap, "sinks": s_aux}
+    if indices is not None:
+        options = narrowed(options, _selected(indices, query.shape[1], key.shape[2]))
     if position_bias is not None:
         options["bias"] = position_bias + options["bias"] if "bias" in options else position_bias
 
-    options |= {"scale": scaling, "softcap": softcap, "sinks": s_aux}
-    out = attention(query, key, value, dropout=dropout, **options)
     weights = None
-    if kwargs.get("output_attentions"):
-        weights = attention_weights(query, key, **options).to(out.dtype)
-    return out.transpose(1, 2).contiguous(), weights
+    if _wants_weights(module, attention_mask, kwargs):
+        is_plain = type(module).__name__ in _REPORT_WEIGHTS_WITHOUT_SINKS
+        reported: dict[str, Any] = options | {"sinks": None} if is_plain else options
+        weights = attention_weights(query, key, **reported)
+    if sinks is None:
+        out = attention(query, key, value, dropout=dropout, **options)
+    else:
+        out, lse = attention(query, key, value, dropout=dropout, return_lse=True, **options)
+        share = _share_beside_sinks(lse[..., None], sinks)
+        out, weights = (out * share).to(out.dtype), None if weights is None else weights * share
+    return out.transpose(1, 2).contiguous(), None if weights is None else weights.to(out.dtype)
+
+
+def _share_beside_sinks(lse: Tensor, sinks: Tensor) -> Tensor:
+    if sinks.shape != lse.shape:
+        raise ValueError(
+            f"attentiongrid: sinks must have shape {list(lse.shape)}, got {list(sinks.shape)}"
+        )
+    return torch.sigmoid(lse - sinks)
+
+
+def _selected(indices: Tensor, heads: int, nk: int) -> patterns.Pattern:
+    """For the keys [B, Nq, K] or [B, H, Nq, K] that each query picked. Others pad the list."""
+    indices = indices[:, None] if indices.ndim == 3 else indices
+    slots = torch.where((indices >= 0) & (indices < nk), indices, nk).long()
+    flags = slots.new_zeros((*slots.shape[:3], nk + 1), dtype=torch.bool).scatter_(3, slots, True)
+    if 1 < flags.shape[1] < heads:
+        flags = flags.repeat_interleave(heads // flags.shape[1], dim=1)
+    return patterns.from_mask(flags[..., :nk])
+
+
+def _wants_weights(module: Any, mask: Mask, kwargs: dict[str, Any]) -> bool:
+    """Some models keep `output_attentions` to themselves, and collect the weights by hooks."""
+    collected = _active_collector.get()
+    request = None if mask is None else request_of(mask)
+    if collected and any("attentions" in name for name in collected):
+        if request is not None:
+            request.wants_weights = True  # A checkpointed layer runs again without the collector.
+        return True
+    is_default = getattr(getattr(module, "config", None), "output_attentions", False)
+    is_wanted = kwargs.get("output_attentions", is_default) or "layer_output_attentions" in kwargs
+    return is_wanted or (request is not None and request.wants_weights)

@@ -1,140 +1,89 @@
-"""Turns the mask functions of transformers into patterns."""
+"""The mask interface of transformers."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import reduce
-from operator import and_, or_
-from typing import Any, NoReturn
+from functools import wraps
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import masking_utils
-from transformers.utils.import_utils import is_tracing
+from transformers import AttentionMaskInterface, masking_utils
 
-from ... import patterns
-from ...patterns import Pattern
-
-_UNBOUNDED = 2**31
-
-# All the functions that one factory makes share a code object.
-_AND = masking_utils.and_masks().__code__
-_OR = masking_utils.or_masks().__code__
-_CHUNKED = masking_utils.chunked_overlay(1, None).__code__
-_BLOCKS = masking_utils.blockwise_overlay(None).__code__
-_SLIDING = masking_utils.sliding_window_overlay(1).__code__
-_TWO_SIDED = masking_utils.sliding_window_bidirectional_overlay(1).__code__
-_PACKED = masking_utils.packed_sequence_mask_function(None).__code__
-_REMAPPED = masking_utils.remap_positions_for_packed_sequence(None, None).__code__
+from .compact import CompactMask, dense_mask
+from .request import MaskRequest
+from .rules import MaskFunction, restart_chunks
 
 
-@dataclass(frozen=True)
-class CompactMask:
-    """What a model passes from its mask builder to its layers in place of a [B, 1, Nq, Nk] mask."""
+class _Placed(NamedTuple):
+    """Takes the place of `q_offset`, to bring the positions to `create_mask` too."""
 
-    shape: tuple[int, int, int, int]
-    pattern: Pattern | None
-    kv_lengths: Tensor | None = None
-    ndim = 4
-
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError(
-            "this model's own code reads its attention mask, so it needs "
-            "AttentionGrid.integrations.transformers.register(compact_masks=False)"
-        )
-
-    __getitem__ = __add__ = __radd__ = __invert__ = to = size = dim = _refuse
-    dtype = property(_refuse)
-
-
-def _captured(function: Any, name: str) -> Any:
-    return function.__closure__[function.__code__.co_freevars.index(name)].cell_contents
-
-
-def _conjuncts(function: Callable[..., Any]) -> list[Any]:
-    code = getattr(function, "__code__", None)
-    if code is _AND:
-        return [x for part in _captured(function, "mask_functions") for x in _conjuncts(part)]
-    if code is _REMAPPED:
-        # Counting positions within each packed sequence changes no distance inside it.
-        return _conjuncts(_captured(function, "mask_function"))
-    return [] if function is masking_utils.bidirectional_mask_function else [function]
-
-
-def _translate(function: Callable[..., Any], kv_offset: int, kv_length: int) -> Pattern | None:
-    """None for a function that is not one of those below, or made of them."""
-    code = getattr(function, "__code__", None)
-    if code is _AND or code is _OR:
-        parts = _conjuncts(function) if code is _AND else _captured(function, "mask_functions")
-        rules = [rule for part in parts if (rule := _translate(part, kv_offset, kv_length))]
-        known = rules and len(rules) == len(parts)
-        return reduce(and_ if code is _AND else or_, rules) if known else None
-    if code is _CHUNKED:
-        padding = _captured(function, "left_padding")
-        tokens = torch.arange(kv_offset, kv_offset + kv_length, device=padding.device)
-        return patterns.documents((tokens - padding[:, None]) // _captured(function, "chunk_size"))
-    if code is _BLOCKS:  # The tokens of one image see each other; text has negative ids.
-        ids = _captured(function, "block_sequence_ids")[:, kv_offset : kv_offset + kv_length]
-        return patterns.documents(ids) & patterns.padding(ids >= 0)
-    if function is masking_utils.causal_mask_function:
-        return patterns.causal()
-    if code is _SLIDING:
-        return patterns.window(_captured(function, "sliding_window") - 1, _UNBOUNDED)
-    if code is _TWO_SIDED:
-        radius = _captured(function, "sliding_window")
-        return patterns.window(radius, radius)
-    if code is _PACKED:
-        return patterns.documents(_captured(function, "packed_sequence_mask"))
-    return None
-
-
-def _padding(mask: Tensor | None, kv_length: int, kv_offset: int) -> Pattern | None:
-    if mask is None:
-        return None
-    mask = masking_utils.prepare_padding_mask(mask, kv_length, kv_offset)
-    mask = mask.narrow(1, kv_offset, kv_length).contiguous()
-    return None if not is_tracing(mask) and mask.all() else patterns.padding(mask)
+    q_offset: int | Tensor
+    position_ids: Tensor | None
+    """None if transformers has found the documents in them by itself."""
 
 
 def create_mask(
     batch_size: int,
     q_length: int,
     kv_length: int,
-    q_offset: int | Tensor = 0,
+    q_offset: int | Tensor | _Placed = 0,
     kv_offset: int = 0,
-    mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
+    mask_function: MaskFunction = masking_utils.causal_mask_function,
     attention_mask: Tensor | CompactMask | None = None,
     device: torch.device | str = "cpu",
+    dtype: torch.dtype = torch.float32,
+    use_vmap: bool = False,
     **kwargs: Any,
-) -> CompactMask | None:
-    """The mask interface. Query i stands at token q_offset + i, and key j at kv_offset + j."""
+) -> CompactMask:
+    """Never None, which would leave a layer to guess whether it is causal."""
     if isinstance(attention_mask, CompactMask):
-        return attention_mask  # `generate` builds the mask for a static cache in advance.
-    shape = (batch_size, 1, q_length, kv_length)
-    functions = _conjuncts(mask_function)
-    rules = [_translate(function, kv_offset, kv_length) for function in functions]
-
-    # Our queries end where the keys do. A static cache has spare slots after that point, which
-    # `kv_lengths` cuts off; that is the same mask only if it is causal.
-    filled = q_offset + q_length - kv_offset
-    is_aligned = not rules or (not isinstance(filled, Tensor) and filled == kv_length)
-    can_cut = masking_utils.causal_mask_function in functions and (
-        isinstance(filled, Tensor) or filled <= kv_length
+        return attention_mask
+    offset = q_offset.q_offset if isinstance(q_offset, _Placed) else q_offset
+    request = MaskRequest(
+        batch_size=batch_size,
+        q_length=q_length,
+        kv_length=kv_length,
+        # A static cache advances its count in place.
+        q_offset=offset.clone() if isinstance(offset, Tensor) else offset,
+        kv_offset=kv_offset,
+        function=restart_chunks(mask_function),
+        padding=attention_mask,
+        use_vmap=use_vmap,
+        dtype=dtype,
+        device=device,
     )
-    if kwargs.get("use_vmap") or any(x is None for x in rules) or not (is_aligned or can_cut):
-        dense = masking_utils.sdpa_mask(
-            *(batch_size, q_length, kv_length, q_offset, kv_offset, mask_function, attention_mask),
-            allow_is_causal_skip=False,
-            use_vmap=kwargs.get("use_vmap", False),
-            device=device,
-        )
-        return CompactMask(shape, patterns.from_mask(dense))
+    if isinstance(q_offset, _Placed):
+        request = request.split_at_positions(q_offset.position_ids)
+    return CompactMask(request)
 
-    pattern = _padding(attention_mask, kv_length, kv_offset)
-    for rule in rules:
-        pattern = rule if pattern is None or rule is None else pattern & rule
-    if pattern is None and kwargs.get("allow_is_bidirectional_skip"):
-        return None
-    if is_aligned:
-        return CompactMask(shape, pattern)
-    kv_lengths = torch.zeros(batch_size, dtype=torch.int64, device=device) + filled
-    return CompactMask(shape, pattern, kv_lengths)
+
+def create_dense_mask(*args: Any, **kwargs: Any) -> Tensor:
+    return dense_mask(create_mask(*args, **kwargs).request)
+
+
+def is_ours(config: Any) -> bool:
+    builder = AttentionMaskInterface._global_mapping.get(config._attn_implementation)
+    return builder is create_mask or builder is create_dense_mask
+
+
+def extend_mask_builders() -> None:
+    """Wraps the step that all the mask builders of transformers start with.
+
+    It looks for packed documents only when there is neither a cache nor a padding mask, and keeps
+    the positions from the mask interface. And it takes only a tensor for a finished mask.
+    """
+    preprocess = masking_utils._preprocess_mask_arguments
+
+    @wraps(preprocess)
+    def extended(*args: Any, **kwargs: Any) -> Any:
+        if len(args) < 5:  # A builder from outside transformers.
+            return preprocess(*args, **kwargs)
+        config, _, mask, _, position_ids = args[:5]
+        if isinstance(mask, CompactMask):  # From `generate`, or from a model around this one.
+            return True, mask if is_ours(config) else mask.dense(), None, None, None, None, None
+        results = preprocess(*args, **kwargs)
+        is_finished, padding, documents, q_length, kv_length, q_offset, kv_offset = results
+        if position_ids is None or is_finished or not is_ours(config):
+            return results
+        placed = _Placed(q_offset, position_ids if documents is None else None)
+        return is_finished, padding, documents, q_length, kv_length, placed, kv_offset
+
+    masking_utils._preprocess_mask_arguments = extended

@@ -1,0 +1,58 @@
+"""Where the documents of a packed row start."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from transformers.utils.import_utils import is_tracing
+
+
+def starts_from_positions(
+    position_ids: Any, batch_size: int, length: int, padding: Tensor | None
+) -> Tensor | None:
+    """Flags [B, N] for the tokens at which the positions return to 0; None if there are none.
+
+    As under flash-attention, a batch with padding is not packed. Positions of another shape are
+    coordinates in an image or in time, and not a count of tokens.
+    """
+    shape = position_ids.shape if isinstance(position_ids, Tensor) else ()
+    if len(shape) != 2 or shape[0] not in (1, batch_size) or shape[1] != length:
+        return None
+    previous, current = position_ids[:, :-1], position_ids[:, 1:]
+    starts = current == 0
+    # 0, 0 is a document of one token only in a row that counts: in 0, 0, 1, 1 tokens share places.
+    counts = (starts | (current == previous + 1)).all(1, keepdim=True)
+    starts = starts & ((previous != 0) | counts)
+    if padding is not None:
+        starts = starts & padding[:, :length].all()
+    return F.pad(starts, (1, 0)) if is_tracing(starts) or starts.any() else None
+
+
+def starts_from_offsets(
+    kwargs: dict[str, Any], query: Tensor, nk: int, is_causal: bool
+) -> Tensor | None:
+    """Flags [1, N] for the tokens at `cu_seq_lens_q`. Only a causal row may go on past the last."""
+    offsets, k_offsets = kwargs.get("cu_seq_lens_q"), kwargs.get("cu_seq_lens_k")
+    if offsets is None:
+        if k_offsets is not None:
+            raise ValueError("attentiongrid: cu_seq_lens_k must come with cu_seq_lens_q, got none")
+        return None
+    batch_size, _, nq, _ = query.shape
+    if batch_size != 1 or nq != nk:
+        raise NotImplementedError(
+            "attentiongrid: cu_seq_lens_q must describe one row of packed self-attention, "
+            f"got {batch_size} rows of {nq} queries and {nk} keys"
+        )
+    if not is_tracing(offsets):
+        values = offsets.flatten().tolist()
+        ends_well = values and (values[-1] == nq or (is_causal and values[-1] < nq))
+        if not ends_well or values[0] < 0 or values != sorted(values):
+            raise ValueError(f"attentiongrid: cu_seq_lens_q must rise from 0 to {nq}, got {values}")
+        if k_offsets is not None and k_offsets.flatten().tolist() != values:
+            raise NotImplementedError(
+                f"attentiongrid: cu_seq_lens_k must equal cu_seq_lens_q, {values}, "
+                f"got {k_offsets.tolist()}"
+            )
+    starts = torch.zeros(1, nq + 1, dtype=torch.bool, device=query.device)
+    return starts.index_fill(1, offsets.flatten().to(query.device, torch.int64), True)[:, :nq]

@@ -1,0 +1,105 @@
+"""The mask that a model asked for."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from transformers import masking_utils
+from transformers.utils.import_utils import is_tracing
+
+from ... import patterns
+from .packing import starts_from_positions
+from .rules import MaskFunction, conjuncts, restart_chunks, translate
+
+
+@dataclass
+class MaskRequest:
+    """Query i stands at token q_offset + i, and key j at kv_offset + j."""
+
+    batch_size: int
+    q_length: int
+    kv_length: int
+    q_offset: int | Tensor
+    kv_offset: int
+    function: MaskFunction
+    padding: Tensor | None
+    use_vmap: bool
+    dtype: torch.dtype
+    device: torch.device | str
+    has_read_positions: bool = False
+
+    def __post_init__(self) -> None:
+        functions = conjuncts(self.function)
+        self.is_causal = masking_utils.causal_mask_function in functions
+        self.options = self._options(functions)
+        self.wants_weights = False
+        self.packed: tuple[Any, MaskRequest] | None = None
+
+    def dense(self) -> Tensor:
+        """As `eager` gets it: [B, 1, Nq, Nk], 0 where visible and the lowest number elsewhere."""
+        return self._evaluate(masking_utils.eager_mask)
+
+    def split(self, starts: Tensor | None) -> "MaskRequest":
+        """With a document from each query that `starts` [B, Nq] flags, if the cache was empty."""
+        if starts is None:
+            return self
+        starts = F.pad(starts & (self.q_offset == 0), (0, self.kv_length - self.q_length))
+        ids = starts.cumsum(1).expand(self.batch_size, -1)
+        documents = masking_utils.packed_sequence_mask_function(ids)
+        function = restart_chunks(masking_utils.and_masks(self.function, documents))
+        return replace(self, function=function)
+
+    def split_at_positions(self, position_ids: Any) -> "MaskRequest":
+        """With a document from each return to 0."""
+        is_first_piece = isinstance(self.q_offset, Tensor) or self.q_offset == 0
+        holds_queries = self.is_causal or self.kv_length == self.q_length
+        can_be_packed = self.q_length > 1 and is_first_piece and holds_queries
+        if self.has_read_positions or not can_be_packed or self.kv_offset:
+            return self
+        starts = starts_from_positions(position_ids, self.batch_size, self.q_length, self.padding)
+        request = self.split(starts)
+        request.has_read_positions = True
+        return request
+
+    def _options(self, functions: list[MaskFunction]) -> dict[str, Any]:
+        """The keywords of `attention` that show each query the same keys."""
+        rules = [translate(function, self.kv_offset, self.kv_length) for function in functions]
+        # Our queries end where the keys do. A static cache has spare slots after that point, which
+        # `kv_lengths` cuts off; that is the same mask only if it is causal.
+        filled = self.q_offset + (self.q_length - self.kv_offset)
+        is_aligned = not rules or (not isinstance(filled, Tensor) and filled == self.kv_length)
+        can_cut = self.is_causal and (isinstance(filled, Tensor) or filled <= self.kv_length)
+        if self.use_vmap or any(x is None for x in rules) or not (is_aligned or can_cut):
+            return {"pattern": patterns.from_mask(self._evaluate(masking_utils.sdpa_mask))}
+
+        pattern = self._padding_pattern()
+        for rule in rules:
+            pattern = rule if pattern is None or rule is None else pattern & rule
+        if is_aligned:
+            return {} if pattern is None else {"pattern": pattern}
+        kv_lengths = torch.zeros(self.batch_size, dtype=torch.int64, device=self.device) + filled
+        return {"pattern": pattern, "kv_lengths": kv_lengths}
+
+    def _padding_pattern(self) -> patterns.Pattern | None:
+        if self.padding is None:
+            return None
+        mask = masking_utils.prepare_padding_mask(self.padding, self.kv_length, self.kv_offset)
+        mask = mask.narrow(1, self.kv_offset, self.kv_length).contiguous()
+        return None if not is_tracing(mask) and mask.all() else patterns.padding(mask)
+
+    def _evaluate(self, builder: Any) -> Tensor:
+        return builder(
+            batch_size=self.batch_size,
+            q_length=self.q_length,
+            kv_length=self.kv_length,
+            q_offset=self.q_offset,
+            kv_offset=self.kv_offset,
+            mask_function=self.function,
+            attention_mask=self.padding,
+            allow_is_causal_skip=False,
+            use_vmap=self.use_vmap,
+            dtype=self.dtype,
+            device=self.device,
+        )
