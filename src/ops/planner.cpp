@@ -1,9 +1,10 @@
 #include "ops/planner.h"
+
+#include <algorithm>
+
 #include "backend/backend.h"
 #include "plan/kernels.h"
 #include "plan/store.h"
-
-#include <algorithm>
 
 namespace attention_grid {
 namespace {

@@ -1,5 +1,5 @@
+// Work in which no element depends on another.
 #include "backend/portable/policy.h"
-#include "core/chunk.h"
 
 namespace attention_grid::AG_BACKEND {
 namespace {
@@ -45,11 +45,7 @@ struct AddWidened {
 };
 
 void fill(const Strided& tensor, Extents extents, double value, Call& call) {
-  with_dtype(tensor.dtype, [&]<DType kDType>() {
-    using RowChunk = Chunk<kDType, Policy::kOnHost>;
-    Policy(call).for_each(extents.row_count(), RowChunk::per_row(extents), 500,
-                          Fill<RowChunk>{tensor, extents, value});
-  });
+  for_each_chunk<Fill>(tensor.dtype, extents, 500, call, tensor, extents, value);
 }
 
 void add(const Strided& sum, const Strided& term, Extents extents, Call& call) {
@@ -57,11 +53,7 @@ void add(const Strided& sum, const Strided& term, Extents extents, Call& call) {
     return Policy(call).for_each(extents.row_count(), extents.columns, 100,
                                  AddWidened{sum, term, extents});
   }
-  with_dtype(sum.dtype, [&]<DType kDType>() {
-    using RowChunk = Chunk<kDType, Policy::kOnHost>;
-    Policy(call).for_each(extents.row_count(), RowChunk::per_row(extents), 1000,
-                          Add<RowChunk>{sum, term, extents});
-  });
+  for_each_chunk<Add>(sum.dtype, extents, 1000, call, sum, term, extents);
 }
 
 }  // namespace

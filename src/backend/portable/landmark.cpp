@@ -15,11 +15,8 @@ void list_entries(const Entries& entries, Call& call) {
   }
   policy.for_each(p.batch * p.heads, entries.per_head(), 300, WriteEntrySpans{entries});
   const Extents queries = {p.batch, p.heads, p.plan.queries, p.head_dim};
-  with_dtype(p.q.dtype, [&]<DType kDType>() {
-    using RowChunk = Chunk<kDType, Policy::kOnHost>;
-    policy.for_each(queries.row_count(), RowChunk::per_row(queries), 500.0 * entries.per_query(),
-                    RepeatQuery<RowChunk>{entries, queries});
-  });
+  for_each_chunk<RepeatQuery>(p.q.dtype, queries, 500.0 * entries.per_query(), call, entries,
+                              queries);
 }
 
 void gather_gradients(const Entries& entries, const Strided& of_entries, const void* of_logits,

@@ -2,7 +2,6 @@
 #include <cmath>
 
 #include "backend/portable/policy.h"
-#include "core/chunk.h"
 #include "core/share.h"
 #include "problem/merge/problem.h"
 
@@ -150,11 +149,8 @@ struct SplitLseGradient {
 
 void merge_rows(Merge merge, const MergePart& result, const Strided& lse, Call& call) {
   merge.parts = share_with_device<Policy>(merge.parts, merge.count, call);
-  with_dtype(result.out.dtype, [&]<DType kDType>() {
-    using RowChunk = Chunk<kDType, Policy::kOnHost>;
-    Policy(call).for_each(merge.extents.row_count(), RowChunk::per_row(merge.extents),
-                          1000.0 * merge.count, MergeRows<RowChunk>{merge, result, lse});
-  });
+  for_each_chunk<MergeRows>(result.out.dtype, merge.extents, 1000.0 * merge.count, call, merge,
+                            result, lse);
 }
 
 void merge_rows_backward(Merge merge, const MergePart& gradient, const MergePart* results,

@@ -1,5 +1,4 @@
 #include "backend/portable/policy.h"
-#include "core/chunk.h"
 #include "problem/paged/problem.h"
 
 namespace attention_grid::AG_BACKEND {
@@ -36,11 +35,7 @@ struct CopyChunk {
 };
 
 void copy_pages(const Copy& copy, Call& call) {
-  with_dtype(copy.pages.dtype, [&]<DType kDType>() {
-    using RowChunk = Chunk<kDType, Policy::kOnHost>;
-    Policy(call).for_each(copy.extents.row_count(), RowChunk::per_row(copy.extents), 1000,
-                          CopyChunk<RowChunk>{copy});
-  });
+  for_each_chunk<CopyChunk>(copy.pages.dtype, copy.extents, 1000, call, copy);
 }
 
 /// A GPU may load any slot of the map. A CPU reads only those in use, so it gets only those.

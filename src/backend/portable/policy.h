@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backend/backend.h"
+#include "core/chunk.h"
 
 #ifdef AG_ON_CUDA
 #include "backend/cuda/policy.h"
@@ -11,3 +12,18 @@
 #include "backend/cpu/policy.h"
 #define AG_BACKEND cpu
 #endif
+
+namespace attention_grid::AG_BACKEND {
+
+/// Runs `Body<RowChunk>{fields...}` on each chunk of each row of a tensor of a floating dtype.
+template <template <class RowChunk> class Body, class... Fields>
+void for_each_chunk(DType dtype, Extents extents, double cost, Call& call,
+                    const Fields&... fields) {
+  with_dtype(dtype, [&]<DType kDType>() {
+    using RowChunk = Chunk<kDType, Policy::kOnHost>;
+    Policy(call).for_each(extents.row_count(), RowChunk::per_row(extents), cost,
+                          Body<RowChunk>{fields...});
+  });
+}
+
+}  // namespace attention_grid::AG_BACKEND

@@ -6,10 +6,10 @@
 // place of the mean.
 #include <utility>
 
+#include "backend/cuda/common/blocks.h"
 #include "backend/cuda/landmark/entry.h"
 #include "backend/cuda/landmark/operands.h"
 #include "backend/cuda/ptx/atomic.h"
-#include "backend/cuda/runtime.h"
 #include "backend/cuda/sm80/operands.h"
 
 namespace attention_grid::cuda {
@@ -251,12 +251,6 @@ class Backward {
 };
 
 template <class K>
-__global__ void __launch_bounds__(kThreads, 2)
-    backward_kernel(const __grid_constant__ BackwardJob job) {
-  Backward<K>(job).run();
-}
-
-template <class K>
 void run_backward(const LandmarkProblem& p, const Gradients& gradients, Call& call) {
   BackwardJob job{p, gradients, scoring_of(p), {}, 1, {}, nullptr, {}};
   static_cast<Problem&>(job.p) = with_aligned_inputs(p, K::kType, call);
@@ -290,8 +284,7 @@ void run_backward(const LandmarkProblem& p, const Gradients& gradients, Call& ca
     job.round = {first, first + length};
     job.schedule = {units, call.deterministic() ? copies : ranges - first, bytes_per_head};
     if (prepasses) prepass_blocks(job, call);
-    launch(backward_kernel<K>,
-           {job.schedule.blocks(), kThreads, sizeof(typename Backward<K>::Shared)}, call, job);
+    launch_blocks<Backward<K>, kThreads, 2>(job, call);
   }
 
   end_backward(p, gradients, job.scratch, call);

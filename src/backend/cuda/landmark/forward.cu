@@ -9,9 +9,9 @@
 #include <vector>
 
 #include "backend/backend.h"
+#include "backend/cuda/common/blocks.h"
 #include "backend/cuda/landmark/entry.h"
 #include "backend/cuda/landmark/piece.h"
-#include "backend/cuda/runtime.h"
 #include "backend/cuda/sm80/operands.h"
 #include "problem/merge/problem.h"
 
@@ -248,11 +248,6 @@ class Forward {
   Sums<kM, K::kHeadDim / 8> out_ = {};
 };
 
-template <class K>
-__global__ void __launch_bounds__(kThreads, 2) forward_kernel(const __grid_constant__ Job job) {
-  Forward<K>(job).run();
-}
-
 /// Column `column` of the batches of one split.
 Strided of_split(Strided x, const Problem& p, int32_t split, int32_t column = 0) {
   x.data = static_cast<char*>(x.data) + x.offset(split * p.batch, 0, 0, column) * size_of(x.dtype);
@@ -296,8 +291,7 @@ void run_forward(const LandmarkProblem& problem, Call& call) {
   if (job.splits > 1) {
     job.p.stats = allocate_rows({extents.batch, extents.heads, extents.rows, 2}, DType::f32, call);
   }
-  launch(forward_kernel<K>, {job.schedule.blocks(), kThreads, sizeof(typename Forward<K>::Shared)},
-         call, job);
+  launch_blocks<Forward<K>, kThreads, 2>(job, call);
   if (job.splits > 1) {
     join_splits(job, problem, call);
   } else if (!in_place) {

@@ -5,8 +5,8 @@
 //     dV += P' dO,  dK += dS' Q   in registers, and   dQ += dS K   by atomics.
 #pragma once
 
+#include "backend/cuda/common/blocks.h"
 #include "backend/cuda/ptx/atomic.h"
-#include "backend/cuda/runtime.h"
 #include "backend/cuda/sm80/score_gradients.h"
 
 namespace attention_grid::cuda::sm80 {
@@ -330,12 +330,6 @@ class BackwardBlock {
   typename KeyPart::Result dv_ = {};
 };
 
-template <class K>
-__global__ void __launch_bounds__(BackwardBlock<K>::kThreads, BackwardBlock<K>::kResident)
-    backward_kernel(const __grid_constant__ BackwardJob job) {
-  BackwardBlock<K>(job).run();
-}
-
 template <DType kType>
 int backward_bytes(Variant variant) {
   return with_kernel<kType>(variant, []<class K>(K /*kernel*/) {
@@ -346,9 +340,8 @@ int backward_bytes(Variant variant) {
 template <DType kType>
 void launch_backward(Variant variant, const BackwardJob& job, Call& call) {
   with_kernel<kType>(variant, [&]<class K>(K /*kernel*/) {
-    launch(backward_kernel<K>,
-           {job.schedule.blocks(), BackwardBlock<K>::kThreads, backward_bytes<kType>(variant)},
-           call, job);
+    using Block = BackwardBlock<K>;
+    launch_blocks<Block, Block::kThreads, Block::kResident>(job, call);
   });
 }
 

@@ -3,7 +3,7 @@
 // the product with K, and the copy of the next K the softmax and the product with V.
 #pragma once
 
-#include "backend/cuda/runtime.h"
+#include "backend/cuda/common/blocks.h"
 #include "backend/cuda/sm80/jobs.h"
 #include "backend/cuda/sm80/online_softmax.h"
 #include "backend/cuda/sm80/scores.h"
@@ -314,18 +314,11 @@ class ForwardBlock {
   Sums<kM, K::kHeadDim / 8> out_ = {};
 };
 
-template <class K>
-__global__ void __launch_bounds__(ForwardBlock<K>::kThreads, ForwardBlock<K>::kResident)
-    forward_kernel(const __grid_constant__ ForwardJob job) {
-  ForwardBlock<K>(job).run();
-}
-
 template <DType kType>
 void launch_forward(Variant variant, const ForwardJob& job, Call& call) {
   with_kernel<kType>(variant, [&]<class K>(K /*kernel*/) {
     using Block = ForwardBlock<K>;
-    launch(forward_kernel<K>,
-           {job.schedule.blocks(), Block::kThreads, sizeof(typename Block::Shared)}, call, job);
+    launch_blocks<Block, Block::kThreads, Block::kResident>(job, call);
   });
 }
 
