@@ -129,7 +129,7 @@ void attention_free(Supplier& s, std::int64_t batch, const Context& context) {
   aft_backward(in, out,
                {s.halves(tokens), s.like(in.q), s.like(in.k), s.like(in.v), s.like(weights)},
                context);
-  if (!kKernel) aft_decode(in, {}, s.like(in.q), s.result(DType::f32, {batch, 7, kWidth}), context);
+  if (!kKernel) aft_decode(in, {}, s.like(in.q), s.result(DType::f32, {batch, 9, kWidth}), context);
 }
 
 void routed(Supplier& s, std::int64_t batch, const Context& context) {
