@@ -1,7 +1,7 @@
 // The logit formula of every back end, and which fast paths it allows.
 //
 //   x = scale * q.k
-//   logit = softcap * tanh(x / softcap) - slope * |d| + relative_bias[d] + bias,
+//   logit = softcap * tanh(x / softcap) + bias + relative_bias[d] - slope * |d|,
 //
 // where the *distance* d is the key's row less the query's position. A back end lends its way of
 // holding a tile of scores, be that one number, rows of vectors or a warp's registers:
@@ -86,13 +86,13 @@ struct ScoreMods {
       const Value factor = Scores::splat(constants.scale);
       scores.map([=](Value product) { return Scores::multiply(product, factor); });
     }
+    if (bias) scores.add_bias(bias);
+    if (relative_bias) scores.add_relative_bias(*this);
     if (slopes) {
       scores.map_by_distance(slopes, [](Value logit, Value slope, Value distance) {
         return Scores::fma(-Scores::abs(distance), slope, logit);
       });
     }
-    if (relative_bias) scores.add_relative_bias(*this);
-    if (bias) scores.add_bias(bias);
   }
 
   /// Turns the gradient of the logits into that of scale * q.k.
