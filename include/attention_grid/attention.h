@@ -1,6 +1,7 @@
 // Softmax attention and its gradient. Bad arguments throw std::invalid_argument.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 
 #include "attention_grid/context.h"
@@ -8,6 +9,10 @@
 #include "attention_grid/view.h"
 
 namespace attention_grid {
+
+/// How exact the products of f32 inputs must be. `high` allows the error of TF32 in a call that
+/// writes no `stats`, and on x86 takes the integer products that 16-bit inputs get.
+enum class Precision : std::uint8_t { highest, high };
 
 /// Query i sits at position i + Nk - Nq. Its logit for key j is softcap * tanh(scale * q.k /
 /// softcap), plus the biases, minus slope * |position - j|. A key is visible when `pattern`,
@@ -34,6 +39,8 @@ struct AttentionInputs {
 
   double dropout = 0;
   View seed;  ///< One i64 on q's device, needed when dropout > 0.
+
+  Precision precision = Precision::highest;
 };
 
 struct AttentionOutputs {

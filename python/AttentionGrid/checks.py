@@ -2,6 +2,9 @@
 
 from collections.abc import Collection
 from numbers import Integral, Real
+from typing import Literal
+
+Precision = Literal["highest", "high"]
 
 
 def name_of(owner: object) -> str:
@@ -58,3 +61,10 @@ def check_block(
     if not epsilon >= 0:
         raise ValueError(f"{name_of(owner)}: layer_norm_epsilon is {epsilon}; expected at least 0")
     return head_dim, rotated
+
+
+def precision_code(op: str, precision: Precision) -> int:
+    """Its number in the C++ enum."""
+    if precision not in ("highest", "high"):
+        raise ValueError(f'{op}: precision must be "highest", "high" or None, got {precision!r}')
+    return int(precision == "high")

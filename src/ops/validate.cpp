@@ -128,6 +128,8 @@ Problem validate(const AttentionInputs& inputs, const AttentionOutputs& outputs,
     problem.stats = check.result("stats", outputs.stats, {accumulator_dtype(dtype)},
                                  {axes.batch, axes.heads, axes.queries, Axis::column("S", 2)});
   }
+  problem.may_quantize =
+      !outputs.stats && (size_of(dtype) == 2 || inputs.precision == Precision::high);
   return problem;
 }
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from ..checks import Precision, precision_code
 from ..patterns import Pattern
 from .arrays import Items, Layout, as_array, widen
 from .operator import Operator
@@ -64,6 +65,7 @@ def attention(
     kv_lengths: Array | None = None,
     dropout: float = 0.0,
     dropout_rng: Array | None = None,
+    precision: Precision | None = None,
     return_lse: bool = False,
     layout: Layout = "BHND",
 ) -> Any:
@@ -72,6 +74,7 @@ def attention(
     Args:
         scale: if it is traced, it multiplies q and gets a gradient.
         dropout_rng: the key of the dropout mask; needed when `dropout` is not 0.
+        precision: "high" allows fp32 inputs the error of TF32; the default is "highest".
         layout: "BNHD" reads q, k and v and writes the output as [B, N, H, D], with no transpose.
             The other arguments and the lse keep their heads first.
     """
@@ -88,6 +91,7 @@ def attention(
         kv_lengths=kv_lengths,
         dropout=dropout,
         dropout_rng=dropout_rng,
+        precision=precision_code("attention", "highest" if precision is None else precision),
         count=2 if return_lse else 1,
         layout=layout,
     )

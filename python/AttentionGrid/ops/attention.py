@@ -4,6 +4,7 @@ from typing import Literal, TypedDict, Unpack, overload
 
 from torch import Tensor
 
+from ..checks import Precision, precision_code
 from ..patterns import Pattern
 from .checks import require_flags
 from .operator import Operator
@@ -28,6 +29,7 @@ class _Options(ScoreOptions, total=False):
     mask: Tensor | None
     kv_lengths: Tensor | None
     dropout: float
+    precision: Precision | None
 
 
 @overload
@@ -66,6 +68,7 @@ def attention(
     sinks: Tensor | None = None,
     kv_lengths: Tensor | None = None,
     dropout: float = 0.0,
+    precision: Precision | None = None,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Softmax attention of each query over the keys that it sees.
@@ -87,6 +90,9 @@ def attention(
         sinks: [H]; one more logit in each row's denominator.
         kv_lengths: integers [B] that replace Nk for each sequence.
         dropout: the probability of dropping a weight after the softmax.
+        precision: "highest" is fp32 accuracy. "high" allows fp32 inputs the error of TF32 when no
+            gradient follows, and is faster on x86. The default is the setting of
+            `torch.set_float32_matmul_precision`.
         return_lse: also returns the natural log of each row's denominator, [B, H, Nq].
 
     Returns:
@@ -110,5 +116,6 @@ def attention(
         sinks=sinks,
         kv_lengths=kv_lengths,
         dropout=dropout,
+        precision=None if precision is None else precision_code("attention", precision),
     )
     return (results[0], results[1]) if return_lse else results[0]

@@ -88,3 +88,8 @@ def below_autograd(overload: Any, keys: Any, arguments: tuple[Any, ...]) -> Call
             return tuple(overload.redispatch(keys & torch._C._after_autograd_keyset, *arguments))
 
     return run
+
+
+def allows_tf32() -> bool:
+    """For the CPU's products. The public getter raises once the back ends differ."""
+    return torch._C._get_fp32_precision_getter("mkldnn", "matmul") in ("tf32", "bf16")

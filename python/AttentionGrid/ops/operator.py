@@ -11,7 +11,7 @@ from .. import _native
 from ..schema import Items, Schema, Signature, Trait
 from . import autograd, batching, fake
 from .checks import require_one_device, require_tensor
-from .internals import is_autocasting, is_observed
+from .internals import allows_tf32, is_autocasting, is_observed
 from .tensors import accumulator_dtype, autocast, cast, draw_seed
 
 _LIBRARY = torch.library.Library("attentiongrid", "DEF")
@@ -36,6 +36,8 @@ class Operator(Signature):
         self._or_alike = self.inputs_with(Trait.OR_ALIKE)
         learned = self.inputs_with(Trait.DIFFERENTIABLE)
         self._constant = tuple(i for i in range(len(self.tensor_names)) if i not in learned)
+        names = [name for name, *_ in self.schema.options]
+        self._precision = names.index("precision") if "precision" in names else None
         self._selections: dict[tuple[bool, ...], list[int]] = {}
         self._function = autograd.differentiable(self)
 
@@ -106,6 +108,9 @@ class Operator(Signature):
     # An op that is not written in C++ replaces the next six.
 
     def run_forward(self, tensors: Items, options: Items, count: int) -> Items:
+        # Read at run time, so that a compiled graph follows PyTorch's setting too.
+        if (at := self._precision) is not None and options[at] is None and allows_tf32():
+            options = (*options[:at], 1, *options[at + 1 :])
         return self.native.forward(tensors, options, count, False)
 
     def run_recorded(self, tensors: Items, options: Items, count: int) -> Items:

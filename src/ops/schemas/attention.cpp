@@ -32,6 +32,12 @@ struct Attention {
     op.option("softcap", in.softcap);
   }
 
+  void precision(Op& op) {
+    std::optional<int64_t> value;
+    op.option("precision", value);
+    in.precision = static_cast<Precision>(value.value_or(0) != 0);
+  }
+
   void describe(Op& op) {
     const Input q = op.input("q", in.q, grad.q, 4);
     op.input("k", in.k, grad.k, 4);
@@ -40,6 +46,7 @@ struct Attention {
     op.input("seed", in.seed, 0, kOptional);
     score_options(op);
     op.option("dropout", in.dropout);
+    precision(op);
     op.result("out", out.out, grad.out, q.like(v[3]));
     op.result("lse", out.lse, grad.lse, {q.accumulator(), {q[0], q[1], q[2]}},
               kOptional | kUnsaved);
@@ -91,6 +98,7 @@ const Definition kPaged("paged_attention", [](Op& op) {
   op.input("new_lengths", paging.new_lengths, 1, kOptional);
   a.score_inputs(op);
   a.score_options(op);
+  a.precision(op);
   op.result("out", a.out.out, q.like(v[3]));
   op.result("lse", a.out.lse, {q.accumulator(), {q[0], q[1], q[2]}});
   op.run([&](const Context& context) { paged_attention(a.in, paging, a.out, context); });

@@ -31,6 +31,10 @@ struct Problem {
   double dropout = 0;  ///< Within [0, 1].
   const int64_t* seed = nullptr;
 
+  /// Whether the products may have the error of TF32. Never when a backward pass follows, which
+  /// must find the same logits again.
+  bool may_quantize = false;
+
   AG_INLINE int32_t group() const { return heads / kv_heads; }
   AG_INLINE Extents stats_extents() const { return {batch, heads, plan.queries, 2}; }
 

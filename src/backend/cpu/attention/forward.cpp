@@ -1,6 +1,7 @@
 // Divides the forward pass into tasks.
 #include "backend/cpu/attention/decode.h"
 #include "backend/cpu/attention/entry.h"
+#include "backend/cpu/attention/quantized.h"
 #include "backend/cpu/attention/walker.h"
 
 namespace attention_grid::cpu::AG_TARGET {
@@ -137,6 +138,10 @@ void attention(const Problem& problem, Call& call) {
     const double slowdown =
         greater(1.0, kQueriesPerRead / static_cast<double>(head_groups.members));
     run<Decode>(problem, call, head_groups, forward_cost(problem) * slowdown);
+#ifdef AG_INTEGERS
+  } else if (Quantized::suits(problem)) {
+    run<Quantized>(problem, call, head_groups, forward_cost(problem));
+#endif
   } else {
     run<Tiled>(problem, call, head_groups, forward_cost(problem));
   }

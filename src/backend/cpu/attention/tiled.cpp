@@ -41,7 +41,7 @@ void Tiled::meet(int panel, const ScoreTile& m, Logits& logits, Softmax& softmax
            {m.count(), lanes, problem_.head_dim, m.ahead});
   logits.apply(m, scores_);
   if (rule_ != nullptr) rule_->screen(m, scores_);
-  if (non_finite_) add_non_finite_values(m, sums_of(panel));
+  if (non_finite_) add_non_finite_values(m, scores_, sums_of(panel));
   if (rule_ != nullptr) {
     rule_->update(panel, m, scores_, softmax);
   } else {
@@ -54,14 +54,14 @@ void Tiled::meet(int panel, const ScoreTile& m, Logits& logits, Softmax& softmax
 
 // In the product, a weight of 0 would not keep a NaN from the queries that its key is hidden from.
 // So such values are cleared from the block, and given here to the queries that do see them.
-void Tiled::add_non_finite_values(const ScoreTile& m, Tile sums) {
+void Tiled::add_non_finite_values(const ScoreTile& m, Tile logits, Tile sums) {
   for (int key = 0; key < m.count(); ++key) {
     load_rows({problem_.kv.v, m.keys.offsets + m.first() + key, 1, problem_.value_dim}, rows_);
     for (int c = 0; c < problem_.value_dim; ++c) {
       if (__builtin_isfinite(rows_[0][c]) != 0) continue;
       for (int lane = 0; lane < m.panel.lanes; lane += kLanes) {
         const Vec sum = load(sums[c] + lane);
-        store(sums[c] + lane, load(scores_[key] + lane) == -kInfinity ? sum : sum + rows_[0][c]);
+        store(sums[c] + lane, load(logits[key] + lane) == -kInfinity ? sum : sum + rows_[0][c]);
       }
     }
   }

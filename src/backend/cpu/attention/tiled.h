@@ -20,8 +20,8 @@ class Tiled {
   /// A row of summed values for each query of a panel. Valid until the next call.
   Tile values(int panel, int queries);
 
- private:
-  void add_non_finite_values(const ScoreTile& score_tile, Tile sums);
+ protected:
+  void add_non_finite_values(const ScoreTile& score_tile, Tile logits, Tile sums);
 
   AG_INLINE Tile queries_of(int panel) const { return queries_.from(int64_t{panel} * head_dim_); }
   AG_INLINE Tile sums_of(int panel) const { return sums_.from(int64_t{panel} * value_dim_); }

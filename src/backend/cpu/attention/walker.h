@@ -9,7 +9,7 @@ namespace attention_grid::cpu::AG_TARGET {
 /// The most panels that share the packing of a block. They stay in the second-level cache.
 inline constexpr int kRunPanels = 512 / kPanel;
 
-/// Takes a run of panels through the blocks that they reach, with Tiled or Decode.
+/// Takes a run of panels through the blocks that they reach, with Tiled, Quantized or Decode.
 template <class Kernel>
 class alignas(kCacheLine) Walker {
  public:
@@ -55,7 +55,7 @@ class alignas(kCacheLine) Walker {
     for (auto block = static_cast<int>(blocks.count() * split / splits); block < end; ++block) {
       if (!keys_.assign(problem_, blocks[block], panels_, count_, parts)) continue;
       kernel_.load_block(keys_, head_group);
-      if constexpr (std::is_same_v<Kernel, Tiled>) ahead_.follow(block, blocks, panels_, count_);
+      if constexpr (std::is_base_of_v<Tiled, Kernel>) ahead_.follow(block, blocks, panels_, count_);
       for (int i = 0; i < count_; ++i) {
         if (parts[i].empty()) continue;
         kernel_.meet(i, {panels_[i], keys_, parts[i], &ahead_}, logits_, softmax_[i]);

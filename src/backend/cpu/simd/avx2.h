@@ -18,6 +18,9 @@ AG_INLINE Vec maximum(Vec a, Vec b) { return _mm256_max_pd(a, b); }
 AG_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 AG_INLINE Vec maximum(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 
+#define AG_INTEGERS
+AG_INLINE Vec square_root(Vec x) { return _mm256_sqrt_ps(x); }
+
 AG_INLINE Halves narrow(Words x) {
   const auto wide = bit_cast<__m256i>(x);
   return bit_cast<Halves>(

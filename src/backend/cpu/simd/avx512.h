@@ -56,6 +56,9 @@ AG_INLINE Vec pair_lanes(Vec even, Vec odd) {
 }
 #else
 inline constexpr int kPair = 1;
+
+#define AG_INTEGERS
+AG_INLINE Vec square_root(Vec x) { return _mm512_sqrt_ps(x); }
 #endif
 
 }  // namespace attention_grid::cpu::AG_TARGET

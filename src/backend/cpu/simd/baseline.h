@@ -5,6 +5,7 @@
 //   kPair           how many elements of a product's operand share a 32-bit lane
 //   fma, maximum    maximum(a, b) is NaN when b is
 //   from_f16, to_f16, from_bf16, narrow
+// One that has products of int16 also defines AG_INTEGERS and square_root.
 #pragma once
 
 #define AG_VECTOR_BYTES 16

@@ -92,15 +92,19 @@ AG_INLINE void transpose(Vec* v) {
   if constexpr (Run > 1) transpose<Run / 2>(v);
 }
 
-/// Lane i of the result is the sum of the lanes of v[i], for kLanes vectors. Overwrites them.
+/// Lane i of the result combines the lanes of v[i], for kLanes vectors. Overwrites them.
 template <int Run = kLanes / 2>
-AG_INLINE Vec sum_each(Vec* v) {
+AG_INLINE Vec reduce_each(Vec* v, const auto& combine) {
 #pragma GCC unroll 16
   for (int i = 0; i < Run; ++i) {
-    v[i] = alternate<Run, 0>(v[i], v[i + Run]) + alternate<Run, 1>(v[i], v[i + Run]);
+    v[i] = combine(alternate<Run, 0>(v[i], v[i + Run]), alternate<Run, 1>(v[i], v[i + Run]));
   }
-  if constexpr (Run > 1) return sum_each<Run / 2>(v);
+  if constexpr (Run > 1) return reduce_each<Run / 2>(v, combine);
   return v[0];
+}
+
+AG_INLINE Vec sum_each(Vec* v) {
+  return reduce_each(v, [](Vec a, Vec b) { return a + b; });
 }
 
 }  // namespace attention_grid::cpu::AG_TARGET
