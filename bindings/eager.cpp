@@ -1,5 +1,6 @@
 #include "eager.h"
 
+#include "keywords.h"
 #include "shapes.h"
 #include "torch.h"
 
@@ -13,12 +14,6 @@ std::vector<View> read_all(const nb::tuple& tensors, const char* name) {
   views.reserve(tensors.size());
   for (const nb::handle tensor : tensors) views.push_back(read_tensor(tensor, name));
   return views;
-}
-
-nb::tuple nones(std::size_t count) {
-  auto items = nb::steal<nb::tuple>(PyTuple_New(static_cast<Py_ssize_t>(count)));
-  for (std::size_t i = 0; i < count; ++i) PyTuple_SET_ITEM(items.ptr(), i, Py_NewRef(Py_None));
-  return items;
 }
 
 class TorchCall : public schema::Arguments {
@@ -45,11 +40,12 @@ class TorchCall : public schema::Arguments {
     upstream = read_all(upstream_items, "the gradient of each result");
   }
 
-  /// Puts a new tensor with the dtype and shape of `view` in `items`, and returns its view.
-  View allocate(View view, const View& like, const nb::tuple& items, std::size_t index) const {
-    schema::lay_out(view, like);
-    nb::object tensor = new_tensor(tensors_[0], view);
-    view = read_tensor(tensor, "a result");
+  /// Puts a new tensor with the dtype and shape of `view` in `items`, and returns its view. `like`
+  /// is as in Shape.
+  View allocate(View view, int like, const nb::tuple& items, std::size_t index) const {
+    schema::lay_out(view, like < 0 ? View{} : inputs[like]);
+    const std::size_t model = like < 0 ? 0 : like;
+    nb::object tensor = new_tensor(view, PyTuple_GET_ITEM(tensors_.ptr(), model), inputs[model]);
     PyTuple_SetItem(items.ptr(), static_cast<Py_ssize_t>(index), tensor.release().ptr());
     return view;
   }
@@ -68,17 +64,40 @@ class Forward final : public TorchCall {
     const bool is_saved = records && (traits & schema::kUnsaved) == 0;
     if (index >= count && (traits & schema::kOptional) != 0 && !is_saved) return {};
     try {
-      return allocate(shape.view(), shape.like < 0 ? View{} : inputs[shape.like], made, index);
+      return allocate(shape.view(), shape.like, made, index);
     } catch (const nb::python_error&) {
       check_shapes(schema_, *this);  // A result may be too large because an argument is wrong.
       throw;
     }
   }
 
+  nb::tuple compute() {
+    run(schema_);
+    const auto is_given = [&](std::size_t i) { return i < inputs.size() && inputs[i]; };
+    if (schema_.writes_if < 0 || !is_given(schema_.writes_if)) return made;
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      if ((schema_.input(i).traits & schema::kWritten) != 0) note_write(tensors_[i]);
+    }
+    return made;
+  }
+
   std::size_t count = 0;
   bool records = false;
   nb::tuple made = nones(schema_.results.size());
 };
+
+/// Whether the inputs have memory, and none has to be widened.
+bool can_take(const Schema& schema, const std::vector<View>& inputs) {
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    if (!inputs[i]) continue;
+    if (inputs[i].data == nullptr) return false;
+    const unsigned traits = schema.input(i).traits;
+    const bool may_stay = (traits & schema::kWidened) == 0 ||
+                          ((traits & schema::kOrAlike) != 0 && inputs[i].dtype == inputs[0].dtype);
+    if (!may_stay && inputs[i].dtype != accumulator_dtype(inputs[0].dtype)) return false;
+  }
+  return true;
+}
 
 }  // namespace
 
@@ -87,8 +106,34 @@ nb::tuple forward(const Schema& schema, const nb::tuple& tensors, const nb::tupl
   Forward call(schema, tensors, options);
   call.count = count;
   call.records = records;
-  call.run(schema);
-  return call.made;
+  return call.compute();
+}
+
+nb::object try_call(const Schema& schema, const nb::dict& defaults, const nb::dict& arguments,
+                    std::size_t count, nb::handle record) {
+  const std::optional<Bound> bound = bind(schema, defaults, arguments);
+  if (!bound) return nb::none();
+  bool learns = false;
+  for (std::size_t i = 0; i < bound->tensors.size(); ++i) {
+    const nb::handle tensor = PyTuple_GET_ITEM(bound->tensors.ptr(), i);
+    const unsigned traits = schema.input(i).traits;
+    if (tensor.is_none() && (traits & schema::kOptional) != 0) continue;
+    if (!is_ordinary(tensor)) return nb::none();
+    if (!requires_grad(tensor) || !is_grad_enabled()) continue;
+    if ((traits & schema::kDifferentiable) == 0) return nb::none();
+    learns = true;
+  }
+  std::optional<Forward> call;
+  try {
+    call.emplace(schema, bound->tensors, bound->options);
+  } catch (const std::exception&) {  // Such as a sparse tensor, or one on the meta device.
+    return nb::none();
+  }
+  if (!can_take(schema, call->inputs)) return nb::none();
+  call->count = count;
+  call->records = learns;
+  const nb::tuple results = call->compute();
+  return learns ? record(results, bound->tensors, bound->options, count) : nb::object(results);
 }
 
 nb::tuple backward(const Schema& schema, const nb::tuple& tensors, const nb::tuple& options,
@@ -99,12 +144,11 @@ nb::tuple backward(const Schema& schema, const nb::tuple& tensors, const nb::tup
   call.gradients.resize(tensors.size());
   for (const nb::handle item : selected) {
     const auto index = nb::cast<std::size_t>(item);
-    const View& input = call.inputs.at(index);
-    View gradient = input;
+    View gradient = call.inputs.at(index);
     if ((schema.input(index).traits & schema::kWidened) != 0) {
       gradient.dtype = accumulator_dtype(call.inputs[0].dtype);
     }
-    call.gradients[index] = call.allocate(gradient, input, made, index);
+    call.gradients[index] = call.allocate(gradient, static_cast<int>(index), made, index);
   }
   call.run(schema);
   return made;

@@ -75,8 +75,7 @@ nb::tuple signature(const Schema& schema) {
     options.append(nb::make_tuple(name, kTypes[static_cast<int>(type)], fallback));
   }
   for (const Schema::Tensor& result : schema.results) results.append(fields(result));
-  return nb::make_tuple(inputs, options, results, fields(schema.more), schema.writes_if,
-                        schema.has_backward);
+  return nb::make_tuple(inputs, options, results, fields(schema.more), schema.has_backward);
 }
 
 std::vector<int> memory_order(const std::vector<std::int64_t>& shape,
@@ -105,6 +104,7 @@ void bind_ops(nb::module_& module) {
       .def(nb::init<const std::string&, std::string, Names>())
       .def("signature", as_method(signature))
       .def("infer", as_method(infer))
+      .def("try_call", as_method(try_call))
       .def("forward", as_method(forward))
       .def("backward", as_method(backward))
       .def("run_into", as_method(run_into));

@@ -25,6 +25,10 @@ struct Torch {
   nb::handle is_negated;
   nb::handle requires_grad;
   nb::handle is_deterministic;
+  nb::handle is_grad_enabled;
+  nb::handle increment_version;
+  nb::handle module;
+  nb::handle empty_like;
   nb::handle new_empty_strided;
   nb::handle dtype_keyword;
   nb::handle dtypes[static_cast<int>(DType::i64) + 1];
@@ -47,6 +51,10 @@ Torch load_torch() {
   torch.is_negated = keep(torch.tensor_type.attr("is_neg"));
   torch.requires_grad = keep(nb::steal(PyUnicode_InternFromString("requires_grad")));
   torch.is_deterministic = keep(module.attr("are_deterministic_algorithms_enabled"));
+  torch.is_grad_enabled = keep(module.attr("is_grad_enabled"));
+  torch.increment_version = keep(module.attr("autograd").attr("graph").attr("increment_version"));
+  torch.module = keep(module);
+  torch.empty_like = keep(nb::steal(PyUnicode_InternFromString("empty_like")));
   torch.new_empty_strided = keep(nb::steal(PyUnicode_InternFromString("new_empty_strided")));
   torch.dtype_keyword = keep(nb::make_tuple(nb::steal(PyUnicode_InternFromString("dtype"))));
   for (int i = 0; i < std::ssize(torch.dtypes); ++i) {
@@ -105,12 +113,14 @@ std::size_t bytes_of(const dlpack::Tensor& tensor) {
   return bytes;
 }
 
-void prepare_pages(nb::handle tensor) {
+/// Returns its address.
+void* prepare_pages(nb::handle tensor) {
   const Description description(tensor);
   if (!description) throw nb::python_error();
   const dlpack::Tensor& found = description.tensor();
-  if (found.device.device_type != dlpack::kCpu) return;
-  prefer_huge_pages(static_cast<char*>(found.data) + found.byte_offset, bytes_of(found));
+  void* data = static_cast<char*>(found.data) + found.byte_offset;
+  if (found.device.device_type == dlpack::kCpu) prefer_huge_pages(data, bytes_of(found));
+  return data;
 }
 
 nb::tuple as_tuple(const std::int64_t* numbers, int count) {
@@ -121,11 +131,31 @@ nb::tuple as_tuple(const std::int64_t* numbers, int count) {
   return items;
 }
 
+bool is_alike(const View& a, const View& b) {
+  bool alike = a.dtype == b.dtype && a.rank == b.rank;
+  for (int axis = 0; alike && axis < a.rank; ++axis) {
+    alike = a.shape[axis] == b.shape[axis] &&
+            (a.shape[axis] == 1 || a.strides[axis] == b.strides[axis]);
+  }
+  return alike;
+}
+
+nb::object empty_strided(const View& view, nb::handle model) {
+  const Torch& api = torch();
+  const nb::tuple shape = as_tuple(view.shape, view.rank);
+  const nb::tuple strides = as_tuple(view.strides, view.rank);
+  PyObject* const arguments[] = {model.ptr(), shape.ptr(), strides.ptr(),
+                                 api.dtypes[static_cast<int>(view.dtype)].ptr()};
+  nb::object tensor = nb::steal(PyObject_VectorcallMethod(api.new_empty_strided.ptr(), arguments, 3,
+                                                          api.dtype_keyword.ptr()));
+  if (!tensor) throw nb::python_error();
+  return tensor;
+}
+
 // Whether a kernel that reads the tensor's memory sees its values. Subclasses, wrappers of
 // torch.func, lazily negated or lazily zero tensors and other devices need PyTorch's dispatcher.
 bool is_plain(nb::handle object) {
-  const Torch& api = torch();
-  if (!object.type().is(api.tensor_type) && !object.type().is(api.parameter_type)) return false;
+  if (!is_ordinary(object)) return false;
   const Description description(object);
   if (!description) {
     PyErr_Clear();
@@ -134,22 +164,35 @@ bool is_plain(nb::handle object) {
   const dlpack::Tensor& tensor = description.tensor();
   const std::int32_t device = tensor.device.device_type;
   const bool has_memory = tensor.data != nullptr || bytes_of(tensor) == 0;
-  return (device == dlpack::kCpu || device == dlpack::kCuda) && has_memory &&
-         api.is_negated(object).is(Py_False);
+  return (device == dlpack::kCpu || device == dlpack::kCuda) && has_memory;
 }
 
 nb::object plain_requires_grad(const nb::tuple& tensors, std::size_t required) {
-  bool requires_grad = false;
+  bool any = false;
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     const nb::handle tensor = PyTuple_GET_ITEM(tensors.ptr(), i);
     if (tensor.is_none() && i >= required) continue;
     if (!is_plain(tensor)) return nb::none();
-    requires_grad = requires_grad || nb::getattr(tensor, torch().requires_grad).is(Py_True);
+    any = any || requires_grad(tensor);
   }
-  return nb::bool_(requires_grad);
+  return nb::bool_(any);
 }
 
 }  // namespace
+
+bool is_ordinary(nb::handle object) {
+  const Torch& api = torch();
+  const bool is_exact = object.type().is(api.tensor_type) || object.type().is(api.parameter_type);
+  return is_exact && api.is_negated(object).is(Py_False);
+}
+
+bool requires_grad(nb::handle tensor) {
+  return nb::getattr(tensor, torch().requires_grad).is(Py_True);
+}
+
+bool is_grad_enabled() { return torch().is_grad_enabled().is(Py_True); }
+
+void note_write(nb::handle tensor) { torch().increment_version(tensor); }
 
 Description::Description(nb::handle tensor) {
   const dlpack::Exchange& exchange = *torch().exchange;
@@ -162,16 +205,12 @@ Description::~Description() {
 }
 
 // DLPack's own `allocate` gives row-major tensors only, whose storage cannot be resized or freed.
-nb::object new_tensor(nb::handle beside, const View& view) {
+nb::object new_tensor(View& view, nb::handle model, const View& model_view) {
   const Torch& api = torch();
-  const nb::tuple shape = as_tuple(view.shape, view.rank);
-  const nb::tuple strides = as_tuple(view.strides, view.rank);
-  PyObject* const arguments[] = {beside.ptr(), shape.ptr(), strides.ptr(),
-                                 api.dtypes[static_cast<int>(view.dtype)].ptr()};
-  nb::object tensor = nb::steal(PyObject_VectorcallMethod(api.new_empty_strided.ptr(), arguments, 3,
-                                                          api.dtype_keyword.ptr()));
-  if (!tensor) throw nb::python_error();
-  prepare_pages(tensor);
+  nb::object tensor = is_alike(view, model_view) ? api.module.attr(api.empty_like)(model)
+                                                 : empty_strided(view, model);
+  view.data = prepare_pages(tensor);
+  view.device = model_view.device;
   return tensor;
 }
 

@@ -32,8 +32,18 @@ class Description {
   bool is_valid_;
 };
 
-/// An uninitialised tensor with the dtype, shape and strides of `view`, on the device of `beside`.
-nb::object new_tensor(nb::handle beside, const View& view);
+/// Whether it is a Tensor or a Parameter, and neither a subclass nor lazily negated.
+bool is_ordinary(nb::handle object);
+
+bool requires_grad(nb::handle tensor);
+bool is_grad_enabled();
+
+/// Tells autograd that the tensor has changed.
+void note_write(nb::handle tensor);
+
+/// An uninitialised tensor with the dtype, shape and dense strides of `view`, whose address and
+/// device it sets. It lies beside `model`, a tensor that has the view `model_view`.
+nb::object new_tensor(View& view, nb::handle model, const View& model_view);
 
 /// What PyTorch lends to one op on `device`. Construct it with the GIL held.
 class TorchResources final : Allocator {

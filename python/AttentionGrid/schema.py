@@ -27,8 +27,6 @@ class Schema(NamedTuple):
     results: Sequence[Operand]
     more: Operand = Operand("each further tensor", 0)
     """Any number of further inputs, such as those of a pattern."""
-    writes_if: int = -1
-    """The input without which nothing is written in place."""
     has_backward: bool = True
 
 
@@ -50,7 +48,7 @@ class Signature:
         self.result_count = len(schema.results)
         self.differentiable_count = sum(x.traits & Trait.DIFFERENTIABLE > 0 for x in schema.results)
         self._more_name = schema.more.name
-        self._defaults = dict.fromkeys(self.tensor_names) | {"more": ()}
+        self._defaults: dict[str, Any] = dict.fromkeys(self.tensor_names) | {"more": ()}
         self._defaults |= {name: None if name == "pattern" else x for name, _, x in schema.options}
 
     def called(self, caller: str, /, **names: str) -> Self:

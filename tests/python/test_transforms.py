@@ -90,7 +90,7 @@ def test_opcheck(device):
     extras = torch.randn(4, 3, device=device), torch.randn(4, device=device)
     learned = [x.requires_grad_() for x in (q, k, v, bias, *extras)]
     pattern = patterns.padding(key_mask)
-    rest = (None, None, None, None, [key_mask], pattern.codes, True, False, None, 3.0, 0.0)
+    rest = (None, None, None, None, [key_mask], pattern.codes, True, False, None, 3.0, 0.0, None)
     ops = torch.ops.attentiongrid
     torch.library.opcheck(ops.attention.default, (*learned, *rest, 2))
 

@@ -7,6 +7,8 @@ import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
+from importlib import import_module
+from pathlib import Path
 
 import torch
 
@@ -14,11 +16,15 @@ from AttentionGrid import available_isas, built_with_cuda
 
 from .case import Family
 from .isolation import THREADS, Row, run_family
-from .other_cases import aft, hierarchical, landmark, loss, merge, rotary, routing, tokens
+from .other_cases import hierarchical
 from .softmax_cases import decode, dense, large, options, paged, sparse, strides
 
 ATTENTION: list[Family] = [dense, sparse, options, strides, large, decode, paged, hierarchical]
-FAMILIES: list[Family] = [*ATTENTION, landmark, aft, routing, tokens, loss, rotary, merge]
+FAMILIES: list[Family] = ATTENTION + [
+    family
+    for path in sorted(Path(__file__).parent.glob("*_cases.py"))
+    for family in getattr(import_module(f".{path.stem}", __package__), "FAMILIES", ())
+]
 MOST_PROCESSES = 4
 
 

@@ -114,3 +114,6 @@ def merge(draw: Draw) -> Iterator[Case]:
     parts = {"outputs": draw.normal(3, 2, 2, N, 59), "lses": draw.normal(3, 2, 2, N)}
     pair = of_stacks(ag.merge_attention), of_stacks(reference.merge_attention)
     yield Case("three parts", *pair, parts)
+
+
+FAMILIES = [landmark, aft, routing, tokens, loss, rotary, merge]

@@ -17,22 +17,19 @@ from . import internals
 if TYPE_CHECKING:
     from .operator import Operator
 
-_NOT_TENSORS = (None, None, None)
-
 
 def differentiable(op: "Operator") -> Any:
-    """The op's autograd function: `apply(run, options, count, *tensors)`.
+    """The op's autograd function: `apply((run, options, count), *tensors)`.
 
-    `run(tensors, options, count)` computes what `Operator.run_recorded` does.
+    `run()` computes what `Operator.run_recorded` does.
     """
     visible, total = op.differentiable_count, op.result_count
     absent = (None,) * visible
     frees_input = op.has(0, Trait.UNSAVED)
 
-    def forward(
-        ctx: Any, run: Callable[..., Items], options: Items, count: int, *tensors: Any
-    ) -> Items:
-        results = run(tensors, options, count)
+    def forward(ctx: Any, call: Items, *tensors: Any) -> Items:
+        run, options, count = call
+        results = run()
         ctx.options = options
         # If the gradient needs only the layout of the first tensor, the result stands in for it.
         ctx.save_for_backward(*results, *((results[0], *tensors[1:]) if frees_input else tensors))
@@ -47,8 +44,8 @@ def differentiable(op: "Operator") -> Any:
         if upstream[0] is None:
             upstream = (torch.zeros_like(results[0]), *upstream[1:])
         upstream = (upstream + absent)[:visible]
-        needed = ctx.needs_input_grad[3:]
-        return _NOT_TENSORS + op.gradients(tensors, ctx.options, results, upstream, needed)
+        needed = ctx.needs_input_grad[1:]
+        return None, *op.gradients(tensors, ctx.options, results, upstream, needed)
 
     def jvp(ctx: Any, *tangents: Any) -> None:
         raise NotImplementedError(f"{op.name}: forward-mode derivatives are not implemented")
@@ -95,7 +92,7 @@ def record_forward(op: "Operator", function: Any, keys: Any, *arguments: Any) ->
         return list(internals.below_autograd(op.forward_op, keys, arguments)())
     run = internals.below_autograd(op.forward_op, keys, (*arguments[:-1], op.result_count))
     with internals.allow_single_level_functions():
-        return list(function.apply(run, options, arguments[-1], *tensors))
+        return list(function.apply((run, options, arguments[-1]), *tensors))
 
 
 def record_backward(op: "Operator", keys: Any, *arguments: Any) -> list[Tensor]:

@@ -56,7 +56,7 @@ def has_example(size: Any) -> bool:
     return not isinstance(size, torch.SymInt) or size.node.hint is not None
 
 
-def example_size(size: torch.SymInt, exact: bool) -> int:
+def example_size(size: Any, exact: bool) -> int:
     """Its value in the call that is being traced, or else that for symbols which are all 2."""
     expression = size.node.expr
     twos = dict.fromkeys(expression.free_symbols, 2)
@@ -78,7 +78,7 @@ def below_autograd(overload: Any, keys: Any, arguments: tuple[Any, ...]) -> Call
     grad_enabled = torch.is_grad_enabled()
     forward_enabled = torch._C._is_fwd_grad_enabled()
 
-    def run(*_: Any) -> tuple[Any, ...]:
+    def run() -> tuple[Any, ...]:
         # `apply` switches both modes off, but the outer levels of torch.func still need them.
         with (
             torch.set_grad_enabled(grad_enabled),

@@ -52,6 +52,16 @@ class Operator(Signature):
 
     def __call__(self, count: int = 1, /, **arguments: Any) -> Sequence[Tensor]:
         """At least the first `count` results. What is left out has the schema's default."""
+        return self.call(arguments, count)
+
+    def call(self, arguments: dict[str, Any], count: int = 1) -> Sequence[Tensor]:
+        """The same, without the cost of passing keywords."""
+        if not (is_observed() or is_autocasting()):
+            if self._precision is not None and allows_tf32() and arguments.get("precision") is None:
+                arguments["precision"] = 1
+            results = self.native.try_call(self._defaults, arguments, count, self._record)
+            if results is not None:
+                return results
         tensors, options = self.prepare(arguments)
         return self.apply(tensors, options, count)
 
@@ -74,7 +84,8 @@ class Operator(Signature):
             requires_grad = _native.plain_requires_grad(tensors, self.required_count)
             if requires_grad and self.differentiable_count and torch.is_grad_enabled():
                 self._require_constants(tensors)
-                return self._function.apply(self.run_recorded, options, count, *tensors)
+                run = partial(self.run_recorded, tensors, options, count)
+                return self._function.apply((run, options, count), *tensors)
             if requires_grad is not None:
                 return self.run_forward(tensors, options, count)
         self._require_operands(tensors)
@@ -132,7 +143,8 @@ class Operator(Signature):
     def pack(self, tensors: Items, options: Items) -> Items:
         """The arguments that `forward_op` and `backward_op` have in common."""
         declared = len(self.tensor_names)
-        return (*tensors[:declared], list(tensors[declared:]), *options)
+        absent = (None,) * (declared - len(tensors))
+        return (*tensors[:declared], *absent, list(tensors[declared:]), *options)
 
     def unpack(self, arguments: Items) -> tuple[Items, Items]:
         """The inverse of `pack`."""
@@ -144,6 +156,9 @@ class Operator(Signature):
         end = self.result_count + self.differentiable_count
         results, upstream = arguments[: self.result_count], arguments[self.result_count : end]
         return *self.unpack(arguments[end + 1 :]), results, upstream, arguments[end]
+
+    def _record(self, results: Items, tensors: Items, options: Items, count: int) -> Items:
+        return self._function.apply((lambda: results, options, count), *tensors)
 
     def _first(self, x: Any) -> Tensor:
         require_tensor(self.caller, self.tensor_names[0], x)
@@ -232,18 +247,12 @@ class InPlaceOperator(Operator):
     def dispatch(self, tensors: Items, options: Items, count: int) -> Sequence[Tensor]:
         return self.forward_op(*self.pack(tensors, options))
 
-    def run_forward(self, tensors: Items, options: Items, count: int) -> Items:
-        results = super().run_forward(tensors, options, count)
-        if tensors[self.schema.writes_if] is not None:
-            torch.autograd.graph.increment_version([tensors[index] for index in self._written])
-        return results
-
     def _register(self, arguments: list[str]) -> None:
-        self._written, count = self.inputs_with(Trait.WRITTEN), self.result_count
+        written, count = self.inputs_with(Trait.WRITTEN), self.result_count
         self.forward_op = torch.library.custom_op(
             f"attentiongrid::{self.name}",
-            lambda *packed: Operator.run_forward(self, *self.unpack(packed), count),
-            mutates_args=[self.tensor_names[index] for index in self._written],
+            lambda *packed: self.run_forward(*self.unpack(packed), count),
+            mutates_args=[self.tensor_names[index] for index in written],
             schema=f"({', '.join(arguments)}) -> ({', '.join(['Tensor'] * count)})",
             tags=_TAGS,
         )

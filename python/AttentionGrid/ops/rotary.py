@@ -1,8 +1,10 @@
 """Rotary position embedding."""
 
+from typing import Any
+
 from torch import Tensor
 
-from .checks import require_tensors
+from .checks import require_tensor
 from .operator import Operator
 
 _by_formula = Operator("rotary_embedding").called("rotary_embedding", offset="positions")
@@ -30,14 +32,20 @@ def rotary_embedding(
             angles that follow another formula. They replace `rotary_dim` and `base`.
     """
     table, offset = (positions, 0) if isinstance(positions, Tensor) else (None, positions)
-    common = {"x": x, "positions": table, "offset": offset, "interleaved": interleaved}
+    arguments: dict[str, Any] = {
+        "x": x,
+        "positions": table,
+        "offset": offset,
+        "interleaved": interleaved,
+    }
     if tables is not None:
         if len(tables) != 2 or not all(isinstance(y, Tensor) for y in tables):
             raise TypeError("rotary_embedding: tables must be a pair of tensors (cos, sin)")
         if rotary_dim is not None or base != 10000.0:
             raise ValueError("rotary_embedding: tables must come alone, got rotary_dim or base too")
-        return _by_tables(**common, cosines=tables[0], sines=tables[1])[0]
+        return _by_tables.call(arguments | {"cosines": tables[0], "sines": tables[1]})[0]
     if rotary_dim is None:
-        require_tensors("rotary_embedding", x=x)
+        require_tensor("rotary_embedding", "x", x)
         rotary_dim = x.shape[-1] if x.ndim else 0
-    return _by_formula(**common, rotary_dim=rotary_dim, base=base)[0]
+    arguments["rotary_dim"], arguments["base"] = rotary_dim, base
+    return _by_formula.call(arguments)[0]
