@@ -11,7 +11,7 @@ from ..patterns import Pattern, frameworks
 from . import ffi
 from .operator import Operator
 
-_to_dense = Operator("to_dense")
+_to_dense, _share = Operator("to_dense"), Operator("density")
 
 jax.tree_util.register_pytree_node(
     Pattern,
@@ -42,6 +42,7 @@ def _density(pattern: Pattern, sizes: tuple[int, ...]) -> float:
     cpu = jax.devices("cpu")[0]
     operands = [ffi.Operand(jax.device_put(x, cpu)) for x in pattern.tensors]
     options = tuple(ffi.plain_option("density", "a size", x) for x in (pattern.codes, *sizes))
+    _share.native.infer((), options, (), options, False)  # It refuses numbers past 64 bits.
     result = ffi.Result((2,), jnp.uint32, holds="float64")
     with jax.default_device(cpu):
         (bits,) = ffi.call("density", operands, options, [result])
