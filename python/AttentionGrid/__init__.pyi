@@ -38,6 +38,7 @@ from .layers.hashed import HashAttention as HashAttention
 from .layers.hierarchical import HierarchicalAttention as HierarchicalAttention
 from .layers.landmark import LandmarkAttention as LandmarkAttention
 from .layers.landmark_layout import insert_landmarks as insert_landmarks
+from .layers.latent import LatentAttention as LatentAttention
 from .layers.local import GlobalAttention as GlobalAttention
 from .layers.local import LocalAttention as LocalAttention
 from .layers.mixer import AbstractAttention as AbstractAttention

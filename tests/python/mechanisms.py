@@ -48,5 +48,6 @@ MECHANISMS = [
     Mechanism("dilated", layer("DilatedAttention", 3, 4), alibi=True),
     Mechanism("landmark", layer("LandmarkAttention", 5), forms=(True,)),
     Mechanism("landmark top-k", layer("LandmarkAttention", 4, 2), forms=(True,)),
+    Mechanism("latent", layer("LatentAttention", 10, 4, rotary=ag.Rotary(base=50)), alibi=True),
     Mechanism("longnet", layer("LongNet", [1, 2, 3], [4, 9, 20]), alibi=True),
 ]

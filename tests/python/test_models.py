@@ -46,6 +46,7 @@ FACTORIES = {
     "global": partial(ag.GlobalAttention, window_size=5),
     "cross": partial(ag.CrossAttention, add_bias_kv=True),
     "hash": partial(ag.HashAttention, num_buckets=2),
+    "latent": partial(ag.LatentAttention, kv_rank=12, rotary_dim=4, q_rank=8),
     "hierarchical": partial(ag.HierarchicalAttention, block_size=2),
     "colt5": partial(ag.Colt5Attention, **COLT5),
     "dilated": partial(ag.DilatedAttention, dilation_rate=[1, 2], segment_size=4),

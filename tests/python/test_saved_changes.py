@@ -252,6 +252,7 @@ KINDS = [
     LONGNET,
     partial(ag.Attention, dim_head=4),
     partial(ag.HashAttention, num_buckets=2),
+    partial(ag.LatentAttention, kv_rank=6, rotary_dim=2, q_rank=4),
     partial(ag.LandmarkAttention, block_size=4),
     partial(ag.HierarchicalAttention, block_size=2),
     partial(ag.AFTLocal, seq_len=12, local_window_size=3),

@@ -137,11 +137,7 @@ class ProjectedAttention(TokenMixer):
         x = without_padding(x, mask)
         q, k, v = self._project(x, ("q_proj", "k_proj", "v_proj"))
         if (rotary := self.rotary) is not None:
-            positions: Tensor | int
-            if (documents := find_documents(self, pattern, mask, x)) is not None:
-                positions, _ = documents.places()
-            else:
-                positions = token_positions(mask, 0 if cache is None else cache.next_position, x)
+            positions = self._positions(x, mask, cache, pattern)
             q, k = rotary(q, positions), rotary(k, positions)
         keywords: dict[str, Any] = {name: y[:, None] for name, y in per_token.items()}
         if cache is not None:
@@ -149,6 +145,12 @@ class ProjectedAttention(TokenMixer):
         if pattern is not None:
             keywords["pattern"] = pattern
         return self.output(self.attend(q, k, v, mask, **keywords), mask)
+
+    def _positions(self, x: Tensor, mask: Tensor | None, cache: Any, pattern: Any) -> Tensor | int:
+        """Where the tokens stand in their sequences or documents, as `Rotary` takes it."""
+        if (documents := find_documents(self, pattern, mask, x)) is not None:
+            return documents.places()[0]
+        return token_positions(mask, 0 if cache is None else cache.next_position, x)
 
     def _project(self, x: Tensor, names: tuple[str, ...]) -> list[Tensor]:
         """`x` through each of these projections, as [B, heads, N, D]."""

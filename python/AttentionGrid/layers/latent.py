@@ -1,0 +1,132 @@
+"""Multi-head latent attention."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..checks import check_count
+from ..patterns import Pattern
+from .absorbing import absorb_queries, by_head, is_cheaper_absorbed, matrix_of
+from .padding import without_padding
+from .plain import SelfAttention
+from .rotary import Rotary
+
+
+class LatentAttention(SelfAttention):
+    """DeepSeek-V2's attention, whose cache holds kv_rank + rotary_dim numbers for each token.
+
+    Head h's key is [k_proj_h(c), r] and its value v_proj_h(c), where `kv_down` gives each token a
+    latent c and a rotary key r that the heads share. A pass over a whole sequence expands c. A few
+    tokens that follow a cache attend to the latents themselves, with `k_proj` folded into the
+    queries and `v_proj` into the output. The other arguments are those of `SelfAttention`.
+
+    Args:
+        kv_rank: the width of the latent.
+        rotary_dim: the width of the rotary key, an even number. 0 leaves positions out.
+        head_dim: that of a value, and of a key without its rotary part; C / H by default.
+        q_rank: makes the queries from a latent of this width too, which saves parameters.
+        bias: whether the projections have one. `k_proj` and `v_proj` never do.
+        rotary: rotates the `rotary_dim` channels; `Rotary()` by default.
+
+    Example:
+        >>> layer = LatentAttention(256, 8, kv_rank=64, rotary_dim=16, causal=True)
+        >>> layer(torch.randn(2, 100, 256), cache=layer.new_cache()).shape
+        torch.Size([2, 100, 256])
+    """
+
+    takes_pages = False
+
+    def __init__(
+        self,
+        d_model: int,
+        num_heads: int,
+        kv_rank: int,
+        rotary_dim: int,
+        *,
+        head_dim: int | None = None,
+        q_rank: int | None = None,
+        causal: bool = False,
+        dropout: float = 0.0,
+        bias: bool = True,
+        rotary: Rotary | None = None,
+        softcap: float | None = None,
+        sinks: bool = False,
+    ) -> None:
+        kv_rank = check_count(self, "kv_rank", kv_rank)
+        rotary_dim = check_count(self, "rotary_dim", rotary_dim, least=0)
+        if rotary_dim % 2:
+            raise ValueError(
+                f"{type(self).__name__}: rotary_dim is {rotary_dim}; expected an even number"
+            )
+        options: Any = {"head_dim": head_dim, "softcap": softcap, "sinks": sinks}
+        super().__init__(d_model, num_heads, causal, dropout, bias, context_dim=kv_rank, **options)
+        self.kv_rank, self.rotary_dim = kv_rank, rotary_dim
+        self.q_rank = None if q_rank is None else check_count(self, "q_rank", q_rank)
+
+        self.kv_down = nn.Linear(d_model, kv_rank + rotary_dim, bias)
+        self.kv_norm = nn.RMSNorm(kv_rank, eps=1e-6)
+        self.k_proj.register_parameter("bias", None)
+        self.v_proj.register_parameter("bias", None)
+        if self.q_rank is not None:
+            self.q_down = nn.Linear(d_model, self.q_rank, bias)
+            self.q_norm = nn.RMSNorm(self.q_rank, eps=1e-6)
+        width = self.num_heads * (self.head_dim + rotary_dim)
+        self.q_proj = nn.Linear(self.q_rank or d_model, width, bias)
+        if rotary or rotary_dim:
+            LatentAttention.use_rotary(self, rotary or Rotary())
+
+    def use_rotary(self, rotary: Rotary) -> None:
+        if self.rotary_dim == 0:
+            raise ValueError(
+                f"{type(self).__name__}: got a rotary embedding with rotary_dim=0; "
+                "expected channels for it to rotate"
+            )
+        super().use_rotary(rotary)
+
+    def extra_repr(self) -> str:
+        return f"kv_rank={self.kv_rank}, rotary_dim={self.rotary_dim}, {super().extra_repr()}"
+
+    def _mix(self, x: Tensor, mask: Tensor | None, cache: Any, **per_token: Any) -> Tensor:
+        x = without_padding(x, mask)
+        source = x if self.q_rank is None else _normalized(self.q_norm, self.q_down(x))
+        q = self.q_proj(source).unflatten(2, (self.num_heads, -1)).transpose(1, 2)
+        latent, shared = self.kv_down(x)[:, None].split([self.kv_rank, self.rotary_dim], -1)
+        if (rotary := self.rotary) is not None:
+            positions = self._positions(x, mask, cache, per_token.get("pattern"))
+            plain, rotated = q.split([self.head_dim, self.rotary_dim], -1)
+            q, shared = (
+                torch.cat([plain, rotary(rotated, positions)], -1),
+                rotary(shared, positions),
+            )
+        rows, key_mask = torch.cat([_normalized(self.kv_norm, latent), shared], -1), mask
+        if cache is not None:  # The values are columns of the keys, and take no room of their own.
+            rows, _, key_mask = cache._append({"k": rows, "v": rows[..., :0]}, mask)
+        return self.output(self._attend_to_latents(q, rows, key_mask, **per_token), mask)
+
+    def _attend_to_latents(
+        self, q: Tensor, rows: Tensor, key_mask: Tensor | None, **keywords: Any
+    ) -> Tensor:
+        """`rows` [B, 1, Nk, kv_rank + rotary_dim] are each token's latent and rotary key."""
+        latent, shared = rows[..., : self.kv_rank], rows[..., self.kv_rank :]
+        if is_cheaper_absorbed(q.shape[2], rows.shape[2], self.kv_rank, 2 * self.head_dim):
+            key_weight, value_weight = matrix_of(self.k_proj), matrix_of(self.v_proj)
+            if key_weight is not None and value_weight is not None:
+                shape = (self.num_heads, self.head_dim, self.kv_rank)
+                q = absorb_queries(q, key_weight.view(shape))
+                out = self.attend(q, rows, latent, key_mask, **keywords)
+                return by_head(out, value_weight.view(shape).mT)
+        k, v = self._project(latent[:, 0], ("k_proj", "v_proj"))
+        k = torch.cat([k, shared.expand(-1, self.num_heads, -1, -1)], -1)
+        return self.attend(q, k, v, key_mask, **keywords)
+
+    def _arguments(
+        self, pattern: Pattern | None, key_mask: Tensor | None, q: Tensor
+    ) -> tuple[Pattern | None, dict[str, Any]]:
+        pattern, options = super()._arguments(pattern, key_mask, q)
+        return pattern, options | {"scale": (self.head_dim + self.rotary_dim) ** -0.5}
+
+
+def _normalized(norm: Any, x: Tensor) -> Tensor:
+    """Under autocast, `x` has another dtype than the norm's weight."""
+    return norm(x.to(norm.weight.dtype)).to(x.dtype)
