@@ -138,6 +138,9 @@ def _eager(case: Case) -> list[Target]:
     match case.mechanism:
         case "dense" | "causal" | "cross" if shape.q[2] >= 1024:
             return _from(case, 1024, *_dense(case))
+        case "narrow":
+            over_sdpa = 2.3 if case.options["causal"] else 2
+            return [speedup(1.5, "our fp32"), speedup(over_sdpa, "sdpa"), speedup(1.8, "onnx")]
         case "short" if shape.batch * shape.heads >= 48:
             return [_faster(case, 2, "sdpa")]
         case "tiny":

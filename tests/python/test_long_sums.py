@@ -79,3 +79,33 @@ def test_the_gradient_of_sinks_has_no_error_from_a_rounded_output(dtype, queries
     pattern = patterns.dilated([8, 32], [1, 2]) if branches else None
     got = gradient(ag.attention, q, k, v, sinks, pattern=pattern)
     assert (got - want).abs().max() < 1e-4 * want.abs().max()
+
+
+@pytest.mark.parametrize("has_sinks", [False, True])
+@pytest.mark.parametrize("rates", [[1], [1, 2]])
+def test_a_bias_that_is_constant_along_the_keys_acts_through_lse_and_sinks(has_sinks, rates):
+    q, k, v, dout = torch.randn(4, 2, 2, 70, 8).double()
+    bias, dlse = torch.randn(2, 70, 1).double().requires_grad_(), torch.randn(2, 2, 70).double()
+    options = {"bias": bias, "sinks": torch.randn(2).double() if has_sinks else None}
+    counts = sum(patterns.dilated(32, rate).to_dense(70, 70, 2).long() for rate in rates)
+    pattern = patterns.dilated([32] * len(rates), rates)
+    got = ag.attention(q, k, v, pattern, return_lse=True, **options)
+    want = reference.attention(q, k, v, mask=counts, return_lse=True, **options)
+    if not has_sinks:
+        assert not torch.autograd.grad(got[0], bias, dout, retain_graph=True)[0].any()
+    assert_close(*(torch.autograd.grad(x, bias, (dout, dlse)) for x in (got, want)))
+
+
+@pytest.mark.parametrize("axes", [(300, 90), (4, 300, 90), (16, 1, 1, 90), (300, 1)])
+def test_a_shared_bias_has_one_gradient_for_any_number_of_threads(axes):
+    q, dout = torch.randn(2, 16, 4, 300, 8)
+    k, v = torch.randn(2, 16, 4, 90, 8)
+    bias, threads, results = torch.randn(axes, requires_grad=True), torch.get_num_threads(), []
+    for count in (1, 2, 5):
+        torch.set_num_threads(count)
+        out = ag.attention(q, k, v, bias=bias, sinks=torch.ones(4))
+        results += torch.autograd.grad(out, bias, dout)
+    torch.set_num_threads(threads)
+    assert all(torch.equal(x, results[0]) for x in results)
+    exact = reference.attention(q.double(), k.double(), v.double(), bias=bias, sinks=torch.ones(4))
+    assert_close(results[0], torch.autograd.grad(exact, bias, dout.double())[0], rtol=0, atol=5e-5)

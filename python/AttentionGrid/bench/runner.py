@@ -12,7 +12,8 @@ from . import families, processes
 from .case import BF16, DTYPE_NAMES, FP16, FP32, Case
 from .compare import Measurement, Settings, compare, explain
 
-# Bounds on ‖result - reference‖ / ‖reference‖. The 16-bit ones are two units in the last place.
+# Bounds on ‖result - reference‖ / ‖reference‖. The 16-bit ones are two units in the last place,
+# and TF32 has the digits of fp16.
 TOLERANCES = {FP32: 1e-5, BF16: 2.0**-6, FP16: 2.0**-9}
 
 
@@ -66,7 +67,8 @@ class Row(NamedTuple):
     def status(self) -> Literal["failed", "wrong", "ok"]:
         if self.measurement.error is None:
             return "failed"
-        return "ok" if self.measurement.error <= TOLERANCES[self.case.dtype] else "wrong"
+        like = FP16 if self.case.options.get("precision") == "high" else self.case.dtype
+        return "ok" if self.measurement.error <= TOLERANCES[like] else "wrong"
 
     def rank(self) -> tuple[bool, bool, float]:
         """The worst is least: failed rows, wrong ones, then by the ratio to the best peer."""

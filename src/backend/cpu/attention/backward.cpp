@@ -1,12 +1,14 @@
 // Divides the backward pass among workers, so that every sum has one order whatever their number.
 //
 // A *chain* is all the runs of queries that add to one KV head of one sequence. A *team* is all the
-// chains that add to the same entries of a broadcast bias; they go one after another. Workers take
+// chains that add to the same entries of a broadcast bias; they go one after another, and a large
+// team is cut into shards with sums of their own. Workers take
 // whole teams while there is one for each, and share the runs of the last few through an
 // OrderedReduction. Where few queries see many keys, there are too few of either, and chains are
 // cut along the keys.
 #include "backend/cpu/attention/entry.h"
 #include "backend/cpu/attention/gradient.h"
+#include "core/broadcast.h"
 #include "core/scratch.h"
 
 namespace attention_grid::cpu::AG_TARGET {
@@ -103,8 +105,7 @@ class Backward {
   double cost() const { return 2.5 * forward_cost(p_); }
 
   void run_teams() {
-    const int64_t members = team_batch_ * team_heads_;
-    const int64_t teams = p_.batch * p_.kv_heads / members;
+    const int64_t teams = p_.batch * p_.kv_heads / members_;
     // The ordered reduction orders additions by key, and a bias that is broadcast along keys has no
     // such order.
     const bool shares_runs = runs_ > 1 && !(g_.bias && g_.bias.column == 0);
@@ -114,7 +115,7 @@ class Backward {
     if (g_.bias) clear_bias();
 
     for_each_in_batches(call_, workers_, teams - shared, cost(), [&](int worker, int64_t team) {
-      for (int64_t member = 0; member < members; ++member) {
+      for (int64_t member = 0; member < members_; ++member) {
         const Chain chain = chain_of(team, member);
         for (int i = 0; i < stretches_; ++i) clear(chain, worker, i);
         for (int64_t run = 0; run < runs_; ++run) work(worker, chain, worker, run, {}, whole_);
@@ -123,9 +124,10 @@ class Backward {
     });
     auto* progress =
         shared > 0 ? call_.allocate<OrderedReduction::Progress>(shared * runs_) : nullptr;
-    for (int64_t member = 0; shared > 0 && member < members; ++member) {
+    for (int64_t member = 0; shared > 0 && member < members_; ++member) {
       share(teams - shared, shared, member, progress);
     }
+    if (shards_ > 1) add_bias_copies();
   }
 
   /// The sums for k or v: the gradient itself if it is of Real, else one buffer for each slot.
@@ -155,7 +157,9 @@ class Backward {
     sums_of_sinks_ = zeros(g_.sinks ? splits_ : 0);
   }
 
-  Chain chain_of(int64_t team, int64_t member) const {
+  Chain chain_of(int64_t shard, int64_t index) const {
+    const int64_t team = shard / shards_;
+    const int64_t member = shard % shards_ * members_ + index;
     const int64_t teams_in_batch = p_.kv_heads / team_heads_;
     return {team / teams_in_batch + member / team_heads_,
             static_cast<int32_t>(team % teams_in_batch + member % team_heads_)};
@@ -213,9 +217,12 @@ class Backward {
       return Strided{tile.data, kRealDType, 0, 0, tile.stride, 1};
     };
     const int64_t split_start = split.slots.begin / split_length_ * p_.batch * p_.heads;
-    const KeySums to = {by_key(accumulators_[0]), by_key(accumulators_[1]), runs_ == 1 && !adds_,
+    const KeySums to = {by_key(accumulators_[0]),
+                        by_key(accumulators_[1]),
+                        runs_ == 1 && !adds_,
                         g_.relative_bias ? sums_of_bins_ + first_head * bins_ : nullptr,
-                        g_.sinks ? sums_of_sinks_ + split_start + first_head : nullptr};
+                        g_.sinks ? sums_of_sinks_ + split_start + first_head : nullptr,
+                        bias_of(chain)};
     gradient_[worker].run(head_groups_[first_head / head_groups_.fold + run / head_group_runs_],
                           (head_group_runs_ - 1 - run % head_group_runs_) * panels_ * kPanel, to,
                           reduction, split);
@@ -236,18 +243,73 @@ class Backward {
     for_each_stretch(&Backward::write, first_team, count, member);
   }
 
-  void clear_bias() const {
-    const Strided& bias = g_.bias;
-    const int64_t heads = bias.head == 0 ? 1 : p_.heads;
-    const int64_t rows = bias.row == 0 ? 1 : p_.plan.queries;
-    const int64_t columns = bias.column == 0 ? 1 : p_.plan.keys;
-    const auto strips = ceil_div<int64_t>(rows, kStretch);
-    call_.for_each(workers_, p_.batch / team_batch_ * heads * strips, [&](int, int64_t task) {
-      const int64_t first = task % strips * kStretch;
-      for (int64_t row = first; row < lesser(first + kStretch, rows); ++row) {
-        Real* start = bias.at<Real>(task / strips / heads, task / strips % heads, row);
-        for (int64_t c = 0; c < columns; ++c) start[c * bias.column] = 0;
+  /// Each shard of a team adds to a copy of the bias's gradient, the first to the gradient itself.
+  /// Their number depends on the shape alone.
+  int64_t shard_count() const {
+    constexpr int64_t kWantedTasks = 64;
+    constexpr int64_t kFewestChains = 8;  // A copy costs a third of the time of a chain.
+    constexpr int64_t kMostEntries = 1 << 24;
+    const int64_t chains = team_batch_ * team_heads_;
+    if (chains == 1) return 1;
+    const Extents size = bias_extents();
+    const int64_t tasks = p_.batch * p_.kv_heads / chains * runs_;
+    int64_t shards = lesser(lesser(chains / kFewestChains, ceil_div(kWantedTasks, tasks)),
+                            kMostEntries / size.row_count() / greater<int64_t>(size.columns, 1));
+    while (shards > 1 && chains % shards != 0) --shards;
+    return greater<int64_t>(shards, 1);
+  }
+
+  Extents bias_extents() const {
+    return own_extents(g_.bias, {p_.batch, p_.heads, p_.plan.queries, p_.plan.keys});
+  }
+
+  Strided bias_of_shard(int64_t shard) const {
+    if (shard == 0) return g_.bias;
+    const Extents size = bias_extents();
+    return row_major(bias_copies_ + (shard - 1) * size.row_count() * size.columns, kRealDType,
+                     size);
+  }
+
+  Strided bias_of(Chain chain) const {
+    if (shards_ == 1) return g_.bias;
+    return bias_of_shard((chain.b % team_batch_ * team_heads_ + chain.kv_head % team_heads_) /
+                         members_);
+  }
+
+  /// Calls `body(copy, offset, offset in the gradient, columns)` for each row, shard after shard.
+  void for_each_bias_row(int64_t first_shard, const auto& body) const {
+    constexpr int64_t kRows = 16;
+    const Extents size = bias_extents();
+    const int64_t strips = ceil_div(size.rows, kRows);
+    call_.for_each(workers_, size.batch * size.heads * strips, [&](int, int64_t task) {
+      const int64_t b = task / strips / size.heads;
+      const int64_t head = task / strips % size.heads;
+      const int64_t first = task % strips * kRows;
+      for (int64_t shard = first_shard; shard < shards_; ++shard) {
+        const Strided part = bias_of_shard(shard);
+        for (int64_t row = first; row < lesser(first + kRows, size.rows); ++row) {
+          body(part, part.offset(b, head, row), g_.bias.offset(b, head, row),
+               static_cast<int>(size.columns));
+        }
       }
+    });
+  }
+
+  void clear_bias() {
+    const Extents size = bias_extents();
+    if (shards_ > 1)
+      bias_copies_ = call_.allocate<Real>((shards_ - 1) * size.row_count() * size.columns);
+    for_each_bias_row(0, [](const Strided& part, int64_t start, int64_t, int columns) {
+      Real* row = static_cast<Real*>(part.data) + start;
+      if (part.column == 1)
+        return static_cast<void>(__builtin_memset(row, 0, columns * sizeof(Real)));
+      for (int c = 0; c < columns; ++c) row[c * part.column] = 0;
+    });
+  }
+
+  void add_bias_copies() const {
+    for_each_bias_row(1, [this](const Strided& part, int64_t start, int64_t to, int columns) {
+      add_rows({static_cast<Real*>(part.data) + start, 0}, {g_.bias, &to, 1, columns});
     });
   }
 
@@ -272,6 +334,9 @@ class Backward {
   int64_t team_heads_;
   int stretches_;
   int64_t bins_;
+  int64_t shards_ = shard_count();                         // Of a team.
+  int64_t members_ = team_batch_ * team_heads_ / shards_;  // The chains of a shard.
+  Real* bias_copies_ = nullptr;
   int32_t split_length_ = greater(split_length(), 1);
   int64_t splits_ = greater(ceil_div(p_.plan.keys, split_length_), 1);
   KvSplit whole_ = {{0, p_.plan.keys}, g_.q, adds_};

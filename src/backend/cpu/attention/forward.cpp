@@ -11,7 +11,7 @@ namespace {
 /// depends on the shape alone, so the result does not depend on the number of threads.
 int split_count(const Problem& problem, const HeadGroups& head_groups) {
   constexpr int64_t kWantedTasks = 64;
-  constexpr int64_t kShortestSplit = 2048;
+  constexpr int64_t kShortestSplit = 768;
   if (head_groups.members > 128) return 1;
   return static_cast<int>(clamped<int64_t>(problem.plan.keys / kShortestSplit, 1,
                                            ceil_div(kWantedTasks, head_groups.count)));

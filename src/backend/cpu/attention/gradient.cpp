@@ -24,7 +24,9 @@ Gradient::Gradient(Arena& arena, const Problem& problem, const Gradients& gradie
                      : 0),
       panels_(arena.take<Panel>(max_panels)),
       terms_(arena.take<RowTerms>(max_panels)),
-      logits_(arena, problem) {
+      logits_(arena, problem),
+      shifts_(gradients.bias && gradients.bias.column == 0 &&
+              gradients.sink_share != SinkShare::alone) {
   const auto columns = [&](int width) {
     return arena.panel(int64_t{max_panels} * round_up(width, kLanes));
   };
@@ -55,7 +57,9 @@ void Gradient::run(const HeadGroup& head_group, int64_t first_member, const KeyS
   Reach reach = {};
   for (int i = 0; i < count; ++i) reach.include(panels_[i].reach);
   reach = {overlap(reach.near, split.slots), overlap(reach.fixed, split.slots)};
-  const bool idle = reach.empty() && sums.sinks == nullptr && tile_rule_ == nullptr;
+  bias_ = shifts_ ? Strided{} : sums.bias;
+  const bool per_row = sums.sinks != nullptr || shifts_;
+  const bool idle = reach.empty() && !per_row && tile_rule_ == nullptr;
   for (int i = 0; i < count && !idle; ++i) start(i, split);
   fill(bins_, bin_count_, 0);
   if (tile_rule_ != nullptr) tile_rule_->start({panels_, count, q_.columns, dout_.columns});
@@ -86,17 +90,28 @@ void Gradient::run(const HeadGroup& head_group, int64_t first_member, const KeyS
     sums.bins[(head_group.head - group_start) * (2 * int64_t{problem_.mods.radius} + 1) + i] +=
         bins_[i];
   }
-  for (int i = 0; i < count && sums.sinks != nullptr; ++i) add_sink_gradients(i, sums.sinks);
+  for (int i = 0; i < count && per_row; ++i) add_row_gradients(i, sums);
   reduction.pass(OrderedReduction::kEnd);
 }
 
-void Gradient::add_sink_gradients(int index, Real* sums) const {
+// Shifting a row's logits and its sink together changes only lse. So the gradient of a bias that is
+// constant along the keys is dlse less that of the sink, where a sum over the keys would leave
+// noise.
+void Gradient::add_row_gradients(int index, const KeySums& sums) const {
   const Panel& panel = panels_[index];
   const RowTerms& terms = terms_[index];
+  const Strided& sinks = problem_.mods.sinks;
+  const int64_t b = panel.head_group.b;
   for (int lane = 0; lane < panel.count; ++lane) {
+    if (terms.inverse[lane] == 0) continue;
     const int32_t head = panel.head[lane];
-    const Real weight = scalar_exp(*problem_.mods.sinks.at<Real>(0, head) - terms.row_max[lane]);
-    sums[head % problem_.group()] -= weight * terms.inverse[lane] * terms.sink[lane];
+    const Real weight = sinks ? scalar_exp(*sinks.at<Real>(0, head) - terms.row_max[lane]) : 0;
+    const Real of_sink = sinks ? -weight * terms.inverse[lane] * terms.sink[lane] : 0;
+    if (sums.sinks != nullptr) sums.sinks[head % problem_.group()] += of_sink;
+    if (!shifts_) continue;
+    const bool takes_lse = gradients_.lse && gradients_.sink_share == SinkShare::first;
+    const Real dlse = takes_lse ? *gradients_.lse.at<Real>(b, head, panel.row[lane]) : 0;
+    *sums.bias.at<Real>(b, head, panel.row[lane]) += dlse - of_sink;
   }
 }
 
@@ -259,7 +274,8 @@ void Gradient::meet(int panel, const ScoreTile& m, Tile weights, Tile slopes) {
 
   const Exponential exp(logits_.unit());
   RowTerms& terms = terms_[panel];
-  const bool sums_sinks = gradients_.sinks && gradients_.sink_share != SinkShare::alone;
+  const bool sums_sinks = shifts_ ? static_cast<bool>(problem_.mods.sinks)
+                                  : gradients_.sinks && gradients_.sink_share != SinkShare::alone;
   const Vec whole = splat(gradients_.lse ? kInfinity : 1);
   const auto differentiate = [&](const auto& dropout_factor) {
     for (int lane = 0; lane < lanes; lane += kLanes) {
@@ -295,7 +311,7 @@ void Gradient::meet(int panel, const ScoreTile& m, Tile weights, Tile slopes) {
   } else {
     differentiate([](int /*key*/, int /*lane*/) { return Real{1}; });
   }
-  logits_.backward(m, slopes, gradients_.bias, bins_);
+  logits_.backward(m, slopes, bias_, bins_);
   multiply_add(by_columns(finite_k_.from(m.first() / kPair)),
                pair_rows(slopes, paired_slopes_, count, lanes), dq_.columns_of(panel),
                {q_.width, lanes, count});

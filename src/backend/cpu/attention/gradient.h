@@ -12,6 +12,7 @@ struct KeySums {
   bool alone;   ///< Set for the only run: k and v are then the gradients, which it overwrites.
   Real* bins;   ///< [head in the group][2R + 1], or null.
   Real* sinks;  ///< [head in the group], or null.
+  Strided bias = {};  ///< The gradient of the bias, or a partial sum of it.
 };
 
 /// The whole blocks of keys that a run meets, and where it writes the gradient of q from them.
@@ -96,7 +97,7 @@ class alignas(kCacheLine) Gradient {
   void meet_band(int first_panel, int panel_count, const Span* parts);
   void meet(int panel, const ScoreTile& score_tile, Tile weights, Tile slopes);
   void finish(int index, bool idle, const KvSplit& split);
-  void add_sink_gradients(int index, Real* sums) const;
+  void add_row_gradients(int index, const KeySums& sums) const;
 
   const Problem& problem_;
   const Gradients& gradients_;
@@ -121,6 +122,8 @@ class alignas(kCacheLine) Gradient {
   Tile out_;
   Tile rows_;
   Real* bins_;
+  Strided bias_;  // What the gradient of each logit is added to, if anything.
+  bool shifts_;   // Whether the bias is one number for all the keys of a row.
   Tile k_operand_ = {};
   Keys keys_;
   bool summed_ = false;  // Whether dk_ and dv_ hold sums for `keys_` yet.
