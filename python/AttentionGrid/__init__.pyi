@@ -75,6 +75,7 @@ from .ops.merge import merge_attention as merge_attention
 from .ops.paged import paged_attention as paged_attention
 from .ops.reordered_sparse import hash_sparse_attention_kernel as hash_sparse_attention_kernel
 from .ops.reordered_sparse import qk_sparse_attention_kernel as qk_sparse_attention_kernel
+from .ops.reporting import report as report
 from .ops.rotary import rotary_embedding as rotary_embedding
 from .ops.routing import soft_top_k as soft_top_k
 from .ops.sdpa import scaled_dot_product_attention as scaled_dot_product_attention

@@ -40,6 +40,24 @@ def is_observed() -> bool:
     )
 
 
+def is_exporting() -> bool:
+    """Whether torch.export or TorchScript is recording the call."""
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+
+
+def has_chosen_sdpa_kernel() -> bool:
+    """Whether `sdpa_kernel` has switched off a back end of the CPU or of CUDA."""
+    c = torch._C
+    on_cpu = c._get_flash_sdp_enabled() and c._get_math_sdp_enabled()
+    return not (on_cpu and c._get_mem_efficient_sdp_enabled())
+
+
+def amx_dtypes() -> tuple[torch.dtype, ...]:
+    """Those that this processor multiplies on matrix units."""
+    bfloat16, float16 = torch.cpu._is_amx_tile_supported(), torch.cpu._is_amx_fp16_supported()
+    return (torch.bfloat16,) * bfloat16 + (torch.float16,) * float16
+
+
 def is_wrapped(x: torch.Tensor) -> bool:
     """Whether a subclass or a transform stands between `x` and its values."""
     by_subclass = type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__

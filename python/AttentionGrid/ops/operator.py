@@ -12,6 +12,7 @@ from ..schema import Items, Schema, Signature, Trait
 from . import autograd, batching, fake
 from .checks import require_one_device, require_tensor
 from .internals import allows_tf32, is_autocasting, is_observed
+from .reporting import OPEN, count_call
 from .tensors import accumulator_dtype, autocast, cast, draw_seed
 
 _LIBRARY = torch.library.Library("attentiongrid", "DEF")
@@ -122,16 +123,22 @@ class Operator(Signature):
         # Read at run time, so that a compiled graph follows PyTorch's setting too.
         if (at := self._precision) is not None and options[at] is None and allows_tf32():
             options = (*options[:at], 1, *options[at + 1 :])
+        if OPEN:
+            count_call(self.name)
         return self.native.forward(tensors, options, count, False)
 
     def run_recorded(self, tensors: Items, options: Items, count: int) -> Items:
         """All results. Past the first `count`, those that the backward function does without may
         be None."""
+        if OPEN:
+            count_call(self.name)
         return self.native.forward(tensors, options, count, True)
 
     def run_backward(
         self, tensors: Items, options: Items, results: Items, upstream: Items, selected: list[int]
     ) -> Items:
+        if OPEN:
+            count_call(f"{self.name}_backward")
         return self.native.backward(tensors, options, results, upstream, selected)
 
     run_plain_backward = run_backward

@@ -1,0 +1,91 @@
+"""What `swap_attention` does to a transformers model."""
+
+import copy
+from typing import Any
+
+from torch import nn
+from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
+
+from ...ops.deferral import reason_to_defer
+from ...ops.reporting import count_passed_over, is_counting
+from . import register, survey
+from .loading import prepare
+from .masks import is_ours
+
+NAME = "attentiongrid"
+
+# On import, since that is all that a process does which unpickles a swapped model.
+if NAME not in AttentionInterface():
+    register(NAME)
+
+
+def swap(model: Any, *, pattern: Any, kv_dtype: Any) -> None:
+    """Switches `model`, which no other `PreTrainedModel` holds.
+
+    Raises:
+        ValueError: if `model` cannot apply `pattern` or `kv_dtype`. It is then unchanged.
+    """
+    for name, value in (("pattern", pattern), ("kv_dtype", kv_dtype)):
+        if value is not None:
+            raise ValueError(f"swap_attention: {type(model).__name__} cannot apply {name}")
+    parts = [x for x in model.modules() if isinstance(x, PreTrainedModel)]
+    if all(is_ours(x.config) for x in parts):
+        return
+    if not any(map(survey.calls_interface, model.modules())):
+        return
+    _unshare_configs(model)
+    choice = _Choice(_switchable_configs(model, parts))
+    choice.apply(ours=True)
+    prepare(model)
+    for part in parts:
+        part.register_forward_pre_hook(choice)
+
+
+def _unshare_configs(model: nn.Module) -> None:
+    """The implementation is a field of the config, which other models may have been built from."""
+    copies: dict[int, Any] = {}
+    for module in model.modules():
+        for name, value in vars(module).items():
+            if isinstance(value, PreTrainedConfig):
+                vars(module)[name] = copy.deepcopy(value, copies)
+
+
+def _switchable_configs(model: nn.Module, parts: list[Any]) -> list[Any]:
+    """All but those of parts that have attention code of their own alone, whose masks must stay."""
+    held = (x for module in model.modules() for x in vars(module).values())
+    configs = {id(x): x for x in held if isinstance(x, PreTrainedConfig)}
+    for part in parts:
+        if not part._can_set_attn_implementation():
+            configs.pop(id(part.config), None)
+    return [x for x in configs.values() if not is_ours(x)]
+
+
+def _count_own_layers(module: nn.Module) -> int:
+    """The attention layers in `module` that lie in no model within it."""
+    children = (x for x in module.children() if not isinstance(x, PreTrainedModel))
+    return survey.calls_interface(module) + sum(map(_count_own_layers, children))
+
+
+class _Choice:
+    """A hook that gives the model its former implementation while that is the better one, as it is
+    after a move to another device."""
+
+    def __init__(self, configs: list[Any]) -> None:
+        self.formers = [(x, x._attn_implementation) for x in configs]
+        self.is_ours = False
+
+    def __call__(self, model: nn.Module, arguments: Any) -> None:
+        weight = next((x for x in model.parameters() if x.is_floating_point()), None)
+        # An offloaded weight says nothing of where the model runs.
+        reason = None if weight is None or weight.is_meta else reason_to_defer(weight)
+        if reason is not None and is_counting():
+            count_passed_over(reason, _count_own_layers(model))
+        if self.is_ours != (reason is None):
+            self.apply(ours=reason is None)
+
+    def apply(self, ours: bool) -> None:
+        for config, former in self.formers:
+            old, new = (former, NAME) if ours else (NAME, former)
+            if config._attn_implementation == old:  # Else the user has chosen another since.
+                config._attn_implementation_internal = new
+        self.is_ours = ours
