@@ -1,5 +1,9 @@
 #include "eager.h"
 
+#include <functional>
+#include <numeric>
+#include <string_view>
+
 #include "keywords.h"
 #include "shapes.h"
 #include "torch.h"
@@ -86,6 +90,20 @@ class Forward final : public TorchCall {
   nb::tuple made = nones(schema_.results.size());
 };
 
+// Asking PyTorch would take a tenth of a small call, and no kernel rounds fewer than 64 queries of
+// 32 channels.
+void choose_precision(const Schema& schema, schema::Arguments& call, nb::handle allows_tf32) {
+  constexpr double kFewestElements = 64 * 32;
+  const View& first = call.inputs[0];
+  const double elements =
+      std::accumulate(first.shape, first.shape + first.rank, 1.0, std::multiplies());
+  for (std::size_t i = 0; elements >= kFewestElements && i < schema.options.size(); ++i) {
+    if (std::string_view(schema.options[i].name) != "precision") continue;
+    if (call.options[i].index() == 0 && allows_tf32().is(Py_True))
+      call.options[i] = std::int64_t{1};
+  }
+}
+
 /// Whether the inputs have memory, and none has to be widened.
 bool can_take(const Schema& schema, const std::vector<View>& inputs) {
   for (std::size_t i = 0; i < inputs.size(); ++i) {
@@ -110,7 +128,7 @@ nb::tuple forward(const Schema& schema, const nb::tuple& tensors, const nb::tupl
 }
 
 nb::object try_call(const Schema& schema, const nb::dict& defaults, const nb::dict& arguments,
-                    std::size_t count, nb::handle record) {
+                    std::size_t count, nb::handle record, nb::handle allows_tf32) {
   const std::optional<Bound> bound = bind(schema, defaults, arguments);
   if (!bound) return nb::none();
   bool learns = false;
@@ -130,6 +148,7 @@ nb::object try_call(const Schema& schema, const nb::dict& defaults, const nb::di
     return nb::none();
   }
   if (!can_take(schema, call->inputs)) return nb::none();
+  if (!learns) choose_precision(schema, *call, allows_tf32);
   call->count = count;
   call->records = learns;
   const nb::tuple results = call->compute();

@@ -16,10 +16,13 @@ nb::tuple forward(const schema::Schema& schema, const nb::tuple& tensors, const 
 /// A whole call, by the names in `defaults`: the inputs, "more" and the options. It returns the
 /// results of forward(), or if a gradient is needed `record(results, tensors, options, count)`.
 ///
+/// An option "precision" that is None follows `allows_tf32()`.
+///
 /// It returns None, having done nothing, if an argument has to be converted or refused first, or if
 /// a tensor needs PyTorch's dispatcher.
 nb::object try_call(const schema::Schema& schema, const nb::dict& defaults,
-                    const nb::dict& arguments, std::size_t count, nb::handle record);
+                    const nb::dict& arguments, std::size_t count, nb::handle record,
+                    nb::handle allows_tf32);
 
 /// A gradient for each of the `selected` tensors, and None for the others.
 nb::tuple backward(const schema::Schema& schema, const nb::tuple& tensors, const nb::tuple& options,

@@ -58,9 +58,9 @@ class Operator(Signature):
     def call(self, arguments: dict[str, Any], count: int = 1) -> Sequence[Tensor]:
         """The same, without the cost of passing keywords."""
         if not (is_observed() or is_autocasting()):
-            if self._precision is not None and allows_tf32() and arguments.get("precision") is None:
-                arguments["precision"] = 1
-            results = self.native.try_call(self._defaults, arguments, count, self._record)
+            results = self.native.try_call(
+                self._defaults, arguments, count, self._record, allows_tf32
+            )
             if results is not None:
                 return results
         tensors, options = self.prepare(arguments)
