@@ -11,9 +11,9 @@ from AttentionGrid import patterns, reference
 
 @pytest.fixture
 def integers(backend):
-    q = torch.randn(1, 1, 64, 32, device=backend)
-    if torch.equal(ag.attention(q, q, q, precision="high"), ag.attention(q, q, q)):
-        pytest.skip("these kernels have no integer products")
+    """Each instruction set. The same must hold for those that multiply floats at "high"."""
+    if backend.type != "cpu":
+        pytest.skip("only the CPU has integer products")
 
 
 def high(q, k, v, pattern=None, **options):
@@ -161,6 +161,7 @@ def test_the_default_is_pytorchs_setting_and_training_keeps_fp32():
     exact, quick = ag.attention(q, k, v), high(q, k, v)
     compiled = torch.compile(lambda: ag.attention(q, k, v), backend="eager", fullgraph=True)
     assert torch.equal(compiled(), exact)
+    assert not torch.equal(quick, exact)
     torch.set_float32_matmul_precision("high")
     try:
         assert torch.equal(ag.attention(q, k, v), quick)

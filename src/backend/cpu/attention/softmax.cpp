@@ -5,8 +5,9 @@
 namespace attention_grid::cpu::AG_TARGET {
 namespace {
 
-AG_INLINE bool has_16_bits(const Problem& problem) {
-  return size_of(problem.q.dtype) == 2 && size_of(problem.kv.v.dtype) == 2;
+AG_INLINE bool may_be_rough(const Problem& problem) {
+  return problem.may_quantize ||
+         (size_of(problem.q.dtype) == 2 && size_of(problem.kv.v.dtype) == 2);
 }
 
 /// Updates one vector of lanes. `across(x, combine)` joins the lanes that belong to one query.
@@ -43,14 +44,14 @@ void Softmax::update_packed(const Problem& problem, Real unit, Tile scores, int 
   for (int64_t lane = period; lane < kLanes; ++lane) row_max[lane] = row_max[lane - period];
   fill(scores[keys], kLanes, -kInfinity);
   update_lanes(*this, 0, {scores.data, kLanes}, ceil_div(static_cast<int>(keys * period), kLanes),
-               Exponential(unit), has_16_bits(problem),
+               Exponential(unit), may_be_rough(problem),
                [period](Vec x, const auto& combine) { return fold(x, period, combine); });
 }
 
 void Softmax::update(const Problem& problem, const ScoreTile& m, Real unit, Tile scores) {
   const Exponential exp(unit);
   for (int lane = 0; lane < m.panel.lanes; lane += kLanes) {
-    update_lanes(*this, lane, scores.from(0, lane), m.count(), exp, has_16_bits(problem),
+    update_lanes(*this, lane, scores.from(0, lane), m.count(), exp, may_be_rough(problem),
                  [](Vec x, const auto&) { return x; });
   }
   if (problem.dropout > 0) {
