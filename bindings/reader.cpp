@@ -22,7 +22,7 @@ struct Element {
 constexpr Element kElements[] = {
     {"float32", Code::Float, 32}, {"float64", Code::Float, 64}, {"bfloat16", Code::Bfloat, 16},
     {"float16", Code::Float, 16}, {"bool", Code::Bool, 8},      {"int32", Code::Int, 32},
-    {"int64", Code::Int, 64},
+    {"int64", Code::Int, 64},     {"int8", Code::Int, 8},
 };
 
 [[noreturn]] void refuse(const char* name, const char* expectation, nb::handle got) {
@@ -34,7 +34,7 @@ template <class Matches, class Shown>
 View begin_view(const char* name, const Matches& matches, std::size_t rank, const Shown& shown) {
   const Element* element = std::ranges::find_if(kElements, matches);
   if (element == std::end(kElements)) {
-    refuse(name, "be a float of 16, 32 or 64 bits, bool, int32 or int64", shown("dtype"));
+    refuse(name, "be a float of 16, 32 or 64 bits, bool, int8, int32 or int64", shown("dtype"));
   }
   if (rank > View::kMaxRank) refuse(name, "have fewer axes", shown("shape"));
   return {nullptr, static_cast<DType>(element - kElements), {}, static_cast<int>(rank)};

@@ -31,7 +31,7 @@ struct Torch {
   nb::handle empty_like;
   nb::handle new_empty_strided;
   nb::handle dtype_keyword;
-  nb::handle dtypes[static_cast<int>(DType::i64) + 1];
+  nb::handle dtypes[static_cast<int>(DType::i8) + 1];
 };
 
 template <class Function>

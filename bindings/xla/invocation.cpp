@@ -9,7 +9,7 @@
 namespace attention_grid::python::xla {
 namespace {
 
-constexpr std::size_t kElementBytes[] = {4, 8, 2, 2, 1, 4, 8};  // By DType.
+constexpr std::size_t kElementBytes[] = {4, 8, 2, 2, 1, 4, 8, 1};  // By DType.
 constexpr std::size_t kMostBytes = std::size_t{1} << 48;
 
 void require(bool condition) {

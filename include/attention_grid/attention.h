@@ -18,6 +18,8 @@ enum class Precision : std::uint8_t { highest, high };
 /// softcap), plus the biases, minus slope * |position - j|. A key is visible when `pattern`,
 /// `causal`, `mask` and `kv_lengths` all allow it and its bias is not -inf.
 ///
+/// If no `stats` are written, k and v may be the i8 rows of quantize_kv(), with a last stride of 1.
+///
 /// "Accumulator" below is accumulator_dtype(q.dtype).
 struct AttentionInputs {
   View q;  ///< [B, H, Nq, D]; f32, f64, bf16 or f16.

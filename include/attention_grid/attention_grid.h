@@ -13,6 +13,7 @@
 #include "attention_grid/paged.h"
 #include "attention_grid/pattern.h"
 #include "attention_grid/plan_cache.h"
+#include "attention_grid/quantize.h"
 #include "attention_grid/rotary.h"
 #include "attention_grid/routing.h"
 #include "attention_grid/sparse.h"

@@ -23,9 +23,10 @@ struct Paging {
 /// attention() in which `inputs.k` and `inputs.v` are P pages of S tokens, [P, Hkv, S, D], and
 /// Nk = M * S. It has no gradient.
 ///
-/// The pages are read where they lie. They are gathered first if the call has a bias, ALiBi,
-/// dropout or several branches, or if the stride between pages is no multiple of that between rows.
-/// On CUDA they are also gathered unless the call decodes from rows aligned to 16 bytes.
+/// The pages and the new tokens may be the i8 rows of quantize_kv().
+///
+/// The CPU reads the pages where they lie. CUDA does so when it decodes from floats in rows that
+/// are aligned to 16 bytes, without a bias, ALiBi or several branches, and otherwise gathers them.
 void paged_attention(const AttentionInputs& inputs, const Paging& paging,
                      const AttentionOutputs& outputs, const Context& context = {});
 

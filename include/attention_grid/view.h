@@ -6,7 +6,7 @@
 
 namespace attention_grid {
 
-enum class DType : std::uint8_t { f32, f64, bf16, f16, boolean, i32, i64 };
+enum class DType : std::uint8_t { f32, f64, bf16, f16, boolean, i32, i64, i8 };
 
 enum class DeviceKind : std::uint8_t { cpu, cuda };
 

@@ -73,6 +73,8 @@ from .ops.landmark import fused_landmark_attention as fused_landmark_attention
 from .ops.loss import linear_cross_entropy as linear_cross_entropy
 from .ops.merge import merge_attention as merge_attention
 from .ops.paged import paged_attention as paged_attention
+from .ops.quantize import dequantize_kv as dequantize_kv
+from .ops.quantize import quantize_kv as quantize_kv
 from .ops.reordered_sparse import hash_sparse_attention_kernel as hash_sparse_attention_kernel
 from .ops.reordered_sparse import qk_sparse_attention_kernel as qk_sparse_attention_kernel
 from .ops.reporting import report as report

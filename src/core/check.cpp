@@ -13,8 +13,8 @@ std::string describe(int64_t number) { return std::to_string(number); }
 
 std::string describe(DType dtype) {
   constexpr const char* kNames[] = {"float32", "float64", "bfloat16", "float16",
-                                    "bool",    "int32",   "int64"};
-  return dtype <= DType::i64 ? kNames[static_cast<int>(dtype)] : "an unknown dtype";
+                                    "bool",    "int32",   "int64",    "int8"};
+  return dtype <= DType::i8 ? kNames[static_cast<int>(dtype)] : "an unknown dtype";
 }
 
 std::string describe(Device device) {

@@ -11,7 +11,7 @@ namespace attention_grid {
 void attention(const AttentionInputs& inputs, const AttentionOutputs& outputs,
                const Context& context) {
   const Checker check("attention", inputs.q.device);
-  Problem problem = validate(inputs, outputs, check);
+  Problem problem = validate_cached(inputs, outputs, check);
   const Planner planner(inputs, score_extents(problem), check);
   if (check.shapes_only() || has_no_queries(problem)) return;
   Call call = Backend::begin(context, check.device());

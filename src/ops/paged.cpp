@@ -21,6 +21,8 @@ struct Pool {
   PageTable table;
   Strided k;
   Strided v;
+  int64_t k_width;  // In elements,
+  int64_t v_width;  // as is this.
 };
 
 Pool read_pool(const AttentionInputs& inputs, const Paging& paging, const Checker& check) {
@@ -30,21 +32,23 @@ Pool read_pool(const AttentionInputs& inputs, const Paging& paging, const Checke
   check.within("the head dimension of q", inputs.q.shape[3], 0, kMaxHeadDim);
   const auto pages = [&](const char* name, const View& view, Axes axes) {
     // The pages of v may be a part of those of k, as in latent attention, so each is checked alone.
-    if (paging.new_k) Checker(kOp, check.device()).output(name, view, {kv_dtype(inputs)}, axes);
-    return check.input(name, view, {kv_dtype(inputs)}, axes);
+    if (paging.new_k) Checker(kOp, check.device()).output(name, view, {cached_dtype(inputs)}, axes);
+    return check.input(name, view, {cached_dtype(inputs)}, axes);
   };
-  Pool pool;
+  Pool pool{};
   pool.k = pages("k", inputs.k,
                  {{"P", Axis::kAny, &Strided::batch},
                   Axis::head("Hkv"),
                   Axis::row("S"),
-                  Axis::column("D", inputs.q.shape[3])});
+                  Axis::column("D", inputs.k.dtype == DType::i8 ? Axis::kAny : inputs.q.shape[3])});
   const int64_t* shape = inputs.k.shape;
   pool.v = pages("v", inputs.v,
                  {{"P", shape[0], &Strided::batch},
                   Axis::head("Hkv", shape[1]),
                   Axis::row("S", shape[2]),
                   Axis::column("Dv")});
+  pool.k_width = shape[3];
+  pool.v_width = inputs.v.shape[3];
 
   PageTable& table = pool.table;
   table.pages = check.within("the number of pages in k", shape[0], 0, kMaxLength);
@@ -93,11 +97,11 @@ std::optional<Appends> read_appends(const Paging& paging, const Pool& pool, cons
   const Axis batch = Axis::batch(p.batch);
   const Axis heads = Axis::head("Hkv", p.kv_heads);
   const Strided k = check.input("new_k", paging.new_k, {p.kv.dtype()},
-                                {batch, heads, Axis::row("n"), Axis::column("D", p.head_dim)});
+                                {batch, heads, Axis::row("n"), Axis::column("D", pool.k_width)});
   const int32_t rows = check.within("the rows of new_k", paging.new_k.shape[2], 0, kMaxLength);
   const Strided v =
       check.input("new_v", paging.new_v, {p.kv.dtype()},
-                  {batch, heads, Axis::row("n", rows), Axis::column("Dv", p.value_dim)});
+                  {batch, heads, Axis::row("n", rows), Axis::column("Dv", pool.v_width)});
   const Strided counts = paging.new_lengths
                              ? check.input("new_lengths", paging.new_lengths, kIntegers, {batch})
                              : Strided{};
@@ -107,15 +111,15 @@ std::optional<Appends> read_appends(const Paging& paging, const Pool& pool, cons
     check.within("each of kv_lengths, which counts the new tokens,", pool.table.length(b), count,
                  pool.table.capacity);
   }
-  return Appends{{pool.table, pool.k, k, {p.batch, p.kv_heads, rows, p.head_dim}, true, counts},
-                 {pool.table, pool.v, v, {p.batch, p.kv_heads, rows, p.value_dim}, true, counts}};
+  return Appends{{pool.table, pool.k, k, {p.batch, p.kv_heads, rows, pool.k_width}, true, counts},
+                 {pool.table, pool.v, v, {p.batch, p.kv_heads, rows, pool.v_width}, true, counts}};
 }
 
 void copy(const Copy& rows, Call& call) {
   if (rows.extents.columns > 0) Backend(call).kernels<paged::Kernels>().copy(rows, call);
 }
 
-Strided gathered(const Problem& p, const PageTable& table, const Strided& pages, int32_t width,
+Strided gathered(const Problem& p, const PageTable& table, const Strided& pages, int64_t width,
                  Call& call) {
   const Extents extents{p.batch, p.kv_heads, table.capacity, width};
   const Strided tokens = allocate_tensor(pages.dtype, extents, call);
@@ -145,7 +149,7 @@ std::optional<int32_t> page_rows(const Pool& pool) {
 
 // Makes the page table part of the plan's key map, which is then no permutation. Biases and dropout
 // take a key's row for its position, so they need the keys gathered.
-bool run_in_place(Problem p, const Pool& pool, const Planner& planner, Call& call) {
+bool run_on_key_map(Problem p, const Pool& pool, const Planner& planner, Call& call) {
   const std::optional<int32_t> rows = page_rows(pool);
   if (!rows || planner.passes() > 1 || p.plan.keys == 0 || p.reads_positions()) {
     return false;
@@ -177,7 +181,7 @@ void paged_attention(const AttentionInputs& inputs, const Paging& paging,
   AttentionInputs whole = inputs;
   whole.k = as_sequences(inputs.k, inputs.q.shape[0], pool.table);
   whole.v = as_sequences(inputs.v, inputs.q.shape[0], pool.table);
-  Problem p = validate(whole, outputs, check);
+  Problem p = validate_cached(whole, outputs, check);
   const Planner planner(whole, score_extents(p), check);
   check_entries(pool.table, p.batch, check);
   const std::optional<Appends> appends = read_appends(paging, pool, p, check);
@@ -191,9 +195,12 @@ void paged_attention(const AttentionInputs& inputs, const Paging& paging,
   if (has_no_queries(p)) return;
   if (!paging.table) {
     run_passes(p, planner, call);
-  } else if (!run_in_place(p, pool, planner, call)) {
-    p.kv.k = gathered(p, pool.table, pool.k, p.head_dim, call);
-    p.kv.v = gathered(p, pool.table, pool.v, p.value_dim, call);
+  } else if (engine_for(p, call).reads_any_source) {
+    p.kv = {pool.k, pool.v, pool.table};
+    run_passes(p, planner, call);
+  } else if (!run_on_key_map(p, pool, planner, call)) {
+    p.kv.k = gathered(p, pool.table, pool.k, pool.k_width, call);
+    p.kv.v = gathered(p, pool.table, pool.v, pool.v_width, call);
     run_passes(p, planner, call);
   }
   tag_isa(p.stats, p.stats_extents(), call);

@@ -7,6 +7,7 @@
 #include "backend/backend.h"
 #include "core/broadcast.h"
 #include "core/scratch.h"
+#include "ops/quantize.h"
 #include "ops/validate.h"
 #include "problem/merge/problem.h"
 
@@ -71,6 +72,9 @@ AttentionKernels engine_for(const Problem& problem, Call& call) {
 }
 
 void run_passes(Problem& problem, const Planner& planner, Call& call) {
+  if (problem.kv.dtype() == DType::i8 && !engine_for(problem, call).reads_any_source) {
+    widen_keys_and_values(problem, call);
+  }
   const auto run = [&](int index, Problem& pass) {
     const Call::Scope scope(call);
     pass.plan = planner.plan(index, call);

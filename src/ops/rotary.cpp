@@ -44,7 +44,7 @@ Rotation read_rotation(const Rotary& rotary, const View& x, const View& out, con
   check.within("the batch size of x", x.shape[0], 0, kMaxLength);
   check.within("the number of heads in x", x.shape[1], 0, kMaxLength);
   check.within("the length of x", x.shape[2], 0, kMaxLength);
-  const int32_t head_dim = check.within("the head dimension of x", x.shape[3], 0, kMaxHeadDim);
+  const int32_t head_dim = check.within("the head dimension of x", x.shape[3], 0, kMaxRotaryDim);
   const Axis batch = Axis::batch(x.shape[0]);
   const Axis rows = Axis::row("N", x.shape[2]);
   r.out = check.output_in_place(

@@ -3,8 +3,12 @@
 #include <cmath>
 #include <limits>
 
+#include "ops/quantize.h"
+
 namespace attention_grid {
 namespace {
+
+constexpr DTypes kBesideInt8 = {DType::f32, DType::bf16, DType::f16};
 
 // The axes that a problem's tensors share.
 struct ProblemAxes {
@@ -27,17 +31,37 @@ bool is_finite_in(DType dtype, double value) {
                              : std::abs(value) <= std::numeric_limits<float>::max();
 }
 
-void read_queries_and_keys(const AttentionInputs& inputs, const Checker& check, Problem& problem) {
-  problem.q = check.input("q", inputs.q, kFloats,
+int32_t widest_head(const Checker& check) {
+  return check.device().kind == DeviceKind::cuda ? kMaxCudaHeadDim : kMaxHeadDim;
+}
+
+Int8Format read_int8(const char* name, const View& rows, bool are_keys, const Checker& check) {
+  const Int8Format format = int8_format(name, rows, are_keys, check);
+  if (rows.strides[3] != 1 && rows.data != nullptr && rows.shape[2] > 0) {
+    check.fail(name, "have a last stride of 1 in int8", std::to_string(rows.strides[3]));
+  }
+  return format;
+}
+
+void read_queries_and_keys(const AttentionInputs& inputs, DType stored, const Checker& check,
+                           Problem& problem) {
+  const bool int8 = stored == DType::i8;
+  problem.q = check.input("q", inputs.q, int8 ? kBesideInt8 : kFloats,
                           {Axis::batch(), Axis::head("H"), Axis::row("Nq"), Axis::column("D")});
   problem.batch = check.within("the batch size of q", inputs.q.shape[0], 0, kMaxLength);
   problem.heads = check.within("the number of heads in q", inputs.q.shape[1], 0, kMaxLength);
   problem.plan.queries = check.within("the length of q", inputs.q.shape[2], 0, kMaxLength);
-  problem.head_dim = check.within("the head dimension of q", inputs.q.shape[3], 0, kMaxHeadDim);
+  problem.head_dim =
+      check.within("the head dimension of q", inputs.q.shape[3], 0, widest_head(check));
 
-  problem.kv.k = check.input("k", inputs.k, {kv_dtype(inputs)},
+  problem.kv.k = check.input("k", inputs.k, {stored},
                              {Axis::batch(problem.batch), Axis::head("Hkv"), Axis::row("Nk"),
-                              Axis::column("D", problem.head_dim)});
+                              Axis::column("D", int8 ? Axis::kAny : problem.head_dim)});
+  if (int8 && read_int8("k", inputs.k, true, check).width != problem.head_dim) {
+    check.fail("k",
+               "be quantised from rows of q's " + std::to_string(problem.head_dim) + " channels",
+               "shape " + describe_shape(inputs.k));
+  }
   problem.kv_heads = check.within("the number of heads in k", inputs.k.shape[1], 0, kMaxLength);
   problem.plan.keys = check.within("the length of k", inputs.k.shape[2], 0, kMaxLength);
   check.rows("B * H * max(Nq, Nk) of q and k",
@@ -96,25 +120,25 @@ void read_dropout(const AttentionInputs& inputs, const Checker& check, Problem& 
                      .at<const int64_t>(0, 0);
 }
 
-}  // namespace
-
-Problem validate_logits(const AttentionInputs& inputs, const Checker& check) {
+Problem read_logits(const AttentionInputs& inputs, DType stored, const Checker& check) {
   Problem problem;
-  read_queries_and_keys(inputs, check, problem);
+  read_queries_and_keys(inputs, stored, check, problem);
   read_scale_and_softcap(inputs, check, problem);
   read_biases(inputs, check, problem);
   return problem;
 }
 
-Problem validate(const AttentionInputs& inputs, const AttentionOutputs& outputs,
-                 const Checker& check, bool wide) {
-  Problem problem = validate_logits(inputs, check);
+Problem read_problem(const AttentionInputs& inputs, DType stored, const AttentionOutputs& outputs,
+                     const Checker& check, bool wide) {
+  Problem problem = read_logits(inputs, stored, check);
   const DType dtype = problem.q.dtype;
   check.refuse_f64_on_cuda("q", inputs.q);
   const ProblemAxes axes(problem);
   problem.kv.v = check.input("v", inputs.v, {problem.kv.dtype()},
                              {axes.batch, axes.kv_heads, axes.keys, Axis::column("Dv")});
-  problem.value_dim = check.within("the head dimension of v", inputs.v.shape[3], 0, kMaxHeadDim);
+  const int64_t value_dim =
+      stored == DType::i8 ? read_int8("v", inputs.v, false, check).width : inputs.v.shape[3];
+  problem.value_dim = check.within("the head dimension of v", value_dim, 0, widest_head(check));
   read_dropout(inputs, check, problem);
 
   problem.out =
@@ -130,6 +154,26 @@ Problem validate(const AttentionInputs& inputs, const AttentionOutputs& outputs,
   }
   problem.may_quantize =
       !outputs.stats && (size_of(dtype) == 2 || inputs.precision == Precision::high);
+  return problem;
+}
+
+}  // namespace
+
+Problem validate_logits(const AttentionInputs& inputs, const Checker& check) {
+  return read_logits(inputs, inputs.q.dtype, check);
+}
+
+Problem validate(const AttentionInputs& inputs, const AttentionOutputs& outputs,
+                 const Checker& check, bool wide) {
+  return read_problem(inputs, inputs.q.dtype, outputs, check, wide);
+}
+
+Problem validate_cached(const AttentionInputs& inputs, const AttentionOutputs& outputs,
+                        const Checker& check) {
+  const Problem problem = read_problem(inputs, cached_dtype(inputs), outputs, check, false);
+  if (problem.kv.dtype() == DType::i8 && outputs.stats && !check.shapes_only()) {
+    check.fail("k", "be floats in a call that is recorded for a gradient", "int8");
+  }
   return problem;
 }
 

@@ -8,6 +8,7 @@ add_library(attention_grid_suite OBJECT
   attention_test.cpp
   faults_test.cpp
   inspect_test.cpp
+  int8_test.cpp
   kv_source_test.cpp
   landmark_test.cpp
   loss_test.cpp

@@ -56,8 +56,8 @@ TEST_F(Validation, OfShapes) {
   expect_refusal("k must have a number of heads that divides q's 4, got 3");
   inputs_.k = tensor(DType::f32, {2, 0, 5, 8});
   expect_refusal("k must have a number of heads that divides q's 4, got 0");
-  inputs_.q = tensor(DType::f32, {2, 4, 3, 513});
-  expect_refusal("the head dimension of q must be between 0 and 512, got 513");
+  inputs_.q = tensor(DType::f32, {2, 4, 3, 1025});
+  expect_refusal("the head dimension of q must be between 0 and 1024, got 1025");
   inputs_.q.shape[2] = int64_t{1} << 40;
   expect_refusal("the length of q must be between 0 and 1073740800, got 1099511627776");
   inputs_.mask = tensor(DType::boolean, {2, 5});

@@ -142,6 +142,10 @@ def rotate_by_tables(x, positions, cos, sin):
     return ag.rotary_embedding(x, positions, tables=(cos, sin))
 
 
+def through_int8(k, v):
+    return tuple(x.to(k.dtype) for x in ag.dequantize_kv(*ag.quantize_kv(k, v)))
+
+
 def hash_alike(x, num_buckets):
     return ag.lsh_buckets(x, num_buckets, torch.Generator().manual_seed(0))
 
@@ -174,6 +178,16 @@ OPS = [
         trains=False,
         autocasts=False,
         maps=False,
+    ),
+    *(
+        Op(
+            name,
+            function,
+            {"k": reals("B G M D//8*8"), "v": reals("B G M E//6*16")},
+            trains=False,
+            autocasts=False,
+        )
+        for name, function in (("quantize_kv", ag.quantize_kv), ("dequantize_kv", through_int8))
     ),
     Op(
         "merge_attention",

@@ -52,7 +52,7 @@ def tensor_changes(x, rng):
     for shaped in (x.flatten()[0], x[0], x[..., 0], x[None], x[..., None], x[(None,) * 5]):
         yield Change(f"of shape {list(shaped.shape)}", shaped, may_clash=True)
     for axis, size in enumerate(x.shape):
-        for other in (0, 1, size - 1, size + 1, 513):
+        for other in (0, 1, size - 1, size + 1, 1025):
             yield Change(f"{other} long on axis {axis}", resized(x, axis, other), may_clash=True)
         huge = x.narrow(axis, 0, 1).expand(*x.shape[:axis], 2**44, *x.shape[axis + 1 :])
         yield Change(f"huge on axis {axis}", huge, may_clash=True)

@@ -21,7 +21,7 @@ X = torch.zeros(1, 4, 5, 8)
         ({"k": X.cfloat()}, "k must be .*, got torch.complex64"),
         ({"k": X[:, :3], "v": X[:, :3]}, "k must have a number of heads that divides q's 4, got 3"),
         ({"v": torch.zeros(1, 4, 6, 8)}, r"v must have shape .*Nk=5.*, got \[1, 4, 6, 8\]"),
-        ({"v": torch.zeros(1, 4, 5, 513)}, "the head dimension of v must be between 0 and 512"),
+        ({"v": torch.zeros(1, 4, 5, 1025)}, "the head dimension of v must be between 0 and 1024"),
         ({"mask": torch.ones(5, 5)}, "mask must be bool, got float32"),
         ({"mask": torch.ones(5, 6).bool()}, r"mask must broadcast to .*, got \[5, 6\]"),
         ({"bias": torch.ones(5, 5).bool()}, "bias must be float32, got bool"),

@@ -29,7 +29,7 @@ def chain(rules):
 
 
 PAST = {
-    "the head dimension of q .* 512, got 513": attend(zeros(1, 1, 2, 513)),
+    "the head dimension of q .* 1024, got 1025": attend(zeros(1, 1, 2, 1025)),
     "the head dimension of x .* 512, got 514": partial(ag.rotary_embedding, zeros(1, 1, 2, 514)),
     f"the batch size of q .* {LONGEST}": attend(zeros(2**44, 1, 2, 2)),
     f"the number of heads in q .* {LONGEST}": attend(zeros(1, 2**44, 2, 2)),
@@ -69,7 +69,7 @@ def test_past_a_limit(message):
     [[patterns.prefix(2)] * 24, [patterns.dilated([2] * 64, 1)], [patterns.window(9, 9)] * 2048],
 )
 def test_patterns_at_a_limit(rules):
-    q, k, v = torch.randn(3, 1, 1, 2, 512)
+    q, k, v = torch.randn(3, 1, 1, 2, 1024)
     torch.testing.assert_close(ag.attention(q, k, v, reduce(and_, rules)), ag.attention(q, k, v))
 
 

@@ -54,7 +54,7 @@ ODD_ARGUMENTS = [
     ({"k": zeros(length=5)}, "k must have the 6 tokens of q, got 5"),
     ({"v": zeros(length=5)}, r"v must have shape .* got \[2, 2, 5, 8\]"),
     ({"k": zeros(dtype=torch.float16)}, "k must be float32, got float16"),
-    (all_three(width=513), "head dimension"),
+    (all_three(width=1025), "head dimension"),
     (all_three(device="meta"), "q must be on the CPU for gloo"),
     ({"window": -1}, "window must be left or"),
     ({"window": "é" * 5000}, "window must be left or"),

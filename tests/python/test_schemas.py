@@ -73,9 +73,9 @@ def test_a_size_that_depends_on_values():
 
 def test_a_function_refuses_in_its_own_words():
     with pytest.raises(
-        ValueError, match=r"^scaled_dot.*: the head dimension of query must .* got 513"
+        ValueError, match=r"^scaled_dot.*: the head dimension of query must .* got 1025"
     ):
-        ag.scaled_dot_product_attention(*torch.zeros(3, 1, 1, 1, 513))
+        ag.scaled_dot_product_attention(*torch.zeros(3, 1, 1, 1, 1025))
     with pytest.raises(TypeError, match=r"^paged_attention: .* keyword argument 'soft_cap'"):
         ag.paged_attention(X, X, X, None, None, soft_cap=2.0)
 

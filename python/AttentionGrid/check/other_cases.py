@@ -107,6 +107,35 @@ def rotary(draw: Draw) -> Iterator[Case]:
     yield Case("tables", partial(ag.rotary_embedding, tables=tables), pair[1], x)
 
 
+def int8(draw: Draw) -> Iterator[Case]:
+    """Rounding may decide a tie either way, so the rows lie where int8 holds them exactly."""
+    if draw.dtype is torch.float64:
+        return
+    codes = (draw.integers(255, 2, 2, 1, N, 72) - 127).to(draw.dtype)
+    codes[..., ::4] = 127
+    kv = {"k": codes[0] / 64, "v": codes[1] / 64}
+    yield Case(
+        "round trip",
+        lambda k, v: ag.dequantize_kv(*ag.quantize_kv(k, v)),
+        lambda k, v: (k, v),
+        kv,
+        trains=False,
+    )
+    for queries in (1, 100):
+        yield Case(
+            f"{queries} queries",
+            lambda q, k, v: _at_most_half(ag.attention(q, *ag.quantize_kv(k, v), causal=True)),
+            lambda q, k, v: _at_most_half(reference.attention(q, k, v, causal=True)),
+            kv | {"q": draw.normal(2, 2, queries, 72)},
+            trains=False,
+        )
+
+
+def _at_most_half(x: Tensor) -> Tensor:
+    """Decoding rounds the queries to int16, which leaves the accuracy of float16."""
+    return x.half() if x.dtype is torch.float32 else x
+
+
 def merge(draw: Draw) -> Iterator[Case]:
     def of_stacks(merge_lists: Callable[..., Any]) -> Callable[..., Any]:
         return lambda outputs, lses: merge_lists(outputs.unbind(), lses.unbind())
@@ -116,4 +145,4 @@ def merge(draw: Draw) -> Iterator[Case]:
     yield Case("three parts", *pair, parts)
 
 
-FAMILIES = [landmark, aft, routing, tokens, loss, rotary, merge]
+FAMILIES = [landmark, aft, routing, tokens, loss, rotary, int8, merge]

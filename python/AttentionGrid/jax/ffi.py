@@ -18,7 +18,7 @@ from jax import Array
 from .. import _native
 from .arrays import swap
 
-DTYPES = ("float32", "float64", "bfloat16", "float16", "bool", "int32", "int64")
+DTYPES = ("float32", "float64", "bfloat16", "float16", "bool", "int32", "int64", "int8")
 """In the order of the C++ DType."""
 _Tag = IntEnum("_Tag", "NONE INTEGER NUMBER INTEGERS OPERAND RESULT", start=0)
 

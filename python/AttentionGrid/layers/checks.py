@@ -49,3 +49,11 @@ def check_cache(owner: object, cache: Any, *kinds: type, causal: bool = True) ->
             f"{name_of(owner)}: got a {type(cache).__name__}; "
             "expected the cache that new_cache() gives"
         )
+
+
+def check_takes_int8(layer: object) -> None:
+    if not getattr(layer, "takes_int8", False):
+        raise ValueError(
+            f"{name_of(layer)}: got kv_dtype=torch.int8; expected None, since the layer does not "
+            "declare takes_int8 = True"
+        )

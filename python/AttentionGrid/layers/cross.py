@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ..patterns import Pattern
 from .cache import KVCache, atomic
-from .checks import check_cache, check_flags, check_sequences, check_tokens
+from .checks import check_cache, check_flags, check_sequences, check_takes_int8, check_tokens
 from .packing import check_pattern
 from .padding import without_padding
 from .plain import SelfAttention, SoftmaxOptions
@@ -61,6 +61,8 @@ class ContextAttention(SelfAttention):
             )
         check_flags(self, "the context's mask", context_mask, context.shape[0], context.shape[1])
         check_cache(self, cache, KVCache)
+        if cache is not None and cache.kv_dtype is not None:
+            check_takes_int8(self)
         keywords = {} if pattern is None else {"pattern": check_pattern(self, pattern)}
         x = without_padding(x, mask)
         with atomic(cache):
@@ -69,7 +71,7 @@ class ContextAttention(SelfAttention):
             else:
                 k, v = self._project(without_padding(context, context_mask), ("k_proj", "v_proj"))
                 if cache is not None:
-                    cache.append(k, v, context_mask)
+                    k, v, _ = cache.append(k, v, context_mask)
             (q,) = self._project(x, ("q_proj",))
             return self.output(self.attend(q, k, v, context_mask, **keywords), mask)
 
@@ -144,6 +146,10 @@ class CrossAttention(ContextAttention):
 
     @property
     def takes_pages(self) -> bool:
+        return self.bias_k is None
+
+    @property
+    def takes_int8(self) -> bool:
         return self.bias_k is None
 
     @property

@@ -45,7 +45,7 @@ class LongNet(SelfAttention):
         segment_lengths: w for each branch.
     """
 
-    takes_pages = packs_in_place = True
+    takes_pages = takes_int8 = packs_in_place = True
 
     def __init__(
         self,

@@ -20,7 +20,7 @@ class HashAttention(SelfAttention):
     """
 
     directions: Tensor
-    packs_in_place = True
+    packs_in_place = takes_int8 = True
 
     def __init__(
         self,

@@ -51,6 +51,7 @@ class GlobalAttention(SelfAttention):
     """
 
     packs_in_place = True
+    takes_int8 = True
 
     def __init__(
         self,

@@ -10,7 +10,7 @@ from .. import patterns
 from ..checks import name_of
 from ..patterns import Pattern
 from .cache import Cache, atomic
-from .checks import check_cache, check_sequences
+from .checks import check_cache, check_sequences, check_takes_int8
 from .packing import check_pattern, document_rule, each_document, find_documents, only_packs
 from .padding import in_sorted_order, is_sorted
 from .rotary import Rotary
@@ -28,6 +28,11 @@ class AbstractAttention(nn.Module, ABC):
     @property
     def takes_pages(self) -> bool:
         """Whether `cache` may be a `PagedKVCache`."""
+        return False
+
+    @property
+    def takes_int8(self) -> bool:
+        """Whether `cache` may have `kv_dtype=torch.int8`. `new_cache` then takes that keyword."""
         return False
 
     @abstractmethod
@@ -55,6 +60,7 @@ class AbstractAttention(nn.Module, ABC):
 # What a class declares about these methods lapses in a subclass that replaces one of them.
 _DECLARATIONS = {
     "takes_pages": {"attend"},
+    "takes_int8": {"attend", "_mix"},
     "packs_in_place": {"attend", "pattern"},
     "_ignores_gaps": {"attend", "pattern"},
 }
@@ -124,6 +130,8 @@ class TokenMixer(AbstractAttention):
         if cache is None:
             return mix(x, mask, None, **per_token)
         check_cache(self, cache, *self._cache_kinds, causal=self.causal)
+        if cache.kv_dtype is not None:
+            check_takes_int8(self)
         with atomic(cache):
             return mix(x, mask, cache, **per_token)
 

@@ -16,6 +16,7 @@ from ..ops.internals import is_observed
 from ..patterns import Pattern
 from .base import HeadOptions, ProjectedAttention, ProjectionOptions
 from .cache import AttendingCache, Cache, KVCache
+from .checks import check_takes_int8
 
 
 class LogitOptions(HeadOptions, total=False):
@@ -116,11 +117,24 @@ class SelfAttention(ProjectedAttention):
         pattern, options = self._arguments(pattern, key_mask, q)
         return attention(q, k, v, pattern, **options)
 
+    def new_cache(
+        self, capacity: int | None = None, *, kv_dtype: torch.dtype | None = None
+    ) -> Cache:
+        """With `kv_dtype=torch.int8` it takes little more than half the memory of 16 bits."""
+        cache = KVCache(capacity, self.reach, kv_dtype=kv_dtype)
+        if kv_dtype is not None:
+            check_takes_int8(self)
+        return cache
+
     def use_alibi(self) -> None:
         self.alibi = True
 
     @property
     def takes_pages(self) -> bool:
+        return True
+
+    @property
+    def takes_int8(self) -> bool:
         return True
 
     @property

@@ -41,6 +41,8 @@ class Attention(ContextAttention):
     packs_in_place = True
     _ignores_gaps = SelfAttention._ignores_gaps
 
+    takes_int8 = True
+
     def __init__(
         self,
         dim: int,
@@ -118,7 +120,7 @@ class Attention(ContextAttention):
 
         # The memory is a call of its own: it has no position, and the cache is not copied.
         mem_k = _unit_rms(self.mem_k) if self.qk_norm else self.mem_k
-        mem_k, mem_v = (y.to(k.dtype).expand(len(q), -1, -1, -1) for y in (mem_k, self.mem_v))
+        mem_k, mem_v = (y.to(q.dtype).expand(len(q), -1, -1, -1) for y in (mem_k, self.mem_v))
         memory = attention(
             q, mem_k, mem_v, softcap=self.softcap, dropout=self.active_dropout, return_lse=True
         )

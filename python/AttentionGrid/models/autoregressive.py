@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
 
 from ..checks import check_count
+from ..layers.cache import check_kv_dtype, kv_dtype_keyword
 from ..layers.fusing import is_plain
 from ..layers.packing import find_documents
 from ..ops.loss import linear_cross_entropy
@@ -104,11 +105,14 @@ class AutoregressiveWrapper(Recorded):
         context: Tensor | None = None,
         context_mask: Tensor | None = None,
         use_cache: bool = True,
+        kv_dtype: torch.dtype | None = None,
         generator: torch.Generator | None = None,
     ) -> Tensor:
         """The new tokens, [B, seq_len], or fewer once every sequence has ended.
 
-        The net sees the last `max_seq_len` tokens. Once there are more, every step is a whole pass.
+        The net sees the last `max_seq_len` tokens. Once there are more, every step is a whole pass
+        over them, unless the net has no position embedding and the windows of its layers add up to
+        less than `max_seq_len`. Then the cache gives the same logits, and serves for any length.
 
         Args:
             prompt: integers [B, N], or [N] for a result without B.
@@ -119,9 +123,12 @@ class AutoregressiveWrapper(Recorded):
             mask: boolean, as `prompt`; False for padding, on either side.
             context: [B, M, C] for cross attention, with `context_mask` [B, M].
             use_cache: False makes every step a whole pass, for a layer that has no cache.
+            kv_dtype: torch.int8 keeps the cache in int8.
         """
         sample = Sampler(temperature, top_k, top_p, generator)
         check_count(self, "seq_len", seq_len, least=0)
+        if check_kv_dtype(self, kv_dtype) is not None and not use_cache:
+            raise ValueError("generate: got kv_dtype; expected none with use_cache=False")
         ids, mask = self._aligned_at_the_end(prompt, mask)
         options = {} if context is None else {"context": context}
         options |= {} if context_mask is None else {"context_mask": context_mask}
@@ -129,7 +136,7 @@ class AutoregressiveWrapper(Recorded):
         ends = None if eos_token is None else torch.as_tensor(eos_token, device=ids.device)
         new: list[Tensor] = []
         with evaluating(self):
-            steps = self._logits(ids, mask, new, use_cache, options)
+            steps = self._logits(ids, mask, new, use_cache, kv_dtype, options)
             for _ in range(seq_len):
                 token = sample(next(steps))
                 # An ended sequence is fed valid tokens, whatever pad_value is.
@@ -166,6 +173,7 @@ class AutoregressiveWrapper(Recorded):
         mask: Tensor | None,
         new: list[Tensor],
         use_cache: bool,
+        kv_dtype: torch.dtype | None,
         options: dict[str, Tensor],
     ) -> Iterator[Tensor]:
         """Those of the token after `ids` and `new`, to which the caller adds one at each step."""
@@ -178,10 +186,11 @@ class AutoregressiveWrapper(Recorded):
             hidden = net.hidden_states(tokens, flags, **cache, **options)
             return net._apply_head(hidden[:, -1:].contiguous())[:, 0]
 
-        if use_cache and ids.shape[1] < limit:
-            cache = net.new_cache()
-            yield last(ids, mask, cache=cache)
-            while ids.shape[1] + len(new) <= limit:
+        slides = use_cache and plain and net._slides()
+        if slides or (use_cache and ids.shape[1] < limit):
+            cache = net.new_cache(**kv_dtype_keyword(kv_dtype))
+            yield last(ids[:, -limit:], None if mask is None else mask[:, -limit:], cache=cache)
+            while slides or ids.shape[1] + len(new) <= limit:
                 yield last(new[-1], None, cache=cache)
             del cache
         while True:

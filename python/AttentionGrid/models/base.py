@@ -44,6 +44,11 @@ class AbstractDecoder(AbstractStack):
 
     causal = True
 
+    @property
+    def reach(self) -> int | None:
+        """How many earlier tokens an output depends on through all layers, if that is bounded."""
+        return None
+
     @abstractmethod
     def new_cache(self, capacity: int | None = None) -> Cache:
         """An empty state for incremental decoding of at most `capacity` tokens, or any number."""
@@ -70,6 +75,10 @@ class AbstractTransformer(Recorded, ABC):
     def _unfused_head(self) -> Callable[[Tensor], Tensor] | None:
         """What turns hidden states into logits, if `projection` cannot stand in for it."""
         return None
+
+    def _slides(self) -> bool:
+        """Whether the last logits of any sequence are those of its last `max_seq_len` tokens."""
+        return False
 
     def _apply_head(self, hidden: Tensor) -> Tensor:
         head = self._unfused_head()

@@ -3,9 +3,11 @@
 import inspect
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from ..layers.cache import Cache
+from ..layers.cache import Cache, kv_dtype_keyword
+from ..layers.checks import check_takes_int8
 from ..layers.packing import document_rule, each_document
 from ..patterns.pattern import rule
 from .cache import ModelCache
@@ -50,10 +52,13 @@ class Block(nn.Module):
         super().__init__()
         self.attention, self.cross, self.feed_forward = attention, cross, feed_forward
 
-    def new_cache(self, capacity: int | None) -> list[Cache]:
+    def new_cache(self, capacity: int | None, kv_dtype: torch.dtype | None) -> list[Cache]:
         """The state of each attention. That of a context does not grow."""
         parts: list[tuple[Any, int | None]] = [(self.attention, capacity), (self.cross, None)]
-        return [part.layer.new_cache(size) for part, size in parts if part is not None]
+        layers = [(part.layer, size) for part, size in parts if part is not None]
+        for layer, _ in layers if kv_dtype is not None else ():
+            check_takes_int8(layer)
+        return [layer.new_cache(size, **kv_dtype_keyword(kv_dtype)) for layer, size in layers]
 
     def forward(
         self,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..checks import check_count, check_probability
-from ..layers.cache import PAGE_SIZE, PagedKVCache, atomic
+from ..layers.cache import PAGE_SIZE, PagedKVCache, atomic, check_kv_dtype
 from ..layers.checks import check_cache, check_sequences
 from ..layers.mixer import AbstractAttention
 from ..layers.packing import only_packs
@@ -210,12 +210,28 @@ class Encoder(Stack, AbstractEncoder):
 class Decoder(Stack, AbstractDecoder):
     """A `Stack` of causal attention, which can decode from a cache."""
 
-    def new_cache(self, capacity: int | None = None) -> ModelCache:
+    @property
+    def reach(self) -> int | None:
         blocks: Any = self.layers
-        return ModelCache([x for block in blocks for x in block.new_cache(capacity)], capacity)
+        reaches = [getattr(block.attention.layer, "reach", None) for block in blocks]
+        return None if None in reaches else sum(x or 0 for x in reaches)
+
+    def new_cache(
+        self, capacity: int | None = None, *, kv_dtype: torch.dtype | None = None
+    ) -> ModelCache:
+        """With `kv_dtype=torch.int8` each layer keeps its keys and values in int8."""
+        check_kv_dtype(self, kv_dtype)
+        blocks: Any = self.layers
+        return ModelCache(
+            [x for block in blocks for x in block.new_cache(capacity, kv_dtype)], capacity
+        )
 
     def new_paged_cache(
-        self, num_pages: int | None = None, page_size: int = PAGE_SIZE
+        self,
+        num_pages: int | None = None,
+        page_size: int = PAGE_SIZE,
+        *,
+        kv_dtype: torch.dtype | None = None,
     ) -> PagedModelCache:
         blocks: Any = self.layers
         if self.cross_attend:
@@ -226,7 +242,9 @@ class Decoder(Stack, AbstractDecoder):
                     f"Decoder: the {type(layer).__name__} of layer {i} cannot read a paged cache; "
                     "expected layers that are no more than a pattern, or new_cache()"
                 )
-        return PagedModelCache([PagedKVCache(num_pages, page_size) for _ in blocks])
+        return PagedModelCache(
+            [PagedKVCache(num_pages, page_size, kv_dtype=kv_dtype) for _ in blocks]
+        )
 
 
 class CrossAttender(Stack, AbstractEncoder):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..checks import check_count, check_probability
-from ..layers.cache import PAGE_SIZE, atomic
+from ..layers.cache import PAGE_SIZE, atomic, kv_dtype_keyword
 from ..layers.checks import check_cache, check_flags, check_tensor
 from ..layers.fusing import is_plain
 from ..layers.packing import find_documents
@@ -175,14 +175,30 @@ class TransformerWrapper(AbstractTransformer):
         device = next((x.device for x in self.parameters()), None)
         return table(torch.arange(self.num_tokens, device=device)[None])[0]
 
-    def new_cache(self, capacity: int | None = None) -> ModelCache:
-        return ModelCache([self._decoder().new_cache(capacity)], capacity)
+    def new_cache(
+        self, capacity: int | None = None, *, kv_dtype: torch.dtype | None = None
+    ) -> ModelCache:
+        """With `kv_dtype=torch.int8` each layer keeps its keys and values in int8."""
+        part = self._decoder().new_cache(capacity, **kv_dtype_keyword(kv_dtype))
+        return ModelCache([part], capacity)
 
     def new_paged_cache(
-        self, num_pages: int | None = None, page_size: int = PAGE_SIZE
+        self,
+        num_pages: int | None = None,
+        page_size: int = PAGE_SIZE,
+        *,
+        kv_dtype: torch.dtype | None = None,
     ) -> PagedModelCache:
-        """A cache with a `PagedKVCache` of these sizes for each layer."""
-        return PagedModelCache([self._decoder().new_paged_cache(num_pages, page_size)])
+        """A cache with a `PagedKVCache` of these settings for each layer."""
+        part = self._decoder().new_paged_cache(num_pages, page_size, **kv_dtype_keyword(kv_dtype))
+        return PagedModelCache([part])
+
+    def _slides(self) -> bool:
+        if self.pos_emb is not None or self.sinusoidal:
+            return False
+        reach = self.attn_layers.reach if isinstance(self.attn_layers, AbstractDecoder) else None
+        is_own = type(self).hidden_states is TransformerWrapper.hidden_states
+        return is_own and reach is not None and reach < self.max_seq_len
 
     def _decoder(self) -> AbstractDecoder:
         if not isinstance(self.attn_layers, AbstractDecoder):

@@ -78,7 +78,7 @@ def attention(
     Args:
         q: [B, H, Nq, D].
         k: [B, Hkv, Nk, D]; head h reads KV head h // (H / Hkv).
-        v: [B, Hkv, Nk, Dv].
+        v: [B, Hkv, Nk, Dv]. Without a gradient, k and v may be the results of `quantize_kv`.
         pattern: which keys each query sees, from `AttentionGrid.patterns`.
         causal: hides the keys after each query's position.
         scale: multiplies q·k; 1 / sqrt(D) by default.

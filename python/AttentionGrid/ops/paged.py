@@ -32,7 +32,7 @@ def paged_attention(
     Args:
         q: [B, H, Nq, D].
         k_pages: [P, Hkv, S, D].
-        v_pages: [P, Hkv, S, Dv].
+        v_pages: [P, Hkv, S, Dv]. The pages and the new tokens may be rows from `quantize_kv`.
         page_table: integers [B, M]. Key j of sequence b is row j % S of page
             page_table[b, j // S], and Nk = M * S. With None, page b holds all of sequence b.
         kv_lengths: integers [B], the new tokens included; None is Nk.

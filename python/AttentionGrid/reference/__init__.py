@@ -19,6 +19,7 @@ from .attention_free import dense_band as dense_band
 from .hierarchical import hierarchical_attention as hierarchical_attention
 from .landmark import landmark_attention as landmark_attention
 from .loss import linear_cross_entropy as linear_cross_entropy
+from .quantize import dequantize_kv as dequantize_kv
 from .rotary import rotary_embedding as rotary_embedding
 from .routing import soft_top_k as soft_top_k
 from .softmax import attention as attention

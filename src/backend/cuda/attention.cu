@@ -51,7 +51,7 @@ void attention_backward(const Problem& problem, const Gradients& gradients, Call
 
 template <>
 AttentionKernels kernels() {
-  return {attention, attention_backward, nullptr, stats_unit, follows_key_map};
+  return {attention, attention_backward, nullptr, stats_unit, false, follows_key_map};
 }
 
 }  // namespace attention_grid::cuda

@@ -2,12 +2,17 @@
 
 #include "attention_grid/accumulate.h"
 #include "attention_grid/paged.h"
+#include "attention_grid/quantize.h"
 #include "ops/schemas/schema.h"
 
 namespace attention_grid::schema {
 namespace {
 
 constexpr unsigned kTable = kOptional | kWidened;
+
+Size value_dim(const Input& v) {
+  return v.dtype() == DType::i8 ? v[3] - int8_value_width(0) : v[3];
+}
 
 struct Attention {
   AttentionInputs in;
@@ -47,7 +52,7 @@ struct Attention {
     score_options(op);
     op.option("dropout", in.dropout);
     precision(op);
-    op.result("out", out.out, grad.out, q.like(v[3]));
+    op.result("out", out.out, grad.out, q.like(value_dim(v)));
     op.result("lse", out.lse, grad.lse, {q.accumulator(), {q[0], q[1], q[2]}},
               kOptional | kUnsaved);
     op.result("stats", out.stats, {q.accumulator(), {q[0], q[1], q[2], 2}}, kOptional);
@@ -99,7 +104,7 @@ const Definition kPaged("paged_attention", [](Op& op) {
   a.score_inputs(op);
   a.score_options(op);
   a.precision(op);
-  op.result("out", a.out.out, q.like(v[3]));
+  op.result("out", a.out.out, q.like(value_dim(v)));
   op.result("lse", a.out.lse, {q.accumulator(), {q[0], q[1], q[2]}});
   op.run([&](const Context& context) { paged_attention(a.in, paging, a.out, context); });
 });

@@ -9,7 +9,8 @@
 namespace attention_grid {
 
 /// The largest head dimension, for q and k and for v.
-inline constexpr int32_t kMaxHeadDim = 512;
+inline constexpr int32_t kMaxHeadDim = 1024;
+inline constexpr int32_t kMaxCudaHeadDim = 512;
 
 /// `batch`, `heads` and `plan.queries` are positive. `plan.keys` and the head dimensions may be 0,
 /// and the tensors that are then empty may be null.
@@ -77,7 +78,10 @@ struct AttentionKernels {
   /// What a row's maximum in `stats` is multiplied by to give a natural logit.
   double (*stats_unit)(const Problem&);
 
-  /// Whether `forward` would read k and v through the plan's key map alone, so that the map may
+  /// Whether `forward` takes pages and int8 rows as they are.
+  bool reads_any_source;
+
+  /// If not: whether it would read k and v through the plan's key map alone, so that the map may
   /// name rows past `plan.keys`.
   bool (*follows_key_map)(const Problem&);
 };

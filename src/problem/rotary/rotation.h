@@ -32,6 +32,9 @@ struct AngleTables {
   }
 };
 
+/// The steps of wider heads would not fit the 4 KB of a CUDA kernel's arguments.
+inline constexpr int32_t kMaxRotaryDim = 512;
+
 struct Rotation {
   Strided x;
   Strided out;
@@ -40,8 +43,8 @@ struct Rotation {
   int64_t offset = 0;
   int32_t pairs = 0;
   bool interleaved = false;
-  Phase steps[kMaxHeadDim / 2] = {};  ///< How far each pair turns from one position to the next.
-  AngleTables tables;                 ///< If they have rows, they replace `steps`.
+  Phase steps[kMaxRotaryDim / 2] = {};  ///< How far each pair turns from one position to the next.
+  AngleTables tables;                   ///< If they have rows, they replace `steps`.
 
   AG_INLINE uint64_t position(int64_t b, int64_t i) const {
     return static_cast<uint64_t>(offset) + (positions ? positions.integer(b, 0, i) : i);

@@ -2,6 +2,7 @@
 
 from .aft import AFTState
 from .dense import KVCache
+from .dtypes import check_kv_dtype, kv_dtype_keyword
 from .paged import PAGE_SIZE, JoinableCache, PagedKVCache
 from .pooled import PooledCache
 from .protocol import AttendingCache, Cache, atomic
@@ -16,4 +17,6 @@ __all__ = [
     "PagedKVCache",
     "PooledCache",
     "atomic",
+    "check_kv_dtype",
+    "kv_dtype_keyword",
 ]

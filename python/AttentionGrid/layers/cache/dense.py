@@ -4,11 +4,14 @@ import torch
 from torch import Tensor
 
 from ...checks import check_count
+from ...ops.quantize import quantize_kv
 from ..checks import check_flags
 from ..padding import leading_padding, trailing_padding
+from .dtypes import check_kv_dtype
 from .protocol import Cache, atomic, ordinary_tensors
 
 _LEAST_SLOTS = 16
+_Form = tuple[torch.Size, torch.dtype, torch.device]
 
 
 class KVCache(Cache):
@@ -22,12 +25,20 @@ class KVCache(Cache):
             the storage doubles whenever it is full.
         window: how many earlier tokens a query can see. Older ones are forgotten, so any number of
             tokens can pass through a bounded storage.
+        kv_dtype: torch.int8 keeps and returns the rows of `quantize_kv`, which `attention` reads.
     """
 
     _closes_gaps = True
 
-    def __init__(self, capacity: int | None = None, window: int | None = None) -> None:
+    def __init__(
+        self,
+        capacity: int | None = None,
+        window: int | None = None,
+        *,
+        kv_dtype: torch.dtype | None = None,
+    ) -> None:
         super().__init__((), capacity)
+        self.kv_dtype = check_kv_dtype(self, kv_dtype)
         self.window = None if window is None else check_count(self, "window", window, least=0)
 
     def clear(self) -> None:
@@ -35,6 +46,7 @@ class KVCache(Cache):
         self._storage: dict[str, Tensor] = {}  # Each [B, heads, slots, ...].
         self._begin = self._end = self._room = 0
         self._may_end_in_padding = False
+        self._forms: dict[str, _Form] = {}  # Of the pieces as they come.
         self._checked: tuple[object, ...] = ()  # The shapes and types of the last piece.
 
     def __len__(self) -> int:
@@ -82,6 +94,8 @@ class KVCache(Cache):
                 f"expected at most capacity={self.capacity} in all"
             )
 
+        if self.kv_dtype is not None:
+            pieces["k"], pieces["v"] = quantize_kv(k, pieces["v"])
         if mask is not None or "mask" in self._storage:
             valid = k.new_ones(batch, count, dtype=torch.bool) if mask is None else mask
             pieces["mask"] = valid[:, None]
@@ -103,26 +117,39 @@ class KVCache(Cache):
         return self["k"], self["v"], self.key_mask
 
     def _check(self, pieces: dict[str, Tensor], mask: Tensor | None) -> None:
-        k, storage = pieces["k"], self._storage
+        k = pieces["k"]
         if k.ndim != 4:
             raise ValueError(f"KVCache: k has shape {list(k.shape)}; expected [B, Hkv, n, D]")
         batch, _, count, _ = k.shape
         check_flags(self, "mask", mask, batch, count)
         if mask is not None and mask.device != k.device:
             raise ValueError(f"KVCache: mask is on {mask.device}; expected {k.device}")
-        if storage and (names := storage.keys() - {"mask"}) != pieces.keys():
-            raise ValueError(f"KVCache: got {sorted(pieces)}; expected {sorted(names)}, as before")
+        forms = self._forms or {name: (x.shape, x.dtype, x.device) for name, x in pieces.items()}
+        if forms.keys() != pieces.keys():
+            raise ValueError(f"KVCache: got {sorted(pieces)}; expected {sorted(forms)}, as before")
         batch = batch if self._batch is None else self._batch
         for name, piece in pieces.items():
-            model = storage.get(name, piece)
-            sizes = tuple(model.shape)
+            sizes, dtype, device = forms[name]
             shape = (batch, *sizes[1:2], count, *sizes[3:])
-            if (piece.shape, piece.dtype, piece.device) != (shape, model.dtype, model.device):
+            if (piece.shape, piece.dtype, piece.device) != (shape, dtype, device):
                 raise ValueError(
                     f"KVCache: {name} is {piece.dtype} of shape {list(piece.shape)} on "
-                    f"{piece.device}; expected {model.dtype} of shape {list(shape)} on "
-                    f"{model.device}"
+                    f"{piece.device}; expected {dtype} of shape {list(shape)} on {device}"
                 )
+        self._forms = forms
+
+    def _keep(self, indices: Tensor) -> None:
+        """Copies the slots in use, and leaves the rest of the room untouched."""
+        used, self._storage = {name: self[name] for name in self._storage}, {}
+        super()._keep(indices)
+        count, storage = self._end - self._begin, {}
+        for name, x in used.items():
+            storage[name] = x.new_empty(len(indices), x.shape[1], self._room, *x.shape[3:])
+            if x.requires_grad:
+                storage[name][:, :, :count] = x[indices.to(x.device)]
+            else:
+                torch.index_select(x, 0, indices.to(x.device), out=storage[name][:, :, :count])
+        self._storage, self._begin, self._end = storage, 0, count
 
     def _shifts(self, mask: Tensor | None) -> Tensor | None:
         """[B]: the padding between each sequence's last token and its next; None if all are 0."""

@@ -8,8 +8,10 @@ from torch.nn.functional import pad
 
 from ...checks import check_count
 from ...ops.paged import paged_attention
+from ...ops.quantize import quantize_kv
 from ...patterns import Pattern
 from ..checks import check_flags
+from .dtypes import check_kv_dtype
 from .protocol import AttendingCache, Cache, atomic, ordinary_tensors
 
 PAGE_SIZE = 384
@@ -40,9 +42,17 @@ class PagedKVCache(AttendingCache, JoinableCache):
         num_pages: the size of the pool. Appending past it raises and changes nothing. By default
             the pool doubles whenever it is full.
         page_size: the tokens in a page. The default is a whole number of every kernel's key blocks.
+        kv_dtype: torch.int8 keeps the rows of `quantize_kv`.
     """
 
-    def __init__(self, num_pages: int | None = None, page_size: int = PAGE_SIZE) -> None:
+    def __init__(
+        self,
+        num_pages: int | None = None,
+        page_size: int = PAGE_SIZE,
+        *,
+        kv_dtype: torch.dtype | None = None,
+    ) -> None:
+        self.kv_dtype = check_kv_dtype(self, kv_dtype)
         self.num_pages = None if num_pages is None else check_count(self, "num_pages", num_pages)
         self.page_size = check_count(self, "page_size", page_size)
         super().__init__()
@@ -73,6 +83,8 @@ class PagedKVCache(AttendingCache, JoinableCache):
         **options: Any,
     ) -> Tensor:
         batch, count = self._check(q, k, v, mask)
+        if self.kv_dtype is not None:
+            k, v = quantize_kv(k, v)
         # New tokens go to rows that no sequence reads yet, so the old table and lengths stay true.
         if mask is None and 0 < count <= self._room:
             pools, table, lengths = self._pools, self._table, self._lengths + count

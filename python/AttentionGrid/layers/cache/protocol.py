@@ -24,6 +24,9 @@ class Cache:
         capacity: the most tokens to take, padding included; any number by default.
     """
 
+    kv_dtype: torch.dtype | None = None
+    """torch.int8 in a cache that rounds the keys and values that it is given."""
+
     def __init__(self, parts: Iterable[Any] = (), capacity: int | None = None) -> None:
         self.capacity = None if capacity is None else check_count(self, "capacity", capacity)
         self.parts: tuple[Any, ...] = ()

@@ -1,6 +1,7 @@
 // The forward pass for a few queries over many keys, which is bound by memory.
 #pragma once
 
+#include "backend/cpu/attention/decode_rows.h"
 #include "backend/cpu/attention/softmax.h"
 
 namespace attention_grid::cpu::AG_TARGET {
@@ -20,6 +21,9 @@ class Decode {
   Tile values(int panel, int queries);
 
  private:
+  void find_scores(const Stream& k, int queries, Tile scores) const;
+  void add_values(const Stream& v, int queries, Tile weights, Tile sums) const;
+
   const Problem& problem_;
   int head_dim_;   // Rounded up to whole steps,
   int value_dim_;  // as is this.
@@ -27,8 +31,10 @@ class Decode {
   Tile sums_;
   Tile block_sums_;
   Tile scores_;
-  Tile k_;  // For rows that cannot be read where they lie,
-  Tile v_;  // as is this.
+  DecodedRows k_;
+  DecodedRows v_;
+  Stream streams_[DecodedRows::kMostStreams] = {};
+  Real query_steps_[kPanel] = {};  // For int8 keys.
 };
 
 }  // namespace attention_grid::cpu::AG_TARGET

@@ -3,6 +3,7 @@
 
 #include "backend/cpu/attention/panel.h"
 #include "backend/cpu/simd/elements.h"
+#include "backend/cpu/simd/int8.h"
 
 namespace attention_grid::cpu::AG_TARGET {
 
@@ -16,6 +17,7 @@ inline constexpr int kSums = greater(8, kLanes);
 struct Upcoming {
   intptr_t address;
   int64_t stride;
+  bool back_to_back;
 };
 
 /// Evenly spaced rows of k or v, each at least a step wide. A last step that would pass the end of
@@ -25,6 +27,7 @@ struct Stream {
   int64_t stride;  ///< In bytes.
   int count;
   int width;
+  int channels;  ///< Fewer than `width` if the rows are padded.
   Upcoming next = {};
 
   AG_INLINE int64_t start_of(int64_t step) const { return lesser<int64_t>(step, width - kStep); }
@@ -63,13 +66,19 @@ class Prefetcher {
       : next_(stream.next.address),
         stride_(stream.next.stride),
         rows_(ceil_div(stream.count, Streams)),
-        row_(stride_ == row_bytes ? Bytes : stride_),
-        column_(stride_ == row_bytes ? Rows / Streams : 1) {}
+        row_(stride_) {
+    if (!stream.next.back_to_back) return;
+    // The upcoming rows need not be as long as these.
+    const int64_t ratio =
+        stride_ == row_bytes ? kOne : stride_ * kOne / greater<int64_t>(row_bytes, 1);
+    row_ = Bytes * ratio / kOne;
+    column_ = Rows / Streams * ratio;
+  }
 
   /// For the read at byte `column` of row `first + row`.
   AG_INLINE intptr_t address(int first, int row, int64_t column) const {
     const int64_t start = first / Streams + row % Streams * rows_;
-    return next_ + start * stride_ + column * column_ + row / Streams * row_;
+    return next_ + start * stride_ + (column * column_ >> kShift) + row / Streams * row_;
   }
 
   /// How far the address moves from one row to the next of the same stream.
@@ -81,12 +90,27 @@ class Prefetcher {
   }
 
  private:
+  static constexpr int kShift = 8;
+  static constexpr int64_t kOne = 1 << kShift;
+
   intptr_t next_;
   int64_t stride_;
   int64_t rows_;  // In each stream.
   int64_t row_;
-  int64_t column_;
+  int64_t column_ = kOne;  // In fixed point.
 };
+
+/// Stores kSums scores, key after key. `vector(first)` gives those from number `first` on.
+template <int Queries>
+AG_INLINE void put_scores(Tile scores, const auto& vector) {
+  Real spread[kSums];
+  Real* dots = scores.stride == Queries ? scores.data : spread;
+#pragma GCC unroll 4
+  for (int first = 0; first < kSums; first += kLanes) store(dots + first, vector(first));
+  for (int j = 0; j < kSums / Queries && dots == spread; ++j) {
+    __builtin_memcpy(scores[j], spread + j * Queries, Queries * sizeof(Real));
+  }
+}
 
 /// scores[key][query] for `Queries` queries. It may write up to kSums rows past the last key.
 template <class Element, int Queries>
@@ -121,19 +145,16 @@ __attribute__((noinline)) void score(Stream k, Tile queries, Tile scores) {
         }
       }
     }
-    Real spread[kSums];
-    Real* dots = scores.stride == Queries ? scores[key] : spread;
-#pragma GCC unroll 4
-    for (int i = 0; i < kSums; i += kLanes) store(dots + i, sum_each(sums + i));
-    for (int j = 0; j < kKeys && dots == spread; ++j) {
-      __builtin_memcpy(scores[key + j], spread + j * Queries, Queries * sizeof(Real));
-    }
+    put_scores<Queries>(
+        scores.from(key), [&](int first)
+                              __attribute__((always_inline)) { return sum_each(sums + first); });
   }
 }
 
 /// Values are weighed this many keys at a time, so that they are read almost in address order.
 inline constexpr int kWeighedKeys = 32;
 
+/// `weights` start at key `first`.
 template <class Element, int Queries, int Steps = kSums / 2 / Queries>
 AG_INLINE void weigh_columns(const Stream& v, int first, int64_t column, Tile weights, Tile to) {
   constexpr int kVectors = 2 * Steps;
@@ -147,7 +168,7 @@ AG_INLINE void weigh_columns(const Stream& v, int first, int64_t column, Tile we
     for (int n = 0; n < Queries * kVectors; ++n) sums[n] = load(place(n));
     const char* row = v.data + first * v.stride + column * kSize;
     const int64_t last = v.start_of(column + (Steps - 1) * kStep) - column;
-    const Real* weight = weights[first];
+    const Real* weight = weights.data;
     intptr_t fetched = ahead.address(first, 0, column * kSize);
     intptr_t waiting = ahead.address(first, 1, column * kSize);
     for (int key = 0; key < count; ++key, row += v.stride, weight += weights.stride) {
@@ -177,7 +198,7 @@ AG_INLINE void weigh_columns(const Stream& v, int first, int64_t column, Tile we
 template <class Element, int Queries>
 __attribute__((noinline)) void weigh(Stream v, Tile weights, Tile to) {
   for (int key = 0; key < v.count; key += kWeighedKeys) {
-    weigh_columns<Element, Queries>(v, key, 0, weights, to);
+    weigh_columns<Element, Queries>(v, key, 0, weights.from(key), to);
   }
 }
 

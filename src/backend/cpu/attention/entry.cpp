@@ -7,9 +7,12 @@ namespace attention_grid::cpu::AG_TARGET {
 
 template <>
 AttentionKernels kernels() {
-  return {attention, attention_backward, add_attention_gradients,
+  return {attention,
+          attention_backward,
+          add_attention_gradients,
           [](const Problem& problem) { return logit_unit(problem); },
-          [](const Problem& /*problem*/) { return true; }};
+          true,
+          nullptr};
 }
 
 }  // namespace attention_grid::cpu::AG_TARGET

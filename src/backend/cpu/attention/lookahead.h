@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/cpu/attention/panel.h"
+#include "backend/cpu/attention/stored.h"
 
 namespace attention_grid::cpu::AG_TARGET {
 
@@ -31,9 +32,17 @@ class Lookahead : public PrefetchQueue {
   AG_INLINE void push_keys(const HeadGroup& head_group, Span slots) {
     const Plan& plan = p_.plan;
     const int32_t* map = plan.key_rows ? plan.key_rows.at(head_group.b, head_group.head) : nullptr;
-    const int32_t count = lesser(slots.end, plan.keys) - slots.begin;
-    push(p_.kv.k, head_group.b, head_group.kv_head, map, slots.begin, count, p_.head_dim);
-    push(p_.kv.v, head_group.b, head_group.kv_head, map, slots.begin, count, p_.value_dim);
+    const KvSource& kv = p_.kv;
+    if (kv.is_paged() && map != nullptr) return;
+    const int32_t end = lesser(slots.end, plan.key_count(head_group.b, head_group.head));
+    for (int32_t key = slots.begin, count = 0; key < end; key += count) {
+      count = kv.run(kv.k, head_group.b, key, end - key);
+      const int64_t b = kv.is_paged() ? kv.pages.page(head_group.b, key) : head_group.b;
+      const int32_t row = kv.is_paged() ? key % kv.pages.page_size : key;
+      push(kv.k, b, head_group.kv_head, map, row, count, stored_key_width(p_));
+      if (values_lie_in_keys(p_)) continue;
+      push(kv.v, b, head_group.kv_head, map, row, count, stored_value_width(p_));
+    }
   }
 
   AG_INLINE void push_queries(const Strided& tensor, int width, const HeadGroup& head_group,

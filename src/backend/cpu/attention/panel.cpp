@@ -87,6 +87,7 @@ bool Keys::assign(const Problem& problem, Span block, const Panel* panels, int p
   const HeadGroup& head_group = panels[0].head_group;
   const int n = count();
   consecutive = true;
+  paged = problem.kv.is_paged() ? &problem.kv : nullptr;
   if (problem.plan.key_rows) {
     const int32_t* map = problem.plan.key_rows.at(head_group.b, head_group.head) + needed.begin;
     for (int i = 0; i < n; ++i) {
@@ -104,11 +105,22 @@ bool Keys::assign(const Problem& problem, Span block, const Panel* panels, int p
 }
 
 Rows Keys::rows_of(const Strided& tensor, const HeadGroup& head_group, int width) {
-  const int64_t start = tensor.offset(head_group.b, head_group.kv_head);
+  find_rows(tensor, head_group, offsets);
+  return {tensor, offsets, count(), width};
+}
+
+void Keys::find_rows(const Strided& tensor, const HeadGroup& head_group, int64_t* to) const {
   const int64_t step = tensor.row;
   const int n = count();
-  for (int i = 0; i < n; ++i) offsets[i] = start + row[i] * step;
-  return {tensor, offsets, n, width};
+  for (int i = 0; i < n;) {
+    int64_t start = tensor.offset(head_group.b, head_group.kv_head);
+    int end = n;
+    if (paged != nullptr) {
+      start = paged->offset(tensor, head_group.b, head_group.kv_head, row[i]) - row[i] * step;
+      end = i + (consecutive ? paged->run(tensor, head_group.b, row[i], n - i) : 1);
+    }
+    for (; i < end; ++i) to[i] = start + row[i] * step;
+  }
 }
 
 int assign_panels(const Problem& problem, const HeadGroup& head_group, int64_t first, int most,

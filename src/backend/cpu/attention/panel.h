@@ -127,13 +127,17 @@ struct Keys {
   /// Their rows in a tensor with a row for each key. Valid until the next call.
   Rows rows_of(const Strided& tensor, const HeadGroup& head_group, int width);
 
+  /// Where those rows start.
+  void find_rows(const Strided& tensor, const HeadGroup& head_group, int64_t* to) const;
+
   AG_INLINE int count() const { return slots.end - slots.begin; }
 
   /// Where a slot is in the arrays below, and in tiles that were loaded from rows_of().
   AG_INLINE int index(int32_t slot) const { return slot - slots.begin; }
 
   Span slots;
-  bool consecutive;  ///< Whether the rows are, as the slots are.
+  bool consecutive;                 ///< Whether the rows are, as the slots are.
+  const KvSource* paged = nullptr;  ///< If k and v lie in pages. No gradient then follows.
   int32_t row[kBlock];
   uint32_t dropout_code[kBlock];
   int64_t offsets[kBlock];

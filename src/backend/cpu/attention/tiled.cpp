@@ -1,5 +1,7 @@
 #include "backend/cpu/attention/tiled.h"
 
+#include "backend/cpu/attention/stored.h"
+
 namespace attention_grid::cpu::AG_TARGET {
 
 Tiled::Tiled(Arena& arena, const Problem& problem, int max_panels)
@@ -28,9 +30,9 @@ void Tiled::start(const Panel* panels, int count) {
 
 void Tiled::load_block(Keys& keys, const HeadGroup& head_group) {
   if (rule_ != nullptr) rule_->enter(keys.slots);
-  load_rows(keys.rows_of(problem_.kv.k, head_group, problem_.head_dim), k_);
+  load_keys(keys.rows_of(problem_.kv.k, head_group, problem_.head_dim), k_);
   pair_columns(k_, k_, keys.count(), head_dim_);
-  non_finite_ = !load_rows(keys.rows_of(problem_.kv.v, head_group, problem_.value_dim), v_);
+  non_finite_ = !load_values(keys.rows_of(problem_.kv.v, head_group, problem_.value_dim), v_);
   if (non_finite_) clear_non_finite(v_, keys.count(), value_dim_);
   pair_rows(v_, v_, keys.count(), value_dim_);
 }
@@ -56,7 +58,7 @@ void Tiled::meet(int panel, const ScoreTile& m, Logits& logits, Softmax& softmax
 // So such values are cleared from the block, and given here to the queries that do see them.
 void Tiled::add_non_finite_values(const ScoreTile& m, Tile logits, Tile sums) {
   for (int key = 0; key < m.count(); ++key) {
-    load_rows({problem_.kv.v, m.keys.offsets + m.first() + key, 1, problem_.value_dim}, rows_);
+    load_values({problem_.kv.v, m.keys.offsets + m.first() + key, 1, problem_.value_dim}, rows_);
     for (int c = 0; c < problem_.value_dim; ++c) {
       if (__builtin_isfinite(rows_[0][c]) != 0) continue;
       for (int lane = 0; lane < m.panel.lanes; lane += kLanes) {

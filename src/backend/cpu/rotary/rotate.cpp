@@ -14,8 +14,8 @@ constexpr int kTileRows = 16;
 constexpr int kTaskRows = 512;
 
 struct Channels {
-  Phase steps[kMaxHeadDim] = {};
-  Int partner_side[kMaxHeadDim] = {};  ///< 1 if later, -1 if earlier, 0 if there is no partner.
+  Phase steps[kMaxRotaryDim] = {};
+  Int partner_side[kMaxRotaryDim] = {};  ///< 1 if later, -1 if earlier, 0 if there is no partner.
 
   explicit Channels(const Rotation& r) {
     for (int32_t pair = 0; pair < r.pairs; ++pair) {
@@ -105,7 +105,7 @@ class Rotator {
   void compute_angles(uint64_t position) {
     const int rotated =
         whole_vectors_ && !r_.interleaved ? r_.pairs : round_up(2 * r_.pairs, kLanes);
-    Int phases[kMaxHeadDim];
+    Int phases[kMaxRotaryDim];
 #pragma GCC unroll 4
     for (int c = 0; c < rotated; ++c) phases[c] = leading_bits<Real>(position * channels_.steps[c]);
     for (int c = 0; c < rotated; c += kLanes) {
@@ -163,9 +163,9 @@ class Rotator {
   int64_t h_;
   uint64_t position_ = 0;
   bool has_angles_ = false;
-  alignas(kCacheLine) Real cosines_[kMaxHeadDim];
-  alignas(kCacheLine) Real sines_[kMaxHeadDim];
-  alignas(kCacheLine) Real rows_[(2 * kTileRows + 1) * kMaxHeadDim];
+  alignas(kCacheLine) Real cosines_[kMaxRotaryDim];
+  alignas(kCacheLine) Real sines_[kMaxRotaryDim];
+  alignas(kCacheLine) Real rows_[(2 * kTileRows + 1) * kMaxRotaryDim];
 };
 
 void rotate(const Rotation& rotation, Call& call) {

@@ -47,7 +47,7 @@ class PrefetchQueue {
     int32_t end;
   };
 
-  static constexpr int kMostRuns = 16;
+  static constexpr int kMostRuns = 32;
 
   Run runs_[kMostRuns];
   int next_ = 0;
