@@ -7,6 +7,7 @@
 #include "attention_grid/context.h"
 #include "attention_grid/hierarchical.h"
 #include "attention_grid/landmark.h"
+#include "attention_grid/linear.h"
 #include "attention_grid/loss.h"
 #include "attention_grid/machine.h"
 #include "attention_grid/merge.h"

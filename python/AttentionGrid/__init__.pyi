@@ -70,6 +70,8 @@ from .ops.dynamic_sparse import qk_sparse_attention as qk_sparse_attention
 from .ops.hierarchical import hierarchical_attention as hierarchical_attention
 from .ops.landmark import FusedLandmarkAttention as FusedLandmarkAttention
 from .ops.landmark import fused_landmark_attention as fused_landmark_attention
+from .ops.linear import causal_conv1d as causal_conv1d
+from .ops.linear import linear_attention as linear_attention
 from .ops.loss import linear_cross_entropy as linear_cross_entropy
 from .ops.merge import merge_attention as merge_attention
 from .ops.paged import paged_attention as paged_attention

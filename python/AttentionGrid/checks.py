@@ -68,3 +68,9 @@ def precision_code(op: str, precision: Precision) -> int:
     if precision not in ("highest", "high"):
         raise ValueError(f'{op}: precision must be "highest", "high" or None, got {precision!r}')
     return int(precision == "high")
+
+
+def is_silu(op: str, activation: str | None) -> bool:
+    if activation is not None and not (isinstance(activation, str) and activation == "silu"):
+        raise ValueError(f'{op}: activation must be "silu" or None, got {activation!r}')
+    return activation is not None

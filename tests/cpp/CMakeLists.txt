@@ -11,6 +11,7 @@ add_library(attention_grid_suite OBJECT
   int8_test.cpp
   kv_source_test.cpp
   landmark_test.cpp
+  linear_test.cpp
   loss_test.cpp
   merge_test.cpp
   paged_test.cpp

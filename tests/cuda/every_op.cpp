@@ -132,6 +132,28 @@ void attention_free(Supplier& s, std::int64_t batch, const Context& context) {
   if (!kKernel) aft_decode(in, {}, s.like(in.q), s.result(DType::f32, {batch, 9, kWidth}), context);
 }
 
+void recurrent(Supplier& s, std::int64_t batch, const Context& context) {
+  const Shape keys{batch, 1, 3, kWidth};
+  const Shape gates{batch, kHeads, 3};
+  const Shape values{batch, kHeads, 3, kWidth};
+  const LinearInputs in{s.halves(keys),     s.halves(keys),
+                        s.halves(values),   s.floats(gates),
+                        s.floats(gates),    s.floats({batch, kHeads, kWidth, kWidth}),
+                        s.flags({batch, 3})};
+  linear_attention(in, {s.like(in.v), s.like(in.state)}, context);
+  linear_attention_backward(in, {s.halves(values)},
+                            {s.like(in.q), s.like(in.k), s.like(in.v), s.like(in.decay),
+                             s.like(in.beta), s.like(in.state)},
+                            context);
+  const Shape tokens{batch, kLength, kWidth};
+  const ConvolutionInputs taps{s.halves(tokens), s.floats({kWidth, 4}), s.floats({kWidth}),
+                               s.halves({batch, 3, kWidth}), s.flags({batch, kLength})};
+  causal_conv1d(taps, {s.like(taps.x), s.like(taps.state)}, context);
+  causal_conv1d_backward(
+      taps, {s.halves(tokens)},
+      {s.like(taps.x), s.like(taps.weight), s.like(taps.bias), s.like(taps.state)}, context);
+}
+
 void routed(Supplier& s, std::int64_t batch, const Context& context) {
   const SoftTopK in{s.floats({batch, kLength}), s.flags({batch, kLength}), 3};
   soft_top_k(in, s.like(in.scores), context);
@@ -188,6 +210,7 @@ const std::vector<Op>& every_op() {
       {"hierarchical_causal", hierarchical<true>},
       {"aft_band", attention_free<false>},
       {"aft_kernel", attention_free<true>},
+      {"linear", recurrent},
       {"loss", losses},
       {"routing", routed},
       {"sparse", reordered}};

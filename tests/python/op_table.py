@@ -28,6 +28,10 @@ def reals(axes):
     return Drawn(axes, lambda shape, _: torch.randn(shape))
 
 
+def between(axes, low, high):
+    return Drawn(axes, lambda shape, _: torch.empty(shape).uniform_(low, high))
+
+
 def flags(axes, share=0.75):
     return Drawn(axes, lambda shape, _: torch.rand(shape) < share)
 
@@ -119,6 +123,8 @@ LOGITS = {
 }
 SELF = {"q": reals("B H M D"), "k": reals("B G M D"), "v": reals("B G M E")}
 CHANNELS = {name: reals("B M H*D") for name in "qkv"} | {"key_mask": flags("B M")}
+RECURRENT = {"q": reals("B G M D"), "k": reals("B G M D"), "v": reals("B H M E")}
+RECURRENT |= {"return_state": True}
 TOKENS = {"q": reals("B N H D"), "k": reals("B M G D"), "v": reals("B M G E")}
 TOKENS |= {"sm_scale": 0.5, "causal": True, "allow_self": False}
 POSITIONS = {"q_idx": integers("B N H", "M", "-1"), "k_idx": integers("B M G", "M", "-1")}
@@ -231,6 +237,25 @@ OPS = [
         | {"kernel": reals("2 3 3"), "key_mask": flags("B N 3")},
     ),
     Op("aft_decode", ag.aft_decode, CHANNELS | {"state": None, "band": reals("M 5")}, trains=False),
+    Op(
+        "linear_attention",
+        ag.linear_attention,
+        RECURRENT
+        | {"decay": between("B H M", -1, 0), "beta": between("B H M", 0, 1), "scale": 0.5}
+        | {"normalize_qk": True, "state": reals("B H D E"), "key_mask": flags("B M")},
+    ),
+    Op(
+        "linear_attention packed",
+        ag.linear_attention,
+        RECURRENT | {"decay": between("B H M D", -1, 0), "offsets": offsets("4", "M")},
+    ),
+    Op(
+        "causal_conv1d",
+        ag.causal_conv1d,
+        {"x": reals("B M D"), "weight": reals("D 3"), "bias": reals("D"), "activation": "silu"}
+        | {"state": reals("B 2 D"), "return_state": True, "key_mask": flags("B M")},
+        autocasts=False,
+    ),
     Op(
         "rotary_embedding",
         ag.rotary_embedding,

@@ -80,7 +80,7 @@ def test_a_batch_stride_of_two_to_the_thirty(op, device):
         assert_close(op.train(fresh(op, arguments) | {name: far}), expected)
 
 
-@each_op(lambda op: op.maps and not op.name.startswith(("linear", "patterns")))
+@each_op(lambda op: op.maps and not op.name.startswith(("linear_cross", "patterns")))
 @pytest.mark.parametrize("axis", "BH")
 def test_more_sequences_or_heads_than_a_grid_axis_holds(op, axis, device):
     """The results for the last sequence or head equal those of a call on it alone."""
@@ -94,6 +94,7 @@ def test_more_sequences_or_heads_than_a_grid_axis_holds(op, axis, device):
     for name in op.tensors:
         small[name] = last(arguments[name], small[name])
     shared = {"relative_bias", "sinks", "band", "kernel"} if axis == "B" else {"band", "bias"}
+    shared |= {"weight", "bias"} if op.name == "causal_conv1d" else set()
     learned = [name for name in op.learned(small) if name not in shared]
     ours = op.train(arguments, learned, torch.ones_like)
     expected = op.train(small, learned, torch.ones_like)
@@ -106,6 +107,7 @@ LARGE = {  # The sizes of one sequence, of 2^20 elements in its first tensor.
     "fused_landmark_attention top_k=None": {"H": 128, "G": 1, "N": 16, "M": 8, "D": 512, "E": 1},
     "merge_attention": {"H": 128, "N": 16, "E": 512},
     "aft local": {"H": 64, "M": 128, "D": 128},
+    "causal_conv1d": {"M": 1024, "D": 1024},
     "rotary_embedding": {"H": 128, "N": 16, "D": 512},
     "sort_bucketed_attention": {"H": 128, "N": 16, "D": 512},
 }

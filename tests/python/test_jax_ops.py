@@ -54,6 +54,23 @@ def test_attention_with_every_option(dtype):
     reference.assert_matches(ours, formula, **qkv(dtype), **learned)
 
 
+@pytest.mark.parametrize("decay_shape", [(1, 6, 37), (1, 6, 37, 19)])
+def test_linear_attention(decay_shape):
+    inputs = {name: torch.randn(1, 2, 37, 19) for name in "qk"} | {"v": torch.randn(1, 6, 37, 24)}
+    inputs |= {"decay": -torch.rand(decay_shape), "beta": torch.rand(1, 6, 37)}
+    inputs["state"] = torch.randn(2, 6, 19, 24)
+    options = {"normalize_qk": True, "return_state": True, "offsets": torch.tensor([0, 9, 37])}
+    ours = in_torch(agj.linear_attention, **options)
+    reference.assert_matches(ours, partial(reference.linear_attention, **options), **inputs)
+
+
+def test_causal_conv1d():
+    shapes = {"x": (2, 9, 20), "weight": (20, 4), "bias": (20,), "state": (2, 3, 20)}
+    options = {"activation": "silu", "return_state": True, "key_mask": torch.rand(2, 9) < 0.7}
+    pair = in_torch(agj.causal_conv1d, **options), partial(reference.causal_conv1d, **options)
+    reference.assert_matches(*pair, **{name: torch.randn(x) for name, x in shapes.items()})
+
+
 def test_float64(jax_device):
     if jax_device.type != "cpu":
         pytest.skip("CUDA has no float64")

@@ -46,6 +46,24 @@ def aft(draw: Draw) -> Iterator[Case]:
     yield Case("decode", lambda **x: ag.aft_decode(**x)[0], causal, local, trains=False)
 
 
+def linear(draw: Draw) -> Iterator[Case]:
+    pair = ag.linear_attention, reference.linear_attention
+    qk = {name: draw.normal(2, 1, 37, 40) for name in "qk"}
+    values = {"v": draw.normal(2, 2, 37, 48), "state": draw.normal(2, 2, 40, 48)}
+    gates = {"decay": -(draw.normal(2, 2, 37) ** 4), "beta": draw.normal(2, 2, 37).sigmoid()}
+    options = {"normalize_qk": True, "return_state": True}
+    delta = qk | values | gates
+    yield Case("gated delta rule", *pair, delta, options | {"key_mask": draw.flags(2, 37)})
+    step = {name: x if name == "state" else x[:, :, :1] for name, x in delta.items()}
+    yield Case("step", *pair, step, options)
+    channels = qk | {"v": values["v"], "decay": -(draw.normal(2, 2, 37, 40) ** 4)}
+    yield Case("packed, by channel", *pair, channels, {"offsets": draw.tensor([0, 20, 20, 37])})
+    taps = {"x": draw.normal(2, 37, 70), "weight": draw.normal(70, 4), "bias": draw.normal(70)}
+    taps["state"] = draw.normal(2, 3, 70)
+    silu = {"activation": "silu", "return_state": True, "key_mask": draw.flags(2, 37)}
+    yield Case("convolution", ag.causal_conv1d, reference.causal_conv1d, taps, silu)
+
+
 def routing(draw: Draw) -> Iterator[Case]:
     scores = {"scores": draw.normal(3, 700)}
     options = {"k": 40, "mask": draw.flags(3, 700)}
@@ -145,4 +163,4 @@ def merge(draw: Draw) -> Iterator[Case]:
     yield Case("three parts", *pair, parts)
 
 
-FAMILIES = [landmark, aft, routing, tokens, loss, rotary, int8, merge]
+FAMILIES = [landmark, aft, linear, routing, tokens, loss, rotary, int8, merge]

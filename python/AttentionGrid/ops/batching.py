@@ -72,7 +72,9 @@ def _map(
         names.get(index) != "seed" and argument.can_fold(batch, index in selected)
         for index, argument in arguments.items()
     ):
-        results = [x.unflatten(0, (count, batch)) for x in call_with(lambda x: x.fold(batch))]
+        # A result may have several rows for each one of the batch, as packed states do.
+        folded = call_with(lambda x: x.fold(batch))
+        results = [x.unflatten(0, (count, len(x) // count if count else batch)) for x in folded]
         for place, index in enumerate(selected):
             results[place] = results[place].reshape(arguments[index].samples.shape)
     else:

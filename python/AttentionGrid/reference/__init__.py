@@ -18,6 +18,8 @@ from .attention_free import aft as aft
 from .attention_free import dense_band as dense_band
 from .hierarchical import hierarchical_attention as hierarchical_attention
 from .landmark import landmark_attention as landmark_attention
+from .linear import causal_conv1d as causal_conv1d
+from .linear import linear_attention as linear_attention
 from .loss import linear_cross_entropy as linear_cross_entropy
 from .quantize import dequantize_kv as dequantize_kv
 from .rotary import rotary_embedding as rotary_embedding

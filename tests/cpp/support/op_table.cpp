@@ -250,6 +250,60 @@ BoundCall free_transformer(Arguments& a) {
                             a.output("weights", a.wide, weights)}};
 }
 
+template <bool kPacked, bool kBackward>
+BoundCall linear(Arguments& a) {
+  const AxisSizes& z = a.sizes;
+  const Shape keys = {z.b, z.g, z.m, z.d};
+  const Shape values = {z.b, z.h, z.m, z.e};
+  const Shape gates = {z.b, z.h, z.m};
+  const Shape decay = kPacked ? Shape{z.b, z.h, z.m, z.d} : gates;
+  const Shape states = {kPacked ? 2 * z.b : z.b, z.h, z.d, z.e};
+  LinearInputs in;
+  in.q = a.input("q", a.dtype, keys);
+  in.k = a.input("k", a.dtype, keys);
+  in.v = a.input("v", a.dtype, values);
+  in.decay = a.input("decay", a.wide, decay);
+  in.beta = a.input("beta", a.wide, gates);
+  in.state = a.input("state", a.wide, states);
+  if (kPacked) in.offsets = a.rising("offsets", {3}, z.m / 2);
+  if (!kPacked) in.key_mask = a.input("key_mask", kBool, {z.b, z.m});
+  in.scale = a.number("scale", 0.5);
+  in.normalize_qk = true;
+  if (!kBackward) {
+    return Bound{
+        linear_attention, in,
+        RecurrentOutputs{a.output("out", a.dtype, values), a.output("state", a.wide, states)}};
+  }
+  return Bound{linear_attention_backward, in,
+               RecurrentOutputs{a.input("out", a.dtype, values), a.input("state", a.wide, states)},
+               LinearGradients{a.output("q", a.dtype, keys), a.output("k", a.dtype, keys),
+                               a.output("v", a.dtype, values), a.output("decay", a.wide, decay),
+                               a.output("beta", a.wide, gates), a.output("state", a.wide, states)}};
+}
+
+template <bool kBackward>
+BoundCall convolution(Arguments& a) {
+  const AxisSizes& z = a.sizes;
+  const Shape x = Shapes(z).channels;
+  const Shape states = {z.b, 2, z.d};
+  ConvolutionInputs in;
+  in.x = a.input("x", a.dtype, x);
+  in.weight = a.input("weight", a.wide, {z.d, 3});
+  in.bias = a.input("bias", a.wide, {z.d});
+  in.state = a.input("state", a.dtype, states);
+  in.key_mask = a.input("key_mask", kBool, {z.b, z.m});
+  in.silu = true;
+  if (!kBackward) {
+    return Bound{causal_conv1d, in,
+                 RecurrentOutputs{a.output("out", a.dtype, x), a.output("state", a.dtype, states)}};
+  }
+  return Bound{
+      causal_conv1d_backward, in,
+      RecurrentOutputs{a.input("out", a.dtype, x), a.input("state", a.dtype, states)},
+      ConvolutionGradients{a.output("x", a.dtype, x), a.output("weight", a.wide, {z.d, 3}),
+                           a.output("bias", a.wide, {z.d}), a.output("state", a.dtype, states)}};
+}
+
 template <auto kFunction, bool kByTables = false>
 BoundCall rotary(Arguments& a) {
   const Shapes s(a.sizes);
@@ -374,6 +428,12 @@ const std::vector<TableOp>& op_table() {
       {"aft_of_images", free_transformer<Form::image, false>},
       {"aft_of_images_backward", free_transformer<Form::image, true>},
       {"aft_decode", free_transformer<Form::decode, false>},
+      {"linear_attention", linear<false, false>},
+      {"linear_attention_backward", linear<false, true>},
+      {"linear_attention_packed", linear<true, false>},
+      {"linear_attention_packed_backward", linear<true, true>},
+      {"causal_conv1d", convolution<false>},
+      {"causal_conv1d_backward", convolution<true>},
       {"rotary_embedding", rotary<rotary_embedding>},
       {"rotary_embedding_by_tables", rotary<rotary_embedding, true>},
       {"rotary_embedding_backward", rotary<rotary_embedding_backward>},

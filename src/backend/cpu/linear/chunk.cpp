@@ -1,0 +1,125 @@
+// How a chunk gets its tokens.
+#include "backend/cpu/linear/chunk.h"
+
+#include "backend/cpu/simd/math.h"
+
+namespace attention_grid::cpu::AG_TARGET::linear {
+namespace {
+
+/// exp(x) for x of either sign.
+AG_INLINE Vec factor_of(Vec x) {
+  const Vec overflows = splat(static_cast<Real>((kExponentBias + 1) * kLn2));
+  return Exponential()(x > overflows ? overflows : x);
+}
+
+}  // namespace
+
+Chunk::Chunk(Arena& arena, const LinearProblem& p, int columns)
+    : p(p),
+      inputs(arena.tile(2 * kChunk, p.head_dim)),
+      factors(arena.tile(kChunk, p.head_dim)),
+      weighted(arena.tile(2 * kChunk, p.head_dim)),
+      pairs(arena.rows(2 * kChunk, kChunk)),
+      last_keys(arena.rows(round_up(p.head_dim, kLanes), kChunk)),
+      outputs(arena.tile(2 * kChunk, columns)),
+      updates(arena.tile(kChunk, columns)),
+      last_factors(arena.rows(1, p.head_dim).data),
+      offsets_(arena.take<int64_t>(greater(kChunk, p.head_dim))) {}
+
+int32_t Chunk::take(int32_t first) {
+  int32_t token = first;
+  for (count = 0; count < kChunk && token < part.sequence.end; ++token) {
+    if (p.sequences.is_visible(part.sequence.b, token)) tokens_[count++] = token;
+  }
+  return token;
+}
+
+void Chunk::expect(int32_t first, bool with_queries) {
+  const int64_t b = part.sequence.b;
+  const int32_t tokens = lesser(kChunk, part.sequence.end - first);
+  ahead.clear();
+  if (with_queries) ahead.push(p.q, b, part.head / p.group, nullptr, first, tokens, p.head_dim);
+  ahead.push(p.k, b, part.head / p.group, nullptr, first, tokens, p.head_dim);
+  if (p.per_channel) ahead.push(p.decay, b, part.head, nullptr, first, tokens, p.head_dim);
+}
+
+void Chunk::expect_values(const Strided& tensor, int32_t first) {
+  if (!tensor) return;
+  Strided own = tensor;
+  own.data = static_cast<char*>(own.data) + part.first_column * own.column * size_of(own.dtype);
+  ahead.push(own, part.sequence.b, part.head, nullptr, first,
+             lesser(kChunk, part.sequence.end - first), part.columns);
+}
+
+Rows Chunk::rows(const Strided& tensor, int64_t head, int width, int32_t first_column) {
+  for (int t = 0; t < count; ++t) offsets_[t] = tensor.offset(part.sequence.b, head, tokens_[t]);
+  return {tensor, offsets_, count, width, first_column};
+}
+
+Rows Chunk::value_rows(const Strided& tensor) {
+  return rows(tensor, part.head, part.columns, part.first_column);
+}
+
+Rows Chunk::state_rows(const Strided& states) {
+  for (int d = 0; d < p.head_dim; ++d) {
+    offsets_[d] = states.offset(part.sequence.index, part.head, d);
+  }
+  return {states, offsets_, p.head_dim, part.columns, part.first_column};
+}
+
+void Chunk::load_state(const Strided& states, Tile to) {
+  if (!states) return copy_rows(kZeros, to, p.head_dim, part.columns);
+  load_rows(state_rows(states), to);
+}
+
+void Chunk::store_state(Tile from, const Strided& states) {
+  if (states) store_rows(from, state_rows(states));
+}
+
+void Chunk::read_tokens(bool with_queries) {
+  const int64_t key_head = part.head / p.group;
+  if (with_queries) load_rows(rows(p.q, key_head, p.head_dim), inputs);
+  load_rows(rows(p.k, key_head, p.head_dim), keys());
+  if (p.normalizes && with_queries) normalize(0, count);
+  if (p.normalizes) normalize(count, count);
+  load_factors();
+  for (int t = 0; t < count && p.beta; ++t) {
+    betas[t] = *p.beta.at<Real>(part.sequence.b, part.head, tokens_[t]);
+  }
+}
+
+void Chunk::load_factors() {
+  const int width = p.head_dim;
+  const Tile to = factors;
+  if (p.per_channel) {
+    load_rows(rows(p.decay, part.head, width), to);
+    for (int t = 0; t < count; ++t) {
+      for (int c = 0; c < width; c += kLanes) store(to[t] + c, factor_of(load(to[t] + c)));
+    }
+    return;
+  }
+  Real each[kChunk] = {};
+  for (int t = 0; t < count && p.decay; ++t) {
+    each[t] = *p.decay.at<Real>(part.sequence.b, part.head, tokens_[t]);
+  }
+  for (int t = 0; t < count; t += kLanes) store(each + t, factor_of(load(each + t)));
+  for (int t = 0; t < count; ++t) fill(to[t], width, each[t]);
+}
+
+void Chunk::normalize(int first, int rows) {
+  const Tile x = inputs.from(first);
+  const int width = p.head_dim;
+  Real squares[kChunk];
+  sum_rows(rows, width, squares, [x](int t, int c) {
+    const Vec element = load(x[t] + c);
+    return element * element;
+  });
+  for (int t = 0; t < rows; ++t) {
+    const Real square = squares[t] + static_cast<Real>(kNormEpsilon);
+    const Real inverse = 1 / (kSingle ? __builtin_sqrtf(square) : __builtin_sqrt(square));
+    inverse_norms[first + t] = inverse;
+    for (int c = 0; c < width; c += kLanes) store(x[t] + c, load(x[t] + c) * inverse);
+  }
+}
+
+}  // namespace attention_grid::cpu::AG_TARGET::linear

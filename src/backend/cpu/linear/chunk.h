@@ -1,0 +1,130 @@
+// A few tokens of the recurrence, as products with the state S that they start from.
+//
+// With a[t] = exp(decay[t]), let w(j, t) be the product of a over j < s <= t, and w(t) that over
+// all s <= t. Token t writes k[t] u[t]^T to the state, where u is v or, under the delta rule,
+//
+//   u[t]   = beta[t] (v[t] - S^T (w(t) k[t]) - sum over j < t of  (k[t] . w(j, t) k[j]) u[j])
+//   out[t] = scale   (       S^T (w(t) q[t]) + sum over j <= t of (q[t] . w(j, t) k[j]) u[j])
+//   next S = w(last) S + sum over j of (w(j, last) k[j]) u[j]^T.
+//
+// Each w is a running product. Nothing is divided by one and no logarithms are subtracted, so any
+// decay is as exact as in the plain recurrence. The sums over j are loops that end at t, because a
+// product with a triangle of zeros would let a later NaN through.
+#pragma once
+
+#include "backend/cpu/linear/entry.h"
+#include "backend/cpu/tile/rows.h"
+#include "backend/cpu/tile/scratch.h"
+
+namespace attention_grid::cpu::AG_TARGET::linear {
+
+/// The work within a chunk grows with its size, and the passes over the state with their number.
+inline constexpr int kChunk = 16;
+
+/// Some value columns of one head of one sequence. They depend on no others.
+struct Part {
+  Sequence sequence;
+  int32_t head;
+  int32_t first_column;
+  int columns;
+};
+
+/// Calls `body.operator()<Vectors>(column)` for strips of at most `Widest` vectors.
+template <int Widest>
+AG_INLINE void for_each_strip(int columns, const auto& body, int column = 0) {
+  for (; column + (Widest - 1) * kLanes < columns; column += Widest * kLanes) {
+    body.template operator()<Widest>(column);
+  }
+  if constexpr (Widest > 1) for_each_strip<Widest / 2>(columns, body, column);
+}
+
+#define AG_EACH(index, count) _Pragma("GCC unroll 16") for (int index = 0; index < (count); ++index)
+
+AG_INLINE Vec lane_numbers() {
+  Vec numbers = {};
+  AG_EACH(lane, kLanes) numbers[lane] = lane;
+  return numbers;
+}
+
+/// For each of `rows` rows, the sum of the first `width` elements of the vectors `term(row,
+/// column)`. `sums` has room for whole vectors.
+AG_INLINE void sum_rows(int rows, int width, Real* sums, const auto& term) {
+  const int whole = width - width % kLanes;
+  const Ints is_rest = lane_numbers() < static_cast<Real>(width - whole);
+  for (int first = 0; first < rows; first += kLanes) {
+    Vec each[kLanes];
+    for (int i = 0; i < kLanes; ++i) {
+      Vec sum = {};
+      if (first + i < rows) {
+        for (int c = 0; c < whole; c += kLanes) sum += term(first + i, c);
+        if (whole < width) sum += is_rest ? term(first + i, whole) : Vec{};
+      }
+      each[i] = sum;
+    }
+    store(sums + first, sum_each(each));
+  }
+}
+
+/// Its tokens are the next visible ones, so padding does not even change the rounding.
+class Chunk {
+ public:
+  /// For parts of at most `columns` columns.
+  Chunk(Arena& arena, const LinearProblem& p, int columns);
+
+  /// Takes the tokens from `first` on, and returns where the next chunk starts.
+  int32_t take(int32_t first);
+
+  /// Queues the tokens from `first` on for prefetching: those of q, k and the decay, and then
+  /// those of any tensor with the shape of v.
+  void expect(int32_t first, bool with_queries);
+  void expect_values(const Strided& tensor, int32_t first);
+
+  /// The chunk's rows of a tensor. They are valid until the next call of one of these.
+  Rows rows(const Strided& tensor, int64_t head, int width, int32_t first_column = 0);
+  Rows value_rows(const Strided& tensor);
+
+  /// The part's rows of a tensor of states, or zeros if that is absent.
+  void load_state(const Strided& states, Tile to);
+  void store_state(Tile from, const Strided& states);
+
+  /// Fills `inputs`, `factors`, `betas` and `inverse_norms`.
+  void read_tokens(bool with_queries);
+
+  /// Fills `weighted`, `pairs`, `last_keys` and `last_factors`.
+  void weigh(bool with_queries);
+
+  /// Replaces the `values` v by u / beta, fills `outputs` if `with_queries`, and returns u.
+  Tile solve(Tile state, Tile values, bool with_queries);
+
+  /// `to` may be `from`.
+  void advance(Tile from, Tile written, Tile to);
+
+  AG_INLINE Tile keys() const { return inputs.from(count); }
+  AG_INLINE Tile key_pairs() const { return pairs.from(kChunk); }
+
+  const LinearProblem& p;
+  Part part = {};
+  int count = 0;
+  PrefetchQueue ahead;
+
+  Tile inputs;         ///< The rows of q, then those of k.
+  Tile factors;        ///< a.
+  Tile weighted;       ///< `inputs` times w(t).
+  Tile pairs;          ///< q[t] . w(j, t) k[j] at [t][j] for j <= t. key_pairs() has k[t] for q[t].
+  Tile last_keys;      ///< w(j, last) k[j] in column j.
+  Tile outputs;        ///< The rows of out, then scratch.
+  Tile updates;        ///< u under the delta rule.
+  Real* last_factors;  ///< w(last).
+  Real betas[kChunk];
+  Real inverse_norms[2 * kChunk];  ///< Of the rows of `inputs`, if they were normalised.
+
+ private:
+  Rows state_rows(const Strided& states);
+  void load_factors();
+  void normalize(int first, int rows);
+
+  int32_t tokens_[kChunk];
+  int64_t* offsets_;
+};
+
+}  // namespace attention_grid::cpu::AG_TARGET::linear

@@ -1,0 +1,116 @@
+// A task takes some value columns of one head through a sequence, with their state in its cache.
+#include "backend/cpu/linear/chunk.h"
+
+namespace attention_grid::cpu::AG_TARGET::linear {
+namespace {
+
+/// Each slice of a head's columns repeats the work on q and k, which costs about as much as these.
+constexpr int kLeastColumns = 32;
+
+class alignas(kCacheLine) Worker {
+ public:
+  Worker(Arena& arena, const LinearProblem& p, int columns)
+      : chunk_(arena, p, columns),
+        state_(arena.tile(p.head_dim, columns)),
+        values_(arena.tile(kChunk, columns)) {}
+
+  void run(const Part& part) {
+    const LinearProblem& p = chunk_.p;
+    chunk_.part = part;
+    int32_t next = chunk_.take(part.sequence.begin);
+    if (chunk_.count == 1 && can_step()) return step();
+    chunk_.load_state(p.state, state_);
+    for (; chunk_.count > 0; next = chunk_.take(next)) {
+      chunk_.expect(next, true);
+      chunk_.expect_values(p.v, next);
+      chunk_.expect_values(p.out, next);
+      chunk_.read_tokens(true);
+      load_rows(chunk_.value_rows(p.v), values_);
+      chunk_.weigh(true);
+      const Tile written = chunk_.solve(state_, values_, true);
+      store_rows(chunk_.outputs, chunk_.value_rows(p.out));
+      if (next < part.sequence.end || p.next_state) chunk_.advance(state_, written, state_);
+    }
+    chunk_.store_state(state_, p.next_state);
+  }
+
+ private:
+  /// Whether the rows of both states are whole vectors where they lie.
+  bool can_step() const {
+    const LinearProblem& p = chunk_.p;
+    return p.state && p.next_state && p.state.column == 1 && p.next_state.column == 1 &&
+           p.value_dim % kLanes == 0;
+  }
+
+  Tile in_place(const Strided& states) const {
+    const Part& part = chunk_.part;
+    return {states.at<Real>(part.sequence.index, part.head, 0, part.first_column), states.row};
+  }
+
+  /// One token, straight from one state to the next. The delta rule's second pass over a strip
+  /// finds it in the cache.
+  void step() {
+    const LinearProblem& p = chunk_.p;
+    chunk_.read_tokens(true);
+    load_rows(chunk_.value_rows(p.v), values_);
+    const Tile from = in_place(p.state);
+    const Tile to = in_place(p.next_state);
+    const int width = p.head_dim;
+    const Real* q = chunk_.inputs[0];
+    const Real* k = chunk_.inputs[1];
+    const Real* a = chunk_.factors[0];
+    for_each_strip<2 * kStripVectors>(chunk_.part.columns, [&]<int Vectors>(int column) {
+      Vec u[Vectors] = {};
+      for (int d = 0; d < width && p.beta; ++d) {
+        const Vec key = splat(k[d] * a[d]);
+        AG_EACH(i, Vectors) u[i] = fma(key, load(from[d] + column + i * kLanes), u[i]);
+      }
+      const Real beta = p.beta ? chunk_.betas[0] : 1;
+      AG_EACH(i, Vectors) u[i] = (load(values_[0] + column + i * kLanes) - u[i]) * beta;
+      Vec out[Vectors] = {};
+      for (int d = 0; d < width; ++d) {
+        const Vec query = splat(q[d]);
+        const Vec key = splat(k[d]);
+        const Vec factor = splat(a[d]);
+        AG_EACH(i, Vectors) {
+          const Vec next = fma(key, u[i], load(from[d] + column + i * kLanes) * factor);
+          store(to[d] + column + i * kLanes, next);
+          out[i] = fma(query, next, out[i]);
+        }
+      }
+      const auto scale = static_cast<Real>(p.scale);
+      AG_EACH(i, Vectors) store(chunk_.outputs[0] + column + i * kLanes, out[i] * scale);
+    });
+    store_rows(chunk_.outputs, chunk_.value_rows(p.out));
+  }
+
+  Chunk chunk_;
+  Tile state_;
+  Tile values_;
+};
+
+}  // namespace
+
+void forward(const LinearProblem& p, Call& call) {
+  const int64_t heads = p.sequences.count() * p.heads;
+  // Moving a state costs as much as several tokens do.
+  const double tokens = static_cast<double>(p.sequences.batch) * p.sequences.length +
+                        8.0 * static_cast<double>(p.sequences.count());
+  const double cost = 3 * tokens * p.heads * p.head_dim * p.value_dim;
+  const int most_slices = ceil_div(p.value_dim, kLeastColumns);
+  const int workers = call.workers_for(heads * most_slices, cost);
+  // No result depends on the slices, so they may follow the number of workers.
+  const auto wanted = static_cast<int>(ceil_div<int64_t>(workers, heads));
+  const int columns = round_up(ceil_div(p.value_dim, wanted), kLanes);
+  const int slices = ceil_div(p.value_dim, columns);
+  Worker* own = make_workers<Worker>(call, workers, p, columns);
+  call.for_each(workers, heads * slices, [&](int worker, int64_t task) {
+    [[maybe_unused]] const FlushToZero flush;
+    const auto first = static_cast<int32_t>(task % slices * columns);
+    const int64_t head = task / slices;
+    own[worker].run({p.sequences[head / p.heads], static_cast<int32_t>(head % p.heads), first,
+                     lesser(columns, p.value_dim - first)});
+  });
+}
+
+}  // namespace attention_grid::cpu::AG_TARGET::linear
