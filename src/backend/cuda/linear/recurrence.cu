@@ -73,6 +73,7 @@ class Head {
     in_turns(team_, 0, p_.value_dim, [&](int32_t c) {
       const float written = beta_ * row(kError)[c];
       float sum = 0;
+      AG_NO_UNROLL
       for (int32_t d = 0, at = c; d < p_.head_dim; ++d, at += p_.value_dim) {
         to[at] = fmaf(row(kKey)[d], written, from[at] * row(kFactor)[d]);
         sum = fmaf(row(kQuery)[d], to[at], sum);
@@ -93,6 +94,7 @@ class Head {
       const float upstream =
           load_real<float>(g.out, g.out.offset(s.b, h_, t, c)) * static_cast<float>(p_.scale);
       float d_written = 0;
+      AG_NO_UNROLL
       for (int32_t d = 0, at = c; d < p_.head_dim; ++d, at += p_.value_dim) {
         d_state[at] = fmaf(row(kQuery)[d], upstream, d_state[at]);
         d_written = fmaf(row(kKey)[d], d_state[at], d_written);
@@ -153,6 +155,7 @@ class Head {
     team_.sync();
     in_turns(team_, 0, p_.value_dim, [&](int32_t c) {
       float recalled = 0;
+      AG_NO_UNROLL
       for (int32_t d = 0; d < p_.head_dim && p_.beta; ++d) {
         recalled = fmaf(row(kKey)[d] * row(kFactor)[d], before[d * p_.value_dim + c], recalled);
       }
@@ -167,6 +170,7 @@ class Head {
     float d_query = 0;
     float d_key = 0;
     float d_decay = 0;
+    AG_NO_UNROLL
     for (int32_t c = 0; c < p_.value_dim; ++c) {
       const float decayed = before[c] * factor;
       const float written = beta_ * row(kError)[c];
