@@ -113,3 +113,16 @@ def test_select_reorders_the_sequences_and_clear_forgets_them():
     assert cache.lengths.tolist() == [3, 3, 2]
     cache.clear()
     assert torch.equal(cache.append(x, x)[0], x)
+
+
+@pytest.mark.parametrize("window", [None, 4])
+def test_cropping_takes_back_the_last_slots(window):
+    cache = KVCache(window=window)
+    cache.append(numbered(0, 9), numbered(0, 9))
+    cache.append(numbered(9, 3), numbered(9, 3), torch.tensor([[True] * 3, [True, True, False]]))
+    with pytest.raises(ValueError, match=f"expected at most {3 if window else 12}"):
+        cache.crop(4 if window else 13)
+    cache.crop(2)
+    assert cache.lengths.tolist() == [10, 10]
+    k = cache.append(numbered(20, 1), numbered(20, 1))[0]
+    assert k[:, 0, -5:, 0].tolist() == [[6, 7, 8, 9, 20]] * 2

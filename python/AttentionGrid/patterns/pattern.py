@@ -1,13 +1,16 @@
 """An expression over visibility rules, and ways to look at it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from .. import _native
 from .frameworks import AnyArray, framework_for
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+T = TypeVar("T")
 
 _KINDS = {name: code for code, name in enumerate(_native.PATTERN_KINDS)}
 _SIGNS = {"both": "&", "either": "|", "branches": "+"}
@@ -34,18 +37,7 @@ class Pattern:
         return join(self, other, "either") if isinstance(other, Pattern) else NotImplemented
 
     def __repr__(self) -> str:
-        stack: list[str] = []
-        tensors = iter(self.tensors)
-        for start in range(0, len(self.codes), 4):
-            code, *numbers, count = self.codes[start : start + 4]
-            kind = _native.PATTERN_KINDS[code]
-            if kind in _SIGNS:
-                stack[-2:] = [f"({stack[-2]} {_SIGNS[kind]} {stack[-1]})"]
-                continue
-            used = {"window": 2, "ragged": 2, "dilated": 2, "blocks": 1, "prefix": 1 - count}
-            shapes = [list(next(tensors).shape) for _ in range(count)]
-            stack.append(f"{kind}({', '.join(map(str, shapes + numbers[: used.get(kind, 0)]))})")
-        return " ".join(stack)
+        return fold(self, _describe, lambda a, b, kind: f"({a} {_SIGNS[kind]} {b})")
 
     def to_dense(self, nq: int, nk: int, heads: int = 1, *, device: Any = None) -> Any:
         """Whether each pair is visible: booleans that broadcast to [B, H, nq, nk].
@@ -112,6 +104,31 @@ def whole_number(name: str, x: Any) -> Any:
 
 def rule(kind: str, *tensors: AnyArray, numbers: tuple[int, int] = (0, 0)) -> Pattern:
     return Pattern((_KINDS[kind], numbers[0], numbers[1], len(tensors)), tensors)
+
+
+def fold(pattern: Pattern, of_rule: Callable[..., T], joined: Callable[[T, T, str], T]) -> T:
+    """Evaluates it with `of_rule(kind, numbers, tensors)`, and `joined(a, b, operator)`."""
+    stack: list[T] = []
+    tensors = iter(pattern.tensors)
+    for start in range(0, len(pattern.codes), 4):
+        code, first, second, count = pattern.codes[start : start + 4]
+        kind = _native.PATTERN_KINDS[code]
+        if kind in _SIGNS:
+            stack[-2:] = [joined(stack[-2], stack[-1], kind)]
+        else:
+            stack.append(of_rule(kind, (first, second), tuple(next(tensors) for _ in range(count))))
+    return stack[0]
+
+
+def kinds_of(pattern: Pattern) -> set[str]:
+    """The kinds of its rules."""
+    return fold(pattern, lambda kind, *_: {kind}, lambda a, b, _: a | b)
+
+
+def _describe(kind: str, numbers: tuple[int, int], tensors: tuple[Any, ...]) -> str:
+    used = {"window": 2, "ragged": 2, "dilated": 2, "blocks": 1, "prefix": 1 - len(tensors)}
+    shown = [*(list(x.shape) for x in tensors), *numbers[: used.get(kind, 0)]]
+    return f"{kind}({', '.join(map(str, shown))})"
 
 
 def join(a: Pattern, b: Pattern, kind: str) -> Pattern:

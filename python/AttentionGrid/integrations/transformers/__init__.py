@@ -5,6 +5,7 @@ from functools import cache
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from .attention import attention_forward
+from .caching import extend_generation
 from .loading import prepare_models_on_loading
 from .masks import create_dense_mask, create_mask, extend_mask_builders
 
@@ -30,4 +31,5 @@ def register(name: str = "attentiongrid", *, compact_masks: bool = True) -> None
 def _extend_transformers() -> None:
     """What its two interfaces leave out. It acts only on models that name our implementation."""
     extend_mask_builders()
+    extend_generation()
     prepare_models_on_loading()

@@ -8,9 +8,12 @@ from transformers.utils.output_capturing import _active_collector
 
 from ... import patterns
 from ...ops.attention import attention
+from ...ops.merge import merge_attention
+from ...ops.quantize import dequantize_kv
 from ...ops.weights import attention_weights
 from .compact import request_of
 from .keywords import check_keywords
+from .narrowing import Part
 from .visibility import Mask, narrowed, visibility
 
 # Their `eager` applies the sinks to the output, and not to the weights that it returns.
@@ -46,18 +49,35 @@ def attention_forward(
     if position_bias is not None:
         options["bias"] = position_bias + options["bias"] if "bias" in options else position_bias
 
+    parts = [(query, options)]
+    if (narrowing := getattr(module, "narrowing", None)) is not None:
+        parts = narrowing.parts(module, query, options, key.shape[2], attention_mask, kwargs)
+
     weights = None
     if _wants_weights(module, attention_mask, kwargs):
         is_plain = type(module).__name__ in _REPORT_WEIGHTS_WITHOUT_SINKS
-        reported: dict[str, Any] = options | {"sinks": None} if is_plain else options
-        weights = attention_weights(query, key, **reported)
-    if sinks is None:
-        out = attention(query, key, value, dropout=dropout, **options)
+        wide = dequantize_kv(key, value)[0].to(query) if key.dtype is torch.int8 else key
+        weights = _weights([(q, x | {"sinks": None} if is_plain else x) for q, x in parts], wide)
+    if sinks is None and len(parts) == 1:
+        out = attention(query, key, value, dropout=dropout, **parts[0][1])
     else:
-        out, lse = attention(query, key, value, dropout=dropout, return_lse=True, **options)
+        results = [
+            attention(q, key, value, dropout=dropout, return_lse=True, **x) for q, x in parts
+        ]
+        out, lse = merge_attention(*zip(*results, strict=True)) if len(parts) > 1 else results[0]
+    if sinks is not None:
         share = _share_beside_sinks(lse[..., None], sinks)
         out, weights = (out * share).to(out.dtype), None if weights is None else weights * share
     return out.transpose(1, 2).contiguous(), None if weights is None else weights.to(out.dtype)
+
+
+def _weights(parts: list[Part], key: Tensor) -> Tensor:
+    weights = [attention_weights(query, key, **options) for query, options in parts]
+    if len(parts) == 1:
+        return weights[0]
+    lses = torch.stack([attention(q, key, key, return_lse=True, **x)[1] for q, x in parts])
+    shares = lses.clamp(min=torch.finfo(lses.dtype).min).softmax(0)
+    return (torch.stack(weights) * shares[..., None]).sum(0)
 
 
 def _share_beside_sinks(lse: Tensor, sinks: Tensor) -> Tensor:

@@ -38,6 +38,11 @@ def check_keywords(module: Any, kwargs: dict[str, Any]) -> None:
 
 
 def refuse(module: Any, name: str) -> NoReturn:
+    if name == "pattern":
+        raise NotImplementedError(
+            f"attentiongrid: {type(module).__name__} got the keyword pattern, which cannot be "
+            "applied to one call. Use swap_attention(model, pattern=...)"
+        )
     raise NotImplementedError(
         f"attentiongrid: {type(module).__name__} got the keyword {name}, which cannot be applied. "
         'Leave it out, or, if the model passes it by itself, use attn_implementation="eager"'

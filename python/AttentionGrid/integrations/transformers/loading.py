@@ -32,10 +32,10 @@ def prepare(model: Any) -> None:
     for layer in layers:
         _prepare_layer(layer, taken)
     for each in models:
-        _add_hook(each, _refuse_pattern)
+        add_hook(each, _refuse_pattern)
     if text := set(survey.text_layers(model, model)):
         for tower in survey.other_towers(model, text):
-            _add_hook(tower, _drop_offsets)
+            add_hook(tower, _drop_offsets)
     if not _is_a_part(model):
         _leave_block_selection_to_eager(layers)
         _warn(model, layers)
@@ -44,11 +44,11 @@ def prepare(model: Any) -> None:
 def _prepare_layer(layer: Any, taken: frozenset[str]) -> None:
     """`taken` are the keywords that some module of the model names."""
     if survey.mentions(layer, "Tensor", "is_tensor"):
-        _add_hook(layer, _pass_tensors)
+        add_hook(layer, _pass_tensors)
     if survey.calls_interface(layer):
         layer.keywords_of_other_modules = taken - survey.arguments(layer)
         if {"output_attentions", "kwargs"} <= survey.arguments(layer):
-            _add_hook(layer, _pass_output_attentions)
+            add_hook(layer, _pass_output_attentions)
 
 
 def _run_after(name: str, action: Callable[[Any], None]) -> None:
@@ -82,7 +82,7 @@ def _is_a_part(model: Any) -> bool:
 def _leave_block_selection_to_eager(layers: list[Any]) -> None:
     """MiniMax-M3 takes padding out of its selected blocks only for the built-in back ends."""
     for layer in layers:
-        if survey.mentions(layer, "block_indices") and getattr(layer, "indexer", None) is not None:
+        if survey.selects_blocks(layer):
             layer.config._attn_implementation_internal = "eager"
 
 
@@ -99,7 +99,7 @@ def _warn(model: Any, layers: list[Any]) -> None:
     warnings.warn(f"attentiongrid: {type(model).__name__} {finding}", stacklevel=4)
 
 
-def _add_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
+def add_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
     if hook not in module._forward_pre_hooks.values():
         module.register_forward_pre_hook(hook, with_kwargs=True)
 

@@ -7,17 +7,21 @@ import torch
 from torch import Tensor
 from transformers import AttentionMaskInterface, masking_utils
 
+from ...layers.padding import leading_padding
+from .cache_layers import InPlaceLayer
 from .compact import CompactMask, dense_mask
 from .request import MaskRequest
 from .rules import MaskFunction, restart_chunks
 
 
 class _Placed(NamedTuple):
-    """Takes the place of `q_offset`, to bring the positions to `create_mask` too."""
+    """Takes the place of `q_offset`, to bring more to `create_mask`."""
 
     q_offset: int | Tensor
     position_ids: Tensor | None
     """None if transformers has found the documents in them by itself."""
+    documents: Tensor | None
+    kept_sinks: int
 
 
 def create_mask(
@@ -36,7 +40,8 @@ def create_mask(
     """Never None, which would leave a layer to guess whether it is causal."""
     if isinstance(attention_mask, CompactMask):
         return attention_mask
-    offset = q_offset.q_offset if isinstance(q_offset, _Placed) else q_offset
+    placed = q_offset if isinstance(q_offset, _Placed) else _Placed(q_offset, None, None, 0)
+    offset = placed.q_offset
     request = MaskRequest(
         batch_size=batch_size,
         q_length=q_length,
@@ -49,9 +54,11 @@ def create_mask(
         use_vmap=use_vmap,
         dtype=dtype,
         device=device,
+        documents=placed.documents,
+        kept_sinks=placed.kept_sinks,
     )
-    if isinstance(q_offset, _Placed):
-        request = request.split_at_positions(q_offset.position_ids)
+    if placed.position_ids is not None:
+        request = request.split_at_positions(placed.position_ids)
     return CompactMask(request)
 
 
@@ -62,6 +69,18 @@ def create_dense_mask(*args: Any, **kwargs: Any) -> Tensor:
 def is_ours(config: Any) -> bool:
     builder = AttentionMaskInterface._global_mapping.get(config._attn_implementation)
     return builder is create_mask or builder is create_dense_mask
+
+
+def _prepare_sinks(cache: Any, padding: Tensor | None, layer_index: int | None) -> int:
+    """Tells a cache that keeps sinks where they are. Returns how many this mask's layers keep."""
+    layers: list[Any] = [x for x in getattr(cache, "layers", ()) if isinstance(x, InPlaceLayer)]
+    layers = [x for x in layers if x.reach is not None and x.reach.sinks]
+    if not layers or cache.is_sliding[layer_index or 0]:
+        return 0
+    origins = None if padding is None else leading_padding(padding)
+    for layer in layers:
+        layer.origins = origins
+    return layers[0].reach.sinks
 
 
 def extend_mask_builders() -> None:
@@ -76,14 +95,17 @@ def extend_mask_builders() -> None:
     def extended(*args: Any, **kwargs: Any) -> Any:
         if len(args) < 5:  # A builder from outside transformers.
             return preprocess(*args, **kwargs)
-        config, _, mask, _, position_ids = args[:5]
+        config, _, mask, cache, position_ids = args[:5]
         if isinstance(mask, CompactMask):  # From `generate`, or from a model around this one.
             return True, mask if is_ours(config) else mask.dense(), None, None, None, None, None
         results = preprocess(*args, **kwargs)
         is_finished, padding, documents, q_length, kv_length, q_offset, kv_offset = results
-        if position_ids is None or is_finished or not is_ours(config):
+        if is_finished or not is_ours(config):
             return results
-        placed = _Placed(q_offset, position_ids if documents is None else None)
+        sinks = _prepare_sinks(cache, padding, args[5] if len(args) > 5 else kwargs["layer_idx"])
+        if position_ids is None and not sinks:
+            return results
+        placed = _Placed(q_offset, position_ids if documents is None else None, documents, sinks)
         return is_finished, padding, documents, q_length, kv_length, placed, kv_offset
 
     masking_utils._preprocess_mask_arguments = extended

@@ -10,6 +10,8 @@ from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
 from ... import patterns
+from ...layers.padding import leading_padding
+from .cache_layers import kept_slots
 from .packing import starts_from_positions
 from .rules import MaskFunction, conjuncts, restart_chunks, translate
 
@@ -29,13 +31,35 @@ class MaskRequest:
     dtype: torch.dtype
     device: torch.device | str
     has_read_positions: bool = False
+    documents: Tensor | None = None
+    """[B, Nk]: a number that changes where a packed document starts."""
+    kept_sinks: int = 0
+    """How many of the first keys are sinks, which the cache has kept in place of later tokens."""
 
     def __post_init__(self) -> None:
         functions = conjuncts(self.function)
         self.is_causal = masking_utils.causal_mask_function in functions
+        self.has_rules = bool(functions)
         self.options = self._options(functions)
         self.wants_weights = False
         self.packed: tuple[Any, MaskRequest] | None = None
+        self.narrowed: dict[Any, Any] = {}  # What a pattern comes to, found once for all layers.
+
+    @property
+    def origins(self) -> Tensor | None:
+        """[B]: the index of each sequence's first real token; None if they are known to be 0."""
+        padding = self.padding
+        if padding is None or (not is_tracing(padding) and padding[:, 0].all()):
+            return None
+        return leading_padding(padding)
+
+    def alignment(self) -> dict[str, Tensor]:
+        """The keyword of `attention` that ends the keys at the last query, if they go on."""
+        filled = self.q_offset + (self.q_length - self.kv_offset)
+        if not isinstance(filled, Tensor) and filled == self.kv_length:
+            return {}
+        zeros = torch.zeros(self.batch_size, dtype=torch.int64, device=self.device)
+        return {"kv_lengths": zeros + filled}
 
     def dense(self) -> Tensor:
         """As `eager` gets it: [B, 1, Nq, Nk], 0 where visible and the lowest number elsewhere."""
@@ -49,7 +73,8 @@ class MaskRequest:
         ids = starts.cumsum(1).expand(self.batch_size, -1)
         documents = masking_utils.packed_sequence_mask_function(ids)
         function = restart_chunks(masking_utils.and_masks(self.function, documents))
-        return replace(self, function=function)
+        ids = ids if self.documents is None else ids + self.documents
+        return replace(self, function=function, documents=ids)
 
     def split_at_positions(self, position_ids: Any) -> "MaskRequest":
         """With a document from each return to 0."""
@@ -79,13 +104,19 @@ class MaskRequest:
             pattern = rule if pattern is None or rule is None else pattern & rule
         if is_aligned:
             return {} if pattern is None else {"pattern": pattern}
-        kv_lengths = torch.zeros(self.batch_size, dtype=torch.int64, device=self.device) + filled
-        return {"pattern": pattern, "kv_lengths": kv_lengths}
+        return {"pattern": pattern, **self.alignment()}
+
+    def _padding_of_keys(self) -> Tensor | None:
+        """`padding`, in which any kept sinks bring their own flags to the places that they took."""
+        mask = masking_utils.prepare_padding_mask(self.padding, self.kv_length, self.kv_offset)
+        if mask is None or not (self.kept_sinks and self.kv_offset):
+            return mask
+        sinks = mask.gather(1, kept_slots(leading_padding(mask), self.kept_sinks, self.kv_offset))
+        return mask.slice_scatter(sinks, 1, self.kv_offset, self.kv_offset + self.kept_sinks)
 
     def _padding_pattern(self) -> patterns.Pattern | None:
-        if self.padding is None:
+        if (mask := self._padding_of_keys()) is None:
             return None
-        mask = masking_utils.prepare_padding_mask(self.padding, self.kv_length, self.kv_offset)
         mask = mask.narrow(1, self.kv_offset, self.kv_length).contiguous()
         return None if not is_tracing(mask) and mask.all() else patterns.padding(mask)
 
@@ -97,7 +128,7 @@ class MaskRequest:
             q_offset=self.q_offset,
             kv_offset=self.kv_offset,
             mask_function=self.function,
-            attention_mask=self.padding,
+            attention_mask=self._padding_of_keys(),
             allow_is_causal_skip=False,
             use_vmap=self.use_vmap,
             dtype=self.dtype,

@@ -44,6 +44,10 @@ def is_attention(module: nn.Module) -> bool:
     return calls_interface(module) or (has_softmax and "Attention" in type(module).__name__)
 
 
+def selects_blocks(layer: nn.Module) -> bool:
+    return mentions(layer, "block_indices") and getattr(layer, "indexer", None) is not None
+
+
 def text_layers(module: nn.Module, owner: Any) -> Iterator[nn.Module]:
     """The layers in which text tokens attend to text. `owner` is the model around `module`."""
     owner = module if isinstance(module, PreTrainedModel) else owner

@@ -11,6 +11,7 @@ from ...ops.reporting import count_passed_over, is_counting
 from . import register, survey
 from .loading import prepare
 from .masks import is_ours
+from .settings import apply_settings, check_settings
 
 NAME = "attentiongrid"
 
@@ -25,14 +26,16 @@ def swap(model: Any, *, pattern: Any, kv_dtype: Any) -> None:
     Raises:
         ValueError: if `model` cannot apply `pattern` or `kv_dtype`. It is then unchanged.
     """
-    for name, value in (("pattern", pattern), ("kv_dtype", kv_dtype)):
-        if value is not None:
-            raise ValueError(f"swap_attention: {type(model).__name__} cannot apply {name}")
-    parts = [x for x in model.modules() if isinstance(x, PreTrainedModel)]
-    if all(is_ours(x.config) for x in parts):
-        return
+    check_settings(model, pattern, kv_dtype)
     if not any(map(survey.calls_interface, model.modules())):
         return
+    parts = [x for x in model.modules() if isinstance(x, PreTrainedModel)]
+    if not all(is_ours(x.config) for x in parts):
+        _switch(model, parts)
+    apply_settings(model, parts, pattern, kv_dtype)
+
+
+def _switch(model: Any, parts: list[Any]) -> None:
     _unshare_configs(model)
     choice = _Choice(_switchable_configs(model, parts))
     choice.apply(ours=True)
@@ -74,10 +77,11 @@ class _Choice:
         self.formers = [(x, x._attn_implementation) for x in configs]
         self.is_ours = False
 
-    def __call__(self, model: nn.Module, arguments: Any) -> None:
-        weight = next((x for x in model.parameters() if x.is_floating_point()), None)
+    def __call__(self, model: Any, arguments: Any) -> None:
+        weight: Any = next((x for x in model.parameters() if x.is_floating_point()), None)
         # An offloaded weight says nothing of where the model runs.
-        reason = None if weight is None or weight.is_meta else reason_to_defer(weight)
+        stays = weight is None or weight.is_meta or model.needs_our_attention
+        reason = None if stays else reason_to_defer(weight)
         if reason is not None and is_counting():
             count_passed_over(reason, _count_own_layers(model))
         if self.is_ours != (reason is None):

@@ -19,9 +19,8 @@ def visibility(
 ) -> dict[str, Any]:
     """The keywords of `attention` that say so. A mask overrides `is_causal` and the window."""
     batch_size, _, nq, _ = query.shape
-    request = None if mask is None else request_of(mask)
-    if request is not None and (request.q_length, request.kv_length) == (nq, nk):
-        return _packed(request, query, kwargs).options
+    if (request := request_for(query, nk, mask, kwargs)) is not None:
+        return request.options
 
     is_causal = kwargs.get("is_causal")
     is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
@@ -30,11 +29,19 @@ def visibility(
         options = _without_mask(nq, nk, is_causal, kwargs.get("sliding_window"))
         if starts is None and is_causal and nq == nk:
             starts = starts_from_positions(kwargs.get("position_ids"), batch_size, nq, None)
-    elif request is not None and not request.options:
+    elif (request := request_of(mask)) is not None and not request.options:
         options = {}  # Models take no care over the size of a mask that hides nothing.
     else:
         options = {"mask" if mask.dtype is torch.bool else "bias": densify(mask)}
     return options if starts is None else narrowed(options, patterns.documents(starts.cumsum(1)))
+
+
+def request_for(query: Tensor, nk: int, mask: Mask, kwargs: dict[str, Any]) -> MaskRequest | None:
+    """What the model asked for, if `mask` is still that and fits the call."""
+    request = None if mask is None else request_of(mask)
+    if request is None or (request.q_length, request.kv_length) != (query.shape[2], nk):
+        return None
+    return _packed(request, query, kwargs)
 
 
 def narrowed(options: dict[str, Any], pattern: patterns.Pattern) -> dict[str, Any]:

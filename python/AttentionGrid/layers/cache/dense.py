@@ -76,6 +76,20 @@ class KVCache(Cache):
         with atomic(self):
             return self._append({"k": k, "v": v, **marks}, mask)
 
+    def crop(self, count: int) -> None:
+        """Takes back the last `count` slots, as when drafted tokens are rejected."""
+        check_count(self, "count", count, least=0)
+        # With a window, the tokens that would come back into view may be forgotten.
+        has_forgotten = self.window is not None and len(self) < self._slots
+        most = max(len(self) - self.window, 0) if has_forgotten and self.window else len(self)
+        if count > most:
+            raise ValueError(f"KVCache: got {count} slots to crop; expected at most {most}")
+        mask = self.key_mask
+        tokens = count if mask is None else mask[:, len(self) - count :].sum(1)
+        self.next_position = self.next_position - tokens
+        self._end, self._slots = self._end - count, self._slots - count
+        self._may_end_in_padding = mask is not None
+
     def _append(
         self, pieces: dict[str, Tensor], mask: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
