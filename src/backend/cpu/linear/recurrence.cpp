@@ -1,5 +1,6 @@
 // The arithmetic of a chunk.
 #include "backend/cpu/linear/chunk.h"
+#include "backend/cpu/tile/strips.h"
 
 namespace attention_grid::cpu::AG_TARGET::linear {
 namespace {
@@ -77,6 +78,20 @@ void substitute(const Chunk& chunk, Tile values) {
   });
 }
 
+/// Adds a product to the decayed rows of a state, in one pass over them.
+struct Decays {
+  Tile from;
+  const Real* factors;
+
+  AG_INLINE static Vec step(Vec a, Vec b, Vec sum) { return fma(a, b, sum); }
+
+  AG_INLINE void finish(Tile to, int first, const auto& sums) const {
+    store_block(sums, to, [&](const Real*, int row, int column, Vec sum) {
+      return fma(load(from[first + row] + column), splat(factors[first + row]), sum);
+    });
+  }
+};
+
 }  // namespace
 
 void Chunk::weigh(bool with_queries) {
@@ -118,12 +133,15 @@ Tile Chunk::solve(Tile state, Tile values, bool with_queries) {
 }
 
 void Chunk::advance(Tile from, Tile written, Tile to) {
-  const int columns = part.columns;
-  for (int d = 0; d < p.head_dim; ++d) {
-    const Real factor = last_factors[d];
-    for (int c = 0; c < columns; c += kLanes) store(to[d] + c, load(from[d] + c) * factor);
+  for (int column = 0; column < part.columns; column += kStripVectors * kLanes) {
+    const Operands<Decays> x = {by_rows(last_keys),
+                                written.from(0, column),
+                                to.from(0, column),
+                                count,
+                                &ahead,
+                                {from.from(0, column), last_factors}};
+    all_strips<kStripVectors>(x, p.head_dim, ceil_div(part.columns - column, kLanes));
   }
-  multiply_add(by_rows(last_keys), written, to, {p.head_dim, columns, count, &ahead});
 }
 
 }  // namespace attention_grid::cpu::AG_TARGET::linear
