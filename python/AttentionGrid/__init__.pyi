@@ -26,10 +26,12 @@ from .layers.base import ProjectedAttention as ProjectedAttention
 from .layers.cache import AFTState as AFTState
 from .layers.cache import Cache as Cache
 from .layers.cache import KVCache as KVCache
+from .layers.cache import LinearState as LinearState
 from .layers.cache import PagedKVCache as PagedKVCache
 from .layers.colt5 import Colt5Attention as Colt5Attention
 from .layers.colt5 import Colt5FeedForward as Colt5FeedForward
 from .layers.cross import CrossAttention as CrossAttention
+from .layers.delta import GatedDeltaNet as GatedDeltaNet
 from .layers.dilated import DilatedAttention as DilatedAttention
 from .layers.dilated import LongNet as LongNet
 from .layers.flash import FlashAttention as FlashAttention

@@ -37,6 +37,8 @@ MECHANISMS = [
     Mechanism("aft-local", aft(ag.AFTLocal, 64, 5, batch_first=True), rotary=False),
     Mechanism("aft-full", aft(ag.AFTFull, 64, bias_rank=3), rotary=False),
     Mechanism("aft-conv", layer("AFTConv1d", 5), rotary=False),
+    Mechanism("delta", layer("GatedDeltaNet"), forms=(True,), rotary=False),
+    Mechanism("kda", layer("GatedDeltaNet", per_channel_decay=True), forms=(True,), rotary=False),
     Mechanism("self", layer("SelfAttention"), alibi=True),
     Mechanism("multi-query", layer("MultiQueryAttention", 2), alibi=True),
     Mechanism("local", layer("LocalAttention", 5), alibi=True),

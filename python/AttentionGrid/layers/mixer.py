@@ -24,6 +24,9 @@ class AbstractAttention(nn.Module, ABC):
     """
 
     causal: bool = False
+    is_recurrent: ClassVar = False
+    """Whether it knows the order of tokens by itself. Beside other layers, a stack then leaves its
+    rotary embedding and ALiBi to those."""
 
     @property
     def takes_pages(self) -> bool:

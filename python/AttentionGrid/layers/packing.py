@@ -136,16 +136,19 @@ def each_document(
     return pad(torch.cat(outputs), (0, 0, 0, 1)).index_select(0, rows).unflatten(0, x.shape[:2])
 
 
-def _check(owner: object, offsets: Tensor | None, x: Tensor, per_token: dict[str, Tensor]) -> None:
-    """What the kernels would check, if the pattern reached them."""
-    if (
-        offsets is not None
-        and (pad(pad(offsets, (1, 0)), (0, 1), value=x.shape[1]).diff() < 0).any()
-    ):
+def check_offsets(owner: object, offsets: Tensor, length: int) -> None:
+    """It reads them on the host."""
+    if (pad(pad(offsets, (1, 0)), (0, 1), value=length).diff() < 0).any():
         raise ValueError(
             f"{name_of(owner)}: the offsets of packed are {offsets}; "
-            f"expected them never to fall and to stay between 0 and N={x.shape[1]}"
+            f"expected them never to fall and to stay between 0 and N={length}"
         )
+
+
+def _check(owner: object, offsets: Tensor | None, x: Tensor, per_token: dict[str, Tensor]) -> None:
+    """What the kernels would check, if the pattern reached them."""
+    if offsets is not None:
+        check_offsets(owner, offsets, x.shape[1])
     for name, y in per_token.items():
         if not isinstance(y, Tensor) or y.shape[:2] != x.shape[:2]:
             raise ValueError(

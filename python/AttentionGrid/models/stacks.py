@@ -90,6 +90,7 @@ class Stack(AbstractStack):
             return Residual(layer, norm(), pre_norm, residual_dropout)
 
         self.layers = nn.ModuleList()
+        mechanisms: list[AbstractAttention] = []
         for make_attention, make_feed_forward in zip(
             by_layer(owner, "attention", attention, Attention, depth),
             by_layer(owner, "feed_forward", feed_forward, FeedForward, depth),
@@ -98,13 +99,16 @@ class Stack(AbstractStack):
             own = cross = None
             if not self.only_cross:
                 layer = build_attention(owner, make_attention, dim, heads, self.causal, attn)
-                own = residual(_with_positions(layer, rotary_pos_emb, alibi_pos_bias))
+                own = residual(layer)
+                mechanisms.append(layer)
             if self.cross_attend:
                 make_cross = make_attention if self.only_cross else Attention
                 layer = build_attention(owner, make_cross, dim, heads, False, cross_attn)
                 cross = residual(self._checked_cross(layer))
             mixer = self._checked_feed_forward(make_feed_forward(dim, **ff))
             self.layers.append(Block(own, cross, residual(mixer)))
+        for layer in [x for x in mechanisms if not x.is_recurrent] or mechanisms:
+            _add_positions(layer, rotary_pos_emb, alibi_pos_bias)
         self.final_norm = norm() if pre_norm else nn.Identity()
 
     def forward(
@@ -195,12 +199,11 @@ class Stack(AbstractStack):
         return layer
 
 
-def _with_positions(layer: AbstractAttention, rotary: bool | Rotary, alibi: bool) -> nn.Module:
+def _add_positions(layer: AbstractAttention, rotary: bool | Rotary, alibi: bool) -> None:
     if rotary:
         layer.use_rotary(rotary if isinstance(rotary, Rotary) else Rotary())
     if alibi:
         layer.use_alibi()
-    return layer
 
 
 class Encoder(Stack, AbstractEncoder):

@@ -10,14 +10,14 @@ from torch.nn.functional import silu
 
 
 def _scan(
-    step: Callable[[int, int, Tensor], tuple[Tensor, Tensor]],
+    step: Callable[[int, Tensor], tuple[Tensor, Tensor]],
     out: Tensor,
     empty_state: Tensor,
     state: Tensor | None,
     key_mask: Tensor | None,
     offsets: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """Runs `step(b, t, state)` over each sequence's visible tokens. `out` is zeros [B, N, ...]."""
+    """Runs `step(b * N + t, state)` over each sequence's visible tokens. `out` is 0."""
     batch, length = out.shape[:2]
     bounds = [0, length] if offsets is None else offsets.tolist()
     visible = torch.ones(batch, length, dtype=torch.bool) if key_mask is None else key_mask
@@ -27,7 +27,7 @@ def _scan(
         own = empty_state if state is None else state[index].to(out.dtype)
         for t in range(begin, end):
             if flags[b][t]:
-                rows[b * length + t], own = step(b, t, own)
+                rows[b * length + t], own = step(b * length + t, own)
         states.append(own)
     return torch.stack(rows).view_as(out), torch.stack(states)
 
@@ -53,14 +53,19 @@ def linear_attention(
         q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
     q, k = (x.repeat_interleave(heads // x.shape[1], 1) for x in (q, k))
 
-    def step(b: int, t: int, s: Tensor) -> tuple[Tensor, Tensor]:
-        key, written = k[b, :, t, :, None], v[b, :, t, None]
-        if decay is not None:
-            s = s * decay[b, :, t].to(q.dtype).exp().reshape(heads, -1, 1)
-        if beta is not None:
-            written = beta[b, :, t, None, None].to(q.dtype) * (written - key.mT @ s)
-        s = s + key * written
-        return factor * (q[b, :, t, None] @ s)[:, 0], s
+    def by_token(x: Tensor | None) -> list[Tensor]:
+        """Each as [H, 1, width]."""
+        rows = () if x is None else x.to(q.dtype).transpose(1, 2).flatten(0, 1)
+        return [row.reshape(heads, 1, -1) for row in rows]
+
+    queries, keys, values, decays, betas = map(by_token, (q, k, v, decay, beta))
+
+    def step(t: int, s: Tensor) -> tuple[Tensor, Tensor]:
+        if decays:
+            s = s * decays[t].exp().mT
+        written = betas[t] * (values[t] - keys[t] @ s) if betas else values[t]
+        s = s + keys[t].mT * written
+        return factor * (queries[t] @ s)[:, 0], s
 
     zeros = v.new_zeros(v.transpose(1, 2).shape), v.new_zeros(heads, width, v.shape[3])
     out, last = _scan(step, *zeros, state, key_mask, offsets)
@@ -79,9 +84,10 @@ def causal_conv1d(
     offsets: Tensor | None = None,
 ) -> Any:
     """`AttentionGrid.causal_conv1d`."""
+    tokens = x.flatten(0, 1).split(1)
 
-    def step(b: int, t: int, earlier: Tensor) -> tuple[Tensor, Tensor]:
-        window = torch.cat([earlier, x[b, t, None]])
+    def step(t: int, earlier: Tensor) -> tuple[Tensor, Tensor]:
+        window = torch.cat([earlier, tokens[t]])
         out = (window * weight.T.to(x.dtype)).sum(0) + (0 if bias is None else bias.to(x.dtype))
         return silu(out) if activation == "silu" else out, window[1:]
 

@@ -3,6 +3,7 @@
 from .aft import AFTState
 from .dense import KVCache
 from .dtypes import check_kv_dtype, kv_dtype_keyword
+from .linear import LinearState
 from .paged import PAGE_SIZE, JoinableCache, PagedKVCache
 from .pooled import PooledCache
 from .protocol import AttendingCache, Cache, atomic
@@ -14,6 +15,7 @@ __all__ = [
     "Cache",
     "JoinableCache",
     "KVCache",
+    "LinearState",
     "PagedKVCache",
     "PooledCache",
     "atomic",
