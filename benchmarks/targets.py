@@ -9,7 +9,7 @@ import torch
 
 from AttentionGrid.bench.case import BF16, FP16, Case
 from AttentionGrid.bench.compare import Measurement
-from AttentionGrid.bench.families import loss, structured
+from AttentionGrid.bench.families import loss, neighborhood, structured
 from AttentionGrid.bench.peers import onnx_runtime
 
 
@@ -163,6 +163,12 @@ def _eager(case: Case) -> list[Target]:
             return [speedup(2)]
         case "hash" | "qk-drop" | "dilated" | "longnet" | "landmark":
             return _reordered(case)
+        case "selected":
+            return [share(0.6, "dense"), speedup(3, "gather")]
+        case "top-keys":
+            return [share(0.7)]
+        case "neighborhood" if shape.length <= neighborhood.LONGEST_MASKED:
+            return [speedup(2, "ours from_mask"), *[speedup(10, "flex")] * (not case.train)]
         case "hierarchical" | "colt5":
             return _from(case, 1024, speedup(2))
         case "aft-local" | "aft-simple" | "aft-full" | "aft-conv":

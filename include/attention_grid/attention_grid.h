@@ -18,4 +18,5 @@
 #include "attention_grid/rotary.h"
 #include "attention_grid/routing.h"
 #include "attention_grid/sparse.h"
+#include "attention_grid/top_keys.h"
 #include "attention_grid/view.h"

@@ -10,6 +10,15 @@
 
 namespace attention_grid {
 
+/// One axis of a grid of tokens, and the window that patterns::neighborhood takes along it.
+struct GridAxis {
+  std::int64_t size = 1;
+  std::int64_t kernel_size = 1;
+  std::int64_t stride = 1;
+  std::int64_t dilation = 1;
+  bool causal = false;
+};
+
 /// An expression over visibility rules, kept in postfix order. It refers to the views that it was
 /// made from and does not copy their data. The default pattern lets every query see every key.
 class Pattern {
@@ -33,12 +42,15 @@ class Pattern {
     packed,         ///< Views: offsets.
     ragged,         ///< Numbers: left, right. Views: q_offsets, k_offsets.
     intervals,      ///< Views: begin, end.
+    selected,       ///< Numbers: block_size. Views: indices.
+    neighborhood,   ///< Axes.
   };
 
   struct Node {
     Kind kind = Kind::causal;
     std::int64_t numbers[2] = {};
     View views[2];
+    std::vector<GridAxis> axes = {};
   };
 
   Pattern() = default;
@@ -121,6 +133,16 @@ Pattern dilated(std::span<const std::int64_t> segment_sizes, std::span<const std
 
 /// layout[b, h, i / block_size, j / block_size], for a layout that covers every position and key.
 Pattern blocks(const View& layout, std::int64_t block_size);
+
+/// j / block_size is among indices[b, h, r, :], for integers [B, H, Nq, K] in any order. -1 is an
+/// empty slot, and a repeat counts once.
+Pattern selected(const View& indices, std::int64_t block_size = 1);
+
+/// The Nk tokens lie row-major on a grid of one to three axes, and j is near i on each. There, the
+/// positions that agree modulo `dilation` form a line of length L. With kernel size k and stride s,
+/// index x of a line sees k consecutive ones from clamp(min(x / s * s + s / 2, L - 1) - k / 2, 0,
+/// L - k). On a causal axis it sees y <= x with min(x / s * s + s - 1, L - 1) - y < k.
+Pattern neighborhood(std::span<const GridAxis> axes);
 
 /// mask[b, h, r, j], for a mask that broadcasts to [B, H, Nq, Nk].
 Pattern from_mask(const View& mask);

@@ -46,6 +46,7 @@ from .layers.local import LocalAttention as LocalAttention
 from .layers.mixer import AbstractAttention as AbstractAttention
 from .layers.multihead import MultiheadAttention as MultiheadAttention
 from .layers.multihead import swap_attention as swap_attention
+from .layers.neighborhood import NeighborhoodAttention2d as NeighborhoodAttention2d
 from .layers.plain import MultiQueryAttention as MultiQueryAttention
 from .layers.plain import SelfAttention as SelfAttention
 from .layers.rotary import Rotary as Rotary
@@ -88,5 +89,6 @@ from .ops.sdpa import scaled_dot_product_attention as scaled_dot_product_attenti
 from .ops.tokens import compact as compact
 from .ops.tokens import pad_index as pad_index
 from .ops.tokens import sort_bucketed_attention as sort_bucketed_attention
+from .ops.top_keys import top_keys as top_keys
 from .ops.weights import attention_weights as attention_weights
 from .patterns import Pattern as Pattern

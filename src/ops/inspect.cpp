@@ -22,10 +22,11 @@ Planner planner_for(const Pattern& pattern, Extents scores, const Checker& check
 }
 
 // The keys that a query slot sees in `plan` and in none of the `earlier` branches.
-int64_t count_new_keys(const Plan& plan, const std::vector<MaskProgram>& earlier, int64_t b,
-                       int64_t h, int32_t slot) {
+int64_t count_new_keys(Plan plan, const std::vector<MaskProgram>& earlier, int64_t b, int64_t h,
+                       int32_t slot) {
   const RowSpans spans = plan.row_spans(b, h, slot);
   const Query query = query_in_row(plan, b, h, plan.query_row(b, h, slot));
+  plan.key_rows.data += int64_t{slot} * plan.selection.list_length;
   int64_t count = 0;
   for (const Span span : {spans.fixed, spans.near}) {
     if (span.empty()) continue;
@@ -73,9 +74,10 @@ double density(const Pattern& pattern, int64_t queries, int64_t keys, int64_t ba
   double visible = 0;
   for (int pass = 0; pass < planner.passes(); ++pass) {
     const Call::Scope scope(call);
-    const Plan plan = planner.plan(pass, call);
+    const Plan plan = planner.plan(pass, call, INT32_MAX);
+    const int32_t slots = plan.queries * (plan.selection.choices + 1);
     for (int64_t table = 0; table < batch * heads; ++table) {
-      for (int32_t slot = 0; slot < plan.queries; ++slot) {
+      for (int32_t slot = 0; slot < slots; ++slot) {
         visible +=
             static_cast<double>(count_new_keys(plan, earlier, table / heads, table % heads, slot));
       }

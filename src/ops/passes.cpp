@@ -59,7 +59,7 @@ bool add_passes_in_place(Problem& problem, const Gradients& gradients, int first
   }
   for (int pass = first; pass < planner.passes(); ++pass) {
     const Call::Scope scope(call);
-    problem.plan = planner.plan(pass, call);
+    problem.plan = planner.plan(pass, call, problem.group());
     add_gradients(problem, gradients, call);
   }
   return true;
@@ -77,7 +77,7 @@ void run_passes(Problem& problem, const Planner& planner, Call& call) {
   }
   const auto run = [&](int index, Problem& pass) {
     const Call::Scope scope(call);
-    pass.plan = planner.plan(index, call);
+    pass.plan = planner.plan(index, call, problem.group());
     engine_for(problem, call).forward(pass, call);
   };
   if (planner.passes() == 1) return run(0, problem);
@@ -115,7 +115,7 @@ void run_passes_backward(Problem& problem, const Gradients& gradients, const Pla
   if (of_attention) backward = engine_for(problem, call).backward;
   const auto run = [&](int pass, const Gradients& results) {
     const Call::Scope scope(call);
-    problem.plan = planner.plan(pass, call);
+    problem.plan = planner.plan(pass, call, of_attention ? problem.group() : 0);
     backward(problem, results, call);
   };
   run(0, gradients);

@@ -15,6 +15,7 @@ bool is_part_of_a_band(const Pattern::Node& node) {
 }
 
 Plan build(const PlanSpec& spec, Call& call) {
+  if (spec.form >= PlanSpec::Form::key_lists) return build_selection(spec, call);
   return Backend(call).kernels<PlanKernels>().build(spec, call);
 }
 
@@ -54,10 +55,11 @@ Plan Planner::band(Call& call) const {
   return plan;
 }
 
-Plan Planner::plan(int pass, Call& call) const {
+Plan Planner::plan(int pass, Call& call, int32_t group) const {
   if (branches_.empty() || band_.keys == 0) return band(call);
-  const PlanSpec spec = make_spec(branches_[pass], band(call), scores_);
-  if (spec.structure.count == 0 && spec.rest.rule_count == 0) return spec.band;
+  const PlanSpec spec = make_spec(branches_[pass], band(call), scores_, call.on_host() ? group : 0);
+  if (spec.form == PlanSpec::Form::spans && spec.structure.count == 0 && spec.rest.rule_count == 0)
+    return spec.band;
   kept_.reset();
   if (const PlanCache* cache = call.context().plans) {
     kept_ = cache->store_->find_or_build(branches_[pass], spec, scores_, build, call);

@@ -21,8 +21,9 @@ class Planner {
   int passes() const { return branches_.empty() ? 1 : static_cast<int>(branches_.size()); }
 
   /// For scores with at least one query. The plan's tables belong to `call`. If that has a
-  /// PlanCache they may be the cache's, and then last only until the next plan is asked for.
-  Plan plan(int pass, Call& call) const;
+  /// PlanCache they may be the cache's, and then last only until the next plan is asked for. A
+  /// caller whose kernels take a Selection gives `group`, the number of heads for each KV head.
+  Plan plan(int pass, Call& call, int32_t group = 0) const;
 
   /// The part of each plan that gives the queries' positions.
   Plan band(Call& call) const;

@@ -24,6 +24,7 @@ std::array<Extents, 2> entries_read(const Rule& rule, Extents scores, bool top_l
     case Rule::Kind::band:
     case Rule::Kind::prefix:
     case Rule::Kind::dilated:
+    case Rule::Kind::axis:
       return {grid(1, 1)};
     case Rule::Kind::ragged:
     case Rule::Kind::packed:
@@ -39,6 +40,8 @@ std::array<Extents, 2> entries_read(const Rule& rule, Extents scores, bool top_l
     case Rule::Kind::blocks:
       return {grid(ceil_div<int64_t>(top_left ? scores.rows : scores.columns, rule.numbers[0]),
                    ceil_div<int64_t>(scores.columns, rule.numbers[0]))};
+    case Rule::Kind::selected:
+      return {grid(scores.rows, rule.numbers[1])};
     case Rule::Kind::mask:
       break;
   }
@@ -86,13 +89,13 @@ PlanKey::Size PlanKey::size_for(const MaskExpr& branch, Extents scores, bool top
   return size;
 }
 
-PlanKey::PlanKey(MaskExpr branch, const Plan& band, Extents scores)
-    : branch_(std::move(branch)), band_(band), scores_(scores) {
+PlanKey::PlanKey(MaskExpr branch, const Plan& band, Extents scores, int32_t group)
+    : branch_(std::move(branch)), band_(band), scores_(scores), group_(group) {
   // The copies must not move once a rule points to one.
   contents_.reserve(size_for(branch_, scores, band.top_left).bytes / kWord + scores.batch);
   numbers_.reserve(64);
   numbers_.assign({scores.batch, scores.heads, scores.rows, scores.columns, band.top_left ? 1 : 0,
-                   band.left, band.right});
+                   band.left, band.right, group});
   Strided lengths{const_cast<int32_t*>(band.lengths.data), DType::i32, band.lengths.batch};
   add(lengths, {scores.batch});
   band_.lengths.data = static_cast<const int32_t*>(lengths.data);
@@ -107,8 +110,9 @@ void PlanKey::add(MaskExpr& expr) {
   Rule& rule = expr.rule;
   const std::array<Extents, 2> extents = entries_read(rule, scores_, band_.top_left);
   const bool repeats = repeats_tensor(rule, extents);
-  numbers_.insert(numbers_.end(), {static_cast<int64_t>(rule.kind), rule.numbers[0],
-                                   rule.numbers[1], rule.offset_count, repeats ? 1 : 0});
+  numbers_.insert(numbers_.end(),
+                  {static_cast<int64_t>(rule.kind), rule.offset_count, rule.half, repeats ? 1 : 0});
+  numbers_.insert(numbers_.end(), std::begin(rule.numbers), std::end(rule.numbers));
   add(rule.first, extents[0]);
   if (repeats) {
     rule.second = rule.first;

@@ -19,10 +19,10 @@ class PlanKey {
   };
   static Size size_for(const MaskExpr& branch, Extents scores, bool top_left);
 
-  PlanKey(MaskExpr branch, const Plan& band, Extents scores);
+  PlanKey(MaskExpr branch, const Plan& band, Extents scores, int32_t group);
   PlanKey(PlanKey&&) = default;  // Moving a vector leaves its elements where they are.
 
-  PlanSpec spec() const { return make_spec(branch_, band_, scores_); }
+  PlanSpec spec() const { return make_spec(branch_, band_, scores_, group_); }
 
   /// Where each tensor was copied from.
   const std::vector<const void*>& sources() const { return sources_; }
@@ -40,6 +40,7 @@ class PlanKey {
   MaskExpr branch_;
   Plan band_;
   Extents scores_;
+  int32_t group_;
   std::vector<int64_t> numbers_;   ///< Kinds, arguments, dtypes and shapes.
   std::vector<int64_t> contents_;  ///< The tensors, each row-major and padded with zeros to a word.
   std::vector<const void*> sources_;

@@ -75,7 +75,13 @@ std::vector<MaskExpr> read_branches(const Pattern& pattern, const View& mask, co
                                     const Checker& check) {
   using Kind = Pattern::Kind;
   const auto leaf = [&](const Pattern::Node& node) {
-    return std::vector{MaskExpr{Step::next_rule, read_rule(node, scores, check), {}}};
+    if (node.kind != Kind::neighborhood) {
+      return std::vector{MaskExpr{Step::next_rule, read_rule(node, scores, check), {}}};
+    }
+    std::vector<MaskExpr> axes;
+    for (const Rule& rule : read_axes(node, scores, check))
+      axes.push_back({Step::next_rule, rule, {}});
+    return std::vector{combine(Step::both, axes)};
   };
   std::vector<std::vector<MaskExpr>> stack;
   for (const Pattern::Node& node : pattern.nodes()) {
@@ -96,6 +102,20 @@ std::vector<MaskExpr> read_branches(const Pattern& pattern, const View& mask, co
   if (stack.empty()) stack.push_back(leaf({Kind::window, {kMaxLength, kMaxLength}, {}}));
   if (!mask) return std::move(stack.back());
   return join(stack.back(), leaf({Kind::mask, {}, {mask, {}}}), Step::both, check);
+}
+
+std::span<const MaskExpr> first_neighborhood(std::span<const MaskExpr> factors) {
+  const auto is_axis = [](const MaskExpr& factor) { return factor.is(Rule::Kind::axis); };
+  const auto begin = std::ranges::find_if(factors, is_axis);
+  auto end = begin;
+  // Each of its axes spans the tokens of one step along the axis before.
+  for (int32_t tokens = begin == factors.end() ? 0 : begin->rule.keys;
+       end != factors.end() && end - begin < 3 && is_axis(*end); ++end) {
+    const WindowAxis axis = end->rule.axis();
+    if (axis.size * axis.inner != tokens) break;
+    tokens = axis.inner;
+  }
+  return {begin, end};
 }
 
 void intersect(MaskProgram& program, const MaskExpr& expr) {

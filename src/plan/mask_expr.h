@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "attention_grid/pattern.h"
+#include "core/call.h"
 #include "core/check.h"
 #include "plan/spec.h"
 
@@ -30,6 +31,13 @@ struct MaskExpr {
   /// Its operands if `step` joins them, and else itself alone.
   std::span<const MaskExpr> under(MaskProgram::Step step) const {
     return join == step ? std::span<const MaskExpr>(operands) : std::span(this, 1);
+  }
+
+  /// Whether it is an intersection with a rule that wants a plan of its own form.
+  bool has_own_form() const {
+    return std::ranges::any_of(under(MaskProgram::Step::both), [](const MaskExpr& factor) {
+      return factor.is(Rule::Kind::selected) || factor.is(Rule::Kind::axis);
+    });
   }
 
   /// Whether it can have each role in a Structure: factor, shared and near.
@@ -60,6 +68,12 @@ inline bool is_operator(Pattern::Kind kind) {
 /// Checks one rule's arguments.
 Rule read_rule(const Pattern::Node& node, const Scores& scores, const Checker& check);
 
+/// A neighbourhood is the intersection of one rule for each axis.
+std::vector<Rule> read_axes(const Pattern::Node& node, const Scores& scores, const Checker& check);
+
+/// The rules of the first neighbourhood among `factors`, or none.
+std::span<const MaskExpr> first_neighborhood(std::span<const MaskExpr> factors);
+
 /// The branches of `pattern`, each intersected with `mask` if that is given.
 std::vector<MaskExpr> read_branches(const Pattern& pattern, const View& mask, const Scores& scores,
                                     const Checker& check);
@@ -77,7 +91,11 @@ inline void narrow_band(Plan& plan, const Rule& band) {
   plan.right = lesser(plan.right, band.numbers[1]);
 }
 
-/// Splits a branch, which is to be intersected with the plan `band`.
-PlanSpec make_spec(const MaskExpr& branch, const Plan& band, Extents scores);
+/// Splits a branch, which is to be intersected with the plan `band`. For kernels that take a
+/// Selection, `group` is the number of heads for each KV head; for others it is 0.
+PlanSpec make_spec(const MaskExpr& branch, const Plan& band, Extents scores, int32_t group = 0);
+
+/// Builds a plan of the form `key_lists` or `query_lists`, on the host.
+Plan build_selection(const PlanSpec& spec, Call& call);
 
 }  // namespace attention_grid

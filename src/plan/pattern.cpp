@@ -20,12 +20,41 @@ void require_positive(const char* rule, const char* argument, int64_t value) {
                               std::to_string(value));
 }
 
+void check_axes(const std::vector<GridAxis>& axes) {
+  const auto fail = [](const std::string& text) {
+    throw std::invalid_argument("neighborhood: " + text);
+  };
+  if (axes.empty() || axes.size() > 3)
+    fail("shape must have 1 to 3 axes, got " + std::to_string(axes.size()));
+  int64_t tokens = 1;
+  for (const GridAxis& axis : axes) {
+    require_positive("neighborhood", "each of shape", axis.size);
+    require_positive("neighborhood", "kernel_size", axis.kernel_size);
+    require_positive("neighborhood", "stride", axis.stride);
+    require_positive("neighborhood", "dilation", axis.dilation);
+    if (axis.size > kMaxLength / tokens)
+      fail("shape must hold at most " + std::to_string(kMaxLength) + " tokens");
+    tokens *= axis.size;
+    if (axis.kernel_size > axis.size / axis.dilation) {
+      fail("kernel_size * dilation must be at most the size of their axis, got " +
+           std::to_string(axis.kernel_size) + " * " + std::to_string(axis.dilation) +
+           " on an axis of " + std::to_string(axis.size));
+    }
+    if (axis.stride > axis.kernel_size) {
+      fail("stride must be at most kernel_size, got " + std::to_string(axis.stride) + " and " +
+           std::to_string(axis.kernel_size));
+    }
+  }
+}
+
 void check_numbers(const Pattern::Node& node) {
-  if (node.kind > Kind::intervals) {
+  if (node.kind > Kind::neighborhood) {
     throw std::invalid_argument("Pattern: a node's kind must be one of Pattern::Kind, got " +
                                 std::to_string(static_cast<int>(node.kind)));
   }
   if (node.kind == Kind::blocks) require_positive("blocks", "block_size", node.numbers[0]);
+  if (node.kind == Kind::selected) require_positive("selected", "block_size", node.numbers[0]);
+  if (node.kind == Kind::neighborhood) check_axes(node.axes);
   if (node.kind == Kind::dilated) {
     require_positive("dilated", "segment_size", node.numbers[0]);
     require_positive("dilated", "rate", node.numbers[1]);
@@ -105,6 +134,14 @@ Pattern from_mask(const View& mask) { return rule(Kind::mask, mask); }
 
 Pattern ragged(const View& q_offsets, const View& k_offsets, int64_t left, int64_t right) {
   return rule(Kind::ragged, q_offsets, k_offsets, left, right);
+}
+
+Pattern selected(const View& indices, int64_t block_size) {
+  return rule(Kind::selected, indices, {}, block_size);
+}
+
+Pattern neighborhood(std::span<const GridAxis> axes) {
+  return Pattern({{Kind::neighborhood, {}, {}, {axes.begin(), axes.end()}}});
 }
 
 Pattern blocks(const View& layout, int64_t block_size) {

@@ -53,6 +53,23 @@ inline constexpr int32_t kCell = 64;
 inline constexpr int32_t kEmptyCell = -1;
 inline constexpr int32_t kFullCell = -2;
 
+/// How a plan for the CPU's engine lists what each query has selected. Its index maps then name a
+/// row many times, and are no permutations.
+struct Selection {
+  /// If not 0, each query has its own `key_rows`, so many entries after those of the query before.
+  int32_t list_length = 0;
+
+  /// If not 0, a query has a *lead* slot that sees nothing, and one for each block of keys that it
+  /// sees. The queries of a chunk share `chunk * (choices + 1)` slots: first their leads, then the
+  /// others in the order of their blocks, and then spare ones that see nothing.
+  int32_t choices = 0;
+  int32_t block_size = 0;
+
+  int32_t chunk = 0;  ///< Queries that are worked on together; 0 in any other plan.
+
+  AG_INLINE explicit operator bool() const { return chunk != 0; }
+};
+
 struct Plan {
   int32_t queries = 0;
   int32_t keys = 0;
@@ -87,6 +104,14 @@ struct Plan {
   Table<const int32_t> cells;
   const uint64_t* bitmaps = nullptr;
 
+  /// If not 0, each query has bits for its own spans alone, so the plan stays linear in size.
+  /// `bitmaps` then has so many words for its `near` span and, with `has_fixed_spans`, as many for
+  /// the other, from the cell in which the span begins. They are 0 outside the span, and `cells`
+  /// is set but never read.
+  int32_t span_words = 0;
+
+  Selection selection;
+
   AG_INLINE int32_t query_row(int64_t b, int64_t h, int32_t slot) const {
     return query_rows ? query_rows.at(b, h)[slot] : slot;
   }
@@ -114,11 +139,26 @@ struct Plan {
 
   /// Needs `cells`.
   AG_INLINE int32_t cell(int64_t b, int64_t h, int32_t query_cell, int32_t key_cell) const {
+    if (span_words != 0) return 0;
     return cells.at(b, h)[int64_t{query_cell} * ceil_div(keys, kCell) + key_cell];
+  }
+
+  /// The words of the query slot that has this entry of `spans`. Needs `span_words`.
+  AG_INLINE const uint64_t* words_of(const RowSpans* own) const {
+    return bitmaps + (own - spans.data) * (has_fixed_spans ? 2 * span_words : span_words);
   }
 
   /// The bits of one query slot for the keys of one cell. Needs `cells`.
   AG_INLINE uint64_t row_bits(int64_t b, int64_t h, int32_t slot, int32_t key_cell) const {
+    if (span_words != 0) {
+      const RowSpans& own = spans.at(b, h)[slot];
+      const uint64_t* words = words_of(&own);
+      const auto near = static_cast<uint32_t>(key_cell - own.near.begin / kCell);
+      const auto fixed = static_cast<uint32_t>(key_cell - own.fixed.begin / kCell);
+      const auto count = static_cast<uint32_t>(span_words);
+      return (near < count ? words[near] : 0) |
+             (has_fixed_spans && fixed < count ? words[count + fixed] : 0);
+    }
     const int32_t entry = cell(b, h, slot / kCell, key_cell);
     if (entry < 0) return entry == kFullCell ? ~uint64_t{0} : 0;
     return bitmaps[int64_t{entry} * kCell + slot % kCell];

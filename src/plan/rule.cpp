@@ -1,4 +1,6 @@
 // Checks the arguments of each kind of rule. Values on a device are clamped where they are read.
+#include "core/broadcast.h"
+#include "core/chunk.h"
 #include "plan/mask_expr.h"
 
 namespace attention_grid {
@@ -46,6 +48,8 @@ class RuleReader {
                     per_query("end of intervals", 1, kIntegers));
       case Kind::blocks:
         return blocks();
+      case Kind::selected:
+        return selected();
       default:
         return mask();
     }
@@ -149,6 +153,37 @@ class RuleReader {
     return make(Rule::Kind::blocks, layout);
   }
 
+  Rule selected() const {
+    constexpr const char* kName = "the indices of selected";
+    const View& view = node_.views[0];
+    const Axis queries = Axis::row("Nq", scores_.extents.rows);
+    Rule rule = make(
+        Rule::Kind::selected,
+        check_.broadcast(kName, view, kIntegers, {batch_, heads_, queries, Axis::column("K")}, 2));
+    rule.numbers[1] = check_.within("the last axis of the indices of selected",
+                                    view.shape[view.rank - 1], 0, kMaxLength);
+    const Strided& indices = rule.first;
+    const int64_t count = ceil_div(keys_, number(0));
+    const Extents own =
+        own_extents(indices, {checkable(indices), heads_.size, queries.size, rule.numbers[1]});
+    for (int64_t row = 0; checkable(indices) > 0 && heads_.size > 0 && row < own.row_count();
+         ++row) {
+      const RowIndex at(own, row);
+      int64_t low = -1;
+      int64_t high = -1;
+      for (int64_t i = 0; i < own.columns; ++i) {
+        low = lesser(low, indices.integer(at.b, at.h, at.i, i));
+        high = greater(high, indices.integer(at.b, at.h, at.i, i));
+      }
+      if (low < -1 || high >= count) {
+        check_.fail(kName,
+                    "be at least -1 and below ceil(Nk / block_size) = " + std::to_string(count),
+                    std::to_string(low < -1 ? low : high) + " in row " + std::to_string(at.i));
+      }
+    }
+    return rule;
+  }
+
   // A mask that is alike for all queries, or for all keys, only drops tokens.
   Rule mask() const {
     Strided flags = check_.broadcast(
@@ -169,6 +204,28 @@ class RuleReader {
 };
 
 }  // namespace
+
+std::vector<Rule> read_axes(const Pattern::Node& node, const Scores& scores, const Checker& check) {
+  int64_t inner = 1;
+  for (const GridAxis& axis : node.axes) inner *= axis.size;
+  if (inner != scores.extents.columns) {
+    check.fail("the shape of neighborhood",
+               "hold Nk=" + std::to_string(scores.extents.columns) + " tokens",
+               std::to_string(inner));
+  }
+  const auto narrow = [](int64_t x) { return static_cast<int32_t>(x); };
+  std::vector<Rule> rules;
+  for (const GridAxis& axis : node.axes) {
+    inner /= axis.size;
+    rules.push_back({Rule::Kind::axis,
+                     narrow(scores.extents.columns),
+                     {narrow(axis.size), narrow(inner), narrow(axis.kernel_size),
+                      narrow(axis.stride), narrow(axis.dilation), axis.causal ? 1 : 0},
+                     {},
+                     {}});
+  }
+  return rules;
+}
 
 Rule read_rule(const Pattern::Node& node, const Scores& scores, const Checker& check) {
   return RuleReader(node, scores, check).read();

@@ -4,6 +4,7 @@
 // planner turns those into index maps and spans; bits() is the whole definition.
 #pragma once
 
+#include "plan/axis.h"
 #include "plan/bits.h"
 
 namespace attention_grid {
@@ -30,14 +31,23 @@ struct Rule {
     global,     ///< First: flags of positions and keys.
     blocks,     ///< Numbers: block size. First: layout.
     mask,       ///< First: mask.
+    selected,   ///< Numbers: block size, K, 1 if each row rises. First: indices.
+    axis,       ///< One axis of a neighbourhood. Numbers: those of WindowAxis, in its order.
   };
 
   Kind kind = Kind::band;
   int32_t keys = 0;
-  int32_t numbers[2] = {};
+  int32_t numbers[6] = {};
   Strided first;
   Strided second;
   int32_t offset_count = 0;
+
+  /// If not 0, an `axis` keeps only the part of its window in the first (1) or second (2) strip.
+  int32_t half = 0;
+
+  AG_INLINE WindowAxis axis() const {
+    return {numbers[0], numbers[1], numbers[2], numbers[3], numbers[4], numbers[5] != 0};
+  }
 
   /// Whether range() says everything.
   AG_INLINE bool is_interval() const { return kind <= Kind::packed; }
@@ -73,6 +83,7 @@ struct Rule {
       case Kind::keep:
         return !first || first.flag(query.b, query.h, 0, query.row);
       case Kind::documents:
+      case Kind::axis:
         return Span{0, keys}.holds(query.position);
       case Kind::blocks:
         return query.position >= 0;
@@ -117,6 +128,10 @@ struct Rule {
         return selected_bits(query, run);
       case Kind::blocks:
         return block_bits(query, run);
+      case Kind::selected:
+        return listed_bits(query, run);
+      case Kind::axis:
+        return axis().bits(query.position, half, run);
       default:
         return equal_id_bits(query, run);
     }
@@ -184,6 +199,22 @@ struct Rule {
       if (first.flag(query.b, query.h, query.position / size, block)) {
         bits |= span_bits({block * size, (block + 1) * size}, run);
       }
+    }
+    return bits;
+  }
+
+  AG_INLINE uint64_t listed_bits(const Query& query, Span run) const {
+    const int32_t size = numbers[0];
+    const Span wanted{run.begin / size, (run.end - 1) / size + 1};
+    const auto at = [&](int32_t i) { return first.integer(query.b, query.h, query.row, i); };
+    const bool rises = numbers[2] != 0;
+    int32_t i =
+        rises ? first_where({0, numbers[1]}, [&](int32_t j) { return at(j) >= wanted.begin; }) : 0;
+    uint64_t bits = 0;
+    for (; i < numbers[1] && !(rises && at(i) >= wanted.end); ++i) {
+      if (at(i) < wanted.begin || at(i) >= wanted.end) continue;
+      const int32_t begin = static_cast<int32_t>(at(i)) * size;
+      bits |= span_bits({begin, begin + size}, run);
     }
     return bits;
   }

@@ -7,6 +7,7 @@ namespace attention_grid {
 namespace {
 
 using Kind = Rule::Kind;
+using Form = PlanSpec::Form;
 using Role = Structure::Role;
 using Step = MaskProgram::Step;
 
@@ -64,13 +65,63 @@ bool has_whole_cells(const PlanSpec& spec) {
                              });
 }
 
-}  // namespace
+// Cells cost a bit and a lane's work for every pair. So lists win while a query sees few keys, or
+// if heads that share them fill the lanes.
+Form form_for(const Rule& selected, const Plan& band, int32_t group) {
+  constexpr int32_t kLanes = 16;
+  const int64_t keys = int64_t{selected.numbers[0]} * selected.numbers[1];
+  if (group == 0 || keys >= band.keys) return Form::spans;
+  if (band.queries <= kMostUnsortedQueries) return Form::key_lists;
+  if (selected.numbers[0] >= kLanes &&
+      int64_t{band.queries} * (selected.numbers[1] + 1) <= kMaxLength) {
+    return Form::query_lists;
+  }
+  const int32_t sharing = selected.first.head == 0 ? lesser(group, kLanes) : 1;
+  return keys * kLanes < int64_t{band.keys} * sharing ? Form::key_lists : Form::spans;
+}
 
-PlanSpec make_spec(const MaskExpr& branch, const Plan& band, Extents scores) {
-  PlanSpec spec;
-  spec.band = band;
+// Chooses the form, and returns the factors that lead it.
+std::span<const MaskExpr> choose_form(PlanSpec& spec, std::span<const MaskExpr> factors,
+                                      int32_t group) {
+  for (const MaskExpr& factor : factors) {
+    if (!factor.is(Kind::selected)) continue;
+    spec.form = form_for(factor.rule, spec.band, group);
+    spec.leaders[0] = factor.rule;
+    if (spec.form == Form::spans) continue;
+    spec.group = group;
+    return {&factor, 1};
+  }
+  const std::span<const MaskExpr> axes = first_neighborhood(factors);
+  if (axes.empty() || spec.band.queries <= kMostUnsortedQueries) return {};
+  spec.form = Form::strips;
+  std::ranges::fill(spec.leaders, Rule{Kind::axis, spec.band.keys, {1, 1, 1, 1, 1}, {}, {}});
+  spec.leaders[0] = axes.front().rule;
+  if (axes.size() == 3) spec.leaders[1] = axes[1].rule;
+  if (axes.size() > 1) spec.leaders[2] = axes.back().rule;
+  return axes;
+}
+
+// Leaves all but the band and the leaders to `rest`.
+void add_rest(PlanSpec& spec, std::span<const MaskExpr> sides, std::span<const MaskExpr> leaders) {
+  for (const MaskExpr& factor : sides[0].under(Step::both)) {
+    if (factor.is(Kind::band)) {
+      narrow_band(spec.band, factor.rule);
+    } else if (std::ranges::none_of(leaders, [&](const MaskExpr& x) { return &x == &factor; })) {
+      intersect(spec.rest, factor);
+    }
+  }
+  if (sides.size() == 1) return;
+  if (spec.rest.rule_count == 0) {
+    intersect(
+        spec.rest,
+        {Step::next_rule, {Kind::band, spec.band.keys, {kMaxLength, kMaxLength}, {}, {}}, {}});
+  }
+  intersect(spec.rest, sides[1]);
+  spec.rest.steps[spec.rest.step_count - 1] = Step::without;
+}
+
+void add_structure(PlanSpec& spec, std::span<const MaskExpr> sides) {
   Structure& structure = spec.structure;
-  const std::span<const MaskExpr> sides = branch.under(Step::without);
   if (sides.size() == 2) {
     structure.subtracts = true;
     add_union(structure, sides[1]);
@@ -85,11 +136,27 @@ PlanSpec make_spec(const MaskExpr& branch, const Plan& band, Extents scores) {
       intersect(spec.rest, factor);
     }
   }
+}
+
+}  // namespace
+
+PlanSpec make_spec(const MaskExpr& branch, const Plan& band, Extents scores, int32_t group) {
+  PlanSpec spec;
+  spec.band = band;
+  Structure& structure = spec.structure;
+  const std::span<const MaskExpr> sides = branch.under(Step::without);
+  const std::span<const MaskExpr> leaders = choose_form(spec, sides[0].under(Step::both), group);
+  if (!leaders.empty() || (sides.size() == 2 && sides[0].has_own_form())) {
+    add_rest(spec, sides, leaders);
+  } else {
+    add_structure(spec, sides);
+  }
   structure.sorts_queries &= band.queries > kMostUnsortedQueries;
 
   const TableGrid sequences{band.lengths ? scores.batch : 1, 1};
   spec.structure_grid = widen(sequences, structure.rules, structure.count, scores);
   spec.grid = widen(spec.structure_grid, spec.rest.rules, spec.rest.rule_count, scores);
+  spec.grid = widen(spec.grid, spec.leaders, spec.form == Form::spans ? 0 : 1, scores);
   spec.may_scatter = band.queries > kCell &&
                      std::any_of(structure.rules, structure.rules + structure.count,
                                  [](const Rule& rule) { return rule.kind == Kind::intervals; });

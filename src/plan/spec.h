@@ -96,7 +96,18 @@ struct Structure {
 };
 
 struct PlanSpec {
-  Plan band;  ///< A plan with no table but `lengths`.
+  /// All but the first are the plan's band & the `leaders` & `rest`, with no structure.
+  enum class Form : uint8_t {
+    spans,
+    strips,       ///< For a neighbourhood, whose three axes lead.
+    key_lists,    ///< For `selected`, which leads: see Selection::list_length.
+    query_lists,  ///< The same: see Selection::choices.
+  };
+
+  Form form = Form::spans;
+  Rule leaders[3];
+  int32_t group = 0;  ///< As make_spec got it, if the form depends on that.
+  Plan band;          ///< A plan with no table but `lengths`.
   Structure structure;
   MaskProgram rest;          ///< Intersected with the structure; may have no rule.
   TableGrid structure_grid;  ///< For the index maps.

@@ -44,7 +44,7 @@ std::shared_ptr<const KeptPlan> PlanStore::find_or_build(const MaskExpr& branch,
     ++built_;
     return nullptr;
   }
-  PlanKey key(branch, spec.band, scores);
+  PlanKey key(branch, spec.band, scores, spec.group);
   if (const std::lock_guard lock(mutex_); move_to_front(key)) {
     ++reused_;
     return entries_.front().kept;

@@ -18,6 +18,7 @@ add_library(attention_grid_suite OBJECT
   plan_test.cpp
   pooled_test.cpp
   rotary_test.cpp
+  selected_test.cpp
   sparse_test.cpp
   support/case.cpp
   support/compare.cpp

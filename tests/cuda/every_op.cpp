@@ -167,6 +167,12 @@ void routed(Supplier& s, std::int64_t batch, const Context& context) {
   route_backward(router, s.floats(ranks), s.like(in.scores), context);
 }
 
+void indexed(Supplier& s, std::int64_t batch, const Context& context) {
+  top_keys({s.halves({batch, kHeads, kLength, kWidth}), s.halves({batch, kLength, kWidth}),
+            s.floats({batch, kHeads, kLength}), s.flags({batch, kLength})},
+           s.result(DType::i32, {batch, kLength, 4}), context);
+}
+
 void reordered(Supplier& s, std::int64_t batch, const Context& context) {
   const Shape labels{batch, kLength, kHeads};
   const View x = s.halves({batch, kLength, kHeads, kWidth});
@@ -213,6 +219,7 @@ const std::vector<Op>& every_op() {
       {"linear", recurrent},
       {"loss", losses},
       {"routing", routed},
+      {"top_keys", indexed},
       {"sparse", reordered}};
   return ops;
 }

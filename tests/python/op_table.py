@@ -293,6 +293,13 @@ OPS = [
         autocasts=False,
     ),
     Op(
+        "top_keys",
+        ag.top_keys,
+        {"q": reals("B H N D"), "k": reals("B M D"), "weights": reals("B H N"), "top_k": 3}
+        | {"causal": True, "scale": 0.5, "key_mask": flags("B M")},
+        trains=False,
+    ),
+    Op(
         "hash_sparse_attention",
         ag.hash_sparse_attention,
         TOKENS | {"q_bucket_idx": Q_IDS, "k_bucket_idx": K_IDS},
@@ -349,6 +356,7 @@ OPS = [
     under("keep", q_keep=flags("B H N"), k_keep=flags("B H M")),
     under("dilated", segment_size=[4, 8], rate=2, origins=integers("B", "3")),
     under("blocks", layout=flags("B H M//4+1 M//4+1"), block_size=4),
+    under("selected", indices=integers("B H N 2", "(M+1)//2-1", "-1"), block_size=2),
     under("from_mask", mask=flags("B H N M")),
 ]
 

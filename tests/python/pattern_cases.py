@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from hypothesis import strategies as st
 
-from AttentionGrid import patterns
+from AttentionGrid import patterns, reference
 
 
 @dataclass
@@ -119,6 +119,34 @@ class Grid:
         visible = layout[:, :, self.i.clamp(min=0) // size, self.j // size] & (self.i >= 0)
         return patterns.blocks(layout.to(self.device), size), visible
 
+    def selected(self):
+        size = [1, 1, 3, 16, 40][self.number(0, 4)]
+        count = -(-self.nk // size)
+        shape = (self.size_or_one(self.batch), self.size_or_one(self.heads), self.nq)
+        indices = torch.randint(
+            -1, count, (*shape, self.number(0, 1 + count // self.number(2, 20)))
+        )
+        visible = (indices[..., None] == self.j // size).any(-2)
+        indices = indices.int() if self.number(0, 1) else indices
+        return patterns.selected(indices.to(self.device), size), visible
+
+    def neighborhood(self):
+        shape = [self.nk]
+        for _ in range(self.number(0, 2)):
+            factors = [n for n in range(1, shape[-1] + 1) if shape[-1] % n == 0]
+            size = factors[self.number(0, len(factors) - 1)]
+            shape[-1:] = [size, shape[-1] // size]
+        kernel = [self.number(1, min(size, 9)) for size in shape]
+        options = {
+            "stride": [self.size_or_one(self.number(1, k)) for k in kernel],
+            "dilation": [
+                self.number(1, min(n // k, 3)) for n, k in zip(shape, kernel, strict=True)
+            ],
+            "causal": [self.number(0, 2) == 0 for _ in shape],
+        }
+        visible = reference.neighborhood_mask(shape, kernel, **options)[self.i[:, 0].clamp(min=0)]
+        return patterns.neighborhood(shape, kernel, **options), visible & (self.i >= 0)
+
     def from_mask(self):
         mask = self.flags(*map(self.size_or_one, (self.heads, self.nq, self.nk)))
         return patterns.from_mask(mask.to(self.device)), mask
@@ -139,7 +167,7 @@ class Grid:
 
 RULES = (
     *("causal", "window", "prefix", "padding", "documents", "packed", "global_tokens"),
-    *("buckets", "keep", "dilated", "blocks", "from_mask", "intervals"),
+    *("buckets", "keep", "dilated", "blocks", "from_mask", "intervals", "selected", "neighborhood"),
 )
 _unbranched = st.recursive(
     st.sampled_from(RULES), lambda x: st.tuples(x, st.sampled_from("&|"), x), max_leaves=4

@@ -154,6 +154,18 @@ def test_results_and_gradients_equal_those_under_pytorch(case):
         exactly(ours(**inputs)[0], theirs(**inputs))
 
 
+def test_top_k_and_neighborhood_attention_equal_those_under_pytorch():
+    def run(library, q, k, v):
+        indices = library.top_keys(q, k[:, 0], q[..., 0], 5)
+        pattern = patterns.selected(indices[:, None]) | patterns.neighborhood((7, 10), 3)
+        return library.attention(q, k, v, pattern)
+
+    ours = in_torch(lambda q, k, v: jax.jit(partial(run, agj))(q, k, v))
+    inputs = qkv()
+    expected = reference.differentiate(partial(run, AttentionGrid), inputs)
+    torch.testing.assert_close(reference.differentiate(ours, inputs), expected, rtol=0, atol=0)
+
+
 def test_weights_and_their_gradients_are_those_of_the_formula():
     q, k, _ = qkv().values()
     weights = partial(agj.attention_weights, pattern=patterns.causal(), softcap=3.0)

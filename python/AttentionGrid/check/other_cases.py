@@ -75,6 +75,13 @@ def routing(draw: Draw) -> Iterator[Case]:
 
     yield Case("choice", lambda scores: route(scores, 40, 50).weights[:, 0], best, scores)
 
+    # Small integers make every score exact, and many equal.
+    shapes = (2, 3, 40, 16), (2, 700, 16), (2, 3, 40)
+    indexer = [(draw.integers(5, *shape) - 2).to(draw.dtype) for shape in shapes]
+    found = partial(ag.top_keys, *indexer, 50)
+    by_sorting = reference.top_keys(*(x.double() for x in indexer), 50)
+    yield Case("top keys", lambda: found().float(), by_sorting.float, {}, trains=False)
+
 
 def tokens(draw: Draw) -> Iterator[Case]:
     """The ops that hash, sort and drop the tokens of [B, N, H, D]."""

@@ -63,6 +63,14 @@ def sparse(draw: Draw) -> Iterator[Case]:
     layout = draw.flags(2, 2, 5, 5)
     yield _under("blocks", patterns.blocks(layout, 32), layout[:, :, i // 32, j // 32], qkv)
 
+    for size, count in ((1, 9), (32, 2)):
+        indices = draw.integers(N // size, 2, 1, N, count)
+        mask = reference.selected_mask(indices, N, size)
+        yield _under(f"selected by {size}", patterns.selected(indices, size), mask, qkv)
+
+    mask = reference.neighborhood_mask((10, 15), 5).to(draw.device)
+    yield _under("neighborhood", patterns.neighborhood((10, 15), 5), mask, qkv)
+
 
 def options(draw: Draw) -> Iterator[Case]:
     qkv = draw.qkv(70, N)

@@ -3,7 +3,7 @@
 from importlib import import_module
 from types import ModuleType
 
-_SUBMODULES = ("fla", "flash_attn", "transformers")
+_SUBMODULES = ("fla", "flash_attn", "natten", "transformers")
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -10,6 +10,7 @@ from .. import patterns
 from . import pattern_arrays as _pattern_arrays  # It makes Pattern a pytree.
 from .attention_free import aft, aft_conv, aft_decode
 from .dot_product import dot_product_attention
+from .indexer import top_keys
 from .linear import causal_conv1d, linear_attention
 from .merge import merge_attention
 from .pooled import fused_landmark_attention, hierarchical_attention

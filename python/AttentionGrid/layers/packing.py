@@ -38,7 +38,7 @@ def document_rule(pattern: Pattern | None) -> tuple[str, Tensor] | None:
         if kind in ("both", "either", "branches"):
             second, first = stack.pop(), stack.pop()
             stack.append((second if first is None else first) if kind == "both" else None)
-        else:
+        elif kind != "numbers":
             stack.append((kind, pattern.tensors[used]) if kind in ("packed", "documents") else None)
         used += pattern.codes[start + 3]
     return stack[0]

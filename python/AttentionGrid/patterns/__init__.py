@@ -21,10 +21,12 @@ from .rules import (
     global_tokens,
     intervals,
     keep,
+    neighborhood,
     packed,
     padding,
     prefix,
     ragged,
+    selected,
     window,
 )
 
@@ -44,11 +46,13 @@ __all__ = [
     "global_tokens",
     "intervals",
     "keep",
+    "neighborhood",
     "packed",
     "padding",
     "plan_cache_info",
     "prefix",
     "ragged",
+    "selected",
     "set_plan_cache_limit",
     "window",
 ]

@@ -26,7 +26,8 @@ class Pattern:
     """Which keys each query sees. It refers to its tensors and does not copy them."""
 
     codes: tuple[int, ...]
-    """Four for each node, in postfix order: its kind, two numbers and how many tensors it takes."""
+    """Four for each node, in postfix order: its kind, two numbers and how many tensors it takes.
+    Those of the kind "numbers" only hold two more numbers for the next node."""
     tensors: tuple[Any, ...]
     """Each has a leading batch axis, and then a head axis if it has more than two."""
 
@@ -110,13 +111,18 @@ def fold(pattern: Pattern, of_rule: Callable[..., T], joined: Callable[[T, T, st
     """Evaluates it with `of_rule(kind, numbers, tensors)`, and `joined(a, b, operator)`."""
     stack: list[T] = []
     tensors = iter(pattern.tensors)
+    more: tuple[int, ...] = ()
     for start in range(0, len(pattern.codes), 4):
         code, first, second, count = pattern.codes[start : start + 4]
         kind = _native.PATTERN_KINDS[code]
         if kind in _SIGNS:
             stack[-2:] = [joined(stack[-2], stack[-1], kind)]
+        elif kind == "numbers":
+            more += (first, second)
         else:
-            stack.append(of_rule(kind, (first, second), tuple(next(tensors) for _ in range(count))))
+            own = tuple(next(tensors) for _ in range(count))
+            stack.append(of_rule(kind, more or (first, second), own))
+            more = ()
     return stack[0]
 
 
@@ -125,8 +131,12 @@ def kinds_of(pattern: Pattern) -> set[str]:
     return fold(pattern, lambda kind, *_: {kind}, lambda a, b, _: a | b)
 
 
-def _describe(kind: str, numbers: tuple[int, int], tensors: tuple[Any, ...]) -> str:
-    used = {"window": 2, "ragged": 2, "dilated": 2, "blocks": 1, "prefix": 1 - len(tensors)}
+def _describe(kind: str, numbers: tuple[int, ...], tensors: tuple[Any, ...]) -> str:
+    if kind == "neighborhood":
+        shape, kernel, stride, dilation, causal = (list(numbers[i::6]) for i in range(5))
+        return f"{kind}({shape}, {kernel}, {stride=}, {dilation=}, {causal=})"
+    used = {"window": 2, "ragged": 2, "dilated": 2, "blocks": 1, "selected": 1}
+    used["prefix"] = 1 - len(tensors)
     shown = [*(list(x.shape) for x in tensors), *numbers[: used.get(kind, 0)]]
     return f"{kind}({', '.join(map(str, shown))})"
 

@@ -143,6 +143,61 @@ def blocks(layout: AnyArray, block_size: int) -> Pattern:
     return rule("blocks", _flags("blocks: layout", layout, 4), numbers=numbers)
 
 
+def selected(indices: AnyArray, block_size: int = 1) -> Pattern:
+    """j // block_size is among indices[b, h, r] for the query in row r, for integers [B, H, Nq, K].
+
+    -1 is an empty slot. The order is free, and a repeat counts once.
+
+    Example:
+        >>> attention(q, k, v, patterns.selected(top_keys(index_q, index_k, weights, 64)[:, None]))
+    """
+    numbers = (whole_number("selected: block_size", block_size), 0)
+    return rule("selected", _integers("selected: indices", indices, 4), numbers=numbers)
+
+
+def _each_axis(name: str, x: Any, axes: int) -> list[int]:
+    values = x if isinstance(x, Sequence) else [x] * axes
+    if len(values) != axes:
+        raise ValueError(
+            f"neighborhood: {name} must be one value, or one for each of the {axes} axes, got {x}"
+        )
+    return [whole_number(f"neighborhood: {name}", value) for value in values]
+
+
+def neighborhood(
+    shape: int | Sequence[int],
+    kernel_size: int | Sequence[int],
+    *,
+    stride: int | Sequence[int] = 1,
+    dilation: int | Sequence[int] = 1,
+    causal: bool | Sequence[bool] = False,
+) -> Pattern:
+    """The keys lie row-major on a grid of one to three axes, and j is near i on each.
+
+    A window shifts at a border and never shrinks. Each option is one value, or one for each axis.
+
+    Args:
+        shape: the sizes of the axes, whose product is Nk.
+        kernel_size: how many positions a query sees along an axis.
+        stride: so many neighbouring queries share the window of the one in their middle.
+        dilation: the distance between the positions that a query sees.
+        causal: on such an axis the window ends at the query, and shrinks at the start.
+
+    Example:
+        >>> attention(q, k, v, patterns.neighborhood((56, 56), 7))
+    """
+    axes = len(shape) if isinstance(shape, Sequence) else 1
+    if not 1 <= axes <= 3:
+        raise ValueError(f"neighborhood: shape must have 1 to 3 axes, got {shape}")
+    options = {"shape": shape, "kernel_size": kernel_size, "stride": stride, "dilation": dilation}
+    columns = [_each_axis(name, x, axes) for name, x in (options | {"causal": causal}).items()]
+    codes: tuple[int, ...] = ()
+    for size, kernel, step, spacing, ordered in zip(*columns, strict=True):
+        for pair in ((size, kernel), (step, spacing), (int(ordered), 0)):
+            codes += rule("numbers", numbers=pair).codes
+    return Pattern(codes + rule("neighborhood").codes, ())
+
+
 def from_mask(mask: AnyArray) -> Pattern:
     """As given, for flags that broadcast to [B, H, Nq, Nk]."""
     return rule("mask", _flags("from_mask: mask", mask, 4))

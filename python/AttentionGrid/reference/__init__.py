@@ -27,3 +27,6 @@ from .routing import soft_top_k as soft_top_k
 from .softmax import attention as attention
 from .softmax import merge_attention as merge_attention
 from .softmax import weights as weights
+from .sparse import neighborhood_mask as neighborhood_mask
+from .sparse import selected_mask as selected_mask
+from .sparse import top_keys as top_keys

@@ -12,16 +12,30 @@ namespace {
 constexpr std::size_t kCodesPerNode = 4;
 
 constexpr std::pair<const char*, Pattern::Kind> kKinds[] = {
-    {"both", Pattern::Kind::both},           {"either", Pattern::Kind::either},
-    {"causal", Pattern::Kind::causal},       {"window", Pattern::Kind::window},
-    {"padding", Pattern::Kind::padding},     {"prefix", Pattern::Kind::prefix},
-    {"documents", Pattern::Kind::documents}, {"global_tokens", Pattern::Kind::global_tokens},
-    {"buckets", Pattern::Kind::buckets},     {"keep", Pattern::Kind::keep},
-    {"dilated", Pattern::Kind::dilated},     {"branches", Pattern::Kind::branches},
-    {"blocks", Pattern::Kind::blocks},       {"mask", Pattern::Kind::mask},
-    {"packed", Pattern::Kind::packed},       {"ragged", Pattern::Kind::ragged},
+    {"both", Pattern::Kind::both},
+    {"either", Pattern::Kind::either},
+    {"causal", Pattern::Kind::causal},
+    {"window", Pattern::Kind::window},
+    {"padding", Pattern::Kind::padding},
+    {"prefix", Pattern::Kind::prefix},
+    {"documents", Pattern::Kind::documents},
+    {"global_tokens", Pattern::Kind::global_tokens},
+    {"buckets", Pattern::Kind::buckets},
+    {"keep", Pattern::Kind::keep},
+    {"dilated", Pattern::Kind::dilated},
+    {"branches", Pattern::Kind::branches},
+    {"blocks", Pattern::Kind::blocks},
+    {"mask", Pattern::Kind::mask},
+    {"packed", Pattern::Kind::packed},
+    {"ragged", Pattern::Kind::ragged},
     {"intervals", Pattern::Kind::intervals},
+    {"selected", Pattern::Kind::selected},
+    {"neighborhood", Pattern::Kind::neighborhood},
 };
+
+// Codes of this kind are no node. They hold two more numbers for the node that follows.
+constexpr std::int64_t kNumbers = std::ssize(kKinds);
+constexpr std::size_t kNumbersPerAxis = 6;
 
 // `like` gives the shape and the device of the result.
 const Definition kToDense("to_dense", [](Op& op) {
@@ -54,6 +68,7 @@ const Definition kDensity("density", [](Op& op) {
 std::vector<std::string> pattern_kinds() {
   std::vector<std::string> names;
   for (const auto& kind : kKinds) names.emplace_back(kind.first);
+  names.emplace_back("numbers");
   return names;
 }
 
@@ -65,9 +80,16 @@ void Op::pattern(Pattern& pattern) {
   constexpr const char* kMalformed = "the pattern's codes do not come from AttentionGrid.patterns";
   if (codes.size() % kCodesPerNode != 0) throw std::invalid_argument(kMalformed);
 
-  std::vector<Pattern::Node> nodes(codes.size() / kCodesPerNode);
-  const std::int64_t* code = codes.data();
-  for (Pattern::Node& node : nodes) {
+  std::vector<Pattern::Node> nodes;
+  nodes.reserve(codes.size() / kCodesPerNode);
+  Codes numbers;
+  for (std::size_t start = 0; start < codes.size(); start += kCodesPerNode) {
+    const std::int64_t* code = &codes[start];
+    if (code[0] == kNumbers) {
+      numbers.insert(numbers.end(), {code[1], code[2]});
+      continue;
+    }
+    Pattern::Node& node = nodes.emplace_back();
     if (code[0] < 0 || code[0] >= std::ssize(kKinds) || code[3] > std::ssize(node.views)) {
       throw std::invalid_argument(kMalformed);
     }
@@ -75,8 +97,14 @@ void Op::pattern(Pattern& pattern) {
     node.numbers[0] = code[1];
     node.numbers[1] = code[2];
     for (std::int64_t i = 0; i < code[3]; ++i) input("pattern", node.views[i], 0);
-    code += kCodesPerNode;
+    if (numbers.size() % kNumbersPerAxis != 0) throw std::invalid_argument(kMalformed);
+    for (std::size_t i = 0; i < numbers.size(); i += kNumbersPerAxis) {
+      node.axes.push_back(
+          {numbers[i], numbers[i + 1], numbers[i + 2], numbers[i + 3], numbers[i + 4] != 0});
+    }
+    numbers.clear();
   }
+  if (!numbers.empty()) throw std::invalid_argument(kMalformed);
   pattern = Pattern(std::move(nodes));
 }
 

@@ -134,6 +134,45 @@ class RuleMaker {
         }};
   }
 
+  Visibility selected() {
+    const int size = random_.pick({1, 1, 1, 3, 16, 40, 64, 200});
+    const int count = (sizes_.keys + size - 1) / size;
+    const int choices = random_.between(0, 1 + count / random_.pick({2, 20}));
+    const Tensor indices = integers({batch(), heads(), sizes_.queries, choices},
+                                    [&] { return random_.between(-1, count - 1); });
+    return {patterns::selected(indices, size), [=](const Pair& p) {
+              const int block = p.key / size;
+              for (int i = 0; i < choices; ++i) {
+                if (indices.get({p.b, p.h, p.row, i}) == block) return true;
+              }
+              return false;
+            }};
+  }
+
+  Visibility neighborhood() {
+    if (sizes_.keys == 0) return {};
+    std::vector<GridAxis> axes;
+    for (int left = sizes_.keys, count = random_.between(1, 3); count > 0; --count) {
+      int size = count == 1 ? left : random_.between(1, std::min(left, 20));
+      while (left % size != 0) --size;
+      left /= size;
+      const int kernel = random_.between(1, std::min(size, 9));
+      const int stride = random_.pick({1, random_.between(1, kernel)});
+      const int dilation = random_.pick({1, random_.between(1, size / kernel)});
+      axes.push_back({size, kernel, stride, dilation, random_.chance(0.3)});
+    }
+    return {patterns::neighborhood(axes), [=, keys = sizes_.keys](const Pair& p) {
+              bool near = 0 <= p.position && p.position < keys;
+              int64_t inner = keys;
+              for (const GridAxis& axis : axes) {
+                inner /= axis.size;
+                near = near &&
+                       is_near(axis, p.position / inner % axis.size, p.key / inner % axis.size);
+              }
+              return near;
+            }};
+  }
+
   Visibility mask() {
     const Tensor mask = random_mask(sizes_, layout(), random_);
     return {patterns::from_mask(mask), [=](const Pair& p) {
@@ -144,6 +183,18 @@ class RuleMaker {
  private:
   static double at(const Tensor& tensor, const Pair& p, int token) {
     return tensor.get({0, 0, p.b, token});
+  }
+
+  static bool is_near(const GridAxis& axis, int64_t query, int64_t key) {
+    const auto [size, k, s, d, causal] = axis;
+    if (query % d != key % d) return false;
+    const int64_t length = (size - 1 - query % d) / d + 1;
+    const int64_t i = query / d;
+    const int64_t j = key / d;
+    if (causal) return j <= i && std::min(i / s * s + s - 1, length - 1) - j < k;
+    const int64_t start =
+        std::clamp<int64_t>(std::min(i / s * s + s / 2, length - 1) - k / 2, 0, length - k);
+    return start <= j && j < start + k;
   }
 
   int batch() { return random_.pick({1, sizes_.batch, sizes_.batch}); }
@@ -204,7 +255,8 @@ const std::map<std::string, Visibility (RuleMaker::*)()>& makers() {
       {"intervals", &RuleMaker::intervals}, {"global", &RuleMaker::global},
       {"buckets", &RuleMaker::buckets},     {"keep", &RuleMaker::keep},
       {"dilated", &RuleMaker::dilated},     {"branches", &RuleMaker::branches},
-      {"blocks", &RuleMaker::blocks},       {"mask", &RuleMaker::mask}};
+      {"blocks", &RuleMaker::blocks},       {"mask", &RuleMaker::mask},
+      {"selected", &RuleMaker::selected},   {"neighborhood", &RuleMaker::neighborhood}};
   return by_name;
 }
 

@@ -34,7 +34,7 @@ struct Visibility {
 
 /// A formula in postfix order, such as "window global | padding &", with random arguments. The
 /// words are &, |, causal, window, prefix, padding, documents, packed, global, buckets, keep,
-/// dilated, branches, blocks and mask.
+/// dilated, branches, blocks, selected, neighborhood and mask.
 Visibility make_visibility(const std::string& formula, const Sizes& sizes, Random& random);
 
 /// A random formula with this many rules.

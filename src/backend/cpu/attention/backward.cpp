@@ -5,9 +5,11 @@
 // team is cut into shards with sums of their own. Workers take
 // whole teams while there is one for each, and share the runs of the last few through an
 // OrderedReduction. Where few queries see many keys, there are too few of either, and chains are
-// cut along the keys.
+// cut along the keys. Under a Selection, runs meet the keys in no common order, so a chain is cut
+// into *parts* with sums of their own instead.
 #include "backend/cpu/attention/entry.h"
 #include "backend/cpu/attention/gradient.h"
+#include "backend/cpu/attention/selection.h"
 #include "core/broadcast.h"
 #include "core/scratch.h"
 
@@ -32,18 +34,33 @@ class Backward {
         adds_(adds),
         call_(call),
         head_groups_(problem),
-        head_group_runs_(ceil_div<int64_t>(head_groups_.members, Gradient::kMembers)),
+        head_group_runs_(p_.plan.selection
+                             ? chunk_count(p_.plan)
+                             : ceil_div<int64_t>(head_groups_.members, Gradient::kMembers)),
         runs_(head_group_runs_ * (head_groups_.group / head_groups_.fold)),
-        panels_(static_cast<int>(ceil_div(head_groups_.members, head_group_runs_ * kPanel))),
+        panels_(p_.plan.selection
+                    ? job_panels(p_, Gradient::kMembers)
+                    : static_cast<int>(ceil_div(head_groups_.members, head_group_runs_ * kPanel))),
+        parts_(part_count()),
         team_batch_(g_.bias && g_.bias.batch == 0 ? p_.batch : 1),
         team_heads_(g_.bias && g_.bias.head == 0 ? p_.kv_heads : 1),
         stretches_(is_direct() ? 0 : ceil_div(p_.plan.keys, kStretch)),
         bins_(g_.relative_bias ? 2 * int64_t{p_.mods.radius} + 1 : 0) {}
 
   void run() {
-    splits_ > 1 ? run_splits() : run_teams();
+    if (p_.plan.selection.choices != 0 && g_.q.dtype != kRealDType) {
+      whole_.q = allocate_tensor(
+          kRealDType, {p_.batch, p_.heads, p_.plan.queries, round_up(p_.head_dim, kLanes)}, call_);
+    }
+    if (splits_ > 1) {
+      run_splits();
+    } else if (parts_ > 1) {
+      run_parts();
+    } else {
+      run_teams();
+    }
     add_up(sums_of_bins_, p_.batch, bins_, g_.relative_bias);
-    add_up(sums_of_sinks_, splits_ * p_.batch, g_.sinks ? 1 : 0, g_.sinks);
+    add_up(sums_of_sinks_, splits_ * parts_ * p_.batch, g_.sinks ? 1 : 0, g_.sinks);
   }
 
  private:
@@ -55,7 +72,8 @@ class Backward {
     const int64_t chains = p_.batch * p_.kv_heads;
     const bool disjoint =
         !g_.bias && !g_.relative_bias && (p_.group() == 1 || p_.plan.key_rows.head == 0);
-    if (rule_ != nullptr || !disjoint || chains * runs_ >= kWantedTasks) return p_.plan.keys;
+    if (rule_ != nullptr || p_.plan.selection || !disjoint || chains * runs_ >= kWantedTasks)
+      return p_.plan.keys;
     const int64_t shortest = greater(kShortestSplit, int64_t{8} * p_.group() * p_.plan.queries);
     const auto splits =
         clamped<int64_t>(p_.plan.keys / shortest, 1, ceil_div(kWantedTasks, chains));
@@ -99,8 +117,51 @@ class Backward {
         });
   }
 
+  /// It too depends on the shape alone. A part must have work enough to pay for its sums.
+  int64_t part_count() const {
+    constexpr int64_t kWantedTasks = 16;
+    constexpr double kQueriesPerKey = 2048;
+    if (!p_.plan.selection || g_.bias || g_.relative_bias) return 1;
+    const int64_t chains = p_.batch * p_.kv_heads;
+    const double least = kQueriesPerKey * static_cast<double>(chains) * p_.plan.keys *
+                         (p_.head_dim + p_.value_dim + 16);
+    const int64_t most = lesser(runs_, ceil_div(kWantedTasks, chains));
+    return static_cast<int64_t>(clamped(forward_cost(p_) / least, 1.0, static_cast<double>(most)));
+  }
+
+  /// The parts of a chain take its runs in turns, and their sums are added in order.
+  void run_parts() {
+    const int64_t chains = p_.batch * p_.kv_heads;
+    workers_ = call_.workers_for(chains * parts_, cost());
+    allocate(chains * parts_);
+    call_.for_each(workers_, chains * parts_, [&](int worker, int64_t slot) {
+      const Chain chain = chain_of(slot % chains, 0);
+      for (int i = 0; i < stretches_; ++i) clear(chain, slot, i);
+      for (int64_t run = slot / chains; run < runs_; run += parts_) {
+        work(worker, chain, slot, run, {}, whole_);
+      }
+    });
+    for_each_stretch(&Backward::add_parts, 0, chains, 0);
+  }
+
+  void add_parts(Chain chain, int64_t slot, int index) const {
+    const Span keys = stretch(index);
+    for (const Accumulator& a : accumulators_) {
+      for (int64_t part = 1; part < parts_ && a.width > 0; ++part) {
+        const Tile total = sums(a, chain, slot);
+        const Tile term = sums(a, chain, slot + part * p_.batch * p_.kv_heads);
+        for (int key = keys.begin; key < keys.end; ++key)
+          mix_rows(total[key], 1, total[key], 1, term[key], a.width);
+      }
+    }
+    write(chain, slot, index);
+  }
+
+  /// Whether a run writes the gradients of k and v, and none adds to them.
+  bool is_alone() const { return runs_ == 1 && !adds_ && !p_.plan.selection; }
+
   /// Whether the runs work on the gradients of k and v as they are, with nothing to clear or copy.
-  bool is_direct() const { return runs_ == 1 || adds_; }
+  bool is_direct() const { return is_alone() || (adds_ && parts_ == 1); }
 
   double cost() const { return 2.5 * forward_cost(p_); }
 
@@ -108,7 +169,7 @@ class Backward {
     const int64_t teams = p_.batch * p_.kv_heads / members_;
     // The ordered reduction orders additions by key, and a bias that is broadcast along keys has no
     // such order.
-    const bool shares_runs = runs_ > 1 && !(g_.bias && g_.bias.column == 0);
+    const bool shares_runs = runs_ > 1 && !p_.plan.selection && !(g_.bias && g_.bias.column == 0);
     workers_ = call_.workers_for(shares_runs ? teams * runs_ : teams, cost());
     const int64_t shared = shares_runs ? teams % workers_ : 0;
     allocate(lesser<int64_t>(teams, workers_));
@@ -140,8 +201,8 @@ class Backward {
   void allocate(int64_t slots) {
     gradient_ = make_workers<Gradient>(call_, workers_, p_, g_, rule_, panels_);
     const auto accumulator = [&](const Strided& gradient, int width) {
-      const bool in_place = is_direct() || (gradient.dtype == kRealDType && gradient.column == 1 &&
-                                            width % kLanes == 0);
+      const bool in_place = is_direct() || (parts_ == 1 && gradient.dtype == kRealDType &&
+                                            gradient.column == 1 && width % kLanes == 0);
       const int64_t size = slots * p_.plan.keys * round_up(width, kLanes);
       return Accumulator{gradient, width, in_place ? nullptr : call_.allocate<Real>(size)};
     };
@@ -154,7 +215,7 @@ class Backward {
       return sums;
     };
     sums_of_bins_ = zeros(bins_);
-    sums_of_sinks_ = zeros(g_.sinks ? splits_ : 0);
+    sums_of_sinks_ = zeros(g_.sinks ? splits_ * parts_ : 0);
   }
 
   Chain chain_of(int64_t shard, int64_t index) const {
@@ -192,8 +253,9 @@ class Backward {
       for (int key = keys.begin; key < keys.end; ++key) {
         offsets[key - keys.begin] = a.gradient.offset(chain.b, chain.kv_head, key);
       }
-      store_rows(sums(a, chain, slot).from(keys.begin),
-                 {a.gradient, offsets, keys.end - keys.begin, a.width});
+      const Tile from = sums(a, chain, slot).from(keys.begin);
+      const Rows to = {a.gradient, offsets, keys.end - keys.begin, a.width};
+      adds_ ? add_rows(from, to) : store_rows(from, to);
     }
   }
 
@@ -216,16 +278,42 @@ class Backward {
       const Tile tile = sums(a, chain, slot);
       return Strided{tile.data, kRealDType, 0, 0, tile.stride, 1};
     };
-    const int64_t split_start = split.slots.begin / split_length_ * p_.batch * p_.heads;
+    const int64_t split_start =
+        (split.slots.begin / split_length_ + run % parts_) * p_.batch * p_.heads;
     const KeySums to = {by_key(accumulators_[0]),
                         by_key(accumulators_[1]),
-                        runs_ == 1 && !adds_,
+                        is_alone(),
                         g_.relative_bias ? sums_of_bins_ + first_head * bins_ : nullptr,
                         g_.sinks ? sums_of_sinks_ + split_start + first_head : nullptr,
                         bias_of(chain)};
-    gradient_[worker].run(head_groups_[first_head / head_groups_.fold + run / head_group_runs_],
-                          (head_group_runs_ - 1 - run % head_group_runs_) * panels_ * kPanel, to,
-                          reduction, split);
+    const HeadGroup head_group =
+        head_groups_[first_head / head_groups_.fold + run / head_group_runs_];
+    const int64_t index = head_group_runs_ - 1 - run % head_group_runs_;
+    if (p_.plan.selection) return work_on_chunk(gradient_[worker], head_group, index, to);
+    gradient_[worker].run(head_group, index * panels_ * kPanel, to, reduction, split);
+  }
+
+  /// Where a query has several slots, its lead starts the gradient of q and the others add to it.
+  void work_on_chunk(Gradient& gradient, const HeadGroup& head_group, int64_t chunk,
+                     const KeySums& to) const {
+    const Span leads = lead_slots(p_.plan, chunk);
+    for_each_job(p_.plan, head_group, leads, panels_, [&](const HeadGroup& job, int64_t member) {
+      gradient.run(job, member, to, {}, whole_);
+    });
+    if (p_.plan.selection.choices == 0) return;
+    for_each_block_job(p_.plan, head_group, chunk, panels_,
+                       [&](const HeadGroup& job, int64_t member) {
+                         gradient.run(job, member, to, {}, {whole_.slots, whole_.q, true, false});
+                       });
+    if (whole_.q.data == g_.q.data) return;
+    for (int32_t head = head_group.head; head < head_group.head + head_group.fold; ++head) {
+      for (int32_t slot = leads.begin; slot < leads.end; ++slot) {
+        const int32_t row = p_.plan.query_row(head_group.b, head_group.head, slot);
+        const int64_t offset = g_.q.offset(head_group.b, head, row);
+        store_rows({whole_.q.at<Real>(head_group.b, head, row), 0},
+                   {g_.q, &offset, 1, p_.head_dim});
+      }
+    }
   }
 
   /// All workers together do one chain of each of `count` teams.
@@ -328,8 +416,9 @@ class Backward {
   Call& call_;
   HeadGroups head_groups_;
   int64_t head_group_runs_;
-  int64_t runs_;  // In a chain.
-  int panels_;    // In a run.
+  int64_t runs_;   // In a chain.
+  int panels_;     // In a run.
+  int64_t parts_;  // Of a chain.
   int64_t team_batch_;
   int64_t team_heads_;
   int stretches_;
@@ -344,7 +433,7 @@ class Backward {
   Gradient* gradient_ = nullptr;
   Accumulator accumulators_[2] = {};
   Real* sums_of_bins_ = nullptr;   // [batch][head][bin]
-  Real* sums_of_sinks_ = nullptr;  // [split][batch][head]
+  Real* sums_of_sinks_ = nullptr;  // [split or part][batch][head]
 };
 
 }  // namespace

@@ -129,6 +129,8 @@ void run(const Problem& problem, Call& call, const HeadGroups& head_groups, doub
 }  // namespace
 
 void attention(const Problem& problem, Call& call) {
+  // A single query's list is an ordinary key map, which can be cut into splits.
+  if (problem.plan.selection && problem.plan.queries > 1) return selected_attention(problem, call);
   const HeadGroups head_groups(problem);
   // The backward pass recomputes the logits as Tiled does. Decode rounds them differently, which
   // against a huge saved maximum would give wrong probabilities.

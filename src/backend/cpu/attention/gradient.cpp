@@ -90,14 +90,14 @@ void Gradient::run(const HeadGroup& head_group, int64_t first_member, const KeyS
     sums.bins[(head_group.head - group_start) * (2 * int64_t{problem_.mods.radius} + 1) + i] +=
         bins_[i];
   }
-  for (int i = 0; i < count && per_row; ++i) add_row_gradients(i, sums);
+  for (int i = 0; i < count && per_row; ++i) add_row_gradients(i, sums, split.leads);
   reduction.pass(OrderedReduction::kEnd);
 }
 
 // Shifting a row's logits and its sink together changes only lse. So the gradient of a bias that is
 // constant along the keys is dlse less that of the sink, where a sum over the keys would leave
 // noise.
-void Gradient::add_row_gradients(int index, const KeySums& sums) const {
+void Gradient::add_row_gradients(int index, const KeySums& sums, bool leads) const {
   const Panel& panel = panels_[index];
   const RowTerms& terms = terms_[index];
   const Strided& sinks = problem_.mods.sinks;
@@ -109,7 +109,7 @@ void Gradient::add_row_gradients(int index, const KeySums& sums) const {
     const Real of_sink = sinks ? -weight * terms.inverse[lane] * terms.sink[lane] : 0;
     if (sums.sinks != nullptr) sums.sinks[head % problem_.group()] += of_sink;
     if (!shifts_) continue;
-    const bool takes_lse = gradients_.lse && gradients_.sink_share == SinkShare::first;
+    const bool takes_lse = leads && gradients_.lse && gradients_.sink_share == SinkShare::first;
     const Real dlse = takes_lse ? *gradients_.lse.at<Real>(b, head, panel.row[lane]) : 0;
     *sums.bias.at<Real>(b, head, panel.row[lane]) += dlse - of_sink;
   }
@@ -154,7 +154,8 @@ void Gradient::start(int index, const KvSplit& split) {
   // weight.
   const int depth = ceil_div(dout_.width, kPair);
   const Tile dout = dout_.columns_of(index);
-  const bool leads = split.slots.begin == 0 && gradients_.sink_share != SinkShare::later;
+  const bool leads =
+      split.leads && split.slots.begin == 0 && gradients_.sink_share != SinkShare::later;
   load_panel(problem_.out, dout_.width, rows_);
   transpose(pair_columns(rows_, rows_, panel.lanes, dout_.width), out_, panel.lanes, depth);
   for (int lane = 0; lane < panel.lanes; lane += kLanes) {

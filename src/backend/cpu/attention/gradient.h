@@ -20,6 +20,7 @@ struct KvSplit {
   Span slots;
   Strided q;
   bool adds = false;  ///< Whether to add to `q`, which is then of Real.
+  bool leads = true;  ///< False if another run counts the terms that each query has once.
 };
 
 /// Orders the additions of runs that are worked on at once. A run adds to a block of keys only when
@@ -97,7 +98,7 @@ class alignas(kCacheLine) Gradient {
   void meet_band(int first_panel, int panel_count, const Span* parts);
   void meet(int panel, const ScoreTile& score_tile, Tile weights, Tile slopes);
   void finish(int index, bool idle, const KvSplit& split);
-  void add_row_gradients(int index, const KeySums& sums) const;
+  void add_row_gradients(int index, const KeySums& sums, bool leads) const;
 
   const Problem& problem_;
   const Gradients& gradients_;

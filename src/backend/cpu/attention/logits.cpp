@@ -109,6 +109,10 @@ Logits::Logits(Arena& arena, const Problem& problem)
 bool Logits::apply(const ScoreTile& m, Tile scores) {
   const Problem& p = problem_;
   if (!leaves_scale(p.mods)) p.mods.apply(constants_, Scores{*this, m, scores});
+  if (p.plan.span_words != 0) {
+    hide_by_span_words(m, scores);
+    return true;
+  }
   const bool outside = hide_outside_spans(m, scores);
   const bool unset = p.plan.cells && hide_unset_bits(m, scores);
   return outside || unset || p.mods.can_hide();
@@ -225,6 +229,32 @@ bool Logits::hide_unset_bits(const ScoreTile& m, Tile scores) const {
     }
   }
   return hidden;
+}
+
+void Logits::hide_by_span_words(const ScoreTile& m, Tile scores) const {
+  const Plan plan = problem_.plan;
+  const Panel& panel = m.panel;
+  constexpr int kBits = 8 * sizeof(Int);
+  for (int32_t cell = m.slots.begin / kCell; cell * kCell < m.slots.end; ++cell) {
+    Int parts[kCell / kBits][kPanel];
+    for (int lane = 0; lane < panel.lanes; ++lane) {
+      const uint64_t row =
+          plan.row_bits(panel.head_group.b, panel.head_group.head, panel.slot[lane], cell);
+      for (int i = 0; i < kCell / kBits; ++i) parts[i][lane] = static_cast<Int>(row >> i * kBits);
+    }
+    for (int i = 0; i < kCell / kBits; ++i) {
+      const int32_t start = cell * kCell + i * kBits;
+      const Span slots = overlap(m.slots, {start, start + kBits});
+      for (int lane = 0; lane < panel.lanes && !slots.empty(); lane += kLanes) {
+        Ints bits = load<Ints>(parts[i] + lane) >> (slots.begin - start);
+        Real* score = scores[slots.begin - m.slots.begin] + lane;
+        for (int32_t slot = slots.begin; slot < slots.end;
+             ++slot, score += scores.stride, bits >>= 1) {
+          store(score, (bits & 1) == 0 ? splat(-kInfinity) : load(score));
+        }
+      }
+    }
+  }
 }
 
 void Logits::backward(const ScoreTile& m, Tile gradient, const Strided& bias, Real* bins) {

@@ -62,6 +62,7 @@ class Logits {
   void add_relative_bias(const ScoreTile& score_tile, Tile scores) const;
   bool hide_outside_spans(const ScoreTile& score_tile, Tile scores) const;
   bool hide_unset_bits(const ScoreTile& score_tile, Tile scores) const;
+  void hide_by_span_words(const ScoreTile& score_tile, Tile scores) const;
 
   const Problem& problem_;
   ScoreConstants<Real> constants_;

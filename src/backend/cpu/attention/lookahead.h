@@ -15,6 +15,7 @@ class Lookahead : public PrefetchQueue {
   AG_INLINE void follow(int block, const Blocks& blocks, const Panel* panels, int count) {
     clear();
     const HeadGroup& head_group = panels[0].head_group;
+    if (p_.plan.selection) return follow_selection(blocks[block].end, panels, count);
     if (block + 1 < blocks.count()) return push_keys(head_group, blocks[block + 1]);
     const Panel& last = panels[count - 1];
     const Span slots = {panels[0].slot[0], last.slot[last.count - 1] + 1};
@@ -29,9 +30,27 @@ class Lookahead : public PrefetchQueue {
   }
 
  private:
-  AG_INLINE void push_keys(const HeadGroup& head_group, Span slots) {
+  /// The rest of a query's list of keys, and else what the next query slots see.
+  AG_INLINE void follow_selection(int32_t done, const Panel* panels, int count) {
+    const Plan& plan = p_.plan;
+    const HeadGroup& head_group = panels[0].head_group;
+    const Panel& last = panels[count - 1];
+    const int32_t next = last.slot[last.count - 1] + 1;
+    if (done < last.reach.near.end) {
+      return push_keys(head_group, overlap({done, done + kBlock}, last.reach.near), next - 1);
+    }
+    const int32_t slots = plan.queries * (plan.selection.choices + 1);
+    if (next == slots) return;
+    const Span keys = plan.row_spans(head_group.b, head_group.head, next).near;
+    push_keys(head_group, overlap(keys, {0, keys.begin + kBlock}), next);
+    push_queries(p_.q, p_.head_dim, head_group,
+                 {next, lesser(2 * next - panels[0].slot[0], slots)});
+  }
+
+  AG_INLINE void push_keys(const HeadGroup& head_group, Span slots, int64_t query = 0) {
     const Plan& plan = p_.plan;
     const int32_t* map = plan.key_rows ? plan.key_rows.at(head_group.b, head_group.head) : nullptr;
+    map += query * plan.selection.list_length;
     const KvSource& kv = p_.kv;
     if (kv.is_paged() && map != nullptr) return;
     const int32_t end = lesser(slots.end, plan.key_count(head_group.b, head_group.head));

@@ -56,7 +56,7 @@ void Panel::assign(const Problem& problem, const HeadGroup& of, int64_t first, i
 
 Span Panel::keys_in(const Plan& plan, Span block) const {
   Span part = hull(overlap(reach.near, block), overlap(reach.fixed, block));
-  if (plan.cells && !part.empty()) {
+  if (plan.cells && plan.span_words == 0 && !part.empty()) {
     Span seen;
     for (int32_t start = part.begin / kCell * kCell; start < part.end; start += kCell) {
       const uint64_t bits = seen_bits(plan, *this, start / kCell);
@@ -89,7 +89,8 @@ bool Keys::assign(const Problem& problem, Span block, const Panel* panels, int p
   consecutive = true;
   paged = problem.kv.is_paged() ? &problem.kv : nullptr;
   if (problem.plan.key_rows) {
-    const int32_t* map = problem.plan.key_rows.at(head_group.b, head_group.head) + needed.begin;
+    const int32_t* map = problem.plan.key_rows.at(head_group.b, head_group.head) + needed.begin +
+                         int64_t{panels[0].slot[0]} * problem.plan.selection.list_length;
     for (int i = 0; i < n; ++i) {
       row[i] = map[i];
       consecutive &= map[i] == map[0] + i;
@@ -125,7 +126,8 @@ void Keys::find_rows(const Strided& tensor, const HeadGroup& head_group, int64_t
 
 int assign_panels(const Problem& problem, const HeadGroup& head_group, int64_t first, int most,
                   Panel* panels) {
-  const int64_t members = int64_t{head_group.fold} * problem.plan.queries;
+  const int64_t members = int64_t{head_group.fold} *
+                          (head_group.slots_end != 0 ? head_group.slots_end : problem.plan.queries);
   int count = 0;
   for (; count < most && first < members; ++count, first += kPanel) {
     panels[count].assign(problem, head_group, first,

@@ -20,6 +20,7 @@ struct HeadGroup {
   int32_t head;
   int32_t kv_head;
   int32_t fold;
+  int32_t slots_end = 0;  ///< If not 0, only the query slots before this are members.
 };
 
 /// How the heads of a problem divide into head groups.

@@ -63,6 +63,7 @@ class alignas(kCacheLine) Walker {
     }
   }
 
+  AG_INLINE const Panel& panel(int index) const { return panels_[index]; }
   AG_INLINE int queries(int panel) const { return panels_[panel].count; }
   AG_INLINE Real unit() const { return logits_.unit(); }
   AG_INLINE const Softmax& softmax(int panel) const { return softmax_[panel]; }

@@ -1,0 +1,97 @@
+"""Top-k attention: `selected` beside gathering in PyTorch, and `top_keys` beside `topk`."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache, partial
+from random import Random
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from AttentionGrid import attention, patterns, reference, top_keys
+
+from .. import softmax
+from ..case import BF16, FP32, Case, Shape
+from ..compare import Trial
+from ..workload import Workload
+from . import Family
+
+# PyTorch takes so many queries at a time, or what it gathers would not stay in cache.
+QUERIES_AT_ONCE = 16
+CHECKED_ROWS = 64
+
+
+def _gathered(q: Tensor, k: Tensor, v: Tensor, indices: Tensor, block: int) -> Tensor:
+    """For one sequence. The heads of a group are the rows of one query's small problem."""
+    kv_heads, width = k.shape[1], k.shape[3]
+    rows = indices[0] + torch.arange(kv_heads, device=q.device)[:, None, None] * (
+        k.shape[2] // block
+    )
+    grouped = q[0].unflatten(0, (kv_heads, -1)).transpose(1, 2)
+    k, v = (x.reshape(-1, block * width) for x in (k, v))
+    pieces = []
+    for some, at in zip(*(x.split(QUERIES_AT_ONCE, 1) for x in (grouped, rows)), strict=True):
+        picked = (x.index_select(0, at.flatten()).view(*at.shape[:2], -1, width) for x in (k, v))
+        pieces.append(scaled_dot_product_attention(some, *picked))
+    return torch.cat(pieces, 1).transpose(1, 2).flatten(0, 1)[None]
+
+
+def trial(case: Case, top_k: int, block: int = 1) -> Trial:
+    """Each query of each KV head selects `top_k` blocks at random."""
+    (_, kv_heads, keys, _), queries = case.shape.kv, case.shape.q[2]
+    chances = torch.rand(1, kv_heads, queries, keys // block, device=case.device)
+    indices = chances.topk(top_k).indices.sort().values.int()
+    chosen = reference.selected_mask(indices, keys // block)
+    group = case.shape.heads // kv_heads
+    work = Workload.random(case, visible=lambda b, h, i, j: chosen[b, h // group, i, j // block])
+    ours = partial(attention, pattern=patterns.selected(indices, block))
+    peers = work.peers(partial(_gathered, indices=indices, block=block), "gather")
+    return softmax.beside_dense(softmax.trial(work, ours, peers), case)
+
+
+def indexer(case: Case, top_k: int) -> Trial:
+    """The error is the share of the best keys' summed scores that the chosen ones lack."""
+    (batch, heads, queries, width), keys = case.shape.q, case.shape.length
+    work = Workload.random(case, case.shape.q, (batch, keys, width), (batch, heads, queries))
+    q, k, weights = work.inputs
+    future = torch.arange(keys, device=case.device) - (keys - queries)
+
+    def scores(q: Tensor, k: Tensor, weights: Tensor, rows: Tensor) -> Tensor:
+        products = (q[:, :, rows].flatten(1, 2) @ k.mT).relu_().unflatten(1, (heads, -1))
+        total = (weights[:, :, rows, None] * products).sum(1)
+        return total.masked_fill_(future[: k.shape[1]] > rows[:, None], -torch.inf)
+
+    def plain(q: Tensor, k: Tensor, weights: Tensor) -> Tensor:
+        pieces = []
+        for rows in torch.arange(queries, device=case.device).split(QUERIES_AT_ONCE):
+            reach = max(int(rows[-1]) + keys - queries + 1, top_k)
+            pieces.append(scores(q, k[:, :reach], weights, rows).topk(top_k, sorted=False).indices)
+        return torch.cat(pieces, 1)
+
+    last = torch.arange(queries, device=case.device)[-CHECKED_ROWS:]
+    exact = cache(lambda: scores(q.double(), k.double(), weights.double(), last))
+
+    def error(results: list[Tensor]) -> float:
+        best = exact().topk(top_k).values
+        lacking = best.sum() - exact().gather(2, results[0][:, last].long()).sum()
+        return abs(float(lacking / best.abs().sum()))
+
+    # A query that sees at most top_k keys needs no scores.
+    seen = range(max(keys - queries, top_k) + 1, keys + 1)
+    flops = 2.0 * batch * heads * width * sum(seen)
+    return work.trial(partial(top_keys, top_k=top_k), work.peers(plain), error, flops)
+
+
+def rows(device: str, rng: Random) -> Iterator[Case]:
+    for dtype in (FP32, BF16) if device == "cpu" else (BF16,):
+        shared = Case("selected", trial, dtype, Shape(1, 16, 4096, 128, 1)).having(top_k=512)
+        blocks = replace(shared, shape=Shape(1, 4, 4096, 128)).having(top_k=8, block=64)
+        for case in (shared, blocks):
+            yield from case.both() if dtype is FP32 else [case]
+        yield Case("top-keys", indexer, dtype, Shape(1, 16, 4096, 128)).having(top_k=512)
+    if device == "cpu":
+        yield Case("top-keys", indexer, FP32, Shape(1, 64, 8192, 128, None, 512)).having(top_k=2048)
+
+
+FAMILIES = [Family("selected", rows)]
