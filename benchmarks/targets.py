@@ -177,6 +177,8 @@ def _eager(case: Case) -> list[Target]:
             return [speedup(1), *[less_memory(4, "eager")] * loss.weighs_memory(case)]
         case "gpt2" | "smollm2" if fixed:
             return [speedup(1, "sdpa"), attention_speedup(2 if case.dtype is BF16 else 1)]
+        case "swap":
+            return [speedup(1, "pytorch")]
         case "memory":
             return [LINEAR_MEMORY]
         case "million":

@@ -45,7 +45,6 @@ from .layers.local import GlobalAttention as GlobalAttention
 from .layers.local import LocalAttention as LocalAttention
 from .layers.mixer import AbstractAttention as AbstractAttention
 from .layers.multihead import MultiheadAttention as MultiheadAttention
-from .layers.multihead import swap_attention as swap_attention
 from .layers.neighborhood import NeighborhoodAttention2d as NeighborhoodAttention2d
 from .layers.plain import MultiQueryAttention as MultiQueryAttention
 from .layers.plain import SelfAttention as SelfAttention
@@ -92,3 +91,6 @@ from .ops.tokens import sort_bucketed_attention as sort_bucketed_attention
 from .ops.top_keys import top_keys as top_keys
 from .ops.weights import attention_weights as attention_weights
 from .patterns import Pattern as Pattern
+from .switching import disable as disable
+from .switching import enable as enable
+from .switching import swap_attention as swap_attention

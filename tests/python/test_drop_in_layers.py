@@ -12,7 +12,6 @@ from torch.testing import assert_close
 
 import AttentionGrid as ag
 from AttentionGrid import reference
-from AttentionGrid.layers import multihead
 from AttentionGrid.reference import DTYPES, assert_matches, dtype_name
 
 WIDTH, HEADS = 12, 3
@@ -109,7 +108,7 @@ def test_a_fully_padded_sequence_gives_no_nan(need_weights, device):
 
 @pytest.mark.filterwarnings("ignore:.*nested tensor")
 @pytest.mark.parametrize("training", [False, True])
-def test_a_swapped_transformer_runs_our_kernels(training, device, monkeypatch):
+def test_a_swapped_transformer_runs_our_kernels(training, device):
     original = nn.Transformer(16, 2, 1, 1, 32, 0.0, batch_first=True, device=device).train(training)
     model = copy.deepcopy(original)
     parameters = list(model.parameters())
@@ -117,8 +116,6 @@ def test_a_swapped_transformer_runs_our_kernels(training, device, monkeypatch):
     assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
     model = pickle.loads(pickle.dumps(model))
 
-    calls, attend = [], multihead.attention_op
-    monkeypatch.setattr(multihead, "attention_op", lambda **x: calls.append(x) or attend(**x))
     source, target = torch.randn(2, 11, 16, device=device), torch.randn(2, 7, 16, device=device)
     padding = (torch.arange(11) >= torch.tensor([[11], [6]])).to(device)
     masks = {
@@ -126,9 +123,9 @@ def test_a_swapped_transformer_runs_our_kernels(training, device, monkeypatch):
         "src_key_padding_mask": padding,
         "memory_key_padding_mask": padding,
     }
-    with torch.set_grad_enabled(training):
+    with torch.set_grad_enabled(training), ag.report() as r:
         assert_close(model(source, target, **masks), original(source, target, **masks))
-    assert len(calls) == 3
+    assert (r.calls if device.type == "cpu" else r.passed_over).total() == 3
 
 
 @pytest.mark.usefixtures("on_device")

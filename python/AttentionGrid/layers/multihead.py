@@ -1,15 +1,15 @@
 """A drop-in for `torch.nn.MultiheadAttention`."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..ops.attention import attention_op
+from ..ops.deferral import reason_to_defer
+from ..ops.reporting import count_passed_over
 from ..ops.weights import attention_weights
-
-_Model = TypeVar("_Model", bound=nn.Module)
 
 
 class MultiheadAttention(nn.MultiheadAttention):
@@ -18,6 +18,9 @@ class MultiheadAttention(nn.MultiheadAttention):
     `need_weights=True`, the default, forms all the weights: pass False for speed and linear memory.
     A query that sees nothing attends to nothing, where PyTorch can give NaN.
     """
+
+    _may_defer = False
+    """A swapped module leaves to PyTorch what we are not known to do faster."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -59,14 +62,11 @@ class MultiheadAttention(nn.MultiheadAttention):
         mask, bias = self._join_masks(key_padding_mask, attn_mask, added)
 
         dropout = self.dropout if self.training else 0.0
-        weights = None
-        if need_weights:
-            weights = F.dropout(attention_weights(q, k, mask=mask, bias=bias).to(q.dtype), dropout)
-        if weights is not None and (dropout or not weights.requires_grad):
-            heads = weights @ v
-        else:
-            visibility = {"causal": causal, "top_left": True, "mask": mask, "bias": bias}
-            heads = attention_op(q=q, k=k, v=v, dropout=dropout, **visibility)[0]
+        attend = _attend
+        if self._may_defer and (reason := reason_to_defer(q)):
+            count_passed_over(reason)
+            attend = _attend_in_pytorch
+        heads, weights = attend((q, k, v), mask, bias, causal, dropout, need_weights)
 
         rows = (
             heads.transpose(1, 2) if self.batch_first or not batched else heads.permute(2, 0, 1, 3)
@@ -137,25 +137,52 @@ class MultiheadAttention(nn.MultiheadAttention):
         return visible, bias
 
 
-def swap_attention(model: _Model) -> _Model:
-    """Makes each `torch.nn.MultiheadAttention` in `model` a `MultiheadAttention`, and returns it.
-
-    The modules change class in place, so parameters, hooks, optimisers and checkpoints carry over.
-    A subclass keeps its own methods, and its calls to `super().forward` reach ours.
-    """
-    for module in model.modules():
-        if isinstance(module, nn.TransformerEncoder):
-            module.use_nested_tensor = False
-        if isinstance(module, nn.MultiheadAttention) and not isinstance(module, MultiheadAttention):
-            module.__class__ = _swapped(type(module))
-            module.register_forward_pre_hook(_insist_on_being_called)
-    return model
+def adopt(module: Any) -> None:
+    """Completes one of PyTorch's modules whose class has been changed to ours."""
+    module._may_defer = True
+    module.register_forward_pre_hook(_insist_on_being_called)
 
 
-def _swapped(kind: type) -> Any:
-    if kind is nn.MultiheadAttention:
-        return MultiheadAttention
-    return type(kind.__name__, (kind, MultiheadAttention), {})
+def _attend(
+    qkv: tuple[Tensor, Tensor, Tensor],
+    mask: Tensor | None,
+    bias: Tensor | None,
+    causal: bool,
+    dropout: float,
+    need_weights: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """The heads and the weights."""
+    (q, k, v), weights = qkv, None
+    if need_weights:
+        weights = F.dropout(attention_weights(q, k, mask=mask, bias=bias).to(q.dtype), dropout)
+    if weights is not None and (dropout or not weights.requires_grad):
+        return weights @ v, weights
+    visibility = {"causal": causal, "top_left": True, "mask": mask, "bias": bias}
+    return attention_op(q=q, k=k, v=v, dropout=dropout, **visibility)[0], weights
+
+
+def _attend_in_pytorch(
+    qkv: tuple[Tensor, Tensor, Tensor],
+    mask: Tensor | None,
+    bias: Tensor | None,
+    causal: bool,
+    dropout: float,
+    need_weights: bool,
+) -> tuple[Tensor, Tensor | None]:
+    q, k, v = qkv
+    if causal and (mask is not None or bias is not None):
+        earlier = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril()
+        mask, causal = earlier if mask is None else mask & earlier, False
+    if mask is not None:
+        bias = torch.where(mask, q.new_zeros(()) if bias is None else bias, -torch.inf)
+    if not need_weights:
+        bias = None if bias is None else bias.to(q.dtype)
+        return F.scaled_dot_product_attention(q, k, v, bias, dropout, causal), None
+    logits = q * q.shape[3] ** -0.5 @ k.mT + (0 if bias is None else bias)
+    is_empty = logits.isneginf().all(-1, keepdim=True)
+    weights = logits.masked_fill(is_empty, 0).softmax(-1).masked_fill(is_empty, 0)
+    weights = F.dropout(weights.to(q.dtype), dropout)
+    return weights @ v, weights
 
 
 def _insist_on_being_called(module: nn.Module, arguments: Any) -> None:

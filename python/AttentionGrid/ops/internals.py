@@ -5,6 +5,7 @@ again, nor to record an autograd node for one level of `torch.func`, as a built-
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,13 +18,17 @@ from torch._C import (
 )
 from torch._C._autograd import _get_current_graph_task_keep_graph
 from torch._functorch.utils import enable_single_level_autograd_function
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad, profiler
 from torch.autograd.function import _SingleLevelFunction
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 SingleLevelFunction: Any = _SingleLevelFunction
 allow_single_level_functions = enable_single_level_autograd_function
 is_autocasting = _is_any_autocast_enabled
+function_modes = torch.overrides._get_current_function_mode_stack
+_FLASH = torch._C._SDPBackend.FLASH_ATTENTION.value
 keeps_graph = _get_current_graph_task_keep_graph
 
 
@@ -42,7 +47,7 @@ def is_observed() -> bool:
 
 def is_exporting() -> bool:
     """Whether torch.export or TorchScript is recording the call."""
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+    return torch.compiler.is_exporting() or (not is_dynamo_compiling() and _is_tracing())
 
 
 def has_chosen_sdpa_kernel() -> bool:
@@ -52,10 +57,57 @@ def has_chosen_sdpa_kernel() -> bool:
     return not (on_cpu and c._get_mem_efficient_sdp_enabled())
 
 
+def chooses_flash(*args: Any, **kwargs: Any) -> bool:
+    """Whether `F.scaled_dot_product_attention` runs its flash kernel on these arguments."""
+    return torch._fused_sdp_choice(*args, **kwargs) == _FLASH
+
+
+def enter_mode(mode: Any) -> None:
+    """`mode.__enter__()`, which the compiler would refuse in a checkpoint as a side effect."""
+    torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(
+        lambda: torch._C._push_on_torch_function_stack(mode)
+    )
+
+
+def leave_mode() -> None:
+    torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(
+        lambda: torch._C._pop_torch_function_stack()
+    )
+
+
+def composite_kernel(overload: Any) -> Callable[..., Any]:
+    """The operator as PyTorch defines it, past any kernel that has been registered over that."""
+    compiled = partial(overload._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
+    # A compiler may have put another definition in its place.
+    return lambda *x, **y: (overload.decompose if overload.py_kernels else compiled)(*x, **y)
+
+
+def forget_kernels(overload: Any) -> None:
+    """Makes the compiler look the operator's kernels up again."""
+    overload._dispatch_cache.clear()
+
+
+def destroy(library: torch.library.Library) -> None:
+    """Takes its kernels out of the dispatcher now, and not when it is collected."""
+    library._destroy()
+
+
 def amx_dtypes() -> tuple[torch.dtype, ...]:
     """Those that this processor multiplies on matrix units."""
     bfloat16, float16 = torch.cpu._is_amx_tile_supported(), torch.cpu._is_amx_fp16_supported()
     return (torch.bfloat16,) * bfloat16 + (torch.float16,) * float16
+
+
+def are_ordinary(tensors: tuple[Any, ...]) -> bool:
+    """Whether all are dense tensors outside torch.func, or the compiler's stand-ins for such."""
+    for x in tensors:
+        kind = type(x)
+        is_plain = kind is torch.Tensor or kind is torch.nn.Parameter
+        if not (is_plain or (is_compiling() and kind in (FakeTensor, FunctionalTensor))):
+            return False
+        if x.is_nested or x.layout is not torch.strided:
+            return False
+    return not _are_functorch_transforms_active()
 
 
 def is_wrapped(x: torch.Tensor) -> bool:

@@ -62,6 +62,8 @@ class Operator(Signature):
                 self._defaults, arguments, count, self._record, allows_tf32
             )
             if results is not None:
+                if OPEN:
+                    count_call(self.name)
                 return results
         tensors, options = self.prepare(arguments)
         return self.apply(tensors, options, count)

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..layers.fusing import has_hooks
+from ..layers.multihead import MultiheadAttention
 from ..layers.rotary import Rotary
 from ..models.block import Residual
 from ..models.blockwise import BlockwiseParallel
@@ -22,7 +22,12 @@ TENSOR = {"tensor": True}
 # Their own attributes describe the process, not the model.
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 # Public, but they describe the present call or the present version's code.
-_NO_SETTINGS = {nn.Module: "training", BlockwiseParallel: "cache", Residual: "keywords"}
+_NO_SETTINGS = {
+    nn.Module: "training",
+    BlockwiseParallel: "cache",
+    Residual: "keywords",
+    nn.TransformerEncoder: "use_nested_tensor",
+}
 _ABSENT, _PLAIN = "not there", "a plain tensor of its own"
 
 
@@ -43,12 +48,24 @@ def _overrides(part: nn.Module) -> list[str]:
     return [x for x in vars(part) if inspect.isfunction(getattr(type(part), x, None))]
 
 
+def _has_foreign_hooks(part: nn.Module) -> bool:
+    forward = (*part._forward_pre_hooks.values(), *part._forward_hooks.values())
+    origins = {str(getattr(x, "__module__", "")).partition(".")[0] for x in forward}
+    return bool(origins - {PACKAGE} or part._backward_hooks or part._backward_pre_hooks)
+
+
 def _label(part: nn.Module) -> str:
-    """Its class, and the code that was attached to it. Private classes may change their names."""
-    kind, origin = type(part), type(part).__module__.partition(".")[0]
+    """Its class, and the code that was attached to it. Private classes may change their names.
+
+    `swap_attention` does not change it, so a file opens in a model whether or not that is swapped.
+    """
+    kind = nn.MultiheadAttention if type(part) is MultiheadAttention else type(part)
+    origin = kind.__module__.partition(".")[0]
     name = "layer" if origin == PACKAGE and kind not in library().values() else kind.__name__
     label = f"{origin}'s {name}" if origin in (PACKAGE, "torch") else f"your {name}"
-    attached = ["hooks"] * has_hooks(part) + [f"its own {x}" for x in sorted(_overrides(part))]
+    attached = ["hooks"] * _has_foreign_hooks(part) + [
+        f"its own {x}" for x in sorted(_overrides(part))
+    ]
     return f"{label} with {' and '.join(attached)}" if attached else label
 
 

@@ -29,9 +29,14 @@ NEVER_IRRELEVANT = frozenset({"pattern", "block_indices", "head_mask"})
 
 
 def check_keywords(module: Any, kwargs: dict[str, Any]) -> None:
-    """Refuses what is neither known nor an argument of another part of the same model."""
+    """Refuses what is neither known nor an argument of another part of the same model.
+
+    A swapped model goes on ignoring the keywords that it ignored before.
+    """
     for name, value in kwargs.items():
         if name in _KNOWN or value is None:
+            continue
+        if name not in NEVER_IRRELEVANT and getattr(module, "_is_swapped", False):
             continue
         if name not in getattr(module, "keywords_of_other_modules", ()):
             refuse(module, name)

@@ -40,6 +40,8 @@ def _switch(model: Any, parts: list[Any]) -> None:
     choice = _Choice(_switchable_configs(model, parts))
     choice.apply(ours=True)
     prepare(model)
+    for layer in filter(survey.calls_interface, model.modules()):
+        layer._is_swapped = True
     for part in parts:
         part.register_forward_pre_hook(choice)
 

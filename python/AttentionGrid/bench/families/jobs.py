@@ -1,0 +1,125 @@
+"""Whole jobs on other libraries' models, after `swap_attention` and as they come.
+
+The configurations are the published ones, and the weights are random.
+"""
+
+import copy
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from random import Random
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import AttentionGrid as ag
+from AttentionGrid import reference
+
+from ..case import FP32, Case
+from ..compare import Peer, Trial
+from . import Family
+
+
+class Job(NamedTuple):
+    model: nn.Module
+    compute: Callable[[Any], Tensor]
+    """In training, it also leaves the gradients."""
+
+
+def _bert(batch: int, length: int, layers: int = 12) -> Job:
+    from transformers import BertConfig, BertForSequenceClassification
+
+    ids, labels = torch.randint(1000, (batch, length)), torch.randint(2, (batch,))
+
+    def compute(model: Any) -> Tensor:
+        model.zero_grad()
+        model(ids, labels=labels).loss.backward()
+        return model.bert.encoder.layer[0].attention.self.value.weight.grad
+
+    return Job(BertForSequenceClassification(BertConfig(num_hidden_layers=layers)), compute)
+
+
+def _minilm(batch: int, length: int, layers: int = 6) -> Job:
+    """The encoder of all-MiniLM-L6-v2, on lengths that rise by a constant factor."""
+    from transformers import BertConfig, BertModel
+
+    config = BertConfig(hidden_size=384, intermediate_size=1536, num_hidden_layers=layers)
+    lengths = length * torch.logspace(-4, 0, batch, base=2)
+    ids, mask = torch.randint(1000, (batch, length)), torch.arange(length) < lengths[:, None]
+    return Job(BertModel(config), lambda model: model(ids, mask.long())[0][mask])
+
+
+def _whisper(tokens: int, layers: int = 6) -> Job:
+    """Whisper-base encodes 30 seconds, and decodes from its cache."""
+    from transformers import WhisperConfig, WhisperForConditionalGeneration
+
+    sizes = {"layers": layers, "attention_heads": 8, "ffn_dim": 2048}
+    both = {f"{side}_{name}": x for side in ("encoder", "decoder") for name, x in sizes.items()}
+    audio, ids = torch.randn(1, 80, 3000), torch.randint(1000, (1, tokens))
+
+    def compute(model: Any) -> Tensor:
+        encoded, past = model.get_encoder()(audio), None
+        for token in ids.split(1, dim=1):
+            out = model(encoder_outputs=encoded, decoder_input_ids=token, cache=past)
+            past = out[1]
+        return out.logits
+
+    return Job(WhisperForConditionalGeneration(WhisperConfig(d_model=512, **both)), compute)
+
+
+def _vit(name: str, batch: int, layers: int = 12) -> Job:
+    import timm
+
+    model = timm.create_model(name, depth=layers, num_classes=0, init_values=None)
+    images = torch.randn(batch, *model.pretrained_cfg["input_size"])
+    return Job(model, lambda model: model(images))
+
+
+def _dit(side: int, layers: int) -> Job:
+    """One denoising step of DiT-XL/2, with and without the class, as guidance needs."""
+    from diffusers import DiTTransformer2DModel
+
+    latents, step = torch.randn(2, 4, side // 8, side // 8), torch.tensor([500, 500])
+    model = DiTTransformer2DModel(sample_size=side // 8, num_layers=layers, out_channels=8)
+    return Job(model, lambda model: model(latents, step, torch.tensor([1, 1000])).sample)
+
+
+def trial(case: Case, build: Callable[[], Job]) -> Trial:
+    theirs, compute = build()
+    ours = ag.swap_attention(copy.deepcopy(theirs))
+    compute = torch.set_grad_enabled(case.train)(compute)
+    with ag.report() as ran:  # Without dropout, whose numbers differ.
+        error = reference.relative_error(compute(ours.eval()), compute(theirs.eval()))
+    if not ran.calls:
+        raise RuntimeError(f"none of our kernels ran: {ran}")
+
+    @cache
+    def optimizer(model: nn.Module) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(model.train().parameters(), 2e-5, fused=True)
+
+    def step(model: nn.Module) -> None:
+        update = optimizer(model).step if case.train else lambda: None
+        compute(model)
+        update()
+
+    peer = Peer("pytorch", lambda: partial(step, theirs), checked=False)
+    return Trial(partial(step, ours), [peer], lambda _: error)
+
+
+def row(label: str, build: Callable[..., Job], *sizes: Any) -> Case:
+    case = Case("swap", trial, FP32, train=build is _bert)
+    return case.having(label, build=partial(build, *sizes))
+
+
+def rows(device: str, rng: Random) -> Iterator[Case]:
+    if device == "cpu":  # Elsewhere a swapped model stays with PyTorch.
+        yield row("bert-base fine-tuning B8 N128", _bert, 8, 128)
+        yield row("bert-base fine-tuning B2 N512", _bert, 2, 512)
+        yield row("minilm B32 N16-256", _minilm, 32, 256)
+        yield row("whisper-base 30 s, 32 tokens", _whisper, 32)
+        yield row("vit-b/16 B4 224 px", _vit, "vit_base_patch16_224", 4)
+        yield row("vit-s/14 B1 518 px", _vit, "vit_small_patch14_dinov2", 1)
+        yield row("dit-xl/2 B2 512 px 3/28 layers", _dit, 512, 3)
+
+
+FAMILIES = [Family("jobs", rows)]

@@ -1,0 +1,115 @@
+"""`swap_attention`."""
+
+import sys
+from collections.abc import Iterator
+from types import MethodType
+from typing import TypeVar
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
+from ..layers.multihead import MultiheadAttention, adopt
+from ..patterns import Pattern
+from .callers import callers
+from .classes import swapped_class
+from .idle import warn_if_idle
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+def swap_attention(
+    model: _Model, *, pattern: Pattern | None = None, kv_dtype: torch.dtype | None = None
+) -> _Model:
+    """Switches the attention of `model` to our kernels, in place, and returns it.
+
+    It covers transformers models, `nn.MultiheadAttention` and calls of
+    `F.scaled_dot_product_attention`, anywhere in the module. Parameters, hooks, optimisers and
+    checkpoints carry over, and other models are untouched. A call that we cannot do, or are not
+    known to do faster, stays with PyTorch: `report` shows which, and why.
+
+    Args:
+        pattern: narrows what each causal self-attention layer of a transformers model sees.
+        kv_dtype: the dtype in which a transformers model caches keys and values.
+
+    Raises:
+        ValueError: if no part of `model` can apply `pattern` and `kv_dtype`. It is then unchanged.
+
+    Example:
+        >>> model = swap_attention(torch.nn.Transformer(batch_first=True))
+    """
+    for name, value, kind in (
+        ("model", model, nn.Module),
+        ("pattern", pattern, Pattern),
+        ("kv_dtype", kv_dtype, torch.dtype),
+    ):
+        if not isinstance(value, kind) and (value is not None or name == "model"):
+            raise TypeError(
+                f"swap_attention: {name} must be a {kind.__name__}, got {type(value).__name__}"
+            )
+    _swap_transformers(model, pattern, kv_dtype)
+    modules = [x for x in model.modules() if "_swapped_from" not in vars(type(x))]
+    scoped = set(map(id, callers(modules)))
+    for module in modules:
+        if isinstance(module, nn.TransformerEncoder):
+            module.use_nested_tensor = False
+        is_theirs = isinstance(module, nn.MultiheadAttention)
+        is_theirs = is_theirs and not isinstance(module, MultiheadAttention)
+        if is_theirs or id(module) in scoped:
+            _change_class(module, id(module) in scoped)
+        if is_theirs:
+            adopt(module)
+    warn_if_idle(model)
+    return model
+
+
+def _change_class(module: nn.Module, scoped: bool) -> None:
+    former = type(module).forward
+    if parametrize.is_parametrized(module):
+        # Its class was made for it alone, and makes way for its base when they are removed.
+        made = type(module)
+        if "_swapped_from" not in vars(made.__bases__[0]):
+            made.__bases__ = (swapped_class(made.__bases__[0], scoped),)
+    else:
+        module.__class__ = swapped_class(type(module), scoped)
+    # A wrapper around `forward`, such as accelerate's, keeps the method that it found.
+    for name, x in vars(module).items():
+        if isinstance(x, MethodType) and x.__func__ is former and x.__self__ is module:
+            vars(module)[name] = MethodType(type(module).forward, module)
+
+
+def _swap_transformers(
+    model: nn.Module, pattern: Pattern | None, kv_dtype: torch.dtype | None
+) -> None:
+    """A part that refuses the options, as an image encoder does, is switched without them."""
+    parts = list({id(x): x for x in _outermost_transformers(model)}.values())
+    given = [x for x, y in (("pattern", pattern), ("kv_dtype", kv_dtype)) if y is not None]
+    if not parts:
+        if given:
+            raise ValueError(
+                f"swap_attention: {' and '.join(given)} can only be applied to a transformers "
+                f"decoder, and {type(model).__name__} holds none"
+            )
+        return
+    from ..integrations.transformers.swap import swap
+
+    refused = []
+    for part in parts:
+        try:
+            swap(part, pattern=pattern, kv_dtype=kv_dtype)
+        except ValueError:
+            refused.append(part)
+            if not given or len(refused) == len(parts):
+                raise
+    for part in refused:
+        swap(part, pattern=None, kv_dtype=None)
+
+
+def _outermost_transformers(module: nn.Module) -> Iterator[nn.Module]:
+    """A process that has such a model has imported its base class."""
+    library = sys.modules.get("transformers.modeling_utils")
+    if library is not None and isinstance(module, library.PreTrainedModel):
+        yield module
+    elif library is not None:
+        for child in module.children():
+            yield from _outermost_transformers(child)
