@@ -44,9 +44,10 @@ def test_a_keyword_that_the_model_ignored_is_still_ignored():
 
 
 def test_a_transformers_model_that_calls_pytorch_by_itself():
-    model = hf.FalconForCausalLM(hf.FalconConfig(**SIZES | {"initializer_range": 0.05}))
-    ids = torch.randint(50, (2, 40))
-    assert_swap_changes_only_kernels(model, lambda m: m(ids).logits, 2)
+    config = hf.Data2VecVisionConfig(**SIZES | {"initializer_range": 0.05}, image_size=96)
+    model, images = hf.Data2VecVisionModel(config).eval(), torch.randn(2, 3, 96, 96)
+    nn.init.normal_(model.embeddings.cls_token)  # Normalising its zeros would magnify rounding.
+    assert_swap_changes_only_kernels(model, lambda m: m(images)[0], 2)
 
 
 def test_a_transformers_model_with_a_formula_of_its_own_warns():
@@ -62,6 +63,12 @@ def test_a_model_that_shares_the_config_is_untouched():
     assert model.config is model.model.layers[0].self_attn.config
 
 
+def test_a_wrapper_still_holds_the_config_of_its_model():
+    wrapper = nn.Sequential(llama())
+    wrapper.config = wrapper[0].config
+    assert ag.swap_attention(wrapper).config is wrapper[0].config
+
+
 def test_a_transformers_model_defers_and_returns():
     model = ag.swap_attention(llama())
     assert calls_of(model) == 2
@@ -71,6 +78,15 @@ def test_a_transformers_model_defers_and_returns():
     assert calls_of(model) == 2
     model.set_attn_implementation("eager")
     assert calls_of(model) == 0
+
+
+def test_a_transformers_model_compiles_and_exports():
+    torch.compiler.reset()
+    model = ag.swap_attention(llama())
+    assert calls_of(torch.compile(model, fullgraph=True, backend="aot_eager")) == 2
+    program = torch.export.export(model, (batch("cpu")["input_ids"],), {"use_cache": False})
+    assert "attentiongrid" not in str(program.graph)
+    assert calls_of(model) == 2
 
 
 def test_a_transformers_model_is_copied_and_saved(tmp_path):

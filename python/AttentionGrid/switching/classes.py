@@ -14,7 +14,7 @@ from .scope import scoped_forward
 
 
 @cache
-def swapped_class(kind: type[nn.Module], scoped: bool) -> type[nn.Module]:
+def swapped_class(kind: Any, scoped: bool) -> type[nn.Module]:
     """A subclass of `kind` under its name. A subclass of PyTorch's attention module keeps its own
     methods, and its calls to `super().forward` reach ours."""
     if kind is nn.MultiheadAttention:
@@ -32,6 +32,6 @@ def swapped_class(kind: type[nn.Module], scoped: bool) -> type[nn.Module]:
     return type(kind.__name__, (kind, MultiheadAttention) if needs_ours else (kind,), members)
 
 
-def _allocate(kind: type[nn.Module], scoped: bool) -> nn.Module:
+def _allocate(kind: Any, scoped: bool) -> nn.Module:
     """Pickles name this function."""
     return object.__new__(swapped_class(kind, scoped))

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator
 from types import MethodType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -63,7 +63,7 @@ def swap_attention(
     return model
 
 
-def _change_class(module: nn.Module, scoped: bool) -> None:
+def _change_class(module: Any, scoped: bool) -> None:
     former = type(module).forward
     if parametrize.is_parametrized(module):
         # Its class was made for it alone, and makes way for its base when they are removed.
@@ -93,7 +93,7 @@ def _swap_transformers(
         return
     from ..integrations.transformers.swap import swap
 
-    refused = []
+    aliases, refused = list(_config_aliases(model, parts)), []
     for part in parts:
         try:
             swap(part, pattern=pattern, kv_dtype=kv_dtype)
@@ -103,6 +103,20 @@ def _swap_transformers(
                 raise
     for part in refused:
         swap(part, pattern=None, kv_dtype=None)
+    for wrapper, name, part in aliases:
+        vars(wrapper)[name] = part.config
+
+
+def _config_aliases(
+    model: nn.Module, parts: list[nn.Module]
+) -> Iterator[tuple[nn.Module, str, nn.Module]]:
+    """Where a module around a part holds the part's config, which the switch replaces by a copy."""
+    by_config = {id(x.config): x for x in parts}
+    for module in model.modules():
+        for name, x in vars(module).items():
+            part = by_config.get(id(x))
+            if part is not None and part is not module and part in module.modules():
+                yield module, name, part
 
 
 def _outermost_transformers(module: nn.Module) -> Iterator[nn.Module]:

@@ -12,7 +12,7 @@ from ..ops.sdpa import run_sdpa
 from ..ops.tensors import Items
 from .twice import attention_op
 
-_LEAST_WORK = 2**15
+_LEAST_WORK = 2**16
 """In multiplications for q·k. Below it, PyTorch is done before our call has got through Python."""
 
 
@@ -72,12 +72,14 @@ def _reason_from_shape(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> str |
         gains = queries >= 4 and keys >= 4 and 16 * keys >= width
     elif q.dtype.itemsize == 2:
         gains = keys >= 4 and (queries >= 4 or not trains)
+    elif keys < 16 or 4 * keys < width or keys * width < 256:
+        gains = False
     elif trains or q.dtype is torch.float64:
-        gains = queries >= 16 and keys >= 16 and 4 * queries >= width and 4 * keys >= width
+        gains = queries >= 16 and 4 * queries >= width and q.dtype.itemsize * width <= 1024
     else:
         shares_keys = len(q_shape) == len(k_shape) == 4 and q_shape[1] >= 3 * k_shape[1]
-        gains = keys >= 16 and (queries >= 4 or shares_keys)
-    return None if gains else "it has too few queries or keys to gain"
+        gains = queries >= 16 or (width >= 32 and (queries >= 4 or shares_keys))
+    return None if gains else "it has too few queries or keys for the width of its heads"
 
 
 def _follows_query(pytorch: Callable[..., Tensor], arguments: Items, enable_gqa: bool) -> bool:

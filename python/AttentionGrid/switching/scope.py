@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 
-from ..ops.internals import enter_mode, function_modes, leave_mode
+from ..ops.internals import enter_mode, function_modes, is_exporting, leave_mode
 from ..ops.reporting import count_passed_over
 from . import process
 from .routing import route
@@ -45,7 +45,7 @@ def scoped_forward(kind: type[nn.Module]) -> Callable[..., Any]:
     """`kind.forward` within the mode."""
 
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if any(type(x) is _Mode for x in function_modes()):
+        if is_exporting() or any(type(x) is _Mode for x in function_modes()):
             return kind.forward(self, *args, **kwargs)
         with _CompiledMode() if is_dynamo_compiling() else _Mode():
             return kind.forward(self, *args, **kwargs)

@@ -129,7 +129,7 @@ def _backward(
 
 def _laid_out_as(x: Tensor, result: Tensor) -> Tensor:
     """`result` with its axes in memory in the order of those of `x`, as a compiler expects."""
-    order = sorted(range(x.ndim), key=lambda axis: -x.stride(axis))
+    order = sorted(range(x.ndim), key=x.stride().__getitem__, reverse=True)
     return result.permute(order).contiguous().permute([order.index(i) for i in range(x.ndim)])
 
 

@@ -70,7 +70,9 @@ def _whisper(tokens: int, layers: int = 6) -> Job:
 def _vit(name: str, batch: int, layers: int = 12) -> Job:
     import timm
 
-    model = timm.create_model(name, depth=layers, num_classes=0, init_values=None)
+    # DINOv2's first layer scales are so small that they would hide any error.
+    scales = {"init_values": 1.0} if "dinov2" in name else {}
+    model = timm.create_model(name, depth=layers, num_classes=0, **scales)
     images = torch.randn(batch, *model.pretrained_cfg["input_size"])
     return Job(model, lambda model: model(images))
 

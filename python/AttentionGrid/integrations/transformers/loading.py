@@ -89,6 +89,8 @@ def _leave_block_selection_to_eager(layers: list[Any]) -> None:
 def _warn(model: Any, layers: list[Any]) -> None:
     ours = [x for x in layers if survey.calls_interface(x)]
     ours = [x for x in ours if not hasattr(x, "config") or is_ours(x.config)]
+    swapped = (x for x in layers if getattr(x, "_is_swapped", False))
+    ours += [x for x in swapped if survey.mentions(x, "scaled_dot_product_attention")]
     others = ", ".join(sorted({type(x).__name__ for x in set(layers) - set(ours)}))
     if not ours:
         finding = "does not use our kernels: it has no layer that can call them"

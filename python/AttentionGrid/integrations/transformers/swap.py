@@ -39,9 +39,9 @@ def _switch(model: Any, parts: list[Any]) -> None:
     _unshare_configs(model)
     choice = _Choice(_switchable_configs(model, parts))
     choice.apply(ours=True)
-    prepare(model)
-    for layer in filter(survey.calls_interface, model.modules()):
+    for layer in filter(survey.is_attention, model.modules()):
         layer._is_swapped = True
+    prepare(model)
     for part in parts:
         part.register_forward_pre_hook(choice)
 
