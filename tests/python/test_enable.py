@@ -16,6 +16,7 @@ from torch.testing import assert_close
 
 import AttentionGrid as ag
 from AttentionGrid import reference
+from swap_support import Direct, tokens
 
 
 @pytest.fixture(autouse=True)
@@ -129,8 +130,6 @@ def test_a_wrong_call_gets_the_error_of_pytorch():
 
 
 def test_a_swapped_model_is_counted_once():
-    from swap_support import Direct, tokens
-
     model = ag.swap_attention(Direct())
     with ag.enable(), ag.report() as r:
         model(tokens())

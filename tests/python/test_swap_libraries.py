@@ -115,6 +115,16 @@ def test_a_refused_pattern_leaves_every_part_unchanged():
     assert [calls_of(x) for x in parts] == [0, 0]
 
 
+def test_a_part_that_refuses_a_pattern_is_switched_without_it():
+    parts = nn.ModuleList([hf.BertModel(hf.BertConfig(**SIZES)), llama()]).eval()
+    ids = torch.randint(2, 50, (1, 12))
+    pattern = ag.patterns.window(2)
+    expected = parts[0](ids)[0], parts[1](ids, pattern.to_dense(12, 12).view(1, 1, 12, 12))[0]
+    ag.swap_attention(parts, pattern=pattern)
+    assert_close(tuple(x(ids)[0] for x in parts), expected, atol=1e-4, rtol=1e-4)
+    assert [calls_of(x) for x in parts] == [2, 2]
+
+
 def test_sentence_transformers(tmp_path):
     library = pytest.importorskip("sentence_transformers")
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b"]

@@ -11,6 +11,7 @@ from .checks import require_tensors
 from .chunked_head import Head
 from .internals import keeps_graph
 from .operator import Operator
+from .reporting import OPEN, count_call
 from .tensors import Items, accumulator_dtype, cast, device_kind
 
 _REDUCTIONS = ("mean", "sum", "none")
@@ -56,6 +57,8 @@ class LinearCrossEntropy(Operator):
         return loss, *(loss.new_empty(0) if x is None else x for x in residuals[: count - 1])
 
     def run_recorded(self, tensors: Items, options: Items, count: int) -> Items:
+        if OPEN:
+            count_call(self.name)
         ignore_index, reduction, dtype, early = options
         head = Head(tensors, ignore_index, dtype)
         gradients = head.new_gradients(early)

@@ -75,7 +75,8 @@ def _reason_from_shape(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> str |
     elif keys < 16 or 4 * keys < width or keys * width < 256:
         gains = False
     elif trains or q.dtype is torch.float64:
-        gains = queries >= 16 and 4 * queries >= width and q.dtype.itemsize * width <= 1024
+        is_long = queries >= 32 and keys >= 32 and 4 * queries >= width
+        gains = is_long and q.dtype.itemsize * width <= 1024
     else:
         shares_keys = len(q_shape) == len(k_shape) == 4 and q_shape[1] >= 3 * k_shape[1]
         gains = queries >= 16 or (width >= 32 and (queries >= 4 or shares_keys))
