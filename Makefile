@@ -43,8 +43,9 @@ test: test-cpp test-python ## Run the C++ and Python tests
 test-cpp: build-cpp
 	$(call ctest,release) --label-exclude slow
 
+# Idle threads must sleep, or the processes would take each other's cores.
 test-python: $(VENV)/.dev
-	$(python) -m pytest
+	OMP_WAIT_POLICY=PASSIVE $(python) -m pytest --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile
 
 test-slow: build-cpp $(VENV)/.dev ## Run all tests, also those that need minutes or many gigabytes
 	$(call ctest,release)
@@ -135,6 +136,6 @@ $(VENV)/.build: pyproject.toml
 	@touch $@
 
 $(VENV)/.bench $(VENV)/.dev: $(VENV)/.%: $(VENV)/.build $(library_files)
-	$(python) -m pip install --no-build-isolation --config-settings build-dir=$(BUILD)/python \
+	$(python) -m pip install --quiet --no-build-isolation --config-settings build-dir=$(BUILD)/python \
 	    --editable '.[$*]'
 	@touch $@

@@ -26,7 +26,7 @@ std::optional<std::size_t> odd_one_out(std::span<const MaskExpr> alternatives) {
   }
   if (alternatives.size() < 2 || unshared.empty() || unshared.size() > 2) return {};
   const auto is_interval = [&](std::size_t i) { return alternatives[i].is_interval(); };
-  std::ranges::stable_partition(unshared, is_interval);
+  std::stable_partition(unshared.begin(), unshared.end(), is_interval);
   const std::size_t odd = unshared.back();
   if (is_interval(unshared.front()) != (unshared.size() == 2)) return {};
   return needs_no_cells(alternatives[odd]) ? std::optional(odd) : std::nullopt;

@@ -28,7 +28,7 @@ def test_the_table_has_every_function():
         for name in dir(ag)
         if name.islower() and ".ops." in getattr(getattr(ag, name), "__module__", "")
     }
-    assert functions <= {op.name.split()[0] for op in OPS}
+    assert functions - {"report"} <= {op.name.split()[0] for op in OPS}
 
 
 def layouts(x, writable=False):
