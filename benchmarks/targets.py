@@ -179,6 +179,10 @@ def _eager(case: Case) -> list[Target]:
             return [speedup(1, "sdpa"), attention_speedup(2 if case.dtype is BF16 else 1)]
         case "swap":
             return [speedup(1, "pytorch")]
+        case "youtu-layer":
+            return [speedup(8, "transformers")]
+        case "qwen3.5-layer":
+            return [speedup(1.35, "transformers")]
         case "memory":
             return [LINEAR_MEMORY]
         case "million":

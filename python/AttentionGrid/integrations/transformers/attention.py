@@ -13,6 +13,8 @@ from ...ops.quantize import dequantize_kv
 from ...ops.weights import attention_weights
 from .compact import request_of
 from .keywords import check_keywords
+from .layers.latent import Latents
+from .layers.top_k import Selection
 from .narrowing import Part
 from .visibility import Mask, narrowed, visibility
 
@@ -23,9 +25,9 @@ _REPORT_WEIGHTS_WITHOUT_SINKS = ("GraniteSWAAttention", "GraniteMoeSWAAttention"
 def attention_forward(
     module: torch.nn.Module,
     query: Tensor,
-    key: Tensor,
+    key: Tensor | Latents,
     value: Tensor,
-    attention_mask: Mask,
+    attention_mask: Any,
     dropout: float = 0.0,
     scaling: float | None = None,
     softcap: float | None = None,
@@ -39,10 +41,16 @@ def attention_forward(
 
     `s_aux` [H] is a sink logit for each head, and `sinks` [B, H, Nq, 1] one for each query.
     """
+    if is_chosen := isinstance(attention_mask, Selection):
+        indices = attention_mask.indices
+    if isinstance(key, Latents):
+        scaling = query.shape[3] ** -0.5 if scaling is None else scaling
+        rest = (attention_mask, dropout, scaling, softcap, s_aux, position_bias, sinks, indices)
+        return key.attend(query, lambda *x: attention_forward(module, *x, *rest, **kwargs), indices)
     check_keywords(module, kwargs)
     if query.shape[0] != key.shape[0]:
         query = query.expand(key.shape[0], -1, -1, -1)  # Learned queries that the batch shares.
-    options = visibility(module, query, key.shape[2], attention_mask, kwargs)
+    options = {} if is_chosen else visibility(module, query, key.shape[2], attention_mask, kwargs)
     options = options | {"scale": scaling, "softcap": softcap, "sinks": s_aux}
     if indices is not None:
         options = narrowed(options, _selected(indices, query.shape[1], key.shape[2]))
@@ -91,11 +99,10 @@ def _share_beside_sinks(lse: Tensor, sinks: Tensor) -> Tensor:
 def _selected(indices: Tensor, heads: int, nk: int) -> patterns.Pattern:
     """For the keys [B, Nq, K] or [B, H, Nq, K] that each query picked. Others pad the list."""
     indices = indices[:, None] if indices.ndim == 3 else indices
-    slots = torch.where((indices >= 0) & (indices < nk), indices, nk).long()
-    flags = slots.new_zeros((*slots.shape[:3], nk + 1), dtype=torch.bool).scatter_(3, slots, True)
-    if 1 < flags.shape[1] < heads:
-        flags = flags.repeat_interleave(heads // flags.shape[1], dim=1)
-    return patterns.from_mask(flags[..., :nk])
+    indices = indices.masked_fill((indices < -1) | (indices >= nk), -1)
+    if 1 < indices.shape[1] < heads:
+        indices = indices.repeat_interleave(heads // indices.shape[1], dim=1)
+    return patterns.selected(indices)
 
 
 def _wants_weights(module: Any, mask: Mask, kwargs: dict[str, Any]) -> bool:

@@ -9,6 +9,7 @@ from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 from ...ops.deferral import reason_to_defer
 from ...ops.reporting import count_passed_over, is_counting
 from . import register, survey
+from .layers.swapping import swap_layers
 from .loading import prepare
 from .masks import is_ours
 from .settings import apply_settings, check_settings
@@ -27,6 +28,7 @@ def swap(model: Any, *, pattern: Any, kv_dtype: Any) -> None:
         ValueError: if `model` cannot apply `pattern` or `kv_dtype`. It is then unchanged.
     """
     check_settings(model, pattern, kv_dtype)
+    swap_layers(model)
     if not any(map(survey.calls_interface, model.modules())):
         return
     parts = [x for x in model.modules() if isinstance(x, PreTrainedModel)]

@@ -1,0 +1,60 @@
+"""The top-k families of transformers under `swap_attention`."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from AttentionGrid.integrations.transformers.layers import top_k
+from swapped_families import (
+    assert_near,
+    assert_packs,
+    assert_same_generation,
+    assert_same_pieces,
+    assert_same_training,
+    each_family,
+    pair,
+)
+
+
+@each_family(top_k.SELECTING_FAMILIES, "deepseek_v32", "qwen4")
+def test_a_family_equals_eager(family):
+    ours, eager = pair(family)
+    # Kolibri's own indexer takes any padding to be on the left, and so scores it if it is not.
+    sides = ["left"] if family == "kolibri1_1" else ["left", "right"]
+    for report in (assert_same_training(ours, eager, sides), assert_same_generation(ours, eager)):
+        is_ours = family in top_k.INDEXER_FAMILIES
+        assert bool(report.calls["top_keys"]) == is_ours
+        assert any("its indexer" in reason for reason in report.passed_over) != is_ours
+    assert_same_pieces(ours, eager)
+    assert_same_generation(ours, eager, cache_implementation="static", disable_compile=True)
+
+
+@each_family(top_k.INDEXER_FAMILIES, "deepseek_v32")
+def test_packed_documents_stay_apart(family):
+    assert_packs(*pair(family), ("cu_seq_lens_q", "cu_seq_lens_k"))
+
+
+def test_padding_between_tokens_is_never_selected():
+    ids, mask = torch.randint(10, 90, (3, 30)), torch.rand(3, 30) < 0.7
+    assert_near(*(model(ids, mask).logits[mask] for model in pair("deepseek_v32")))
+
+
+class Largest(TorchDispatchMode):
+    """The most elements in any result of an operator."""
+
+    size = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        results = function(*args, **(kwargs or {}))
+        sizes = [x.numel() for x in tree_leaves(results) if isinstance(x, torch.Tensor)]
+        self.size = max([self.size, *sizes])
+        return results
+
+
+@pytest.mark.parametrize("length", [2000, pytest.param(32000, marks=pytest.mark.slow)])
+def test_no_tensor_grows_as_queries_times_keys(length):
+    model, ids = pair("deepseek_v32")[0].model, torch.randint(10, 90, (1, length))
+    with Largest() as largest:
+        model(ids).last_hidden_state.sum().backward()
+    assert largest.size <= 300 * length
