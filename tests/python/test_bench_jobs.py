@@ -11,7 +11,7 @@ SMALL = {
     "minilm": (jobs._minilm, 3, 32, 1),
     "whisper": (jobs._whisper, 2, 1),
     "vit": (jobs._vit, "vit_tiny_patch16_224", 1, 1),
-    "dit": (jobs._dit, 64, 1),
+    "dit": (jobs._dit, 96, 1),
 }
 
 

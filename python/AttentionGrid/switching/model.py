@@ -64,18 +64,17 @@ def swap_attention(
 
 
 def _change_class(module: Any, scoped: bool) -> None:
-    former = type(module).forward
+    kind: Any = type(module)
     if parametrize.is_parametrized(module):
         # Its class was made for it alone, and makes way for its base when they are removed.
-        made = type(module)
-        if "_swapped_from" not in vars(made.__bases__[0]):
-            made.__bases__ = (swapped_class(made.__bases__[0], scoped),)
+        if "_swapped_from" not in vars(kind.__bases__[0]):
+            kind.__bases__ = (swapped_class(kind.__bases__[0], scoped),)
     else:
-        module.__class__ = swapped_class(type(module), scoped)
+        module.__class__ = swapped_class(kind, scoped)
     # A wrapper around `forward`, such as accelerate's, keeps the method that it found.
     for name, x in vars(module).items():
-        if isinstance(x, MethodType) and x.__func__ is former and x.__self__ is module:
-            vars(module)[name] = MethodType(type(module).forward, module)
+        if isinstance(x, MethodType) and x.__func__ is kind.forward and x.__self__ is module:
+            vars(module)[name] = MethodType(module.__class__.forward, module)
 
 
 def _swap_transformers(
