@@ -71,10 +71,11 @@ def _change_class(module: Any, scoped: bool) -> None:
             kind.__bases__ = (swapped_class(kind.__bases__[0], scoped),)
     else:
         module.__class__ = swapped_class(kind, scoped)
+    swapped: Any = type(module)
     # A wrapper around `forward`, such as accelerate's, keeps the method that it found.
     for name, x in vars(module).items():
         if isinstance(x, MethodType) and x.__func__ is kind.forward and x.__self__ is module:
-            vars(module)[name] = MethodType(module.__class__.forward, module)
+            vars(module)[name] = MethodType(swapped.forward, module)
 
 
 def _swap_transformers(
