@@ -183,6 +183,10 @@ def _eager(case: Case) -> list[Target]:
             return [speedup(8, "transformers")]
         case "qwen3.5-layer":
             return [speedup(1.35, "transformers")]
+        case "jvp" | "hvp" | "double-backward" if case.isolated:
+            return [share(1 / 1.5, "tokens/byte of a quarter")]
+        case "jvp" | "hvp" | "double-backward":
+            return [speedup(2, "math")]
         case "memory":
             return [LINEAR_MEMORY]
         case "million":

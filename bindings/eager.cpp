@@ -185,4 +185,17 @@ void run_into(const Schema& schema, const nb::tuple& tensors, const nb::tuple& o
   call.run(schema);
 }
 
+void tangent_into(const Schema& schema, const nb::tuple& tensors, const nb::tuple& options,
+                  const nb::tuple& results, const nb::tuple& upstream, const nb::tuple& gradients,
+                  const nb::tuple& directions) {
+  TorchCall call(schema, tensors, options);
+  call.begin_backward(results, upstream);
+  call.is_backward = gradients.size() > 0;
+  call.gradients = read_all(gradients, "each gradient");
+  for (const nb::handle direction : directions) {
+    call.directions.push_back(read_all(nb::cast<nb::tuple>(direction), "each tangent"));
+  }
+  call.run(schema);
+}
+
 }  // namespace attention_grid::python

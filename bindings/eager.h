@@ -32,4 +32,11 @@ nb::tuple backward(const schema::Schema& schema, const nb::tuple& tensors, const
 void run_into(const schema::Schema& schema, const nb::tuple& tensors, const nb::tuple& options,
               const nb::tuple& results, const nb::tuple& upstream, const nb::tuple& gradients);
 
+/// The tangent along `directions`, a tuple of tuples: of the backward pass if there are
+/// `gradients`, to which it is written, and else of the forward pass, which is written to
+/// `upstream`.
+void tangent_into(const schema::Schema& schema, const nb::tuple& tensors, const nb::tuple& options,
+                  const nb::tuple& results, const nb::tuple& upstream, const nb::tuple& gradients,
+                  const nb::tuple& directions);
+
 }  // namespace attention_grid::python

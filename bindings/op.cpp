@@ -75,7 +75,8 @@ nb::tuple signature(const Schema& schema) {
     options.append(nb::make_tuple(name, kTypes[static_cast<int>(type)], fallback));
   }
   for (const Schema::Tensor& result : schema.results) results.append(fields(result));
-  return nb::make_tuple(inputs, options, results, fields(schema.more), schema.has_backward);
+  return nb::make_tuple(inputs, options, results, fields(schema.more), schema.has_backward,
+                        schema.has_tangent, schema.is_linear);
 }
 
 std::vector<int> memory_order(const std::vector<std::int64_t>& shape,
@@ -107,7 +108,8 @@ void bind_ops(nb::module_& module) {
       .def("try_call", as_method(try_call))
       .def("forward", as_method(forward))
       .def("backward", as_method(backward))
-      .def("run_into", as_method(run_into));
+      .def("run_into", as_method(run_into))
+      .def("tangent_into", as_method(tangent_into));
 }
 
 }  // namespace attention_grid::python

@@ -24,6 +24,7 @@ class Codes {
 
   std::int64_t next() { return take(1)[0]; }
   std::span<const std::int64_t> list() { return take(next()); }
+  bool empty() const { return rest_.empty(); }
 
  private:
   std::span<const std::int64_t> take(std::int64_t count) {
@@ -115,18 +116,22 @@ Invocation::Invocation(std::string_view op, std::span<const std::int64_t> intege
   if (!arguments_.is_backward) return;
   arguments_.upstream = read_tensors(codes, tensors_);
   arguments_.gradients = read_tensors(codes, tensors_);
+  while (!codes.empty()) arguments_.directions.push_back(read_tensors(codes, tensors_));
+  arguments_.is_backward = !arguments_.gradients.empty();
 }
 
 void Invocation::run(std::span<void* const> data, Device device, const Context& context) const {
   XlaCall call(arguments_, context);
   auto address = data.begin();
-  for (auto* group : {&call.inputs, &call.results, &call.upstream, &call.gradients}) {
-    for (View& view : *group) {
+  const auto place = [&](std::vector<View>& group) {
+    for (View& view : group) {
       if (!view) continue;
       view.data = *address++;
       view.device = device;
     }
-  }
+  };
+  for (auto* group : {&call.inputs, &call.results, &call.upstream, &call.gradients}) place(*group);
+  for (std::vector<View>& direction : call.directions) place(direction);
   call.run(*schema_);
 }
 

@@ -1,10 +1,11 @@
 // One call of an op, as AttentionGrid.jax describes it in the integers of an XLA attribute.
 //
 // The inputs, the options and the results follow each other, and for NAME_backward the upstream
-// gradients and those of the inputs. Each group is a count and that many items. An item is a
-// Tag and then nothing (none), one integer (an integer or a flag, or the bits of a number), a count
-// and that many integers, or for a tensor its DType, whether axes 1 and 2 are swapped in memory,
-// and its shape as a count and that many integers.
+// gradients and those of the inputs. After these may come directions, for the tangent of the
+// backward pass or, if there are no gradients of inputs, of the forward pass. Each group is a count
+// and that many items. An item is a Tag and then nothing (none), one integer (an integer or a flag,
+// or the bits of a number), a count and that many integers, or for a tensor its DType, whether axes
+// 1 and 2 are swapped in memory, and its shape as a count and that many integers.
 #pragma once
 
 #include <span>

@@ -18,5 +18,6 @@
 #include "attention_grid/rotary.h"
 #include "attention_grid/routing.h"
 #include "attention_grid/sparse.h"
+#include "attention_grid/tangent.h"
 #include "attention_grid/top_keys.h"
 #include "attention_grid/view.h"

@@ -28,6 +28,9 @@ class Schema(NamedTuple):
     more: Operand = Operand("each further tensor", 0)
     """Any number of further inputs, such as those of a pattern."""
     has_backward: bool = True
+    has_tangent: bool = False
+    """Whether it has forward-mode and second derivatives."""
+    is_linear: bool = False
 
 
 class Signature:

@@ -2,10 +2,11 @@
 
 #include <vector>
 
+#include "attention_grid/tangent.h"
 #include "backend/backend.h"
 #include "core/check.h"
 #include "plan/plan.h"
-#include "problem/merge/problem.h"
+#include "problem/merge/tangent.h"
 
 namespace attention_grid {
 namespace {
@@ -29,18 +30,53 @@ class PartReader {
   using Access = Strided (Checker::*)(const char*, const View&, DTypes, Axes) const;
 
   MergePart read(Access access, const char* out_name, const char* lse_name,
-                 const AttentionPart& part, bool lse_is_optional = false) const {
+                 const AttentionPart& part, bool lse_is_optional = false,
+                 bool out_is_optional = false) const {
     const Axis batch = Axis::batch(extents_.batch);
     const Axis heads = Axis::head("H", extents_.heads);
     const Axis rows = Axis::row("N", extents_.rows);
     MergePart result;
-    result.out = (check_.*access)(out_name, part.out, {dtype_},
-                                  {batch, heads, rows, Axis::column("Dv", extents_.columns)});
+    if (part.out || !out_is_optional) {
+      result.out = (check_.*access)(out_name, part.out, {dtype_},
+                                    {batch, heads, rows, Axis::column("Dv", extents_.columns)});
+    }
     if (part.lse || !lse_is_optional) {
       result.row_max =
           (check_.*access)(lse_name, part.lse, {accumulator_dtype(dtype_)}, {batch, heads, rows});
     }
     return result;
+  }
+
+  MergePart read_upstream(const AttentionPart& gradient) const {
+    return read(&Checker::input, "the gradient of out", "the gradient of lse", gradient, true);
+  }
+
+  std::vector<MergePart> read_gradients(std::span<const AttentionPart> gradients) const {
+    if (gradients.size() != parts_.size()) {
+      check_.fail("part_gradients", "have one entry for each of the parts",
+                  std::to_string(gradients.size()));
+    }
+    std::vector<MergePart> results;
+    results.reserve(parts_.size());
+    for (const AttentionPart& part : gradients) {
+      results.push_back(
+          read(&Checker::output, "each gradient of outputs", "each gradient of lses", part));
+    }
+    return results;
+  }
+
+  /// For up to `most` directions. The result points into this object.
+  MergeTangent read_directions(std::span<const AttentionPart> along, std::size_t most) {
+    if (!check_.on_host()) check_.fail("each of outputs", "be on cpu", "another device");
+    if (along.size() != parts_.size() && along.size() != most * parts_.size()) {
+      check_.fail("along", "have one entry for each part and direction",
+                  std::to_string(along.size()));
+    }
+    for (const AttentionPart& part : along) {
+      along_.push_back(read(&Checker::input, "each tangent of outputs", "each tangent of lses",
+                            part, true, true));
+    }
+    return {merge(), along_.data(), static_cast<int>(along.size() / parts_.size())};
   }
 
   const Checker& check() const { return check_; }
@@ -51,6 +87,7 @@ class PartReader {
   DType dtype_;
   Extents extents_;
   std::vector<MergePart> parts_;
+  std::vector<MergePart> along_;
 };
 
 }  // namespace
@@ -70,20 +107,34 @@ void merge_attention_backward(std::span<const AttentionPart> parts,
                               std::span<const AttentionPart> part_gradients,
                               const Context& context) {
   const PartReader reader("merge_attention_backward", parts);
-  const MergePart gradient = reader.read(&Checker::input, "the gradient of out",
-                                         "the gradient of lse", merged_gradient, true);
-  if (part_gradients.size() != parts.size()) {
-    reader.check().fail("part_gradients", "have one entry for each of the parts",
-                        std::to_string(part_gradients.size()));
-  }
-  std::vector<MergePart> results;
-  results.reserve(parts.size());
-  for (const AttentionPart& part : part_gradients) {
-    results.push_back(
-        reader.read(&Checker::output, "each gradient of outputs", "each gradient of lses", part));
-  }
+  const MergePart gradient = reader.read_upstream(merged_gradient);
+  const std::vector<MergePart> results = reader.read_gradients(part_gradients);
   Call call = Backend::begin(context, reader.check().device());
   Backend(call).kernels<MergeKernels>().backward(reader.merge(), gradient, results.data(), call);
+}
+
+void merge_attention_tangent(std::span<const AttentionPart> parts,
+                             std::span<const AttentionPart> along, const AttentionPart& tangents,
+                             const Context& context) {
+  PartReader reader("merge_attention_tangent", parts);
+  const MergeTangent problem = reader.read_directions(along, 2);
+  const MergePart result =
+      reader.read(&Checker::output, "the tangent of out", "the tangent of lse", tangents, true);
+  Call call = Backend::begin(context, reader.check().device());
+  cpu::kernels<MergeTangentKernels>().forward(problem, result, call);
+}
+
+void merge_attention_backward_tangent(std::span<const AttentionPart> parts,
+                                      std::span<const AttentionPart> along,
+                                      const AttentionPart& merged_gradient,
+                                      std::span<const AttentionPart> part_gradients,
+                                      const Context& context) {
+  PartReader reader("merge_attention_backward_tangent", parts);
+  const MergeTangent problem = reader.read_directions(along, 1);
+  const MergePart gradient = reader.read_upstream(merged_gradient);
+  const std::vector<MergePart> results = reader.read_gradients(part_gradients);
+  Call call = Backend::begin(context, reader.check().device());
+  cpu::kernels<MergeTangentKernels>().backward(problem, gradient, results.data(), call);
 }
 
 }  // namespace attention_grid

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch.autograd import forward_ad
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
@@ -35,20 +34,6 @@ def test_parameters_of_the_models_dtype_get_gradients_in_it(device):
     learned = {k: torch.nn.Parameter(torch.randn(x).to(inputs[0])) for k, x in shapes.items()}
     attention(*inputs, **learned).square().sum().backward()
     assert all(x.grad.dtype is torch.bfloat16 and x.grad.any() for x in learned.values())
-
-
-def test_second_and_forward_derivatives_raise(device):
-    q, k, v = leaves(device)
-    (gradient,) = torch.autograd.grad(attention(q, k, v).sum(), q, create_graph=True)
-    with pytest.raises(NotImplementedError, match="attention: second derivatives"):
-        gradient.square().sum().backward()
-    first = torch.func.grad(lambda x: attention(x, k, v).sum())
-    with pytest.raises(NotImplementedError, match="attention: second derivatives"):
-        torch.func.grad(lambda x: first(x).sum())(q)
-    with torch.no_grad(), forward_ad.dual_level():
-        dual = forward_ad.make_dual(q.detach(), q.detach())
-        with pytest.raises(NotImplementedError, match="attention: forward-mode"):
-            attention(dual, k, v)
 
 
 def test_changing_a_saved_tensor_is_noticed():

@@ -95,9 +95,6 @@ def test_derivatives_that_do_not_exist():
     def total(x, **options):
         return agj.attention(x, x, x, **options).sum()
 
-    for second in (jax.grad(lambda x: jax.grad(total)(x).sum()), jax.hessian(total)):
-        with pytest.raises(NotImplementedError, match=r"^attention: second derivatives"):
-            jax.eval_shape(second, x)
     with pytest.raises(ValueError, match="alibi_slopes must be constant"):
         jax.grad(lambda slopes: total(x, alibi_slopes=slopes))(jnp.ones(4))
     with pytest.raises(NotImplementedError, match="aft_decode: has no gradient"):

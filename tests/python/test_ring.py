@@ -229,8 +229,8 @@ def check_framework():
     out = ring_attention(x, x, x)
     assert torch.equal(out, ring_attention(x, x, x))
     (gradient,) = torch.autograd.grad(out.square().sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        gradient.sum().backward()
+    with pytest.raises(NotImplementedError, match="ring_attention: second derivatives"):
+        torch.autograd.grad((gradient * x).sum(), x)
 
 
 def test_rotary_autocast_and_second_derivatives(world):

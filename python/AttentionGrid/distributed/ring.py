@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from ..ops.autograd import first_derivative_only
 from ..ops.fake import empty_like
 from ..ops.tensors import accumulator_dtype, as_stored
 from ..schema import Items, Signature
@@ -180,10 +180,9 @@ class RingAttention(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dout: Tensor) -> Items:
-        # Under checkpointing this runs the forward pass again, so it comes before any message.
-        q, k, v, sinks, out, stats = ctx.saved_tensors
+    @first_derivative_only("ring_attention")
+    def backward(ctx: Any, saved: tuple[Any, ...], dout: Tensor) -> Items:
+        q, k, v, sinks, out, stats = saved
         ring = ctx.ring
         ring.ranks.agree_on_backward(ring.call)
         with ring.ranks.committed():

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from ..ops.autograd import first_derivative_only
 from .ranks import Ranks, never_compiled
 from .split import Layout, Split, check_layout
 
@@ -58,8 +58,8 @@ class _Gather(torch.autograd.Function):
         return collect(x, dim, ranks, split)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    @first_derivative_only("gather")
+    def backward(ctx: Any, saved: tuple[Any, ...], gradient: Tensor) -> tuple[Tensor | None, ...]:
         dim, ranks, split, call = ctx.arguments
         ranks.agree_on_backward(call)
         with ranks.committed():

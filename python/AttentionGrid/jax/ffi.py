@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array
 
 from .. import _native
+from ..derivative import missing
 from .arrays import swap
 
 DTYPES = ("float32", "float64", "bfloat16", "float16", "bool", "int32", "int64", "int8")
@@ -134,6 +135,5 @@ def _without_derivative(op: str, function: Any, operands: list[Array]) -> Sequen
 
 @_without_derivative.defjvp
 def _refuse(op: str, *_: Any) -> Any:
-    # First derivatives come from the custom_vjp around the call, so only a later one gets here.
-    name = op.removesuffix("_backward")
-    raise NotImplementedError(f"{name}: second derivatives are not implemented")
+    # First derivatives come from a rule around the call, so only a later one gets here.
+    raise missing(op)

@@ -7,12 +7,16 @@ nor with a seed, since a dropout mask depends on the batch index. Then each samp
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
 
 from ..schema import Items
+from . import internals
+from .tangents import Derivative
 
 if TYPE_CHECKING:
     from .operator import Operator
@@ -50,16 +54,22 @@ def _map(
     tensors: Items,
     axes: Items,
     selected: Sequence[int] = (),
+    twins: Sequence[int] = (),
 ) -> tuple[list[Tensor], list[int]]:
-    """Maps `call`, which returns the selected tensors' gradients, or else the op's results."""
+    """Maps `call`, which returns the selected tensors' gradients, or else the op's results.
+
+    The last tensors are tangents, of the inputs that `twins` lists.
+    """
     names = dict(enumerate(op.tensor_names))
+    inputs = dict(enumerate(twins, len(tensors) - len(twins)))
     arguments: dict[int, _Argument] = {}
     for index, (tensor, axis) in enumerate(zip(tensors, axes, strict=True)):
         if tensor is not None:
             samples = (
                 tensor.expand(count, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
             )
-            rank = op.schema.inputs[index].batch_rank if index in names else samples.ndim - 1
+            twin = inputs.get(index, index)
+            rank = op.schema.inputs[twin].batch_rank if twin in names else samples.ndim - 1
             arguments[index] = _Argument(samples, axis is not None, rank or None)
 
     def call_with(choose: Callable[[_Argument], Tensor]) -> Sequence[Tensor]:
@@ -109,3 +119,40 @@ def map_backward(
 
     axes = tensor_axes + result_axes + upstream_axes
     return _map(op, info.batch_size, call, tensors + results + upstream, axes, selected)
+
+
+def map_tangent(
+    op: "Operator", info: Any, in_dims: Items, *arguments: Any
+) -> tuple[list[Tensor], list[int]]:
+    whole = Derivative.unpack(op, arguments)
+    dims = Derivative.unpack(op, (in_dims[0], *arguments[1:4], *in_dims[4:]))
+    count, start = len(whole.tensors), len(whole.tensors) + len(whole.results)
+
+    def call(values: Items) -> Sequence[Tensor]:
+        factors = whole.factors.holding(values[start:])
+        part = whole._replace(tensors=values[:count], results=values[count:start], factors=factors)
+        return op.tangent_op(*part.pack(op))
+
+    tensors, axes = (x.tensors + x.results + x.factors.flat for x in (whole, dims))
+    twins = [*range(count)] * len(whole.factors.directions)
+    return _map(op, info.batch_size, call, tensors, axes, whole.selected, twins)
+
+
+def map_batched_gradients(rule: Callable[..., Any], *arguments: Any) -> list[Tensor]:
+    """Applies one of the rules above under the older vmap that `is_grads_batched` uses."""
+    sizes = {
+        k: size for x in tree_leaves(arguments) for k, size in internals.batch_levels(x).items()
+    }
+    if not sizes:
+        raise ValueError("batched gradients must have at least one sample, got 0")
+    level = max(sizes)
+
+    def axis(x: Any) -> int | None:
+        return 0 if level in internals.batch_levels(x) else None
+
+    def peel(x: Any) -> Any:
+        return x if axis(x) is None else internals.remove_batch_level(x, level, sizes[level], 0)
+
+    info = SimpleNamespace(batch_size=sizes[level])
+    results, _ = rule(info, tree_map(axis, arguments), *tree_map(peel, arguments))
+    return [internals.add_batch_level(x, 0, level) for x in results]

@@ -26,6 +26,4 @@ def reason_to_defer(x: torch.Tensor) -> str | None:
         return "sdpa_kernel chose a back end"
     if internals.is_exporting():
         return "an exported model must run without this library"
-    if internals.has_tangents():
-        return "we have no forward-mode derivatives"
     return None

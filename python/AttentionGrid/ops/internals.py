@@ -4,7 +4,8 @@ PyTorch has no public way to learn that a call may skip the dispatcher or that a
 again, nor to record an autograd node for one level of `torch.func`, as a built-in operator does.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -141,6 +142,75 @@ def call_backward_directly(function: Any) -> None:
 def has_tangents() -> bool:
     """Whether forward-mode differentiation is under way."""
     return forward_ad._current_level >= 0
+
+
+def with_dual_level(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """For an autograd kernel. A graph that Dynamo has made enters forward mode without telling
+    Python, and its tangents would be dropped."""
+
+    def has_tangent(x: Any) -> bool:
+        if type(x) is list:
+            return any(map(has_tangent, x))
+        is_float = isinstance(x, torch.Tensor) and x.is_floating_point()
+        return is_float and torch._unpack_dual(x, 0)[1] is not None
+
+    def run(keys: Any, *arguments: Any) -> Any:
+        is_told = forward_ad._current_level >= 0 or not torch._C._is_fwd_grad_enabled()
+        if is_told or not any(map(has_tangent, arguments)):
+            return kernel(keys, *arguments)
+        forward_ad._current_level = 0
+        try:
+            return kernel(keys, *arguments)
+        finally:
+            forward_ad._current_level = -1
+
+    return run
+
+
+def is_dual(x: Any) -> bool:
+    is_float = isinstance(x, torch.Tensor) and x.is_floating_point()
+    return is_float and forward_ad.unpack_dual(x).tangent is not None
+
+
+@contextmanager
+def primals_of(tensors: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
+    """For a function's `jvp`: the tensors without this level's tangents. Forward mode is on again
+    inside, since the outer levels of torch.func would else take their derivatives for zero."""
+    with forward_ad._set_fwd_grad_enabled(True):
+        yield tuple(
+            forward_ad.unpack_dual(x).primal if x is not None and x.is_floating_point() else x
+            for x in tensors
+        )
+
+
+def wanted_gradients(ctx: Any) -> list[bool]:
+    """For each tensor that a function was given, whether this backward pass will use its gradient.
+    `needs_input_grad` is also true for those that `autograd.grad` was not asked for."""
+
+    def is_wanted(node: Any) -> bool:
+        try:
+            return node is not None and torch._C._will_engine_execute_node(node)
+        except RuntimeError:  # PyTorch's answer for a leaf that `autograd.grad` is to return.
+            return True
+
+    return [is_wanted(node) for node, _ in ctx.next_functions]
+
+
+def batch_levels(x: Any) -> dict[int, int]:
+    """The size at each level of the older vmap, which `is_grads_batched` and `vectorize` use."""
+    sizes = {}
+    for level in range(64):  # PyTorch's limit.
+        if not (isinstance(x, torch.Tensor) and torch._C._functorch.is_legacy_batchedtensor(x)):
+            break
+        # A tensor without that level is expanded to the size that is given here.
+        peeled = torch._remove_batch_dim(x, level, 0, 0)
+        if len(peeled):
+            sizes[level], x = len(peeled), peeled[0]
+    return sizes
+
+
+remove_batch_level = torch._remove_batch_dim
+add_batch_level = torch._add_batch_dim
 
 
 def below_autograd(overload: Any, keys: Any, arguments: tuple[Any, ...]) -> Callable[..., Any]:

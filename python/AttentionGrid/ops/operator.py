@@ -8,10 +8,18 @@ import torch
 from torch import Tensor
 
 from .. import _native
+from ..derivative import missing
 from ..schema import Items, Schema, Signature, Trait
-from . import autograd, batching, fake
+from . import autograd, batching, fake, tangents
 from .checks import require_one_device, require_tensor
-from .internals import allows_tf32, is_autocasting, is_observed
+from .internals import (
+    allows_tf32,
+    has_tangents,
+    is_autocasting,
+    is_dual,
+    is_observed,
+    with_dual_level,
+)
 from .reporting import OPEN, count_call
 from .tensors import accumulator_dtype, autocast, cast, draw_seed
 
@@ -21,8 +29,8 @@ _TAGS = (torch.Tag.needs_exact_strides,)
 
 
 class Operator(Signature):
-    """Registers `torch.ops.attentiongrid.NAME` and `NAME_backward` with autograd, fake tensors and
-    vmap, and calls them.
+    """Registers `torch.ops.attentiongrid.NAME`, `NAME_backward` and `NAME_tangent` with autograd,
+    fake tensors and vmap, and calls them.
 
     Args:
         lowered: the tensors that autocast converts, as it does those of a matrix product.
@@ -240,6 +248,16 @@ class Operator(Signature):
             derivative=partial(autograd.record_backward, self),
             vmap=partial(batching.map_backward, self),
         )
+        if not self.schema.has_tangent:
+            return
+        self.tangent_op = _define(
+            f"{self.name}_tangent",
+            [*tangents.ARGUMENTS, *arguments],
+            kernel=partial(tangents.run, self),
+            fake=partial(tangents.allocate, self),
+            derivative=partial(autograd.record_tangent, self),
+            vmap=partial(batching.map_tangent, self),
+        )
 
 
 class InPlaceOperator(Operator):
@@ -251,6 +269,8 @@ class InPlaceOperator(Operator):
                 f"{self.caller}: has no gradient, so it must run under torch.no_grad(), "
                 "got a tensor that requires one"
             )
+        if has_tangents() and any(map(is_dual, tensors)):
+            raise missing(self.caller)
         return super().apply(tensors, options, self.result_count)
 
     def dispatch(self, tensors: Items, options: Items, count: int) -> Sequence[Tensor]:
@@ -274,7 +294,8 @@ def _define(name: str, arguments: list[str], **rules: Callable[..., Any]) -> Any
     op = getattr(torch.ops.attentiongrid, name).default
     _LIBRARY.impl(name, rules["kernel"], "CPU")
     _LIBRARY.impl(name, rules["kernel"], "CUDA")
-    _LIBRARY.impl(name, rules["derivative"], "Autograd", with_keyset=True)
+    _LIBRARY.impl(name, with_dual_level(rules["derivative"]), "Autograd", with_keyset=True)
+    _LIBRARY.impl(name, partial(batching.map_batched_gradients, rules["vmap"]), "Batched")
     torch.library.register_fake(op, rules["fake"], lib=_LIBRARY)
     torch.library.register_vmap(op, rules["vmap"], lib=_LIBRARY)
     return op

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from . import attention
 from .checks import require_flags, require_tensors
-from .operator import Operator
 
 _NAME = "scaled_dot_product_attention"
 attention_op = attention.attention_op.called(
@@ -36,23 +35,6 @@ def scaled_dot_product_attention(
 
     With `is_causal`, query i sees the keys up to i, however many keys there are.
     """
-    return run_sdpa(
-        attention_op, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
-    )
-
-
-def run_sdpa(
-    op: Operator,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None,
-    dropout_p: float,
-    is_causal: bool,
-    scale: float | None,
-    enable_gqa: bool,
-) -> Tensor:
-    """The same through `op`, which takes the arguments of `attention_op`."""
     top_left = True
     if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":
         top_left = attn_mask.variant.name == "UPPER_LEFT"  # type: ignore[attr-defined]
@@ -94,7 +76,7 @@ def run_sdpa(
         "scale": scale,
         "dropout": dropout_p,
     }
-    out = op.call(arguments)[0]
+    out = attention_op.call(arguments)[0]
     return out if leading is None else out.view(*leading, *out.shape[2:])
 
 

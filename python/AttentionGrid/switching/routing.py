@@ -8,9 +8,8 @@ from torch import Tensor
 from ..ops import internals
 from ..ops.deferral import reason_to_defer
 from ..ops.reporting import count_passed_over
-from ..ops.sdpa import run_sdpa
+from ..ops.sdpa import scaled_dot_product_attention
 from ..ops.tensors import Items
-from .twice import attention_op
 
 _LEAST_WORK = 2**16
 """In multiplications for q·k. Below it, PyTorch is done before our call has got through Python."""
@@ -34,7 +33,7 @@ def route(
     reason = _reason_to_pass(*arguments)
     if reason is None:
         try:
-            out = run_sdpa(attention_op, *arguments, scale, enable_gqa)
+            out = scaled_dot_product_attention(*arguments, scale, enable_gqa)
         except (TypeError, ValueError) as error:
             reason = f"our kernels refused it ({error})"
         else:

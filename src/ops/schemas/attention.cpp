@@ -3,6 +3,7 @@
 #include "attention_grid/accumulate.h"
 #include "attention_grid/paged.h"
 #include "attention_grid/quantize.h"
+#include "attention_grid/tangent.h"
 #include "ops/schemas/schema.h"
 
 namespace attention_grid::schema {
@@ -59,11 +60,28 @@ struct Attention {
   }
 };
 
+/// The differentiable inputs are q, k, perhaps v, and the first three of score_inputs().
+std::vector<AttentionDirection> directions(const Op& op, bool has_v) {
+  std::vector<AttentionDirection> all;
+  for (const std::vector<View>& d : op.directions()) {
+    const std::size_t bias = has_v ? 3 : 2;
+    all.push_back(
+        {d.at(0), d.at(1), has_v ? d.at(2) : View{}, d.at(bias), d.at(bias + 1), d.at(bias + 2)});
+  }
+  return all;
+}
+
 const Definition kAttention("attention", [](Op& op) {
   Attention a;
   a.describe(op);
   op.run([&](const Context& context) { attention(a.in, a.out, context); },
-         [&](const Context& context) { attention_backward(a.in, a.out, a.grad, context); });
+         [&](const Context& context) { attention_backward(a.in, a.out, a.grad, context); },
+         [&](const Context& context) {
+           attention_tangent(a.in, a.out, directions(op, true), {a.grad.out, a.grad.lse}, context);
+         },
+         [&](const Context& context) {
+           attention_backward_tangent(a.in, a.out, directions(op, true)[0], a.grad, context);
+         });
 });
 
 // The caller brings the results and the gradients, which hold sums in the accumulator dtype.
@@ -80,7 +98,7 @@ const Definition kAccumulate("attention_accumulate", [](Op& op) {
 
 const Definition kWeights("attention_weights", [](Op& op) {
   Attention a;
-  View weights;
+  View& weights = a.out.out;
   const Input q = op.input("q", a.in.q, a.grad.q, 4);
   const Input k = op.input("k", a.in.k, a.grad.k, 4);
   a.score_inputs(op);
@@ -88,7 +106,14 @@ const Definition kWeights("attention_weights", [](Op& op) {
   op.result("weights", weights, a.grad.out, {q.accumulator(), {q[0], q[1], q[2], k[2]}});
   op.run(
       [&](const Context& context) { attention_weights(a.in, weights, context); },
-      [&](const Context& context) { attention_weights_backward(a.in, weights, a.grad, context); });
+      [&](const Context& context) { attention_weights_backward(a.in, weights, a.grad, context); },
+      [&](const Context& context) {
+        attention_weights_tangent(a.in, a.out.out, directions(op, false), a.grad.out, context);
+      },
+      [&](const Context& context) {
+        attention_weights_backward_tangent(a.in, a.out.out, directions(op, false)[0], a.grad,
+                                           context);
+      });
 });
 
 const Definition kPaged("paged_attention", [](Op& op) {

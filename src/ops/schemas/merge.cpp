@@ -1,5 +1,6 @@
 #include "attention_grid/merge.h"
 
+#include "attention_grid/tangent.h"
 #include "ops/schemas/schema.h"
 
 namespace attention_grid::schema {
@@ -11,6 +12,12 @@ std::vector<AttentionPart> in_pairs(const std::vector<View>& views) {
     (i % 2 == 0 ? parts[i / 2].out : parts[i / 2].lse) = views[i];
   }
   return parts;
+}
+
+std::vector<AttentionPart> directions(const Op& op) {
+  std::vector<View> all;
+  for (const std::vector<View>& d : op.directions()) all.insert(all.end(), d.begin(), d.end());
+  return in_pairs(all);
 }
 
 // The inputs alternate between an output and its log-sum-exp.
@@ -25,6 +32,13 @@ const Definition kMerge("merge_attention", [](Op& op) {
   op.run([&](const Context& context) { merge_attention(in_pairs(parts), merged, context); },
          [&](const Context& context) {
            merge_attention_backward(in_pairs(parts), upstream, in_pairs(gradients), context);
+         },
+         [&](const Context& context) {
+           merge_attention_tangent(in_pairs(parts), directions(op), upstream, context);
+         },
+         [&](const Context& context) {
+           merge_attention_backward_tangent(in_pairs(parts), directions(op), upstream,
+                                            in_pairs(gradients), context);
          });
 });
 

@@ -21,10 +21,12 @@ void describe(Op& op) {
   }
   op.option("interleaved", rotary.interleaved);
   op.result("out", out, grad_out, rows.like(), kUnsaved);
-  op.run([&](const Context& context) { rotary_embedding(rotary, x, out, context); },
-         [&](const Context& context) {
-           rotary_embedding_backward(rotary, grad_out, grad_x, context);
-         });
+  op.run(
+      [&](const Context& context) { rotary_embedding(rotary, x, out, context); },
+      [&](const Context& context) { rotary_embedding_backward(rotary, grad_out, grad_x, context); },
+      [&](const Context& context) {
+        rotary_embedding(rotary, op.directions()[0].at(0), grad_out, context);
+      });
 }
 
 const Definition kByFormula("rotary_embedding", describe<false>);

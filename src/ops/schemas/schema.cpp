@@ -1,6 +1,7 @@
 #include "ops/schemas/schema.h"
 
 #include <algorithm>
+#include <stdexcept>
 
 namespace attention_grid::schema {
 namespace {
@@ -131,9 +132,20 @@ void Op::result(const char* name, View& view, View& upstream, const Shape& shape
   result(name, view, shape, traits | kDifferentiable);
 }
 
-void Op::run(const Function& forward, const Function& backward) {
-  if (declared_) declared_->has_backward = backward != nullptr;
-  arguments_.launch(arguments_.is_backward ? backward : forward);
+void Op::run(const Function& forward, const Function& backward, const Function& tangent,
+             const Function& backward_tangent) {
+  if (declared_) {
+    declared_->has_backward = backward != nullptr;
+    declared_->has_tangent = tangent != nullptr;
+    declared_->is_linear = tangent != nullptr && backward_tangent == nullptr;
+  }
+  if (directions().empty()) return arguments_.launch(arguments_.is_backward ? backward : forward);
+  const Function& function = arguments_.is_backward ? backward_tangent : tangent;
+  const auto is_whole = [&](const auto& along) { return along.size() == arguments_.inputs.size(); };
+  if (function == nullptr || !std::ranges::all_of(directions(), is_whole)) {
+    throw std::invalid_argument("the op has no tangent along such directions");
+  }
+  arguments_.launch(function);
 }
 
 }  // namespace attention_grid::schema

@@ -57,6 +57,8 @@ struct Schema {
   std::vector<Tensor> results{};
   int writes_if = -1;  ///< The input without which nothing is written in place.
   bool has_backward = false;
+  bool has_tangent = false;
+  bool is_linear = false;  ///< In its differentiable inputs, so its second derivatives are 0.
 
   const Tensor& input(std::size_t index) const {
     return index < inputs.size() ? inputs[index] : more;
@@ -93,6 +95,10 @@ class Arguments {
   bool is_backward = false;
   std::vector<View> upstream;   ///< One for each differentiable result.
   std::vector<View> gradients;  ///< One for each input.
+
+  /// One or two, each with a tangent for each input, for the tangent of the pass. That of the
+  /// forward pass is written to `upstream`.
+  std::vector<std::vector<View>> directions;
 };
 
 /// An input, for the shapes of results.
@@ -120,6 +126,8 @@ class Input {
 /// the required before the optional, and differentiable results come before the others.
 class Op {
  public:
+  using Function = std::function<void(const Context&)>;
+
   Op(Arguments& arguments, Schema* declared) : arguments_(arguments), declared_(declared) {}
 
   Input input(const char* name, View& view, int batch_rank, unsigned traits = 0);
@@ -153,8 +161,14 @@ class Op {
               unsigned traits = 0);
 
   /// Comes last. The functions check the arguments, and run without the interpreter's lock.
-  using Function = std::function<void(const Context&)>;
-  void run(const Function& forward, const Function& backward = nullptr);
+  ///
+  /// The last two find the tangents of the first two along directions(). That of the forward
+  /// function is written to the second view of each result. An op with a `tangent` and no
+  /// `backward_tangent` is linear.
+  void run(const Function& forward, const Function& backward = nullptr,
+           const Function& tangent = nullptr, const Function& backward_tangent = nullptr);
+
+  const std::vector<std::vector<View>>& directions() const { return arguments_.directions; }
 
  private:
   const Value& next_option(const char* name, Schema::Option::Type type, const Value& fallback);

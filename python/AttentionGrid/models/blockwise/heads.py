@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ... import patterns
 from ...ops.attention import attention_op
+from ...ops.autograd import first_derivative_only
 from ...ops.tensors import Items, device_kind
 from .rows import Rows
 
@@ -84,9 +84,9 @@ class _ProjectAndMix(torch.autograd.Function):
         return qkv[0]
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-        out, _, x, positions, *parameters = ctx.saved_tensors
+    @first_derivative_only("the blockwise block")
+    def backward(ctx: Any, saved: tuple[Any, ...], grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        out, _, x, positions, *parameters = saved
         qkv = ctx.project.run_again(parameters, x, positions)
         groups = ctx.mixer.groups(*qkv, out, grad_out.contiguous())
         for call, group in zip(ctx.calls, groups, strict=True):

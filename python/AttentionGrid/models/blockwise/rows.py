@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import get_device_states, set_device_states
 
+from ...ops.autograd import first_derivative_only
 from ...ops.tensors import accumulator_dtype, device_kind
 from .policies import call_with
 
@@ -113,10 +113,9 @@ class _InChunks(torch.autograd.Function):
         return tuple(rows.run(*tensors[: ctx.count]))
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        tensors = ctx.saved_tensors
-        inputs, parameters = tensors[: ctx.count], tensors[ctx.count :]
+    @first_derivative_only("the blockwise block")
+    def backward(ctx: Any, saved: tuple[Any, ...], *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, parameters = saved[: ctx.count], saved[ctx.count :]
         return None, *ctx.rows.gradients(parameters, inputs, upstream, ctx.needs_input_grad[1:])
 
 

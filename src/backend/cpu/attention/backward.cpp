@@ -10,6 +10,8 @@
 #include "backend/cpu/attention/entry.h"
 #include "backend/cpu/attention/gradient.h"
 #include "backend/cpu/attention/selection.h"
+#include "backend/cpu/tangent/entry.h"
+#include "backend/cpu/tangent/gradient.h"
 #include "core/broadcast.h"
 #include "core/scratch.h"
 
@@ -27,12 +29,13 @@ struct Chain {
 class Backward {
  public:
   Backward(const Problem& problem, const Gradients& gradients, const Rule* rule, bool adds,
-           Call& call)
+           Call& call, const TangentProblem* tangent = nullptr)
       : p_(problem),
         g_(gradients),
         rule_(rule),
         adds_(adds),
         call_(call),
+        tangent_(tangent),
         head_groups_(problem),
         head_group_runs_(p_.plan.selection
                              ? chunk_count(p_.plan)
@@ -158,7 +161,9 @@ class Backward {
   }
 
   /// Whether a run writes the gradients of k and v, and none adds to them.
-  bool is_alone() const { return runs_ == 1 && !adds_ && !p_.plan.selection; }
+  bool is_alone() const {
+    return runs_ == 1 && !adds_ && !p_.plan.selection && tangent_ == nullptr;
+  }
 
   /// Whether the runs work on the gradients of k and v as they are, with nothing to clear or copy.
   bool is_direct() const { return is_alone() || (adds_ && parts_ == 1); }
@@ -199,7 +204,11 @@ class Backward {
   };
 
   void allocate(int64_t slots) {
-    gradient_ = make_workers<Gradient>(call_, workers_, p_, g_, rule_, panels_);
+    if (tangent_ != nullptr) {
+      tangents_ = make_workers<GradientTangent>(call_, workers_, *tangent_, g_, panels_);
+    } else {
+      gradient_ = make_workers<Gradient>(call_, workers_, p_, g_, rule_, panels_);
+    }
     const auto accumulator = [&](const Strided& gradient, int width) {
       const bool in_place = is_direct() || (parts_ == 1 && gradient.dtype == kRealDType &&
                                             gradient.column == 1 && width % kLanes == 0);
@@ -289,6 +298,9 @@ class Backward {
     const HeadGroup head_group =
         head_groups_[first_head / head_groups_.fold + run / head_group_runs_];
     const int64_t index = head_group_runs_ - 1 - run % head_group_runs_;
+    if (tangent_ != nullptr) {
+      return tangents_[worker].run(head_group, index * panels_ * kPanel, to, reduction, split);
+    }
     if (p_.plan.selection) return work_on_chunk(gradient_[worker], head_group, index, to);
     gradient_[worker].run(head_group, index * panels_ * kPanel, to, reduction, split);
   }
@@ -414,6 +426,7 @@ class Backward {
   const Rule* rule_;
   bool adds_;
   Call& call_;
+  const TangentProblem* tangent_;  // If given, the runs find the tangent of the gradients.
   HeadGroups head_groups_;
   int64_t head_group_runs_;
   int64_t runs_;   // In a chain.
@@ -431,6 +444,7 @@ class Backward {
   KvSplit whole_ = {{0, p_.plan.keys}, g_.q, adds_};
   int workers_ = 1;
   Gradient* gradient_ = nullptr;
+  GradientTangent* tangents_ = nullptr;
   Accumulator accumulators_[2] = {};
   Real* sums_of_bins_ = nullptr;   // [batch][head][bin]
   Real* sums_of_sinks_ = nullptr;  // [split or part][batch][head]
@@ -444,6 +458,11 @@ void attention_backward(const Problem& problem, const Gradients& gradients, Call
 
 void add_attention_gradients(const Problem& problem, const Gradients& gradients, Call& call) {
   Backward(problem, gradients, nullptr, true, call).run();
+}
+
+void attention_backward_tangent(const TangentProblem& problem, const Gradients& gradients,
+                                Call& call) {
+  Backward(problem, gradients, nullptr, false, call, &problem).run();
 }
 
 void attention_backward_under(const Rule& rule, const Problem& problem, const Gradients& gradients,
