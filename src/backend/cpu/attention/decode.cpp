@@ -1,6 +1,7 @@
 #include "backend/cpu/attention/decode.h"
 
 #include "backend/cpu/attention/decode_int8.h"
+#include "backend/cpu/attention/stored.h"
 
 namespace attention_grid::cpu::AG_TARGET {
 namespace {
@@ -60,13 +61,14 @@ AG_INLINE void for_each_run(int queries, const auto& body) {
 Decode::Decode(Arena& arena, const Problem& problem, int /*max_panels*/)
     : problem_(problem),
       head_dim_(round_up(problem.head_dim, kStep)),
-      value_dim_(round_up(problem.value_dim, kStep)),
+      value_dim_(round_up(problem.value_dim, problem.kv.dtype() == DType::i8 ? 2 * kStep : kStep)),
       queries_(arena.tile(kDecodeMembers, head_dim_)),
       sums_(arena.tile(kDecodeMembers, value_dim_)),
       block_sums_(arena.tile(kDecodeMembers, value_dim_)),
       scores_(arena.panel(kBlock + kSums)),
       k_(arena, problem, DecodedRows::Side::keys),
-      v_(arena, problem, DecodedRows::Side::values) {}
+      v_(arena, problem, DecodedRows::Side::values),
+      lines_(arena, greater(k_.row_bytes(), v_.row_bytes())) {}
 
 void Decode::start(const Panel* panels, int /*count*/) {
   const Panel& panel = panels[0];
@@ -93,29 +95,40 @@ void Decode::start(const Panel* panels, int /*count*/) {
   }
 }
 
-void Decode::find_scores(const Stream& k, int queries, Tile scores) const {
+void Decode::find_scores(const Stream& k, int queries, Tile scores, Prefetcher& ahead) const {
   for_each_run(queries, [&]<int Queries>(int first) {
     const Tile q = queries_.from(first);
 #ifndef AG_DOUBLE
     if (problem_.kv.dtype() == DType::i8) {
-      return score_int8<Queries>(k, q, query_steps_ + first, scores.from(0, first));
+      return with_short_products([&]<bool Fused>() {
+        score_int8<Queries, Fused>(k, q, query_steps_ + first, scores.from(0, first), ahead);
+      });
     }
 #endif
     with_element(problem_.kv.dtype(), [&]<class Element>(Element*) {
-      score<Element, Queries>(k, q, scores.from(0, first));
+      score<Element, Queries>(k, q, scores.from(0, first), ahead);
     });
   });
 }
 
-void Decode::add_values(const Stream& v, int queries, Tile weights, Tile sums) const {
-  for_each_run(queries, [&]<int Queries>(int first) {
+void Decode::add_values(const Stream& v, int queries, Tile weights, Tile sums,
+                        Prefetcher& ahead) const {
 #ifndef AG_DOUBLE
-    if (problem_.kv.dtype() == DType::i8) {
-      return weigh_int8<Queries>(v, weights.from(0, first), sums.from(first));
-    }
+  if (problem_.kv.dtype() == DType::i8) {
+    const RoundedWeights rounded(v, weights, queries);
+    return for_each_run(queries, [&]<int Queries>(int first) {
+      with_short_products([&]<bool Fused>() {
+        constexpr int kMost = lesser(Queries, kSums / 4);
+        for (int i = first; i < first + Queries; i += kMost) {
+          weigh_int8<kMost, Fused>(v, rounded, i, sums, ahead);
+        }
+      });
+    });
+  }
 #endif
+  for_each_run(queries, [&]<int Queries>(int first) {
     with_element(problem_.kv.dtype(), [&]<class Element>(Element*) {
-      weigh<Element, Queries>(v, weights.from(0, first), sums.from(first));
+      weigh<Element, Queries>(v, weights.from(0, first), sums.from(first), ahead);
     });
   });
 }
@@ -129,13 +142,19 @@ void Decode::meet(int /*panel*/, const ScoreTile& m, Logits& logits, Softmax& so
   // The products leave the spare lanes alone, and the softmax must find numbers there.
   if (!packed || period > queries + 1) fill(scores.data, m.count() * scores.stride, 0);
 
-  int count = k_.streams(m, streams_);
-  const auto for_each_stream = [&](const auto& body) {
-    for (int i = 0, first = 0; i < count; first += streams_[i++].count) {
-      body(streams_[i], scores.from(first));
-    }
-  };
-  for_each_stream([&](const Stream& k, Tile rows) { find_scores(k, queries, rows); });
+  const bool is_int8 = problem_.kv.dtype() == DType::i8;
+  int64_t bytes = 0;
+  for_each_run(queries, [&]<int Queries>(int /*first*/) {
+    bytes += k_.read_bytes() + v_.read_bytes() * (is_int8 ? ceil_div(Queries, kSums / 4) : 1);
+  });
+  k_.find(m);
+  v_.find(m);
+  // The products fetch a pass ahead: first these values, and then the next keys.
+  lines_.clear();
+  if (!values_lie_in_keys(problem_)) v_.list(m, lines_);
+  k_.list_following(m, abreast_, lines_);
+  Prefetcher ahead = lines_.over(bytes * m.count());
+  find_scores(k_.stream(m), queries, scores, ahead);
   bool hidden = false;
   if (packed) {
     hidden = logits.apply_packed(m, scores.data);
@@ -144,22 +163,20 @@ void Decode::meet(int /*panel*/, const ScoreTile& m, Logits& logits, Softmax& so
     hidden = logits.apply(m, scores);
     softmax.update(problem_, m, logits.unit(), scores);
   }
-  count = v_.streams(m, streams_);
+  const Stream v = v_.stream(m);
   fill(block_sums_.data, round_up(queries, 4) * block_sums_.stride, 0);
-  for_each_stream(
-      [&](const Stream& v, Tile weights) { add_values(v, queries, weights, block_sums_); });
+  add_values(v, queries, scores, block_sums_, ahead);
 
   // A weight of 0 does not keep a NaN value out of a sum, so try again without such keys.
-  if (hidden && clear_non_finite(block_sums_, queries, value_dim_)) {
+  if (hidden && !is_int8 && clear_non_finite(block_sums_, queries, value_dim_)) {
     fill(block_sums_.data, queries * block_sums_.stride, 0);
-    for_each_stream([&](const Stream& v, Tile weights) {
-      for (int key = 0; key < v.count; ++key) {
-        const Stream row = {v.data + key * v.stride, v.stride, 1, v.width, v.channels};
-        for (int i = 0; i < queries; ++i) {
-          if (weights[key][i] != 0) add_values(row, 1, weights.from(key, i), block_sums_.from(i));
-        }
+    for (int key = 0; key < v.count; ++key) {
+      const Stream row = {v.rows + key, 1, v.width, v.channels};
+      for (int i = 0; i < queries; ++i) {
+        if (scores[key][i] != 0)
+          add_values(row, 1, scores.from(key, i), block_sums_.from(i), ahead);
       }
-    });
+    }
   }
   for (int i = 0; i < queries; ++i) {
     mix_rows(sums_[i], softmax.keep[i], sums_[i], 1, block_sums_[i], value_dim_);
@@ -167,6 +184,12 @@ void Decode::meet(int /*panel*/, const ScoreTile& m, Logits& logits, Softmax& so
 }
 
 Tile Decode::values(int /*panel*/, int queries) {
+#ifndef AG_DOUBLE
+  if (problem_.kv.dtype() == DType::i8) {
+    for (int i = 0; i < queries; ++i) restore_channels(sums_[i], problem_.value_dim);
+    return sums_;
+  }
+#endif
   reorder(problem_.kv.dtype(), sums_, queries, value_dim_, true);
   drop_repeats(sums_, queries, problem_.value_dim);
   return sums_;

@@ -15,14 +15,17 @@ class Decode {
  public:
   Decode(Arena& arena, const Problem& problem, int max_panels);
 
+  /// Says that each block is met by so many neighbouring heads in turn.
+  AG_INLINE void go_abreast(int heads) { abreast_ = heads; }
+
   void start(const Panel* panels, int count);
   AG_INLINE void load_block(Keys& /*keys*/, const HeadGroup& /*head_group*/) {}
   void meet(int panel, const ScoreTile& score_tile, Logits& logits, Softmax& softmax);
   Tile values(int panel, int queries);
 
  private:
-  void find_scores(const Stream& k, int queries, Tile scores) const;
-  void add_values(const Stream& v, int queries, Tile weights, Tile sums) const;
+  void find_scores(const Stream& k, int queries, Tile scores, Prefetcher& ahead) const;
+  void add_values(const Stream& v, int queries, Tile weights, Tile sums, Prefetcher& ahead) const;
 
   const Problem& problem_;
   int head_dim_;   // Rounded up to whole steps,
@@ -33,8 +36,11 @@ class Decode {
   Tile scores_;
   DecodedRows k_;
   DecodedRows v_;
-  Stream streams_[DecodedRows::kMostStreams] = {};
+  LineList lines_;
+  int abreast_ = 1;
+#ifndef AG_DOUBLE
   Real query_steps_[kPanel] = {};  // For int8 keys.
+#endif
 };
 
 }  // namespace attention_grid::cpu::AG_TARGET

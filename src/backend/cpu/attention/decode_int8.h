@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/cpu/attention/decode_products.h"
+#include "backend/cpu/simd/int8.h"
 #include "backend/cpu/simd/math.h"
 
 #ifndef AG_DOUBLE
@@ -49,32 +50,30 @@ AG_INLINE Real round_query(Real* query, int width) {
 }
 
 /// As score(), for queries from round_query() and their `steps`.
-template <int Queries>
-__attribute__((noinline)) void score_int8(Stream k, Tile queries, const Real* steps, Tile scores) {
+template <int Queries, bool Fused>
+__attribute__((noinline)) void score_int8(Stream k, Tile queries, const Real* steps, Tile scores,
+                                          Prefetcher& prefetcher) {
   constexpr int kKeys = kSums / Queries;
   const Int8Format format = Int8Format::of_keys(k.channels);
-  const Prefetcher<kCodes, kKeys, lesser(kKeys, 4)> ahead(k, k.width);
+  Prefetcher ahead = prefetcher;
+  const int64_t scale_byte = format.scale_byte();
   Vec query_steps[kSums / kLanes];
   for (int n = 0; n < kSums; ++n) query_steps[n / kLanes][n % kLanes] = steps[n % Queries];
   for (int key = 0; key < k.count; key += kKeys) {
-    const char* rows[kKeys];
-#pragma GCC unroll 16
-    for (int j = 0; j < kKeys; ++j) rows[j] = k.data + lesser(key + j, k.count - 1) * k.stride;
     Vec sums[kSums] = {};
-    for (int c = 0; c < k.width; c += kCodes) {
-      const int start = lesser(c, k.width - kCodes);
-      const int factors = format.factor_byte(start);
+    for (int64_t c = 0; c < k.width; c += kCodes) {
+      const int64_t start = lesser<int64_t>(c, k.width - kCodes);
+      const int64_t factors = k.channels + (start >> 3);
+      ahead.fetch<kKeys * kCodes, kKeys * kCodes * 5 / 4>();
 #pragma GCC unroll 16
       for (int j = 0; j < kKeys; ++j) {
-        ahead.fetch(ahead.address(key, j, c));
-        const Units units = read_units(rows[j] + start, rows[j] + factors);
+        const Units units = read_units(k.row(key + j) + start, k.row(key + j) + factors);
 #pragma GCC unroll 8
         for (int query = 0; query < Queries; ++query) {
-          const Real* q = queries[query] + c / 2;
+          const Real* q = queries[query] + (c >> 1);
           Vec& sum = sums[j * Queries + query];
-          sum = in_register(bit_cast<Vec>(bit_cast<Ints>(sum) +
-                                          multiply_shorts(units.even, load<Shorts>(q)) +
-                                          multiply_shorts(units.odd, load<Shorts>(q + kLanes))));
+          sum = add_products<Fused>(units.even, load<Shorts>(q), sum);
+          sum = add_products<Fused>(units.odd, load<Shorts>(q + kLanes), sum);
         }
       }
     }
@@ -86,29 +85,112 @@ __attribute__((noinline)) void score_int8(Stream k, Tile queries, const Real* st
           Vec scales = {};
 #pragma GCC unroll 16
           for (int j = first / Queries; j * Queries < first + kLanes; ++j) {
-            const Vec scale = splat(load<Real>(rows[j] + format.scale_byte()));
+            const Vec scale = splat(load<Real>(k.row(key + j) + scale_byte));
             scales = bit_cast<Ints>(lane_numbers()) + first >= j * Queries ? scale : scales;
           }
           return __builtin_convertvector(bit_cast<Ints>(dots), Vec) * query_steps[first / kLanes] *
                  scales;
         });
   }
+  prefetcher = ahead;
 }
 
-/// As weigh(). The scale of each value goes into its weights.
-template <int Queries>
-__attribute__((noinline)) void weigh_int8(Stream v, Tile weights, Tile to) {
-  const int64_t scale_byte = Int8Format::of_values(v.channels).scale_byte();
-  for (int first = 0; first < v.count; first += kWeighedKeys) {
-    Real scaled[kWeighedKeys * Queries];
-    for (int key = first; key < lesser(first + kWeighedKeys, v.count); ++key) {
-      const auto scale = load<Real>(v.data + key * v.stride + scale_byte);
-#pragma GCC unroll 8
+/// The weights of a block times the scales of their values, as int16 multiples of a step for each
+/// query. A weight of 0 stays 0 beside a scale of NaN. Any other makes its query's step NaN.
+struct RoundedWeights {
+  /// `weights` has a stride of kPanel or of a proper divisor of kLanes, and is overwritten.
+  AG_INLINE RoundedWeights(const Stream& v, Tile weights, int queries) : pairs(weights) {
+    const int64_t scale_byte = Int8Format::of_values(v.channels).scale_byte();
+    Real scales[kBlock + kLanes];
+    for (int key = 0; key < v.count; ++key) scales[key] = load<Real>(v.row(key) + scale_byte);
+    fill(scales + v.count, kLanes, 0);
+    if (weights.stride < kLanes) {
+      round_lanes(0, static_cast<int>(weights.stride), v.count, scales);
+    } else {
+      for (int lane = 0; lane < queries; lane += kLanes) round_lanes(lane, kLanes, v.count, scales);
+    }
+  }
+
+  /// Row 2i holds the weights of keys 2i and 2i + 1, the first in the low half.
+  Tile pairs;
+  Real steps[kPanel];
+
+ private:
+  /// For vectors of `period` queries and as many keys as fit.
+  AG_INLINE void round_lanes(int lane, int period, int count, const Real* scales) {
+    static_assert(int64_t{kBlock} * 128 * 32767 <= INT32_MAX);
+    const int keys = kLanes / period;
+    const Ints key_of_lane = bit_cast<Ints>(lane_numbers()) >> __builtin_ctz(period);
+    Vec largest = {};
+    Vec spoiled = {};
+    for (int key = 0; key < count; key += keys) {
+      const Vec weight = load(pairs[key] + lane);
+      const Ints counts = (weight != 0) & (key_of_lane < count - key);
+      const Vec scaled = counts ? weight * permute(load(scales + key), key_of_lane) : Vec{};
+      store(pairs[key] + lane, scaled);
+      largest = maximum(largest, scaled);
+      spoiled += scaled * 0;
+    }
+    for (int run = kLanes / 2; run >= period; run /= 2) {
+      const Ints other = bit_cast<Ints>(lane_numbers()) ^ run;
+      largest = maximum(largest, permute(largest, other));
+      spoiled += permute(spoiled, other);
+    }
+    const Vec step = maximum(largest * (1.0F / 32766), splat(0x1p-125F)) + spoiled;
+    store(steps + lane, step);
+    const Vec factor = 1 / step;
+    const auto rounded = [factor](const Real* from) {
+      return bit_cast<Words>(fma(load(from), factor, splat(0x1.8p23F)));
+    };
+    fill(pairs[round_up(count, keys)] + lane, kLanes, 0);
+    for (int key = 0; key < count; key += greater(keys, 2)) {
+      store(pairs[key] + lane,
+            (rounded(pairs[key] + lane) & 0xFFFF) | rounded(pairs[key + 1] + lane) << 16);
+    }
+  }
+};
+
+/// As weigh(), for the queries from `first` on, whose rows of `to` it overwrites. Their columns are
+/// in the order of interleave_codes().
+template <int Queries, bool Fused>
+__attribute__((noinline)) void weigh_int8(Stream v, const RoundedWeights& weights, int first,
+                                          Tile to, Prefetcher& prefetcher) {
+  Prefetcher ahead = prefetcher;
+  const Tile pairs = weights.pairs.from(0, first);
+  for (int64_t c = 0; c < v.width; c += kCodes) {
+    const int64_t start = lesser<int64_t>(c, v.width - kCodes);
+    Vec sums[Queries * 4] = {};
+    for (int key = 0; key < v.count; key += 2) {
+      ahead.fetch<2 * kCodes, 2 * kCodes * 5 / 4>();
+      Shorts codes[4];
+      interleave_codes(v.row(key) + start, v.row(key + 1) + start, codes);
+#pragma GCC unroll 4
       for (int query = 0; query < Queries; ++query) {
-        scaled[(key - first) * Queries + query] = weights[key][query] * scale;
+        const auto weight = bit_cast<Shorts>(Words{} + load<uint32_t>(pairs[key] + query));
+#pragma GCC unroll 4
+        for (int i = 0; i < 4; ++i) {
+          sums[query * 4 + i] = add_products<Fused>(codes[i], weight, sums[query * 4 + i]);
+        }
       }
     }
-    weigh_columns<Code, Queries>(v, first, 0, {scaled, Queries}, to);
+#pragma GCC unroll 16
+    for (int n = 0; n < Queries * 4; ++n) {
+      store(to[first + n / 4] + c + n % 4 * kLanes,
+            __builtin_convertvector(bit_cast<Ints>(in_register(sums[n])), Vec) *
+                weights.steps[first + n / 4]);
+    }
+  }
+  prefetcher = ahead;
+}
+
+/// Puts a row of sums from weigh_int8() in the order of its channels.
+AG_INLINE void restore_channels(Real* sums, int width) {
+  for (int c = 0; c < width; c += kCodes) {
+    Real old[kCodes];
+    __builtin_memcpy(old, sums + c, sizeof old);
+    Real* to = sums + greater(0, lesser(c, width - kCodes));
+#pragma GCC unroll 64
+    for (int i = 0; i < kCodes; ++i) to[interleaved_channel(i / kLanes, i % kLanes)] = old[i];
   }
 }
 

@@ -1,9 +1,8 @@
 // The two products of Decode, with the head dimension across the lanes.
 #pragma once
 
-#include "backend/cpu/attention/panel.h"
+#include "backend/cpu/attention/decode_prefetch.h"
 #include "backend/cpu/simd/elements.h"
-#include "backend/cpu/simd/int8.h"
 
 namespace attention_grid::cpu::AG_TARGET {
 
@@ -13,23 +12,23 @@ inline constexpr int kStep = 2 * kLanes;
 /// Independent sums in registers: enough to hide the latency of a multiply-add.
 inline constexpr int kSums = greater(8, kLanes);
 
-/// Where the rows that will be read next are expected, and how many bytes apart.
-struct Upcoming {
-  intptr_t address;
-  int64_t stride;
-  bool back_to_back;
-};
+/// How many rows ahead `score` prefetches into the first-level cache.
+inline constexpr int kNear = 8;
+inline constexpr int kSpareRows = kSums + kNear;
 
-/// Evenly spaced rows of k or v, each at least a step wide. A last step that would pass the end of
-/// a row ends with the row instead, and reads some columns a second time.
+AG_INLINE char* bytes_at(intptr_t address) {
+  return reinterpret_cast<char*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
+/// Rows of k or v, each at least a step wide. A last step that would pass the end of a row ends
+/// with the row instead, and reads some columns a second time.
 struct Stream {
-  const char* data;
-  int64_t stride;  ///< In bytes.
+  const intptr_t* rows;  ///< Their addresses. kSpareRows more repeat the last.
   int count;
   int width;
   int channels;  ///< Fewer than `width` if the rows are padded.
-  Upcoming next = {};
 
+  AG_INLINE const char* row(int key) const { return bytes_at(rows[key]); }
   AG_INLINE int64_t start_of(int64_t step) const { return lesser<int64_t>(step, width - kStep); }
 };
 
@@ -55,51 +54,6 @@ AG_INLINE Step read_step(const char* bytes) {
 template <class Element>
 inline constexpr bool kScoresPairs = kPair == 2 && std::is_same_v<Element, Bf16>;
 
-/// The products read `Rows` rows at a time, column by column. With each read of `Bytes` they
-/// prefetch as much of the upcoming rows, since a burst of prefetches would stall the core. If the
-/// rows lie back to back, the prefetches form a few rising streams, which the hardware runs ahead
-/// of.
-template <int Bytes, int Rows, int Streams>
-class Prefetcher {
- public:
-  AG_INLINE Prefetcher(const Stream& stream, int64_t row_bytes)
-      : next_(stream.next.address),
-        stride_(stream.next.stride),
-        rows_(ceil_div(stream.count, Streams)),
-        row_(stride_) {
-    if (!stream.next.back_to_back) return;
-    // The upcoming rows need not be as long as these.
-    const int64_t ratio =
-        stride_ == row_bytes ? kOne : stride_ * kOne / greater<int64_t>(row_bytes, 1);
-    row_ = Bytes * ratio / kOne;
-    column_ = Rows / Streams * ratio;
-  }
-
-  /// For the read at byte `column` of row `first + row`.
-  AG_INLINE intptr_t address(int first, int row, int64_t column) const {
-    const int64_t start = first / Streams + row % Streams * rows_;
-    return next_ + start * stride_ + (column * column_ >> kShift) + row / Streams * row_;
-  }
-
-  /// How far the address moves from one row to the next of the same stream.
-  AG_INLINE int64_t row() const { return row_; }
-
-  AG_INLINE static void fetch(intptr_t address) {
-#pragma GCC unroll 16
-    for (int line = 0; line < Bytes; line += kCacheLine) prefetch(address + line);
-  }
-
- private:
-  static constexpr int kShift = 8;
-  static constexpr int64_t kOne = 1 << kShift;
-
-  intptr_t next_;
-  int64_t stride_;
-  int64_t rows_;  // In each stream.
-  int64_t row_;
-  int64_t column_ = kOne;  // In fixed point.
-};
-
 /// Stores kSums scores, key after key. `vector(first)` gives those from number `first` on.
 template <int Queries>
 AG_INLINE void put_scores(Tile scores, const auto& vector) {
@@ -114,22 +68,20 @@ AG_INLINE void put_scores(Tile scores, const auto& vector) {
 
 /// scores[key][query] for `Queries` queries. It may write up to kSums rows past the last key.
 template <class Element, int Queries>
-__attribute__((noinline)) void score(Stream k, Tile queries, Tile scores) {
+__attribute__((noinline)) void score(Stream k, Tile queries, Tile scores, Prefetcher& prefetcher) {
   constexpr int kKeys = kSums / Queries;
   constexpr int64_t kSize = sizeof(Element);
   constexpr bool kPairs = kScoresPairs<Element>;
-  const Prefetcher<kStep * kSize, kKeys, lesser(kKeys, 4)> ahead(k, k.width * kSize);
+  Prefetcher ahead = prefetcher;
   for (int key = 0; key < k.count; key += kKeys) {
-    const char* rows[kKeys];
-#pragma GCC unroll 16
-    for (int j = 0; j < kKeys; ++j) rows[j] = k.data + lesser(key + j, k.count - 1) * k.stride;
     Vec sums[kSums] = {};
     for (int64_t c = 0; c < k.width; c += kStep) {
+      ahead.fetch<kKeys * kStep * kSize>();
       Step steps[kKeys];
 #pragma GCC unroll 16
       for (int j = 0; j < kKeys; ++j) {
-        ahead.fetch(ahead.address(key, j, c * kSize));
-        const char* from = rows[j] + k.start_of(c) * kSize;
+        __builtin_prefetch(k.row(key + j + kNear) + c * kSize);
+        const char* from = k.row(key + j) + k.start_of(c) * kSize;
         steps[j] = kPairs ? Step{load(from), {}} : read_step<Element>(from);
       }
 #pragma GCC unroll 16
@@ -149,33 +101,28 @@ __attribute__((noinline)) void score(Stream k, Tile queries, Tile scores) {
         scores.from(key), [&](int first)
                               __attribute__((always_inline)) { return sum_each(sums + first); });
   }
+  prefetcher = ahead;
 }
 
 /// Values are weighed this many keys at a time, so that they are read almost in address order.
 inline constexpr int kWeighedKeys = 32;
 
-/// `weights` start at key `first`.
 template <class Element, int Queries, int Steps = kSums / 2 / Queries>
-AG_INLINE void weigh_columns(const Stream& v, int first, int64_t column, Tile weights, Tile to) {
+AG_INLINE void weigh_columns(const Stream& v, int first, int64_t column, Tile weights, Tile to,
+                             Prefetcher& ahead) {
   constexpr int kVectors = 2 * Steps;
   constexpr int64_t kSize = sizeof(Element);
-  const Prefetcher<Steps * kStep * kSize, kWeighedKeys, 2> ahead(v, v.width * kSize);
   const int count = lesser(kWeighedKeys, v.count - first);
   for (; column + (Steps - 1) * kStep < v.width; column += Steps * kStep) {
     const auto place = [&](int n) { return to[n / kVectors] + column + n % kVectors * kLanes; };
     Vec sums[Queries * kVectors];
 #pragma GCC unroll 16
     for (int n = 0; n < Queries * kVectors; ++n) sums[n] = load(place(n));
-    const char* row = v.data + first * v.stride + column * kSize;
     const int64_t last = v.start_of(column + (Steps - 1) * kStep) - column;
-    const Real* weight = weights.data;
-    intptr_t fetched = ahead.address(first, 0, column * kSize);
-    intptr_t waiting = ahead.address(first, 1, column * kSize);
-    for (int key = 0; key < count; ++key, row += v.stride, weight += weights.stride) {
-      ahead.fetch(fetched);
-      const intptr_t later = fetched + ahead.row();
-      fetched = waiting;
-      waiting = later;
+    const Real* weight = weights[first];
+    for (int key = 0; key < count; ++key, weight += weights.stride) {
+      ahead.fetch<Steps * kStep * kSize>();
+      const char* row = v.row(first + key) + column * kSize;
 #pragma GCC unroll 8
       for (int s = 0; s < Steps; ++s) {
         const Step step = read_step<Element>(row + (s + 1 < Steps ? s * kStep : last) * kSize);
@@ -191,15 +138,17 @@ AG_INLINE void weigh_columns(const Stream& v, int first, int64_t column, Tile we
     for (int n = 0; n < Queries * kVectors; ++n) store(place(n), sums[n]);
   }
   if constexpr (Steps > 1)
-    weigh_columns<Element, Queries, Steps / 2>(v, first, column, weights, to);
+    weigh_columns<Element, Queries, Steps / 2>(v, first, column, weights, to, ahead);
 }
 
 /// Adds the values, weighted by weights[key][query], to the row of `to` of each of the queries.
 template <class Element, int Queries>
-__attribute__((noinline)) void weigh(Stream v, Tile weights, Tile to) {
+__attribute__((noinline)) void weigh(Stream v, Tile weights, Tile to, Prefetcher& prefetcher) {
+  Prefetcher ahead = prefetcher;
   for (int key = 0; key < v.count; key += kWeighedKeys) {
-    weigh_columns<Element, Queries>(v, key, 0, weights.from(key), to);
+    weigh_columns<Element, Queries>(v, key, 0, weights, to, ahead);
   }
+  prefetcher = ahead;
 }
 
 }  // namespace attention_grid::cpu::AG_TARGET

@@ -36,17 +36,12 @@ void transpose_elements(Bytes from, Bytes to, int columns, int keys) {
   constexpr int kShare = sizeof(Real) / Size;
   for (int next = 0; next < columns; next += kShare * kLanes) {
     const int64_t column = lesser(next, columns - kShare * kLanes);
-    // The hardware follows no run this short, so the next block's are prefetched.
     for (int step = 0; step < keys; step += kLanes) {
       const int64_t key = lesser(step, keys - kLanes);
-      const bool starts_line = step * Size % kCacheLine == 0;
       Vec square[kLanes];
 #pragma GCC unroll 16
       for (int i = 0; i < kLanes; ++i) {
         const char* run = from.data + (column + i * kShare) * from.stride + key * Size;
-        for (int j = 0; j < kShare && starts_line; ++j) {
-          prefetch(reinterpret_cast<intptr_t>(run) + j * from.stride + int64_t{kBlock} * Size);
-        }
         if constexpr (kShare == 1) {
           square[i] = load(run);
         } else {
@@ -67,25 +62,16 @@ void transpose_elements(Bytes from, Bytes to, int columns, int keys) {
   }
 }
 
-AG_INLINE Upcoming upcoming(const Problem& p, DecodedRows::Side side, int64_t b, int64_t head,
-                            int32_t key) {
-  const bool keys = side == DecodedRows::Side::keys;
-  const Strided& tensor = keys ? p.kv.k : p.kv.v;
-  const int64_t size = size_of(tensor.dtype);
-  return {reinterpret_cast<intptr_t>(tensor.data) + p.kv.offset(tensor, b, head, key) * size,
-          tensor.row * size, tensor.row == (keys ? stored_key_width(p) : stored_value_width(p))};
-}
-
 }  // namespace
 
 DecodedRows::DecodedRows(Arena& arena, const Problem& problem, Side side)
     : problem_(problem),
       tensor_(side == Side::keys ? problem.kv.k : problem.kv.v),
-      side_(side),
+      size_(size_of(problem.kv.dtype())),
       channels_(side == Side::keys ? problem.head_dim : problem.value_dim),
       stored_(side == Side::keys ? stored_key_width(problem) : stored_value_width(problem)),
-      width_(
-          greater(channels_, side == Side::keys && tensor_.dtype == DType::i8 ? 2 * kStep : kStep)),
+      step_(size_ == 1 ? kLanes * Int8Format::kGroup : kStep),
+      width_(greater(channels_, step_)),
       copy_(arena.rows(lesser(kBlock, problem.plan.keys), round_up(width_, kStep))) {}
 
 // Copies of rows that are narrower than the products read leave the rest alone.
@@ -93,64 +79,54 @@ void DecodedRows::start() const {
   if (channels_ < width_) fill(copy_.data, lesser(kBlock, problem_.plan.keys) * copy_.stride, 0);
 }
 
-int DecodedRows::streams(const ScoreTile& m, Stream* to) const {
+void DecodedRows::locate(int64_t b, int64_t head, int32_t key, int count, intptr_t* to) const {
+  using Addresses = intptr_t __attribute__((vector_size(4 * sizeof(intptr_t))));
   const KvSource& kv = problem_.kv;
-  const int64_t size = size_of(tensor_.dtype);
-  if (channels_ == 0) {
-    *to = {reinterpret_cast<char*>(copy_.data), 0, m.count(), 0, 0, after(m, 0)};
-    return 1;
+  const int64_t stride = tensor_.row * size_;
+  for (int first = 0, run = 0; first < count; first += run) {
+    run = count == 1 ? 1 : kv.run(tensor_, b, key + first, count - first);
+    Addresses next = reinterpret_cast<intptr_t>(tensor_.data) +
+                     kv.offset(tensor_, b, head, key + first) * size_ +
+                     Addresses{0, stride, 2 * stride, 3 * stride};
+    for (int i = 0; i < run; i += 4, next += 4 * stride) store(to + first + i, next);
   }
-  if (!m.keys.consecutive || tensor_.column != 1 || channels_ < width_ ||
-      (kv.is_paged() && kv.pages.page_size < kShortestPage)) {
-    copy(m);
-    *to = {reinterpret_cast<char*>(copy_.data),
-           greater(width_, stored_) * size,
-           m.count(),
-           width_,
-           channels_,
-           after(m, 0)};
-    return 1;
-  }
-  const HeadGroup& head_group = m.panel.head_group;
-  int count = 0;
-  for (int first = 0; first < m.count(); first += to[count++].count) {
-    const int32_t key = m.keys.row[0] + first;
-    to[count] = {static_cast<const char*>(tensor_.data) +
-                     kv.offset(tensor_, head_group.b, head_group.kv_head, key) * size,
-                 tensor_.row * size,
-                 kv.run(tensor_, head_group.b, key, m.count() - first),
-                 width_,
-                 channels_,
-                 after(m, first)};
-  }
-  return count;
 }
 
-void DecodedRows::copy(const ScoreTile& m) const {
-  const HeadGroup& head_group = m.panel.head_group;
-  const int64_t size = size_of(tensor_.dtype);
-  const int64_t bytes = stored_ * size;
-  const int count = m.count();
-  const Bytes room = {reinterpret_cast<char*>(copy_.data), greater(width_, stored_) * size};
-  char* data = static_cast<char*>(tensor_.data);
-  int64_t offsets[kBlock];
-  m.keys.find_rows(tensor_, head_group, offsets);
-  const auto copy_with = [&](const auto& copy_row) __attribute__((always_inline)) {
-    for (int key = 0; key < count; ++key) {
-      copy_row(room.data + key * room.stride, data + offsets[key] * size);
-    }
+void DecodedRows::find(const ScoreTile& score_tile) {
+  const HeadGroup& at = score_tile.panel.head_group;
+  if (score_tile.keys.consecutive)
+    return locate(at.b, at.kv_head, score_tile.keys.row[0], score_tile.count(), rows_);
+  const auto data = reinterpret_cast<intptr_t>(tensor_.data);
+  for (int i = 0, count = score_tile.count(); i < count; ++i) {
+    rows_[i] = data + problem_.kv.offset(tensor_, at.b, at.kv_head, score_tile.keys.row[i]) * size_;
+  }
+}
+
+Stream DecodedRows::stream(const ScoreTile& score_tile) {
+  if (tensor_.column != 1 || channels_ < width_) copy(score_tile);
+  const int count = score_tile.count();
+  for (int i = 0; i < kSpareRows; ++i) rows_[count + i] = rows_[count - 1];
+  return {rows_, count, width_, channels_};
+}
+
+void DecodedRows::copy(const ScoreTile& score_tile) {
+  const int64_t bytes = row_bytes();
+  const int count = score_tile.count();
+  const Bytes room = {reinterpret_cast<char*>(copy_.data), greater(width_, stored_) * size_};
+  const auto copy_with =
+      [ room, count, rows = rows_ ](const auto& copy_row) __attribute__((always_inline)) {
+    for (int key = 0; key < count; ++key)
+      copy_row(room.data + key * room.stride, bytes_at(rows[key]));
   };
-  const int64_t column = tensor_.column * size;
-  if (column == size && bytes < int64_t{2 * sizeof(Vec)}) {
+  const int64_t column = tensor_.column * size_;
+  if (tensor_.column == 1 && bytes > 0) {
     with_short_copy<sizeof(Vec)>(bytes, copy_with);
-  } else if (column == size) {
-    copy_with([bytes](char* to, const char* from) { __builtin_memcpy(to, from, bytes); });
-  } else {
+  } else if (bytes > 0) {
     with_element(tensor_.dtype, [&]<class Element>(Element*) {
       constexpr int kSize = sizeof(Element);
-      if (tensor_.row == 1 && m.keys.consecutive && !problem_.kv.is_paged() && count >= kLanes &&
+      if (is_transposed() && score_tile.keys.consecutive && count >= kLanes &&
           bytes >= int64_t{sizeof(Vec)}) {
-        return transpose_elements<kSize>({data + offsets[0] * size, column}, room, stored_, count);
+        return transpose_elements<kSize>({bytes_at(rows_[0]), column}, room, stored_, count);
       }
       copy_with([width = int64_t{stored_}, column](char* to, const char* from) {
         for (int64_t c = 0; c < width; ++c) {
@@ -159,23 +135,52 @@ void DecodedRows::copy(const ScoreTile& m) const {
       });
     });
   }
+  for (int key = 0; key < count; ++key) {
+    rows_[key] = reinterpret_cast<intptr_t>(room.data + key * room.stride);
+  }
 }
 
-// What is read a pass later than the rows from `first` on: after keys their values, and after
-// values the keys of the next block, in this head or else in the next. Values that lie in their
-// keys are in the cache already, so both passes then fetch keys.
-Upcoming DecodedRows::after(const ScoreTile& m, int first) const {
+void DecodedRows::list(const intptr_t* rows, int count, LineList& lines) const {
+  if (tensor_.column == 1) {
+    lines.add_rows(count, row_bytes(), [rows](int row) { return rows[row]; });
+  } else if (is_transposed()) {
+    lines.add_rows(stored_, count * size_, [first = rows[0], step = tensor_.column * size_](int c) {
+      return first + c * step;
+    });
+  }
+}
+
+void DecodedRows::list(const ScoreTile& score_tile, LineList& lines) const {
+  list(rows_, score_tile.count(), lines);
+}
+
+void DecodedRows::list_following(const ScoreTile& score_tile, int abreast, LineList& lines) const {
   const Problem& p = problem_;
-  const HeadGroup& at = m.panel.head_group;
-  if (side_ == Side::keys && !values_lie_in_keys(p)) {
-    return upcoming(p, Side::values, at.b, at.kv_head, m.keys.row[first]);
+  const HeadGroup& at = score_tile.panel.head_group;
+  const Span near = score_tile.panel.reach.near;
+  Span slots = score_tile.slots;
+  int64_t head = at.kv_head + 1;
+  if (head % abreast == 0) {
+    slots = overlap(near, {score_tile.slots.end, score_tile.slots.end + kBlock});
+    if (!slots.empty()) {
+      head -= abreast;
+    } else if (!p.plan.key_rows) {
+      slots = overlap(near, {near.begin, near.begin + kBlock});
+    }
   }
-  if (const int32_t slot = m.slots.end + first; slot < m.panel.reach.near.end) {
-    return upcoming(p, Side::keys, at.b, at.kv_head, p.plan.key_row(at.b, at.head, slot));
+  const int64_t b = at.b + head / p.kv_heads;
+  const int count = slots.end - slots.begin;
+  if (count <= 0 || b == p.batch) return;
+
+  intptr_t rows[kBlock + kSums];
+  if (p.plan.key_rows) {
+    const int32_t* map = p.plan.key_rows.at(b, at.head) + slots.begin +
+                         int64_t{score_tile.panel.slot[0]} * p.plan.selection.list_length;
+    for (int i = 0; i < count; ++i) locate(b, head, map[i], 1, rows + i);
+  } else {
+    locate(b, head % p.kv_heads, slots.begin, count, rows);
   }
-  const bool last = at.kv_head + 1 == p.kv_heads;
-  return upcoming(p, Side::keys, lesser(at.b + (last ? 1 : 0), p.batch - 1),
-                  last ? 0 : at.kv_head + 1, first);
+  list(rows, count, lines);
 }
 
 }  // namespace attention_grid::cpu::AG_TARGET

@@ -16,25 +16,41 @@ class DecodedRows {
   /// Precedes the blocks of a task.
   void start() const;
 
-  /// Cuts the rows of a score tile into streams, and returns their number. The rows stay where
-  /// they lie if the products can read them there, and are otherwise copied.
-  int streams(const ScoreTile& score_tile, Stream* to) const;
+  /// Finds the rows of a score tile. The next two need that.
+  void find(const ScoreTile& score_tile);
 
-  /// Enough for pages of this many rows.
-  static constexpr int kShortestPage = 8;
-  static constexpr int kMostStreams = kBlock / kShortestPage + 1;
+  /// The rows where they lie or, if the products cannot read them there, in a copy.
+  Stream stream(const ScoreTile& score_tile);
+
+  /// Lists the memory of the rows.
+  void list(const ScoreTile& score_tile, LineList& lines) const;
+
+  /// The same for those that are likely to come next, if heads go `abreast` at a time.
+  void list_following(const ScoreTile& score_tile, int abreast, LineList& lines) const;
+
+  AG_INLINE int64_t row_bytes() const { return stored_ * size_; }
+
+  /// What the products read of a row.
+  AG_INLINE int64_t read_bytes() const { return round_up(width_, step_) * size_; }
 
  private:
-  void copy(const ScoreTile& score_tile) const;
-  Upcoming after(const ScoreTile& score_tile, int first) const;
+  AG_INLINE bool is_transposed() const {
+    return tensor_.row == 1 && tensor_.column != 1 && !problem_.kv.is_paged();
+  }
+
+  void locate(int64_t b, int64_t head, int32_t key, int count, intptr_t* to) const;
+  void list(const intptr_t* rows, int count, LineList& lines) const;
+  void copy(const ScoreTile& score_tile);
 
   const Problem& problem_;
   const Strided& tensor_;
-  Side side_;
+  int64_t size_;  // Of an element.
   int channels_;
   int stored_;  // The elements of a row.
-  int width_;   // The columns that the products read.
+  int step_;    // The columns that the products read at once,
+  int width_;   // and in all.
   Tile copy_;
+  intptr_t rows_[kBlock + kSpareRows] = {};
 };
 
 }  // namespace attention_grid::cpu::AG_TARGET

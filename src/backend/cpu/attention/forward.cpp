@@ -17,6 +17,20 @@ int split_count(const Problem& problem, const HeadGroups& head_groups) {
                                            ceil_div(kWantedTasks, head_groups.count)));
 }
 
+/// Where the heads of a token lie side by side, one head alone uses little of each page of memory.
+/// So several are decoded abreast, as long as that leaves each worker a few tasks.
+int heads_abreast(const Problem& problem, int64_t tasks, int workers) {
+  const Strided& k = problem.kv.k;
+  if (k.head == 0 || k.head >= k.row || problem.plan.keys <= kBlock ||
+      !problem.plan.shared_by_heads()) {
+    return 1;
+  }
+  int heads =
+      static_cast<int>(clamped<int64_t>(workers == 1 ? tasks : tasks / (2 * workers), 1, 8));
+  while (problem.kv_heads % heads != 0) --heads;
+  return heads;
+}
+
 struct Schedule {
   HeadGroups head_groups;
   int splits;
@@ -49,10 +63,24 @@ class Worker {
     [[maybe_unused]] const FlushToZero flush;
     const int count = walker_.assign(head_group, member, most);
     walker_.walk(task % s.splits, s.splits);
-    for (int i = 0; i < count; ++i) {
-      s.partial_softmax[task * s.panels + i] = walker_.softmax(i);
-      copy_rows(walker_.values(i), partial_values(task, i), walker_.queries(i), problem_.value_dim);
+    for (int i = 0; i < count; ++i) keep(task, i);
+  }
+
+  /// Takes one split of `heads` neighbouring head groups of one panel through the blocks together.
+  static void run_abreast(Worker* team, int heads, int64_t index) {
+    [[maybe_unused]] const FlushToZero flush;
+    const Schedule& s = team->schedule_;
+    const int64_t first = index / s.splits * heads;
+    Span share;
+    for (int i = 0; i < heads; ++i) {
+      team[i].walker_.kernel().go_abreast(heads);
+      team[i].walker_.assign(s.head_groups[first + i], 0, 1);
+      share = team[i].walker_.enter(index % s.splits, s.splits);
     }
+    for (int block = share.begin; block < share.end; ++block) {
+      for (int i = 0; i < heads; ++i) team[i].walker_.visit(block);
+    }
+    for (int i = 0; i < heads; ++i) team[i].keep((first + i) * s.splits + index % s.splits, 0);
   }
 
   /// Adds up the splits of a head group, in order.
@@ -77,6 +105,14 @@ class Worker {
   }
 
  private:
+  /// Writes what a panel has summed: its outputs, or its part of them.
+  void keep(int64_t task, int panel) {
+    const Tile values = walker_.values(panel);
+    if (schedule_.splits == 1) return walker_.finish(panel, walker_.softmax(panel), values);
+    schedule_.partial_softmax[task * schedule_.panels + panel] = walker_.softmax(panel);
+    copy_rows(values, partial_values(task, panel), walker_.queries(panel), problem_.value_dim);
+  }
+
   Tile partial_values(int64_t task, int panel) const {
     return schedule_.partial_values.from(task * schedule_.head_groups.members +
                                          int64_t{panel} * kPanel);
@@ -108,17 +144,23 @@ void run(const Problem& problem, Call& call, const HeadGroups& head_groups, doub
     s.partial_softmax = call.allocate<Softmax>(tasks * s.panels);
     s.partial_values = {call.allocate<Real>(tasks * head_groups.members * stride), stride};
   }
-  auto* team = make_workers<Worker<Kernel>>(call, workers, problem, s);
+  constexpr bool kDecodes = std::is_same_v<Kernel, Decode>;
+  const int abreast = kDecodes ? heads_abreast(problem, tasks, workers) : 1;
+  auto* team = make_workers<Worker<Kernel>>(call, int64_t{workers} * abreast, problem, s);
   // The last tasks are cut into slices, so that the workers finish together.
   const int64_t whole = s.splits == 1 && workers > 1 ? greater<int64_t>(tasks - workers, 0) : tasks;
   const int slice = greater(ceil_div(s.panels, 6), lesser(64 / kPanel, s.panels));
   const int slices = ceil_div(s.panels, slice);
-  for_each_in_batches(
-      call, workers, whole + (tasks - whole) * slices, cost, [=](int worker, int64_t index) {
-        if (index < whole) return team[worker].run(index, 0, s.panels);
-        const int first = (slices - 1 - static_cast<int>((index - whole) % slices)) * slice;
-        team[worker].run(whole + (index - whole) / slices, first, lesser(slice, s.panels - first));
-      });
+  const int64_t draws = abreast > 1 ? tasks / abreast : whole + (tasks - whole) * slices;
+  for_each_in_batches(call, workers, draws, cost, [=](int worker, int64_t index) {
+    if constexpr (kDecodes) {
+      auto* own = team + int64_t{worker} * abreast;
+      if (abreast > 1) return Worker<Kernel>::run_abreast(own, abreast, index);
+    }
+    if (index < whole) return team[worker].run(index, 0, s.panels);
+    const int first = (slices - 1 - static_cast<int>((index - whole) % slices)) * slice;
+    team[worker].run(whole + (index - whole) / slices, first, lesser(slice, s.panels - first));
+  });
   if (s.splits > 1) {
     const double sums = static_cast<double>(tasks * head_groups.members) * problem.value_dim;
     call.for_each(lesser(workers, call.workers_for(head_groups.count, sums)), head_groups.count,

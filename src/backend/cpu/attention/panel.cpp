@@ -96,7 +96,9 @@ bool Keys::assign(const Problem& problem, Span block, const Panel* panels, int p
       consecutive &= map[i] == map[0] + i;
     }
   } else {
-    for (int i = 0; i < n; ++i) row[i] = needed.begin + i;
+    using Four = int32_t __attribute__((vector_size(16)));
+    static_assert(kBlock % 4 == 0);
+    for (int i = 0; i < n; i += 4) store(row + i, Four{0, 1, 2, 3} + (needed.begin + i));
   }
   if (problem.dropout > 0) {
     const Dropout dropout = dropout_of(problem, head_group);
@@ -106,11 +108,6 @@ bool Keys::assign(const Problem& problem, Span block, const Panel* panels, int p
 }
 
 Rows Keys::rows_of(const Strided& tensor, const HeadGroup& head_group, int width) {
-  find_rows(tensor, head_group, offsets);
-  return {tensor, offsets, count(), width};
-}
-
-void Keys::find_rows(const Strided& tensor, const HeadGroup& head_group, int64_t* to) const {
   const int64_t step = tensor.row;
   const int n = count();
   for (int i = 0; i < n;) {
@@ -120,8 +117,9 @@ void Keys::find_rows(const Strided& tensor, const HeadGroup& head_group, int64_t
       start = paged->offset(tensor, head_group.b, head_group.kv_head, row[i]) - row[i] * step;
       end = i + (consecutive ? paged->run(tensor, head_group.b, row[i], n - i) : 1);
     }
-    for (; i < end; ++i) to[i] = start + row[i] * step;
+    for (; i < end; ++i) offsets[i] = start + row[i] * step;
   }
+  return {tensor, offsets, n, width};
 }
 
 int assign_panels(const Problem& problem, const HeadGroup& head_group, int64_t first, int most,

@@ -128,9 +128,6 @@ struct Keys {
   /// Their rows in a tensor with a row for each key. Valid until the next call.
   Rows rows_of(const Strided& tensor, const HeadGroup& head_group, int width);
 
-  /// Where those rows start.
-  void find_rows(const Strided& tensor, const HeadGroup& head_group, int64_t* to) const;
-
   AG_INLINE int count() const { return slots.end - slots.begin; }
 
   /// Where a slot is in the arrays below, and in tiles that were loaded from rows_of().

@@ -47,23 +47,31 @@ class alignas(kCacheLine) Walker {
 
   /// Meets one of `splits` equal shares of the blocks.
   void walk(int64_t split, int splits) {
-    const HeadGroup& head_group = panels_[0].head_group;
+    const Span share = enter(split, splits);
+    for (int block = share.begin; block < share.end; ++block) visit(block);
+  }
+
+  /// The same in steps: returns the numbers of the blocks to visit().
+  Span enter(int64_t split, int splits) {
     kernel_.start(panels_, count_);
-    const Blocks blocks = rule_ == nullptr ? Blocks(reach_) : rule_->blocks(head_group, reach_);
+    blocks_ = rule_ == nullptr ? Blocks(reach_) : rule_->blocks(panels_[0].head_group, reach_);
+    return {static_cast<int>(blocks_.count() * split / splits),
+            static_cast<int>(blocks_.count() * (split + 1) / splits)};
+  }
+
+  void visit(int block) {
     Span parts[kRunPanels];
-    const auto end = static_cast<int>(blocks.count() * (split + 1) / splits);
-    for (auto block = static_cast<int>(blocks.count() * split / splits); block < end; ++block) {
-      if (!keys_.assign(problem_, blocks[block], panels_, count_, parts)) continue;
-      kernel_.load_block(keys_, head_group);
-      if constexpr (std::is_base_of_v<Tiled, Kernel>) ahead_.follow(block, blocks, panels_, count_);
-      for (int i = 0; i < count_; ++i) {
-        if (parts[i].empty()) continue;
-        kernel_.meet(i, {panels_[i], keys_, parts[i], &ahead_}, logits_, softmax_[i]);
-      }
+    if (!keys_.assign(problem_, blocks_[block], panels_, count_, parts)) return;
+    kernel_.load_block(keys_, panels_[0].head_group);
+    if constexpr (std::is_base_of_v<Tiled, Kernel>) ahead_.follow(block, blocks_, panels_, count_);
+    for (int i = 0; i < count_; ++i) {
+      if (parts[i].empty()) continue;
+      kernel_.meet(i, {panels_[i], keys_, parts[i], &ahead_}, logits_, softmax_[i]);
     }
   }
 
   AG_INLINE const Panel& panel(int index) const { return panels_[index]; }
+  AG_INLINE Kernel& kernel() { return kernel_; }
   AG_INLINE int queries(int panel) const { return panels_[panel].count; }
   AG_INLINE Real unit() const { return logits_.unit(); }
   AG_INLINE const Softmax& softmax(int panel) const { return softmax_[panel]; }
@@ -85,6 +93,7 @@ class alignas(kCacheLine) Walker {
   Lookahead ahead_;
   Keys keys_;
   Reach reach_;
+  Blocks blocks_{Reach{}};
   int count_ = 0;
 };
 

@@ -64,18 +64,72 @@ AG_INLINE Units read_units(const char* codes, const char* factors) {
   return {times(0), times(1)};
 }
 
-/// The products of a and b, added in twos. Which two share a lane depends on the instruction set.
-AG_INLINE Ints multiply_shorts(Shorts a, Shorts b) {
+/// The channel of a vector of codes that a lane of interleave_codes() holds. The order is that in
+/// which x86 interleaves, within each 16 bytes.
+AG_INLINE constexpr int interleaved_channel(int vector, int lane) {
+  return lane / 4 * 16 + vector / 2 * 8 + lane % 4 * 2 + vector % 2;
+}
+
+template <int Half, std::size_t... I>
+AG_INLINE Shorts interleave(Shorts a, Shorts b, std::index_sequence<I...> /*elements*/) {
+  return __builtin_shufflevector(a, b, (I / 8 * 8 + Half * 4 + I % 8 / 2 + I % 2 * 2 * kLanes)...);
+}
+
+/// Widens a vector of codes of each of two rows into four vectors, a channel of both to a lane.
+AG_INLINE void interleave_codes(const char* first, const char* second, Shorts* to) {
+  constexpr auto kElements = std::make_index_sequence<std::size_t{2} * kLanes>{};
+  const auto a = load<Shorts>(first);
+  const auto b = load<Shorts>(second);
+  const Shorts halves[] = {interleave<0>(a, b, kElements), interleave<1>(a, b, kElements)};
+#pragma GCC unroll 2
+  for (int64_t i = 0; i < 2; ++i) {
+    to[2 * i] = bit_cast<Shorts>(bit_cast<Words>(halves[i]) << 8) >> 8;
+    to[2 * i + 1] = halves[i] >> 8;
+  }
+}
+
+/// Adds the two products of a and b in each lane to the integers in `sum`. Both forms are exact.
+template <bool Fused>
+AG_INLINE Vec add_products(Shorts a, Shorts b, Vec sum) {
 #if defined(__AVX512F__)
-  return bit_cast<Ints>(_mm512_madd_epi16(bit_cast<__m512i>(a), bit_cast<__m512i>(b)));
+  if constexpr (Fused) {
+    asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+  }
+  const auto products =
+      bit_cast<Ints>(_mm512_madd_epi16(bit_cast<__m512i>(a), bit_cast<__m512i>(b)));
 #elif defined(__AVX2__)
-  return bit_cast<Ints>(_mm256_madd_epi16(bit_cast<__m256i>(a), bit_cast<__m256i>(b)));
+  const auto products =
+      bit_cast<Ints>(_mm256_madd_epi16(bit_cast<__m256i>(a), bit_cast<__m256i>(b)));
 #elif defined(AG_NEON)
-  return vmlal_high_s16(vmull_s16(vget_low_s16(a), vget_low_s16(b)), a, b);
+  const Ints products =
+      vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
+#elif defined(__SSE2__)
+  const auto products = bit_cast<Ints>(__builtin_ia32_pmaddwd128(a, b));
 #else
   const auto high = [](Shorts x) { return bit_cast<Ints>(x) >> 16; };
   const auto low = [](Shorts x) { return bit_cast<Ints>(bit_cast<Words>(x) << 16) >> 16; };
-  return low(a) * low(b) + high(a) * high(b);
+  const Ints products = low(a) * low(b) + high(a) * high(b);
+#endif
+  return in_register(bit_cast<Vec>(bit_cast<Words>(sum) + bit_cast<Words>(products)));
+}
+
+/// Calls `body.operator()<Fused>()` with the faster form that the processor has.
+AG_INLINE void with_short_products(const auto& body) {
+#if defined(__AVX512F__)
+  if (__builtin_cpu_supports("avx512vnni")) return body.template operator()<true>();
+#endif
+  body.template operator()<false>();
+}
+
+/// Lane i of the result is lane `from[i]` of x.
+AG_INLINE Vec permute(Vec x, Ints from) {
+#if defined(__AVX512F__)
+  return _mm512_permutexvar_ps(bit_cast<__m512i>(from), x);
+#elif defined(__AVX2__)
+  return _mm256_permutevar8x32_ps(x, bit_cast<__m256i>(from));
+#else
+  return Vec{x[from[0]], x[from[1]], x[from[2]], x[from[3]]};
 #endif
 }
 
