@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial, reduce
-from typing import Unpack
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from .. import patterns
 from ..checks import check_count, check_probability
 from ..patterns import Pattern
 from ..patterns.pattern import join
+from .cache import KVCache, PagedKVCache
 from .packing import Documents, find_documents
 from .padding import leading_padding
 from .plain import SelfAttention, SoftmaxOptions, both, static_pattern
@@ -81,6 +82,44 @@ class LongNet(SelfAttention):
         documents = find_documents(self, pattern, key_mask, k.transpose(1, 2)) if pattern else None
         own = self.pattern(key_mask) if documents is None else self._in_documents(documents)
         return self.attend_within(both(pattern, own), q, k, v, key_mask)
+
+    def _attend_cached(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        cache: Any,
+        marks: dict[str, Tensor],
+    ) -> Tensor:
+        """Leaves out the keys that lie more than the longest segment before the first query."""
+        lengths, rates = _branches(self, lengths=self.segment_lengths, rates=self.dilation_rates)
+        reach, kind = max(lengths), type(self)
+        if len(cache) <= reach or (kind.attend, kind.pattern) != (LongNet.attend, LongNet.pattern):
+            return super()._attend_cached(q, k, v, mask, cache, marks)
+
+        def from_origins(origins: Tensor) -> Pattern:
+            """A sequence that began before the first key still has its segments where they were."""
+            branches = (
+                patterns.dilated(
+                    length, rate, origins=origins.where(origins >= 0, origins % length)
+                )
+                for length, rate in zip(lengths, rates, strict=True)
+            )
+            return reduce(partial(join, kind="branches"), branches)
+
+        if isinstance(cache, PagedKVCache):
+            skipped = cache.pages_before(reach)
+            origins = (skipped * -cache.page_size).to(q.device, non_blocking=True)
+            pattern, options = self._paged_arguments(from_origins(origins), q, cache)
+            return cache.attend(q, k, v, mask, pattern, skipped_pages=skipped, **options)
+        if not isinstance(cache, KVCache) or cache.window is not None:
+            return super()._attend_cached(q, k, v, mask, cache, marks)
+        k, v, key_mask = cache._append({"k": k, "v": v}, mask)
+        kept = reach + q.shape[2]
+        key_mask = None if key_mask is None else key_mask[:, -kept:]
+        pattern = from_origins(kept - cache.lengths)
+        return self.attend_within(pattern, q, k[:, :, -kept:], v[:, :, -kept:], key_mask)
 
     def _in_documents(self, documents: Documents) -> Pattern:
         """`pattern` with segments that count from each document's first token."""

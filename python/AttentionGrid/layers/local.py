@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import patterns
 from ..checks import check_count
 from ..patterns import Pattern
-from .cache import Cache
+from .cache import Cache, GlobalCache
 from .checks import check_flags, check_sequences
 from .plain import SelfAttention, SoftmaxOptions, both, static_pattern
 
@@ -43,6 +43,9 @@ class LocalAttention(SelfAttention):
         return f"window_size={self.window_size}, {super().extra_repr()}"
 
 
+_SHORT_CACHE = 4096  # Up to here, planning over all keys is quicker than gathering those in view.
+
+
 class GlobalAttention(SelfAttention):
     """Longformer's attention: a window, and global tokens that see all and are seen by all.
 
@@ -52,6 +55,7 @@ class GlobalAttention(SelfAttention):
 
     packs_in_place = True
     takes_int8 = True
+    _dense_cache = GlobalCache
 
     def __init__(
         self,
@@ -80,8 +84,6 @@ class GlobalAttention(SelfAttention):
         """`global_mask` is boolean [B, N], True for the global tokens, if there are any."""
         check_sequences(self, x, mask, self.d_model)
         check_flags(self, "global_mask", global_mask, x.shape[0], x.shape[1])
-        if global_mask is None and cache is not None:
-            global_mask = x.new_zeros(x.shape[:2], dtype=torch.bool)
         flags = {} if global_mask is None else {"is_global": global_mask}
         return self._run(x, mask, pattern, cache, **flags)
 
@@ -104,3 +106,26 @@ class GlobalAttention(SelfAttention):
 
     def extra_repr(self) -> str:
         return f"window_size={self.window_size}, {super().extra_repr()}"
+
+    def _attend_cached(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        cache: Any,
+        marks: dict[str, Tensor],
+    ) -> Tensor:
+        window = self.window_size
+        if (
+            window is not None
+            and isinstance(cache, GlobalCache)
+            and len(cache) > max(_SHORT_CACHE, 8 * window)
+            and (mask is None and not marks and len(q) > 0)
+            and not self.alibi  # Gathering changes the distances.
+            and type(self).attend is GlobalAttention.attend
+        ):
+            seen = cache.append_local(k, v, window)
+            return self.attend(q, seen["k"], seen["v"], seen["mask"][:, 0], seen["is_global"])
+        marks = marks or {"is_global": q.new_zeros(len(q), 1, q.shape[2], dtype=torch.bool)}
+        return super()._attend_cached(q, k, v, mask, cache, marks)

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 from numbers import Real
-from typing import Any, Unpack
+from typing import Any, ClassVar, Unpack
 
 import torch
 from torch import Tensor, nn
@@ -70,6 +70,7 @@ class SelfAttention(ProjectedAttention):
 
     alibi: bool = False
     _takes_patterns = True
+    _dense_cache: ClassVar[type[KVCache]] = KVCache
 
     def __init__(
         self,
@@ -121,7 +122,7 @@ class SelfAttention(ProjectedAttention):
         self, capacity: int | None = None, *, kv_dtype: torch.dtype | None = None
     ) -> Cache:
         """With `kv_dtype=torch.int8` it takes little more than half the memory of 16 bits."""
-        cache = KVCache(capacity, self.reach, kv_dtype=kv_dtype)
+        cache = self._dense_cache(capacity, self.reach, kv_dtype=kv_dtype)
         if kv_dtype is not None:
             check_takes_int8(self)
         return cache
@@ -178,13 +179,19 @@ class SelfAttention(ProjectedAttention):
     ) -> Tensor:
         if isinstance(cache, KVCache):
             return super()._attend_cached(q, k, v, mask, cache, marks)
-        pattern, options = self._arguments(self.pattern(None), None, q)
+        pattern, options = self._paged_arguments(self.pattern(None), q, cache)
+        return cache.attend(q, k, v, mask, pattern, **options)
+
+    def _paged_arguments(
+        self, pattern: Pattern | None, q: Tensor, cache: Cache
+    ) -> tuple[Pattern | None, dict[str, Any]]:
+        pattern, options = self._arguments(pattern, None, q)
         if "dropout" in options:
             raise ValueError(
                 f"{type(self).__name__}: got a {type(cache).__name__} in training; "
                 "expected eval() first"
             )
-        return cache.attend(q, k, v, mask, pattern, **options)
+        return pattern, options
 
 
 class MultiQueryAttention(SelfAttention):

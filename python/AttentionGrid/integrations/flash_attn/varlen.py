@@ -1,6 +1,7 @@
 """flash-attn's functions for sequences that lie one after another."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -22,33 +23,46 @@ from .conventions import (
 _OP = "flash_attn_varlen_func"
 
 
+def _can_read(offsets: Tensor) -> bool:
+    return offsets.is_cpu and not is_observed()
+
+
+@dataclass(frozen=True)
 class _Batch:
     """Packed sequences as the rows of a batch. Places outside a sequence repeat other tokens."""
 
-    def __init__(self, side: str, offsets: Tensor, longest: int, total: int | None) -> None:
-        self.offsets, self.longest, self.lengths = offsets, longest, offsets.diff()
-        if not offsets.is_cpu or is_observed():
-            return
-        if offsets[0] < 0 or (self.lengths < 0).any() or offsets[-1] > (total or offsets[-1]):
-            raise ValueError(
-                f"{_OP}: cu_seqlens_{side} must never fall and stay within the tokens of {side}, "
-                f"got {offsets}"
-            )
-        if self.lengths.max() > longest:
-            raise ValueError(
-                f"{_OP}: max_seqlen_{side} must be at least {self.lengths.max()}, got {longest}"
-            )
+    starts: Tensor
+    lengths: Tensor
+    longest: int
+
+    @staticmethod
+    def of(side: str, offsets: Tensor, longest: int, total: int | None) -> "_Batch":
+        lengths = offsets.diff()
+        if _can_read(offsets):
+            if offsets[0] < 0 or (lengths < 0).any() or offsets[-1] > (total or offsets[-1]):
+                raise ValueError(
+                    f"{_OP}: cu_seqlens_{side} must never fall and stay within the tokens of "
+                    f"{side}, got {offsets}"
+                )
+            if lengths.max() > longest:
+                raise ValueError(
+                    f"{_OP}: max_seqlen_{side} must be at least {lengths.max()}, got {longest}"
+                )
+        return _Batch(offsets[:-1], lengths, longest)
+
+    def only(self, rows: Tensor) -> "_Batch":
+        lengths = self.lengths[rows]
+        return _Batch(self.starts[rows], lengths, max(int(lengths.max()), 1))
 
     def pad(self, x: Tensor, at_end: bool) -> Tensor:
         """[total, ...] as [B, longest, ...], each sequence at the start or the end of its row."""
-        first = self.offsets[1:] - self.longest if at_end else self.offsets[:-1]
+        first = self.starts + self.lengths - self.longest if at_end else self.starts
         return x[
             (first[:, None] + torch.arange(self.longest, device=x.device)).clamp(0, len(x) - 1)
         ]
 
     def gather(self, pages: Tensor, table: Tensor) -> Tensor:
         """Pages [P, S, ...] as [B, slots, ...], each sequence at the start of its row."""
-        check_integers(_OP, f"{len(self.lengths)}, M", block_table=table)
         size = pages.shape[1]
         table = table[:, : -(-self.longest // size)]
         in_use = torch.arange(table.shape[1], device=table.device) * size < self.lengths[:, None]
@@ -59,13 +73,29 @@ class _Batch:
         """[B, longest]: where `pad(at_end=True)` puts tokens."""
         return torch.arange(-self.longest, 0, device=self.lengths.device) >= -self.lengths[:, None]
 
-    def unpad(self, x: Tensor, total: int, fill: float) -> Tensor:
-        """The inverse of `pad(at_end=True)`. Tokens of no sequence get `fill`."""
-        tokens, ends = torch.arange(total, device=x.device), self.offsets[1:].contiguous()
+    def unpad(self, x: Tensor, row_ends: Tensor, total: int, fill: float) -> Tensor:
+        """The tokens that lie before `row_ends` [B] in `x`. Those of no sequence get `fill`."""
+        tokens, ends = torch.arange(total, device=x.device), self.starts + self.lengths
         row = torch.searchsorted(ends, tokens, right=True).clamp(max=len(ends) - 1)
-        packed = x[row, (tokens - ends[row] + self.longest).clamp(0, self.longest - 1)]
-        inside = (self.offsets[0] <= tokens) & (tokens < ends[-1])
+        packed = x[(tokens - ends[row] + row_ends[row]).clamp(0, len(x) - 1)]
+        inside = (self.starts[0] <= tokens) & (tokens < ends[-1])
         return packed.where(inside.view(-1, *[1] * (packed.ndim - 1)), fill)
+
+
+def _of_like_lengths(
+    queries: _Batch, keys: _Batch, pads_keys: bool
+) -> Iterator[tuple[Tensor | slice, _Batch, _Batch]]:
+    """Groups of sequences, with their indices, in which padding at most doubles the tokens."""
+    sides = (queries, keys) if pads_keys else (queries,)
+    if not (_can_read(queries.lengths) and _can_read(keys.lengths)) or all(
+        len(x.lengths) * x.longest <= 2 * x.lengths.sum() for x in sides
+    ):
+        yield slice(None), queries, keys
+        return
+    powers = torch.stack([x.lengths.clamp(min=1).double().log2().ceil() for x in sides], 1)
+    for group in powers.unique(dim=0):
+        rows = (powers == group).all(1).nonzero()[:, 0]
+        yield rows, queries.only(rows), keys.only(rows)
 
 
 def flash_attn_varlen_func(
@@ -123,28 +153,53 @@ def flash_attn_varlen_func(
         out = out.squeeze(0).contiguous()
         return out if lse is None else (out, lse.squeeze(0), None)
 
-    queries = _Batch("q", cu_seqlens_q, max(int(max_seqlen_q), 1), len(q))
-    keys = _Batch("k", cu_seqlens_k, int(max_seqlen_k), len(k) if block_table is None else None)
-    pattern = band(_OP, causal, window_size) & patterns.from_mask(queries.ends()[:, None, :, None])
-    padded = queries.pad(q, at_end=True)
-    if block_table is not None and dropout_p:
-        raise ValueError(f"{_OP}: dropout_p must be 0 with a block_table, got {dropout_p}")
-    needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
-    if block_table is None or needs_gradient:
-        k, v = (
-            keys.pad(x, at_end=False) if block_table is None else keys.gather(x, block_table)
-            for x in (k, v)
+    all_queries = _Batch.of("q", cu_seqlens_q, max(int(max_seqlen_q), 1), len(q))
+    total_keys = len(k) if block_table is None else None
+    all_keys = _Batch.of("k", cu_seqlens_k, int(max_seqlen_k), total_keys)
+    count = len(all_queries.lengths)
+    if block_table is not None:
+        check_integers(_OP, f"{count}, M", block_table=block_table)
+        if dropout_p:
+            raise ValueError(f"{_OP}: dropout_p must be 0 with a block_table, got {dropout_p}")
+    if alibi_slopes is not None and alibi_slopes.ndim == 2 and len(alibi_slopes) not in (1, count):
+        raise ValueError(
+            f"{_OP}: alibi_slopes must have shape [H] or [{count}, H], "
+            f"got {list(alibi_slopes.shape)}"
         )
-        options |= {"kv_lengths": keys.lengths, "dropout": dropout_p}
-        out, lse = attend(padded, k, v, pattern, return_attn_probs, **options)
-    else:
-        padded, k, v = (x.transpose(1, 2) for x in (padded, k, v))
-        out, lse = paged_attention(padded, k, v, block_table, keys.lengths, pattern, **options)
-        out = out.transpose(1, 2)
-    out = queries.unpad(out, len(q), 0)
-    if lse is None or not return_attn_probs:
-        return out
-    return out, queries.unpad(lse.mT, len(q), -torch.inf).T.contiguous(), None
+    needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
+    pads_keys = block_table is None or needs_gradient
+
+    outs, lses, row_ends, size = [], [], torch.zeros(count, dtype=torch.int64, device=q.device), 0
+    for rows, queries, keys in _of_like_lengths(all_queries, all_keys, pads_keys):
+        pattern = band(_OP, causal, window_size)
+        pattern &= patterns.from_mask(queries.ends()[:, None, :, None])
+        padded = queries.pad(q, at_end=True)
+        table = None if block_table is None else block_table[rows]
+        if alibi_slopes is not None and alibi_slopes.shape[:-1] == (count,):
+            options["alibi_slopes"] = alibi_slopes[rows]
+        if pads_keys:
+            pair = (keys.pad(x, False) if table is None else keys.gather(x, table) for x in (k, v))
+            options |= {"kv_lengths": keys.lengths, "dropout": dropout_p}
+            out, lse = attend(padded, next(pair), next(pair), pattern, return_attn_probs, **options)
+        else:
+            padded, k_pages, v_pages = (x.transpose(1, 2) for x in (padded, k, v))
+            out, lse = paged_attention(
+                padded, k_pages, v_pages, table, keys.lengths, pattern, **options
+            )
+            out = out.transpose(1, 2)
+        outs.append(out.flatten(0, 1))
+        lses += [lse.mT.flatten(0, 1)] if lse is not None and return_attn_probs else []
+        row_ends[rows] = size + queries.longest * torch.arange(1, len(out) + 1, device=q.device)
+        size += len(outs[-1])
+
+    def packed(parts: list[Tensor], fill: float) -> Tensor:
+        return all_queries.unpad(
+            torch.cat(parts) if parts[1:] else parts[0], row_ends, len(q), fill
+        )
+
+    if not return_attn_probs:
+        return packed(outs, 0)
+    return packed(outs, 0), packed(lses, -torch.inf).T.contiguous(), None
 
 
 def flash_attn_varlen_kvpacked_func(

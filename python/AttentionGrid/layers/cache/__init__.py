@@ -3,6 +3,7 @@
 from .aft import AFTState
 from .dense import KVCache
 from .dtypes import check_kv_dtype, kv_dtype_keyword
+from .global_tokens import GlobalCache
 from .linear import LinearState
 from .paged import PAGE_SIZE, JoinableCache, PagedKVCache
 from .pooled import PooledCache
@@ -13,6 +14,7 @@ __all__ = [
     "AFTState",
     "AttendingCache",
     "Cache",
+    "GlobalCache",
     "JoinableCache",
     "KVCache",
     "LinearState",

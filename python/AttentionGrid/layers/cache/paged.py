@@ -73,6 +73,10 @@ class PagedKVCache(AttendingCache, JoinableCache):
     def pages_in_use(self) -> int:
         return len(self._table[self._table != _NO_PAGE].unique())
 
+    def pages_before(self, reach: int) -> Tensor:
+        """[B]: how many whole pages of each sequence precede its last `reach` tokens."""
+        return (self._lengths - reach).clamp(min=0) // self.page_size
+
     def attend(
         self,
         q: Tensor,
@@ -80,8 +84,11 @@ class PagedKVCache(AttendingCache, JoinableCache):
         v: Tensor,
         mask: Tensor | None = None,
         pattern: Pattern | None = None,
+        *,
+        skipped_pages: Tensor | None = None,
         **options: Any,
     ) -> Tensor:
+        """With the result of `pages_before` as `skipped_pages`, keys count from the next page."""
         batch, count = self._check(q, k, v, mask)
         if self.kv_dtype is not None:
             k, v = quantize_kv(k, v)
@@ -100,8 +107,15 @@ class PagedKVCache(AttendingCache, JoinableCache):
             q, k, v = (x.take_along_dim(order, 2) for x in (q, k, v))
             options["new_lengths"] = mask.sum(1)
         places = table, lengths
+        if skipped_pages is not None and batch:
+            left = lengths - skipped_pages * self.page_size
+            columns = skipped_pages[:, None] + torch.arange(-(-int(left.max()) // self.page_size))
+            places = table.gather(1, columns.clamp(max=table.shape[1] - 1)), left
         if not q.is_cpu:
-            places = table.to(q.device, non_blocking=True), lengths.to(q.device, non_blocking=True)
+            places = (
+                places[0].to(q.device, non_blocking=True),
+                places[1].to(q.device, non_blocking=True),
+            )
         out, _ = paged_attention(
             q, pools[0], pools[1], *places, pattern, new_k=k, new_v=v, **options
         )
