@@ -151,6 +151,12 @@ def _eager(case: Case) -> list[Target]:
             return _from(case, 2048, _faster(case, 4, "sdpa"))
         case "decode" | "paged" if shape.queries == 1:
             return _from(case, 4096, share(0.7), _faster(case, 2))
+        case "int8":
+            return [speedup(1.5, "our bf16")]
+        case "layout":
+            return [speedup(1 / 1.2, "our contiguous")]
+        case "latent-decode":
+            return [_faster(case, 2)]
         case "window" | "documents" | "global" | "blocks" if case.train:
             return _from(case, 20 * case.options.get("span", 0), _faster(case, 10, "sdpa"))
         case "window" | "documents" | "global" | "blocks":

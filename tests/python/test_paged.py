@@ -107,3 +107,47 @@ def test_a_refused_step_changes_nothing(device):
 def test_a_layer_that_is_more_than_a_pattern_refuses_pages():
     with pytest.raises(ValueError, match="got a PagedKVCache"):
         ag.HashAttention(32, 4, 4, causal=True)(torch.ones(1, 2, 32), cache=ag.PagedKVCache())
+
+
+def laid_out(x, layout):
+    if layout == "token-major":
+        return x.transpose(1, 2).contiguous().transpose(1, 2)
+    return x.mT.contiguous().mT
+
+
+@pytest.mark.parametrize("dtype", [*reference.DTYPES, torch.int8], ids=reference.dtype_name)
+@pytest.mark.parametrize("layout", ["token-major", "transposed"])
+def test_decoding_gives_the_same_bits_from_any_layout(backend, dtype, layout):
+    if backend.type == "cuda" or (dtype is torch.int8 and layout == "transposed"):
+        pytest.skip("CUDA may gather, and int8 rows must be contiguous")
+    for length, head_dim in ((400, 8), (1616, 72)):
+        q = torch.randn(2, 18, 1, head_dim).to(dtype if dtype.is_floating_point else torch.float32)
+        kv = torch.randn(2, 2, 6, length, head_dim).to(q.dtype)
+        kv = kv if dtype.is_floating_point else ag.quantize_kv(*kv)
+        lengths = torch.tensor([length - 3, 0 if head_dim == 8 else 200])
+        expected = ag.attention(q, *kv, kv_lengths=lengths)
+        moved = [laid_out(x, layout) for x in kv]
+        assert torch.equal(ag.attention(q, *moved, kv_lengths=lengths), expected)
+        order = torch.randperm(2 * length // 16)
+        pages = (x.unflatten(2, (-1, 16)).transpose(1, 2).flatten(0, 1)[order] for x in kv)
+        pages = [laid_out(x, layout) for x in pages]
+        out, _ = ag.paged_attention(q, *pages, order.argsort().view(2, -1), lengths)
+        assert torch.equal(out, expected)
+
+
+@pytest.mark.parametrize("dtype", reference.DTYPES, ids=reference.dtype_name)
+@pytest.mark.parametrize("heads", [4, 16, 40])
+def test_values_that_are_columns_of_wide_keys(backend, dtype, heads):
+    if backend.type == "cuda":
+        pytest.skip("heads are at most 512 wide on CUDA")
+    q, k = torch.randn(1, heads, 1, 576).to(dtype), torch.randn(1, 1, 420, 576).to(dtype)
+    seen = torch.rand(420) < 0.9
+    spoiled = k.where(seen[:, None], torch.nan)
+    plain, exact = (
+        reference.attention(q.to(t), k.to(t), k[..., :512].to(t), mask=seen)
+        for t in (dtype, torch.float64)
+    )
+    ours = ag.attention(
+        q, spoiled, spoiled[..., :512], mask=seen[None].expand(heads, 1, -1).clone()
+    )
+    reference.assert_accurate("out", ours, plain, exact)

@@ -29,14 +29,25 @@ def rotate(steps: list[Step]) -> Step:
     return lambda: next(turns)()
 
 
-def _paged(work: Workload, page_size: int) -> Step:
+def copies(work: Workload) -> list[Workload]:
+    """Calls go round copies of the cache, as a model goes round its layers, so none is warm."""
+    q, *cache = work.inputs
+    count = min(math.ceil(limits.UNCACHED_BYTES / sum(x.nbytes for x in cache)), MOST_COPIES)
+    return [work] + [
+        replace(work, inputs=[q, *(laid_out(x, work.case.layout) for x in cache)])
+        for _ in range(count - 1)
+    ]
+
+
+def paged(work: Workload, page_size: int) -> Step:
     """Our step on a copy of the cache in pages, which lie in a random order."""
     (batch, _, length, _), (_, k, v) = work.case.shape.kv, work.inputs
     table = torch.randperm(batch * -(-length // page_size), device=k.device)
 
     def pool(x: Tensor) -> Tensor:
         pages = pad(x, (0, 0, 0, -length % page_size)).unflatten(2, (-1, page_size))
-        return pages.transpose(0, 1).flatten(1, 2)[:, table.argsort()].transpose(0, 1)
+        pages = pages.transpose(0, 1).flatten(1, 2)[:, table.argsort()].transpose(0, 1)
+        return pages if work.case.layout == "contiguous" else laid_out(pages, work.case.layout)
 
     pages = (pool(k), pool(v), table.view(batch, -1), table.new_full((batch,), length))
     return work.step(lambda q, k, v: paged_attention(q, *pages, causal=True)[0])
@@ -47,13 +58,7 @@ def trial(case: Case, pages: int | None = None) -> Trial:
     causal, past = case.shape.q[2] > 1, case.shape.length - case.shape.q[2]
     work = Workload.random(case, visible=(lambda b, h, i, j: j <= i + past) if causal else None)
 
-    # Calls go round copies of the cache, as a model goes round its layers, so none is read warm.
-    q, k, v = work.inputs
-    size = k.nbytes + v.nbytes
-    caches = [work] + [
-        replace(work, inputs=[q, laid_out(k, case.layout), laid_out(v, case.layout)])
-        for _ in range(min(math.ceil(limits.UNCACHED_BYTES / size), MOST_COPIES) - 1)
-    ]
+    caches, size = copies(work), sum(x.nbytes for x in work.inputs[1:])
 
     def on_caches(form: Form) -> Step:
         return rotate([cache.step(form) for cache in caches])
@@ -67,7 +72,7 @@ def trial(case: Case, pages: int | None = None) -> Trial:
         peers.append(onnx_runtime.group_query_attention(caches, rotate))
 
     if pages:
-        ours = rotate([_paged(cache, pages) for cache in caches])
+        ours = rotate([paged(cache, pages) for cache in caches])
     else:
         ours = on_caches(partial(attention, causal=True) if causal else attention)
     peak = limits.bandwidth(case.device)
