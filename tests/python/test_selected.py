@@ -13,8 +13,8 @@ from pattern_cases import Grid
 
 # Each has a shape, the heads of its indices, K and the size of a block.
 FORMS = {
-    "tokens of 16 heads": (Shape(1, 16, 1, 40, 530), 1, 230, 1),
-    "tokens of each head": (Shape(2, 2, 1, 50, 530), 2, 20, 1),
+    "tokens of 16 heads": (Shape(1, 16, 1, 40, 530, 32, 64), 1, 230, 1),
+    "tokens of each head": (Shape(2, 2, 1, 50, 530, 64), 2, 20, 1),
     "small blocks": (Shape(2, 8, 2, 40, 530), 1, 9, 3),
     "blocks of each head": (Shape(1, 4, 2, 530, 530), 4, 3, 64),
     "long blocks of 2 heads": (Shape(2, 2, 1, 300, 700), 1, 2, 200),

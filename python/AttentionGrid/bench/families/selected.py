@@ -85,7 +85,7 @@ def indexer(case: Case, top_k: int) -> Trial:
 
 def rows(device: str, rng: Random) -> Iterator[Case]:
     for dtype in (FP32, BF16) if device == "cpu" else (BF16,):
-        shared = Case("selected", trial, dtype, Shape(1, 16, 4096, 128, 1)).having(top_k=512)
+        shared = Case("selected", trial, dtype, Shape(1, 16, 4096, 128, 1, 512)).having(top_k=512)
         blocks = replace(shared, shape=Shape(1, 4, 4096, 128)).having(top_k=8, block=64)
         for case in (shared, blocks):
             yield from case.both() if dtype is FP32 else [case]

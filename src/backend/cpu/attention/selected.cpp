@@ -1,6 +1,7 @@
 // The forward pass for a plan that has a Selection. A task is one chunk of a head group's queries.
 #include "backend/cpu/attention/decode.h"
 #include "backend/cpu/attention/entry.h"
+#include "backend/cpu/attention/listed.h"
 #include "backend/cpu/attention/selection.h"
 #include "backend/cpu/attention/walker.h"
 
@@ -114,6 +115,7 @@ void run(const Problem& problem, Call& call) {
 
 void selected_attention(const Problem& problem, Call& call) {
   if (problem.plan.selection.choices != 0) return run<ByBlock>(problem, call);
+  if (Listed::suits(problem)) return run<ByQuery<Listed>>(problem, call);
   // As in attention(), the backward pass needs the logits as Tiled rounds them.
   if (HeadGroups(problem).fold <= kDecodeMembers / 2 && !problem.stats)
     return run<ByQuery<Decode>>(problem, call);

@@ -26,24 +26,19 @@ class Shortlist {
       : wanted_(wanted),
         full_(wanted + greater(wanted, kMostOffered)),
         ranks_(arena.take<Int>(int64_t{full_} + kMostOffered + kLanes)),
-        keys_(arena.take<int32_t>(int64_t{full_} + kMostOffered + kLanes)) {}
+        keys_(arena.take<Int>(int64_t{full_} + kMostOffered + kLanes)) {}
 
   AG_INLINE void reset() {
     count_ = 0;
     bar_ = kNoRank;
   }
 
-  /// The ranks of `count` keys from `first` on, in whole vectors; kNoRank for a hidden one.
-  AG_INLINE void offer(const Int* ranks, int32_t first, int count) {
-    const Int bar = bar_;
+  /// Takes `count` later keys in whole vectors, with kNoRank for a hidden one.
+  AG_INLINE void offer(const Int* ranks, const Int* keys, int count) {
     int32_t end = count_;
     for (int i = 0; i < count; i += kLanes) {
-      for (uint32_t lanes = lane_bits(load<Ints>(ranks + i) > bar); lanes != 0;
-           lanes &= lanes - 1) {
-        const int at = i + __builtin_ctz(lanes);
-        ranks_[end] = ranks[at];
-        keys_[end++] = first + at;
-      }
+      const Ints some = load<Ints>(ranks + i);
+      end = append(end, some, load<Ints>(keys + i), some > bar_);
     }
     count_ = end;
     if (count_ >= full_) thin_out();
@@ -64,19 +59,21 @@ class Shortlist {
     }
     int32_t ties = wanted_ - count_above(low);
     int32_t end = 0;
-    for (int32_t i = 0, count = count_; i < count; ++i) {
-      const Int rank = ranks_[i];
-      ranks_[end] = rank;
-      keys_[end] = keys_[i];
-      end += rank > low ? 1 : 0;
-      if (rank == low && ties-- > 0) ++end;
+    for (int32_t i = 0, count = count_; i < count; i += kLanes) {
+      const Ints some = load<Ints>(ranks_ + i);
+      Ints kept = some > low;
+      for (uint32_t tied = lane_bits(some == low); tied != 0 && ties > 0;
+           tied &= tied - 1, --ties) {
+        kept[__builtin_ctz(tied)] = -1;
+      }
+      end = append(end, some, load<Ints>(keys_ + i), kept);
     }
     count_ = end;
     bar_ = low;
   }
 
   AG_INLINE int32_t count() const { return count_; }
-  AG_INLINE const int32_t* keys() const { return keys_; }
+  AG_INLINE const Int* keys() const { return keys_; }
 
  private:
   AG_INLINE static uint32_t lane_bits(Ints mask) {
@@ -87,6 +84,25 @@ class Shortlist {
     for (int lane = 0; lane < kLanes; ++lane)
       bits |= static_cast<uint32_t>(mask[lane]) & 1U << lane;
     return bits;
+#endif
+  }
+
+  /// Writes the lanes that are `kept` from place `end` on, and returns the new end. It may
+  /// overwrite a whole vector there.
+  AG_INLINE int32_t append(int32_t end, Ints ranks, Ints keys, Ints kept) const {
+    uint32_t lanes = lane_bits(kept);
+#if defined(__AVX512F__)
+    store(ranks_ + end,
+          _mm512_mask_compress_epi32(bit_cast<__m512i>(ranks), lanes, bit_cast<__m512i>(ranks)));
+    store(keys_ + end,
+          _mm512_mask_compress_epi32(bit_cast<__m512i>(keys), lanes, bit_cast<__m512i>(keys)));
+    return end + __builtin_popcount(lanes);
+#else
+    for (; lanes != 0; lanes &= lanes - 1, ++end) {
+      ranks_[end] = ranks[__builtin_ctz(lanes)];
+      keys_[end] = keys[__builtin_ctz(lanes)];
+    }
+    return end;
 #endif
   }
 
@@ -102,7 +118,7 @@ class Shortlist {
   int32_t wanted_;
   int32_t full_;
   Int* ranks_;
-  int32_t* keys_;
+  Int* keys_;
   int32_t count_ = 0;
   Int bar_ = kNoRank;  // `wanted` earlier keys reach it, so a key must beat it.
 };

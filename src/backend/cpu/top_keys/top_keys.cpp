@@ -40,13 +40,13 @@ class alignas(kCacheLine) Indexer {
     load_queries(b, first, count);
     for (int32_t key = 0, skipped = 0; key < reach; key += kStrip) {
       while (p_.reach(first + skipped) <= key) ++skipped;
-      if (load_keys(b, key, lesser(kStrip, reach - key))) meet(first, skipped, count, key);
+      if (load_keys(b, key, lesser(kStrip, reach - key))) meet(first, skipped, count);
     }
     for (int32_t i = 0; i < count; ++i) {
       lists_[i].thin_out();
       for (int32_t j = 0; j < p_.top_k; ++j) {
         *p_.indices.at<int32_t>(b, 0, first + i, j) =
-            j < lists_[i].count() ? lists_[i].keys()[j] : -1;
+            j < lists_[i].count() ? static_cast<int32_t>(lists_[i].keys()[j]) : -1;
       }
     }
   }
@@ -98,7 +98,7 @@ class alignas(kCacheLine) Indexer {
     return true;
   }
 
-  void meet(int32_t first, int32_t skipped, int32_t count, int32_t key) {
+  void meet(int32_t first, int32_t skipped, int32_t count) {
     const int32_t heads = p_.heads;
     const int64_t end = int64_t{count} * heads;
     int64_t row = int64_t{skipped} * heads;
@@ -125,7 +125,7 @@ class alignas(kCacheLine) Indexer {
         store(ranks_ + v * kLanes,
               load<Ints>(shown_ + v * kLanes) < reach ? rank_of(scores[v]) : Ints{} + kNoRank);
       }
-      lists_[query].offer(ranks_, key, kStrip);
+      lists_[query].offer(ranks_, shown_, kStrip);
     }
   }
 
