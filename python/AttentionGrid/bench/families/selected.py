@@ -46,7 +46,9 @@ def trial(case: Case, top_k: int, block: int = 1) -> Trial:
     group = case.shape.heads // kv_heads
     work = Workload.random(case, visible=lambda b, h, i, j: chosen[b, h // group, i, j // block])
     ours = partial(attention, pattern=patterns.selected(indices, block))
-    peers = work.peers(partial(_gathered, indices=indices, block=block), "gather")
+    gathered = partial(_gathered, indices=indices, block=block)
+    # Training keeps all that it has gathered, which for the blocks of each head is gigabytes.
+    peers = [] if case.train and group == 1 else work.peers(gathered, "gather")
     return softmax.beside_dense(softmax.trial(work, ours, peers), case)
 
 

@@ -123,13 +123,16 @@ class Backward {
   /// It too depends on the shape alone. A part must have work enough to pay for its sums.
   int64_t part_count() const {
     constexpr int64_t kWantedTasks = 16;
-    constexpr double kQueriesPerKey = 2048;
+    constexpr double kQueriesPerKey = 384;
     if (!p_.plan.selection || g_.bias || g_.relative_bias) return 1;
     const int64_t chains = p_.batch * p_.kv_heads;
     const double least = kQueriesPerKey * static_cast<double>(chains) * p_.plan.keys *
                          (p_.head_dim + p_.value_dim + 16);
     const int64_t most = lesser(runs_, ceil_div(kWantedTasks, chains));
-    return static_cast<int64_t>(clamped(forward_cost(p_) / least, 1.0, static_cast<double>(most)));
+    int64_t parts = 1;
+    while (2 * parts <= most && static_cast<double>(2 * parts) * least <= forward_cost(p_))
+      parts *= 2;
+    return parts;
   }
 
   /// The parts of a chain take its runs in turns, and their sums are added in order.
