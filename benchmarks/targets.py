@@ -175,6 +175,8 @@ def _eager(case: Case) -> list[Target]:
             return [share(0.7)]
         case "neighborhood" if shape.length <= neighborhood.LONGEST_MASKED:
             return [speedup(2, "ours from_mask"), *[speedup(10, "flex")] * (not case.train)]
+        case "neighborhood":
+            return [share(0.5, "128x128")]
         case "hierarchical" | "colt5":
             return _from(case, 1024, speedup(2))
         case "aft-local" | "aft-simple" | "aft-full" | "aft-conv":

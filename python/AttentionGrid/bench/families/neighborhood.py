@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from random import Random
 
@@ -12,6 +13,7 @@ from AttentionGrid import attention, patterns
 from .. import softmax
 from ..case import BF16, FP32, Case, Shape
 from ..compare import Peer, Trial
+from ..limits import Limit
 from ..peers import compiled
 from ..workload import Step, Workload
 from . import Family
@@ -34,15 +36,15 @@ def trial(case: Case, kernel: int) -> Trial:
         mask = softmax.mask(work.visible, *work.inputs[:2])
         return work.step(partial(attention, pattern=patterns.from_mask(mask)))
 
-    peers = []
-    if case.shape.length <= LONGEST_MASKED:
-        peers.append(Peer("ours from_mask", masked))
-        # FlexAttention has no backward pass on the CPU.
-        peers += [compiled.flex(work)] * (case.device == "cuda" or not case.train)
     ours = partial(attention, pattern=patterns.neighborhood((side, side), kernel))
-    return work.trial(
-        ours, peers, softmax.against_reference(work), softmax.flops_of(case, kernel**2)
-    )
+    flops = softmax.flops_of(case, kernel**2)
+    alone = work.trial(ours, [], softmax.against_reference(work), flops)
+    if case.shape.length > LONGEST_MASKED:
+        small = trial(replace(case, shape=replace(case.shape, length=LONGEST_MASKED)), kernel)
+        return replace(alone, limits={**alone.limits, "128x128": Limit(small.ours, small.work)})
+    # FlexAttention has no backward pass on the CPU.
+    flex = [compiled.flex(work)] * (case.device == "cuda" or not case.train)
+    return replace(alone, peers=[Peer("ours from_mask", masked), *flex])
 
 
 def rows(device: str, rng: Random) -> Iterator[Case]:

@@ -91,6 +91,19 @@ AG_DEVICE uint64_t visible_bits(const Plan& plan, int64_t b, int32_t h, int32_t 
   return bits;
 }
 
+/// The same for a plan without `span_words`, in fewer registers.
+AG_DEVICE uint64_t visible_cell_bits(const Plan& plan, int64_t b, int32_t h, int32_t slot,
+                                     const RowSpans& spans, int32_t key_cell) {
+  const Span keys{key_cell * kCell, (key_cell + 1) * kCell};
+  uint64_t bits = span_bits(spans.near, keys);
+  if (plan.has_fixed_spans) bits |= span_bits(spans.fixed, keys);
+  if (!plan.cells || bits == 0) return bits;
+  const int32_t entry =
+      plan.cells.at(b, h)[int64_t{slot / kCell} * ceil_div(plan.keys, kCell) + key_cell];
+  if (entry < 0) return entry == kFullCell ? bits : 0;
+  return bits & plan.bitmaps[int64_t{entry} * kCell + slot % kCell];
+}
+
 /// The transpose of a plan's spans, by cells. Both tables are absent for a band.
 struct KeyIndex {
   Table<Reach> reaches;  ///< Of each kCell query slots.

@@ -34,7 +34,7 @@ AG_DEVICE void produce_step(const Arguments& a, Shared<kHeadDim>& shared, const 
     AG_NO_UNROLL
     for (int first = 0; first < kBlockRows / kCell; first += 32 / kShare) {
       const int cell = first + ptx::lane() / kShare;
-      const uint64_t bits = visible_bits(a.plan, b, h, slot, spans, 2 * item.tile + cell);
+      const uint64_t bits = visible_cell_bits(a.plan, b, h, slot, spans, 2 * item.tile + cell);
       step.visible[2 * cell][place] = static_cast<uint32_t>(bits);
       step.visible[2 * cell + 1][place] = static_cast<uint32_t>(bits >> 32);
     }

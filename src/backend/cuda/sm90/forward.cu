@@ -63,7 +63,7 @@ AG_DEVICE int32_t load_keys(const Arguments& a, Shared<kHeadDim>& shared, const 
         tile && slot < plan.queries ? plan.row_spans(item.batch, item.head, slot) : RowSpans{};
     AG_NO_UNROLL
     for (int cell = 0; cell < S::kKeys / kCell; ++cell) {
-      shared.visible[n % S::kStages][threadIdx.x][cell] = visible_bits(
+      shared.visible[n % S::kStages][threadIdx.x][cell] = visible_cell_bits(
           plan, item.batch, item.head, slot, spans, tile.index * (S::kKeys / kCell) + cell);
     }
   }

@@ -21,7 +21,7 @@ bool can_compute(const Problem& p) {
   const Plan& plan = p.plan;
   const int32_t length = greater(plan.queries, plan.keys);
   return (p.q.dtype == DType::bf16 || p.q.dtype == DType::f16) && p.kv.is_stored_as(p.q.dtype) &&
-         scoring_of(p).bare && p.dropout == 0 && plan.keys > 0 &&
+         scoring_of(p).bare && p.dropout == 0 && plan.keys > 0 && plan.span_words == 0 &&
          lesser(p.head_dim, p.value_dim) > 0 &&
          greater(p.head_dim, p.value_dim) <= kLargestHeadDim &&
          (p.head_dim | p.value_dim) % kChunk == 0 &&
