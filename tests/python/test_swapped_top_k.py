@@ -35,9 +35,15 @@ def test_packed_documents_stay_apart(family):
     assert_packs(*pair(family), ("cu_seq_lens_q", "cu_seq_lens_k"))
 
 
-def test_padding_between_tokens_is_never_selected():
-    ids, mask = torch.randint(10, 90, (3, 30)), torch.rand(3, 30) < 0.7
-    assert_near(*(model(ids, mask).logits[mask] for model in pair("deepseek_v32")))
+def test_few_of_many_keys_with_padding_between_them():
+    """So few that the layer trains in the absorbed form."""
+    ids, mask, results = torch.randint(10, 90, (3, 120)), torch.rand(3, 120) < 0.7, []
+    for model in pair("deepseek_v32"):
+        logits, layer = model(ids, mask).logits[mask], model.model.layers[0].self_attn
+        weights = [layer.q_b_proj.weight, layer.kv_a_proj_with_mqa.weight, layer.kv_b_proj.weight]
+        results.append([logits, *torch.autograd.grad(logits.sin().sum(), weights)])
+    for ours, expected in zip(*results, strict=True):
+        assert_near(ours, expected)
 
 
 class Largest(TorchDispatchMode):

@@ -46,7 +46,9 @@ def attention_forward(
     if isinstance(key, Latents):
         scaling = query.shape[3] ** -0.5 if scaling is None else scaling
         rest = (attention_mask, dropout, scaling, softcap, s_aux, position_bias, sinks, indices)
-        return key.attend(query, lambda *x: attention_forward(module, *x, *rest, **kwargs), indices)
+        return key.attend(
+            query, lambda q, k, v: attention_forward(module, q, k, v, *rest, **kwargs), indices
+        )
     check_keywords(module, kwargs)
     if query.shape[0] != key.shape[0]:
         query = query.expand(key.shape[0], -1, -1, -1)  # Learned queries that the batch shares.

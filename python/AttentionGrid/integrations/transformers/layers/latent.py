@@ -1,5 +1,6 @@
 """Latent attention, whose form is chosen once the queries are known."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
@@ -21,6 +22,8 @@ FAMILIES = frozenset(
         *("kimi_linear", "longcat_flash", "minicpm3", "mistral4", "mistral_large4", "youtu"),
     }
 )
+
+_GATHER_COST = 1.5  # The time of a product with gathered rows, over that of a dense one.
 
 
 @dataclass(frozen=True)
@@ -44,9 +47,11 @@ class Latents:
         """`attend(q, k, v)` in the cheaper form. `indices` [..., K] select keys for each query."""
         layer, (_, _, nk, rank) = self.layer, self.latent.shape
         dims = [layer.qk_nope_head_dim, layer.v_head_dim]
-        # A selection is gathered for each query, which pays only if all heads read the same rows.
-        is_sparse = indices is not None and indices.shape[-1] < nk
-        if is_sparse or is_cheaper_absorbed(query.shape[2], nk, rank, sum(dims)):
+        nq, width = query.shape[2], sum(dims)
+        # Expanded heads share no keys, so they run dense under the selection. Absorbed ones gather
+        # the same rows, which are wider.
+        gathered = math.inf if indices is None else _GATHER_COST * indices.shape[-1] * 2 * rank
+        if gathered < (nk - nq / 2) * width or is_cheaper_absorbed(nq, nk, rank, width):
             if (weight := matrix_of(layer.kv_b_proj)) is not None:
                 key_weight, value_weight = weight.view(query.shape[1], -1, rank).split(dims, 1)
                 rows = _side_by_side(self.latent, self.shared)

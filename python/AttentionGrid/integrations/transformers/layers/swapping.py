@@ -26,7 +26,7 @@ def swap_layers(module: nn.Module, owner: PreTrainedModel | None = None) -> None
 
 
 def _swap_layer(layer: Any, owner: PreTrainedModel | None) -> None:
-    own = type(layer)
+    own: Any = type(layer)
     kind, reason = _swapped_class(own)
     if kind is not own:
         layer.__class__ = kind
