@@ -63,7 +63,8 @@ def varlen_with_alibi(n: int) -> tuple[Call, float]:
 
 
 def select(n: int) -> tuple[Call, float]:
-    cache = ag.KVCache(capacity=n)
+    """Both capacities are so large that each copy gets new pages from the system."""
+    cache = ag.KVCache(capacity=10 * n)
     cache.append(*torch.randn(2, 4, HEADS, 500, WIDTH))
     return partial(cache.select, [1, 0, 3, 3]), 1
 
