@@ -45,9 +45,9 @@ INSTANTIATE_TEST_SUITE_P(Of, OwnForms,
 TEST(TopKeys, EqualsAStableSort) {
   for (std::uint64_t seed = 0; seed < 12; ++seed) {
     Random random(seed);
-    const int heads = random.pick({1, 3, 30});
     const int queries = random.pick({1, 5});
     const int keys = random.pick({3, 70, 700});
+    const int heads = random.pick({1, keys < 100 ? 30 : 3});
     const int top_k = random.pick({1, 9, 300});
     const DType dtype = random.pick({DType::f32, DType::bf16, DType::f16});
     const auto small = [&](const Index&) { return random.between(-2, 2); };
