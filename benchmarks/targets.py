@@ -192,7 +192,7 @@ def _eager(case: Case) -> list[Target]:
         case "qwen3.5-layer":
             return [speedup(1.35, "transformers")]
         case "jvp" | "hvp" | "double-backward" if case.isolated:
-            return [share(1 / 1.5, "tokens/byte of a quarter")]
+            return [Target("memory < 10x qkv", lambda x: x.memory, 0, below=10)]
         case "jvp" | "hvp" | "double-backward":
             return [speedup(2, "math")]
         case "memory":

@@ -87,21 +87,20 @@ def trial(case: Case, causal: bool = False) -> Trial:
 
 
 def memory(case: Case) -> Measurement:
-    """The peak memory that a causal call adds, also per token beside a quarter of the length. The
-    error is that of the first result in the first rows, which depend on no later token."""
-    peaks = []
-    for length in (256, case.shape.length // 4, case.shape.length):  # The first loads the code.
-        added = memory_meter()
-        product = _Product(replace(case, shape=replace(case.shape, length=length)), causal=True)
-        start = time.perf_counter()
-        results = product.step(attention)()
-        seconds = time.perf_counter() - start
-        peaks.append(added())
+    """The memory that a causal call adds to q, k, v and the direction. The error is that of the
+    first result in the first rows, which depend on no later token."""
+    small = replace(case, shape=replace(case.shape, heads=2, length=256))
+    _Product(small, causal=True).step(attention)()  # Loads the code and starts the threads.
+
+    added = memory_meter()
+    product = _Product(case, causal=True)
+    start = time.perf_counter()
+    results = product.step(attention)()
+    seconds = time.perf_counter() - start
+    own = added() / sum(x.nbytes for x in product.point) - 2
     place = slice(1), slice(1), slice(1024)
     error = check(partial(product.exact, place), [place])(results)
-    share = {"tokens/byte of a quarter": 4 * peaks[1] / peaks[2]}
-    own = peaks[2] / sum(x.nbytes for x in product.point) - 2
-    return Measurement(error, seconds, 1, product.flops, shares=share, memory=own)
+    return Measurement(error, seconds, 1, product.flops, memory=own)
 
 
 def rows(device: str, rng: Random) -> Iterator[Case]:
@@ -110,7 +109,7 @@ def rows(device: str, rng: Random) -> Iterator[Case]:
         yield case.having(str(case.shape))
         yield case.having(f"{case.shape} causal", causal=True)
         long = Shape(1, 1, 32000, 64)
-        yield Case(name, memory, FP32, long, label=f"{long} causal memory", isolated=True)
+        yield Case(name, memory, FP32, long, label=f"{long} causal", isolated=True)
 
 
 FAMILIES = [Family("derivatives", rows)]
