@@ -148,7 +148,7 @@ class alignas(kCacheLine) Worker {
 
   /// Returns what the chunk writes to the state.
   Tile replay(int32_t index, Tile state, Tile values) {
-    const int32_t next = chunk_.take(starts_[index]);
+    const Place next = {chunk_.part.head, chunk_.take(starts_[index])};
     chunk_.expect(next, false);
     chunk_.expect_values(chunk_.p.v, next);
     chunk_.read_tokens(false);
@@ -164,7 +164,7 @@ class alignas(kCacheLine) Worker {
     const int64_t key_term = int64_t{part.head / division_.heads} * division_.slices + slice;
     const int64_t gate_term = int64_t{part.head} * division_.slices + slice;
     chunk_.take(starts_[index]);
-    const int32_t earlier = starts_[greater(index - 1, 0)];
+    const Place earlier = {part.head, starts_[greater(index - 1, 0)]};
     chunk_.expect(earlier, true);
     chunk_.expect_values(g_.out, earlier);
     chunk_.expect_values(g_.v, earlier);

@@ -17,7 +17,7 @@ AG_INLINE Vec factor_of(Vec x) {
 Chunk::Chunk(Arena& arena, const LinearProblem& p, int columns)
     : p(p),
       inputs(arena.tile(2 * kChunk, p.head_dim)),
-      factors(arena.tile(kChunk, p.head_dim)),
+      factors(arena.tile(kChunk, p.decay_width())),
       weighted(arena.tile(2 * kChunk, p.head_dim)),
       pairs(arena.rows(2 * kChunk, kChunk)),
       last_keys(arena.rows(round_up(p.head_dim, kLanes), kChunk)),
@@ -34,21 +34,22 @@ int32_t Chunk::take(int32_t first) {
   return token;
 }
 
-void Chunk::expect(int32_t first, bool with_queries) {
+void Chunk::expect(Place place, bool with_queries) {
   const int64_t b = part.sequence.b;
-  const int32_t tokens = lesser(kChunk, part.sequence.end - first);
+  const int32_t tokens = lesser(kChunk, part.sequence.end - place.token);
   ahead.clear();
-  if (with_queries) ahead.push(p.q, b, part.head / p.group, nullptr, first, tokens, p.head_dim);
-  ahead.push(p.k, b, part.head / p.group, nullptr, first, tokens, p.head_dim);
-  if (p.per_channel) ahead.push(p.decay, b, part.head, nullptr, first, tokens, p.head_dim);
+  if (with_queries)
+    ahead.push(p.q, b, place.head / p.group, nullptr, place.token, tokens, p.head_dim);
+  ahead.push(p.k, b, place.head / p.group, nullptr, place.token, tokens, p.head_dim);
+  if (p.per_channel) ahead.push(p.decay, b, place.head, nullptr, place.token, tokens, p.head_dim);
 }
 
-void Chunk::expect_values(const Strided& tensor, int32_t first) {
+void Chunk::expect_values(const Strided& tensor, Place place) {
   if (!tensor) return;
   Strided own = tensor;
   own.data = static_cast<char*>(own.data) + part.first_column * own.column * size_of(own.dtype);
-  ahead.push(own, part.sequence.b, part.head, nullptr, first,
-             lesser(kChunk, part.sequence.end - first), part.columns);
+  ahead.push(own, part.sequence.b, place.head, nullptr, place.token,
+             lesser(kChunk, part.sequence.end - place.token), part.columns);
 }
 
 Rows Chunk::rows(const Strided& tensor, int64_t head, int width, int32_t first_column) {
@@ -103,7 +104,7 @@ void Chunk::load_factors() {
     each[t] = *p.decay.at<Real>(part.sequence.b, part.head, tokens_[t]);
   }
   for (int t = 0; t < count; t += kLanes) store(each + t, factor_of(load(each + t)));
-  for (int t = 0; t < count; ++t) fill(to[t], width, each[t]);
+  for (int t = 0; t < count; ++t) store(to[t], splat(each[t]));
 }
 
 void Chunk::normalize(int first, int rows) {

@@ -29,6 +29,12 @@ struct Part {
   int columns;
 };
 
+/// Where a chunk of a part's sequence starts.
+struct Place {
+  int32_t head;
+  int32_t token;
+};
+
 /// Calls `body.operator()<Vectors>(column)` for strips of at most `Widest` vectors.
 template <int Widest>
 AG_INLINE void for_each_strip(int columns, const auto& body, int column = 0) {
@@ -74,10 +80,9 @@ class Chunk {
   /// Takes the tokens from `first` on, and returns where the next chunk starts.
   int32_t take(int32_t first);
 
-  /// Queues the tokens from `first` on for prefetching: those of q, k and the decay, and then
-  /// those of any tensor with the shape of v.
-  void expect(int32_t first, bool with_queries);
-  void expect_values(const Strided& tensor, int32_t first);
+  /// Queues another chunk for prefetching: its q, k and decay, and then any tensor like v.
+  void expect(Place place, bool with_queries);
+  void expect_values(const Strided& tensor, Place place);
 
   /// The chunk's rows of a tensor. They are valid until the next call of one of these.
   Rows rows(const Strided& tensor, int64_t head, int width, int32_t first_column = 0);
@@ -90,17 +95,27 @@ class Chunk {
   /// Fills `inputs`, `factors`, `betas` and `inverse_norms`.
   void read_tokens(bool with_queries);
 
-  /// Fills `weighted`, `pairs`, `last_keys` and `last_factors`.
+  /// Fills `pairs`, `last_keys`, `last_factors` and `read_factors`, and `weighted` if the decay is
+  /// per channel.
   void weigh(bool with_queries);
 
-  /// Replaces the `values` v by u / beta, fills `outputs` if `with_queries`, and returns u.
+  /// Fills `weighted` and `last_factors`.
+  void weigh_inputs(bool with_queries);
+
+  /// Returns u. With queries it fills `outputs`, and u replaces the `values` v. Without, u / beta
+  /// replaces them, for the backward pass.
   Tile solve(Tile state, Tile values, bool with_queries);
 
   /// `to` may be `from`.
   void advance(Tile from, Tile written, Tile to);
 
   AG_INLINE Tile keys() const { return inputs.from(count); }
-  AG_INLINE Tile key_pairs() const { return pairs.from(kChunk); }
+  AG_INLINE Tile key_pairs() const { return pairs.from(count); }
+
+  /// The vector of a from a channel on, for each token.
+  AG_INLINE Tile factors_at(int channel) const {
+    return factors.from(0, p.per_channel ? channel : 0);
+  }
 
   const LinearProblem& p;
   Part part = {};
@@ -108,7 +123,7 @@ class Chunk {
   PrefetchQueue ahead;
 
   Tile inputs;         ///< The rows of q, then those of k.
-  Tile factors;        ///< a.
+  Tile factors;        ///< a. A head's one decay fills one vector.
   Tile weighted;       ///< `inputs` times w(t).
   Tile pairs;          ///< q[t] . w(j, t) k[j] at [t][j] for j <= t. key_pairs() has k[t] for q[t].
   Tile last_keys;      ///< w(j, last) k[j] in column j.
@@ -116,11 +131,13 @@ class Chunk {
   Tile updates;        ///< u under the delta rule.
   Real* last_factors;  ///< w(last).
   Real betas[kChunk];
+  Real read_factors[kChunk];  ///< w(t) if it is one number, which can wait until after S^T; else 1.
   Real inverse_norms[2 * kChunk];  ///< Of the rows of `inputs`, if they were normalised.
 
  private:
   Rows state_rows(const Strided& states);
   void load_factors();
+  void weigh_by_head(bool with_queries);
   void normalize(int first, int rows);
 
   int32_t tokens_[kChunk];

@@ -1,4 +1,4 @@
-// A task takes some value columns of one head through a sequence, with their state in its cache.
+// A task takes a few heads, or some value columns of one, through a sequence.
 #include "backend/cpu/linear/chunk.h"
 
 namespace attention_grid::cpu::AG_TARGET::linear {
@@ -7,34 +7,54 @@ namespace {
 /// Each slice of a head's columns repeats the work on q and k, which costs about as much as these.
 constexpr int kLeastColumns = 32;
 
+/// A task's states take at most this much, so that they stay in the second-level cache.
+constexpr int64_t kStateBytes = 300 << 10;
+constexpr int kMostHeads = 8;
+
 class alignas(kCacheLine) Worker {
  public:
-  Worker(Arena& arena, const LinearProblem& p, int columns)
+  Worker(Arena& arena, const LinearProblem& p, int columns, int heads)
       : chunk_(arena, p, columns),
-        state_(arena.tile(p.head_dim, columns)),
+        states_(arena.tile(heads * p.head_dim, columns)),
         values_(arena.tile(kChunk, columns)) {}
 
-  void run(const Part& part) {
+  /// For `heads` heads from that of `part` on. They take turns at each chunk: a model's heads lie
+  /// side by side in memory, and one alone would use an eighth of each page that it looks up.
+  void run(const Part& part, int heads) {
     const LinearProblem& p = chunk_.p;
+    const auto each_head = [&](const auto& visit) {
+      for (int i = 0; i < heads; ++i) {
+        chunk_.part.head = part.head + i;
+        visit(states_.from(i * p.head_dim), i + 1 == heads);
+      }
+    };
     chunk_.part = part;
-    int32_t next = chunk_.take(part.sequence.begin);
-    if (chunk_.count == 1 && can_step()) return step();
-    chunk_.load_state(p.state, state_);
-    for (; chunk_.count > 0; next = chunk_.take(next)) {
-      chunk_.expect(next, true);
-      chunk_.expect_values(p.v, next);
-      chunk_.expect_values(p.out, next);
-      chunk_.read_tokens(true);
-      load_rows(chunk_.value_rows(p.v), values_);
-      chunk_.weigh(true);
-      const Tile written = chunk_.solve(state_, values_, true);
-      store_rows(chunk_.outputs, chunk_.value_rows(p.out));
-      if (next < part.sequence.end || p.next_state) chunk_.advance(state_, written, state_);
+    int32_t first = part.sequence.begin;
+    int32_t next = chunk_.take(first);
+    if (chunk_.count == 1 && can_step()) return each_head([&](Tile, bool) { step(); });
+    each_head([&](Tile state, bool) { chunk_.load_state(p.state, state); });
+    for (; chunk_.count > 0; first = next, next = chunk_.take(first)) {
+      each_head([&](Tile state, bool is_last) {
+        const Place later = is_last ? Place{part.head, next} : Place{chunk_.part.head + 1, first};
+        chunk_.expect(later, true);
+        chunk_.expect_values(p.v, later);
+        chunk_.expect_values(p.out, later);
+        take_chunk(state, next < part.sequence.end || p.next_state);
+      });
     }
-    chunk_.store_state(state_, p.next_state);
+    each_head([&](Tile state, bool) { chunk_.store_state(state, p.next_state); });
   }
 
  private:
+  void take_chunk(Tile state, bool advances) {
+    chunk_.read_tokens(true);
+    load_rows(chunk_.value_rows(chunk_.p.v), values_);
+    chunk_.weigh(true);
+    const Tile written = chunk_.solve(state, values_, true);
+    store_rows(chunk_.outputs, chunk_.value_rows(chunk_.p.out));
+    if (advances) chunk_.advance(state, written, state);
+  }
+
   /// Whether the rows of both states are whole vectors where they lie.
   bool can_step() const {
     const LinearProblem& p = chunk_.p;
@@ -59,10 +79,11 @@ class alignas(kCacheLine) Worker {
     const Real* q = chunk_.inputs[0];
     const Real* k = chunk_.inputs[1];
     const Real* a = chunk_.factors[0];
+    const int a_step = p.per_channel ? 1 : 0;
     for_each_strip<2 * kStripVectors>(chunk_.part.columns, [&]<int Vectors>(int column) {
       Vec u[Vectors] = {};
       for (int d = 0; d < width && p.beta; ++d) {
-        const Vec key = splat(k[d] * a[d]);
+        const Vec key = splat(k[d] * a[d * a_step]);
         AG_EACH(i, Vectors) u[i] = fma(key, load(from[d] + column + i * kLanes), u[i]);
       }
       const Real beta = p.beta ? chunk_.betas[0] : 1;
@@ -71,7 +92,7 @@ class alignas(kCacheLine) Worker {
       for (int d = 0; d < width; ++d) {
         const Vec query = splat(q[d]);
         const Vec key = splat(k[d]);
-        const Vec factor = splat(a[d]);
+        const Vec factor = splat(a[d * a_step]);
         AG_EACH(i, Vectors) {
           const Vec next = fma(key, u[i], load(from[d] + column + i * kLanes) * factor);
           store(to[d] + column + i * kLanes, next);
@@ -85,7 +106,7 @@ class alignas(kCacheLine) Worker {
   }
 
   Chunk chunk_;
-  Tile state_;
+  Tile states_;
   Tile values_;
 };
 
@@ -103,13 +124,23 @@ void forward(const LinearProblem& p, Call& call) {
   const auto wanted = static_cast<int>(ceil_div<int64_t>(workers, heads));
   const int columns = round_up(ceil_div(p.value_dim, wanted), kLanes);
   const int slices = ceil_div(p.value_dim, columns);
-  Worker* own = make_workers<Worker>(call, workers, p, columns);
-  call.for_each(workers, heads * slices, [&](int worker, int64_t task) {
+  const int64_t bytes = p.head_dim * tile_stride(columns) * int64_t{sizeof(Real)};
+  int together = p.v.head < p.v.row && p.sequences.longest > 1 ? kMostHeads : 1;
+  // Fewer and larger tasks must still come out even.
+  const auto is_even = [&](int64_t tasks) { return tasks % workers == 0 || tasks >= 8 * workers; };
+  while (together > 1 && (together * bytes > kStateBytes || p.heads % together != 0 ||
+                          !is_even(heads / together))) {
+    --together;
+  }
+  const int64_t tasks = heads / together * slices;
+  Worker* own = make_workers<Worker>(call, workers, p, columns, together);
+  call.for_each(workers, tasks, [&](int worker, int64_t task) {
     [[maybe_unused]] const FlushToZero flush;
     const auto first = static_cast<int32_t>(task % slices * columns);
-    const int64_t head = task / slices;
-    own[worker].run({p.sequences[head / p.heads], static_cast<int32_t>(head % p.heads), first,
-                     lesser(columns, p.value_dim - first)});
+    const int64_t head = task / slices * together;
+    const Part part = {p.sequences[head / p.heads], static_cast<int32_t>(head % p.heads), first,
+                       lesser(columns, p.value_dim - first)};
+    own[worker].run(part, together);
   });
 }
 

@@ -19,6 +19,7 @@ void ChunkGradient::run(Tile state, Tile values, const LinearTensors& gradients)
   const LinearProblem& p = chunk_.p;
   const int n = chunk_.count;
   const int columns = chunk_.part.columns;
+  if (!p.per_channel) chunk_.weigh_inputs(true);
   load_rows(chunk_.value_rows(gradients.out), d_reads_);
   // The chunk's outputs are not needed, and make room for the gradient of u and then of v.
   multiply(by_columns(chunk_.last_keys), d_state, chunk_.outputs,
@@ -112,7 +113,7 @@ void ChunkGradient::through_decay() {
   for (int c = 0; c < chunk_.p.head_dim; c += kLanes) {
     const Tile q = chunk_.inputs.from(0, c);
     const Tile k = chunk_.inputs.from(n, c);
-    const Tile a = chunk_.factors.from(0, c);
+    const Tile a = chunk_.factors_at(c);
     const Tile dq = d_inputs.from(0, c);
     const Tile dk = d_inputs.from(n, c);
     Vec w[kChunk];

@@ -34,7 +34,11 @@ void pair_up(const Chunk& chunk, const Tile (&sources)[Sources], const Tile (&re
         }
         store(keys[d], key);
       }
-      AG_EACH(s, Sources) { AG_EACH(t, kTokens) store(results[s][first + t] + j, sums[s][t]); }
+      AG_EACH(s, Sources) {
+        AG_EACH(t, kTokens) {
+          if (first + t < chunk.count) store(results[s][first + t] + j, sums[s][t]);
+        }
+      }
     }
   }
 }
@@ -48,7 +52,7 @@ void substitute(const Chunk& chunk, Tile values) {
   const auto scale = static_cast<Real>(chunk.p.scale);
   for_each_strip<4>(chunk.part.columns, [&]<int Vectors>(int column) {
     const Tile v = values.from(0, column);
-    const Tile u = kDelta ? chunk.updates.from(0, column) : v;
+    const Tile u = kDelta && !kQueries ? chunk.updates.from(0, column) : v;
     const Tile outputs = chunk.outputs.from(0, column);
     for (int t = 0; t < count; ++t) {
       Vec out[Vectors] = {};
@@ -60,18 +64,19 @@ void substitute(const Chunk& chunk, Tile values) {
           if (kDelta) recalled[i] = fma(splat(key_pairs[t][j]), earlier, recalled[i]);
         }
       }
+      const Vec w = splat(chunk.read_factors[t]);
       AG_EACH(i, Vectors) {
         const int c = i * kLanes;
         Vec own = load(v[t] + c);
         if (kDelta) {
-          own = own - load(outputs[count + t] + c) - recalled[i];
-          store(v[t] + c, own);
+          own -= fma(load(outputs[count + t] + c), w, recalled[i]);
+          if (!kQueries) store(v[t] + c, own);
           own *= chunk.betas[t];
           store(u[t] + c, own);
         }
         if (kQueries) {
           const Vec within = fma(splat(pairs[t][t]), own, out[i]);
-          store(outputs[t] + c, (load(outputs[t] + c) + within) * scale);
+          store(outputs[t] + c, fma(load(outputs[t] + c), w, within) * scale);
         }
       }
     }
@@ -94,42 +99,70 @@ struct Decays {
 
 }  // namespace
 
-void Chunk::weigh(bool with_queries) {
+void Chunk::weigh_inputs(bool with_queries) {
   const int n = count;
   const bool with_keys = static_cast<bool>(p.beta);
+  const int step = p.per_channel ? kLanes : 0;
   const Tile a = factors;
   const Tile from = inputs;
   const Tile to = weighted;
-  for_each_strip<4>(p.head_dim, [&]<int Vectors>(int column) {
-    Vec w[Vectors];
-    AG_EACH(i, Vectors) w[i] = splat(1);
-    for (int t = 0; t < n; ++t) {
-      AG_EACH(i, Vectors) {
-        const int c = column + i * kLanes;
-        w[i] *= load(a[t] + c);
-        if (with_queries) store(to[t] + c, load(from[t] + c) * w[i]);
-        if (with_keys) store(to[n + t] + c, load(from[n + t] + c) * w[i]);
-      }
+  Real* const w = last_factors;
+  const int width = p.head_dim;
+  fill(w, width, 1);
+  for (int t = 0; t < n; ++t) {
+    const Real* factor = a[t];
+    for (int c = 0; c < width; c += kLanes, factor += step) {
+      const Vec own = load(w + c) * load(factor);
+      store(w + c, own);
+      if (with_queries) store(to[t] + c, load(from[t] + c) * own);
+      if (with_keys) store(to[n + t] + c, load(from[n + t] + c) * own);
     }
-    AG_EACH(i, Vectors) store(last_factors + column + i * kLanes, w[i]);
-  });
-  transpose(keys(), last_keys, n, p.head_dim);
-  if (with_queries && with_keys) return pair_up(*this, {inputs, keys()}, {pairs, key_pairs()});
+  }
+}
+
+void Chunk::weigh(bool with_queries) {
+  transpose(keys(), last_keys, count, p.head_dim);
+  if (!p.per_channel) return weigh_by_head(with_queries);
+  fill(read_factors, kChunk, 1);
+  weigh_inputs(with_queries);
+  if (with_queries && p.beta) return pair_up(*this, {inputs, keys()}, {pairs, key_pairs()});
   pair_up(*this, {with_queries ? inputs : keys()}, {with_queries ? pairs : key_pairs()});
+}
+
+/// One decay for all channels can be applied after the products.
+void Chunk::weigh_by_head(bool with_queries) {
+  const int n = count;
+  const int width = p.head_dim;
+  const int first = with_queries ? 0 : n;
+  const int end = p.beta ? 2 * n : n;
+  multiply(by_rows(inputs.from(first)), last_keys, pairs.from(first), {end - first, n, width});
+  for (int j = 0; j < n; j += kLanes) {
+    const Tile own = pairs.from(0, j);
+    const Tile last = last_keys.from(0, j);
+    Vec w = splat(1);
+    for (int t = j + 1; t < n; ++t) {
+      w = lane_numbers() < static_cast<Real>(t - j) ? w * load(factors[t]) : w;
+      for (int row = first + t; row < end; row += n) store(own[row], load(own[row]) * w);
+    }
+    for (int d = 0; d < width; ++d) store(last[d], load(last[d]) * w);
+  }
+  Real w = 1;
+  for (int t = 0; t < n; ++t) read_factors[t] = w *= factors[t][0];
+  fill(last_factors, width, w);
 }
 
 Tile Chunk::solve(Tile state, Tile values, bool with_queries) {
   const int first = with_queries ? 0 : count;
   const int end = p.beta ? 2 * count : count;
   if (first == end) return values;
-  multiply(by_rows(weighted.from(first)), state, outputs.from(first),
+  multiply(by_rows((p.per_channel ? weighted : inputs).from(first)), state, outputs.from(first),
            {end - first, part.columns, p.head_dim, &ahead});
-  if (!p.beta) {
-    substitute<true, false>(*this, values);
-    return values;
+  if (!with_queries) {
+    substitute<false, true>(*this, values);
+    return updates;
   }
-  (with_queries ? substitute<true, true> : substitute<false, true>)(*this, values);
-  return updates;
+  p.beta ? substitute<true, true>(*this, values) : substitute<true, false>(*this, values);
+  return values;
 }
 
 void Chunk::advance(Tile from, Tile written, Tile to) {
