@@ -114,6 +114,25 @@ def _aft(case: Case) -> list[Target]:
     return _from(case, 256, _faster(case, factor, "pytorch"))
 
 
+def _linear(case: Case) -> list[Target]:
+    def over_transformers(factor: float) -> Target:
+        def read(result: Measurement) -> float | None:
+            ratios = result.ratios.items()
+            return min((x for name, x in ratios if name.startswith("transformers")), default=None)
+
+        return Target(f"{factor:g}x transformers", read, factor, ceiling=_ceiling(case))
+
+    if case.mechanism == "conv1d":
+        return [share(0.7)]
+    if case.mechanism == "delta-layer":
+        return [over_transformers(1.35)]
+    if case.train or case.mechanism == "mamba2":
+        return [over_transformers(5 if case.train else 4)]
+    if not onnx_runtime.serves(case):
+        return [over_transformers(4)]
+    return [_faster(case, 1 if case.shape.length == 1 else 2.5, "onnx")]
+
+
 def _on_cuda(case: Case) -> list[Target]:
     """The Hopper kernels have higher targets than the portable ones."""
     chosen = os.environ.get("ATTENTIONGRID_CUDA") == "hopper"
@@ -195,6 +214,8 @@ def _eager(case: Case) -> list[Target]:
             return [Target("memory < 10x qkv", lambda x: x.memory, 0, below=10)]
         case "jvp" | "hvp" | "double-backward":
             return [speedup(2, "math")]
+        case "gated-delta" | "kda" | "mamba2" | "conv1d" | "delta-layer" if case.device == "cpu":
+            return _linear(case)
         case "memory":
             return [LINEAR_MEMORY]
         case "million":

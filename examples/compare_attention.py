@@ -18,17 +18,23 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+import recall
 from arguments import positive, read_text
 from language_model import CHOICES, Config, build_model, encode, split, train_step, validate
 
 SMALL = Config(batch_size=4, layers=2, d_model=64, d_ff=128, dropout=0.0, warmup=100)
 
 
+def with_positions(config: Config) -> Config:
+    """AFT has no product of queries and keys to rotate, and a recurrence needs no positions."""
+    if config.attention == "gated-delta":
+        return replace(config, positions="none")
+    return replace(config, positions="learned" if "aft" in config.attention else "rotary")
+
+
 def start(config: Config, ids: Tensor) -> tuple[nn.Module, Callable[[int], float]]:
     """A new model, and the function that takes its training step of a given number."""
-    # AFT has no product of queries and keys to rotate.
-    config = replace(config, positions="learned" if "aft" in config.attention else "rotary")
-    model = build_model(config, int(ids.max()) + 1)
+    model = build_model(with_positions(config), int(ids.max()) + 1)
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
     windows, _ = split(ids, config)
     return model, partial(train_step, model, optimizer, windows, config=config)
@@ -39,6 +45,11 @@ def bits(config: Config, ids: Tensor, steps: int) -> float:
     for step in range(1, steps + 1):
         learn(step)
     return validate(model, split(ids, config)[1], config)
+
+
+def recalled(config: Config, steps: int) -> float:
+    model = build_model(with_positions(config), recall.VOCABULARY)
+    return recall.accuracy(model.net, config.batch_size, config.seq_len, steps, config.seed)
 
 
 def peak_bytes(config: Config, ids: Tensor) -> int:
@@ -68,7 +79,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    add, names, columns = parser.add_argument, CHOICES["attention"], ["bits", "speed", "memory"]
+    add, names = parser.add_argument, CHOICES["attention"]
+    columns = ["bits", "recall", "speed", "memory"]
     add("text", type=Path, help="a UTF-8 file; its last tenth is for validation")
     add("--attention", nargs="+", choices=names, default=names)
     add("--columns", nargs="+", choices=columns, default=columns)
@@ -89,6 +101,8 @@ def main() -> None:
     table = {"`--attention`": [f"`{name}`" for name in args.attention]}
     if "bits" in args.columns:
         table["Bits per character"] = [f"{bits(x, ids, args.steps):.2f}" for x in short]
+    if "recall" in args.columns:
+        table["Recall"] = [f"{recalled(x, args.steps):.0%}" for x in short]
     if "speed" in args.columns:
         for configs, rounds in ((short, 15), (long, 7)):
             title = f"Tokens/s at {configs[0].seq_len:,}"

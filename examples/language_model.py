@@ -74,6 +74,7 @@ def mechanisms(config: Config) -> dict[str, Any]:
         "aft-local": partial(ag.AFTLocal, seq_len=config.seq_len, local_window_size=w),
         "aft-full": partial(ag.AFTFull, seq_len=config.seq_len),
         "aft-conv": partial(ag.AFTConv1d, kernel_size=w),
+        "gated-delta": ag.GatedDeltaNet,
     }
 
 

@@ -108,7 +108,8 @@ def test_the_comparison_prints_a_row_for_each_mechanism(tmp_path, monkeypatch, c
     monkeypatch.setattr(sys, "argv", ["compare_attention.py", *options.split()])
     runpy.run_module("compare_attention", run_name="__main__")
     _, _, row = capsys.readouterr().out.splitlines()
-    name, bits, _, _, mebibytes = row.strip("| ").split(" | ")
+    name, bits, recalled, _, _, mebibytes = row.strip("| ").split(" | ")
     assert name == "`aft-simple`"
     assert float(bits) < 1
+    assert 5 <= int(recalled.removesuffix("%")) <= 60  # Too few steps to tell the keys apart.
     assert 2 <= int(mebibytes) <= 20

@@ -20,7 +20,8 @@ from ..peers import fallbacks, onnx_runtime
 from ..workload import Form, Workload
 from . import Family
 
-CHUNK_SIZES = (32, 64)  # Of transformers' fallbacks. Its default of 64 is not always the best.
+# Of transformers' fallbacks, whose defaults are not always the best.
+CHUNK_SIZES = {"gated-delta": (32, 64), "kda": (8, 16), "mamba2": (32, 64)}
 
 
 def _workload(case: Case) -> Workload:
@@ -58,7 +59,7 @@ def recurrence(case: Case) -> Trial:
             return work.step(fallbacks.mamba2(chunk_size))
         return work.step(fallbacks.delta_rule(case.mechanism == "kda", chunk_size, state))
 
-    sizes = CHUNK_SIZES if state is None else CHUNK_SIZES[:1]
+    sizes = CHUNK_SIZES[case.mechanism][: 2 if state is None else 1]
     peers = [Peer(f"transformers {size}", partial(fallback, size)) for size in sizes]
     if case.device == "cpu" and onnx_runtime.serves(case):
         peers.append(onnx_runtime.linear_attention(work, state))
@@ -103,8 +104,10 @@ def rows(device: str, rng: Random) -> Iterator[Case]:
         rng.randint(1, 2), rng.randint(3, 12), rng.randint(500, 2000), rng.choice([64, 128])
     )
     for mechanism in ("gated-delta", "kda"):
-        yield from Case(mechanism, recurrence, FP32, shape).both()
+        yield Case(mechanism, recurrence, FP32, shape)
         yield Case(mechanism, recurrence, FP32, replace(shape, length=1))
+    # KDA has no such row, because its fallback takes minutes to time in training.
+    yield Case("gated-delta", recurrence, FP32, shape, train=True)
     yield from Case("gated-delta", recurrence, FP32, drawn).both()
     yield Case("gated-delta", recurrence, BF16, shape)
     yield Case("mamba2", recurrence, FP32, shape)

@@ -7,7 +7,9 @@ from dataclasses import replace
 from functools import partial
 from random import Random
 
-from AttentionGrid import attention, hierarchical_attention, patterns
+from torch import Tensor
+
+from AttentionGrid import attention, hierarchical_attention, linear_attention, patterns
 
 from .. import softmax
 from ..case import FP32, Case, Shape
@@ -21,12 +23,20 @@ from . import Family
 HEAD = (slice(4096), slice(4096))
 TAIL = (slice(-8192, None), slice(-4096, None))
 
+
+def gated_delta(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Its decay is strong enough for the rows of TAIL to owe nothing to what comes before."""
+    gate = v.new_full(v.shape[:3], 0.5)
+    return linear_attention(q, k, v, decay=-gate / 10, beta=gate, normalize_qk=True)
+
+
 BRANCHES = patterns.dilated([256, 1024, 4096], [1, 4, 16])
 # The call, the piece that is checked, and about how many keys a row reads on average.
 LINEAR: dict[str, tuple[Form, tuple[slice, slice], int]] = {
     "window": (partial(attention, pattern=patterns.window(256)), TAIL, 257),
     "dilated": (partial(attention, pattern=BRANCHES, causal=True), TAIL, 169),
     "hierarchical": (partial(hierarchical_attention, causal=True), HEAD, 136),
+    "gated-delta": (gated_delta, TAIL, 82),  # As many keys as cost the same.
 }
 
 

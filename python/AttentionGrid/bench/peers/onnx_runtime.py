@@ -26,7 +26,7 @@ def decodes(case: Case) -> bool:
     return serves(case) and in_place and (shape.queries == 1 or shape.batch == 1)
 
 
-def _session(op: str, inputs: Tensors, outputs: Tensors, **attributes: int) -> Any:
+def _session(op: str, inputs: Tensors, outputs: Tensors, **attributes: float | str) -> Any:
     """A session for a model of one operator, whose operands are like these tensors."""
     try:
         import onnxruntime
@@ -116,5 +116,23 @@ def group_query_attention(caches: list[Workload], rotate: Callable[[list[Step]],
             "GroupQueryAttention", *operands(caches[0]), num_heads=heads, kv_num_heads=kv_heads
         )
         return rotate([_bind(session, *operands(work), heads) for work in caches])
+
+    return Peer("onnx", build, own_threads=True)
+
+
+def linear_attention(work: Workload, state: Tensor | None) -> Peer:
+    """Of q, k, v, decay and perhaps beta. Without beta the scale is 1, as in Mamba-2."""
+
+    def build() -> Step:
+        batch, heads, _, head_dim = work.case.shape.q
+        q, k, v, *gates = map(_token_major, work.inputs)
+        past = torch.zeros(batch, heads, head_dim, head_dim) if state is None else state
+        inputs = {"query": q, "key": k, "value": v, "past_state": past}
+        inputs |= zip(("decay", "beta"), gates, strict=False)
+        outputs = {"output": torch.empty_like(v), "present_state": torch.empty_like(past)}
+        rule: Any = {} if "beta" in inputs else {"update_rule": "gated", "scale": 1.0}
+        counts = {"q_num_heads": heads, "kv_num_heads": heads}
+        session = _session("LinearAttention", inputs, outputs, **counts, **rule)
+        return _bind(session, inputs, outputs, heads)
 
     return Peer("onnx", build, own_threads=True)
