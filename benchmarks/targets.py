@@ -214,7 +214,7 @@ def _eager(case: Case) -> list[Target]:
             return [Target("memory < 10x qkv", lambda x: x.memory, 0, below=10)]
         case "jvp" | "hvp" | "double-backward":
             return [speedup(2, "math")]
-        case "gated-delta" | "kda" | "mamba2" | "conv1d" | "delta-layer" if case.device == "cpu":
+        case "gated-delta" | "kda" | "mamba2" | "conv1d" | "delta-layer":
             return _linear(case)
         case "memory":
             return [LINEAR_MEMORY]

@@ -61,7 +61,7 @@ def recurrence(case: Case) -> Trial:
 
     sizes = CHUNK_SIZES[case.mechanism][: 2 if state is None else 1]
     peers = [Peer(f"transformers {size}", partial(fallback, size)) for size in sizes]
-    if case.device == "cpu" and onnx_runtime.serves(case):
+    if onnx_runtime.serves(case):
         peers.append(onnx_runtime.linear_attention(work, state))
     head = int(torch.randint(shape.heads, ()))
     place = slice(1), slice(head, head + 1)
@@ -99,6 +99,8 @@ def layer(case: Case) -> Trial:
 
 
 def rows(device: str, rng: Random) -> Iterator[Case]:
+    if device != "cpu":  # The CUDA kernels are not tuned, and have no targets.
+        return
     shape = Shape(1, 16, 2048, 128)
     drawn = Shape(
         rng.randint(1, 2), rng.randint(3, 12), rng.randint(500, 2000), rng.choice([64, 128])
