@@ -77,9 +77,9 @@ def routing(draw: Draw) -> Iterator[Case]:
 
     # Small integers make every score exact, and many equal.
     shapes = (2, 3, 40, 16), (2, 700, 16), (2, 3, 40)
-    indexer = [(draw.integers(5, *shape) - 2).to(draw.dtype) for shape in shapes]
-    found = partial(ag.top_keys, *indexer, 50)
-    by_sorting = reference.top_keys(*(x.double() for x in indexer), 50)
+    q, k, weights = ((draw.integers(5, *shape) - 2).to(draw.dtype) for shape in shapes)
+    found = partial(ag.top_keys, q, k, weights, 50)
+    by_sorting = reference.top_keys(q.double(), k.double(), weights.double(), 50)
     yield Case("top keys", lambda: found().float(), by_sorting.float, {}, trains=False)
 
 

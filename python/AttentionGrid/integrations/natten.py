@@ -18,7 +18,7 @@ from ..ops.merge import merge_attention
 __all__ = ["na1d", "na2d", "na3d"]
 
 # These tune NATTEN's own kernels, so only their defaults are taken.
-_TUNING = {
+_TUNING: dict[str, bool | None] = {
     "backward_use_pt_reduction": False,
     "run_persistent_kernel": True,
     "torch_compile": False,

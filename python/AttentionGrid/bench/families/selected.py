@@ -1,6 +1,6 @@
 """Top-k attention: `selected` beside gathering in PyTorch, and `top_keys` beside `topk`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from random import Random
@@ -32,8 +32,10 @@ def _gathered(q: Tensor, k: Tensor, v: Tensor, indices: Tensor, block: int) -> T
     k, v = (x.reshape(-1, block * width) for x in (k, v))
     pieces = []
     for some, at in zip(*(x.split(QUERIES_AT_ONCE, 1) for x in (grouped, rows)), strict=True):
-        picked = (x.index_select(0, at.flatten()).view(*at.shape[:2], -1, width) for x in (k, v))
-        pieces.append(scaled_dot_product_attention(some, *picked))
+        keys, values = (
+            x.index_select(0, at.flatten()).view(*at.shape[:2], -1, width) for x in (k, v)
+        )
+        pieces.append(scaled_dot_product_attention(some, keys, values))
     return torch.cat(pieces, 1).transpose(1, 2).flatten(0, 1)[None]
 
 
@@ -74,7 +76,7 @@ def indexer(case: Case, top_k: int) -> Trial:
     last = torch.arange(queries, device=case.device)[-CHECKED_ROWS:]
     exact = cache(lambda: scores(q.double(), k.double(), weights.double(), last))
 
-    def error(results: list[Tensor]) -> float:
+    def error(results: Sequence[Tensor]) -> float:
         best = exact().topk(top_k).values
         lacking = best.sum() - exact().gather(2, results[0][:, last].long()).sum()
         return abs(float(lacking / best.abs().sum()))
