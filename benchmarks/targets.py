@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from AttentionGrid.bench.case import BF16, FP16, Case
+from AttentionGrid.bench.case import BF16, FP16, FP32, Case
 from AttentionGrid.bench.compare import Measurement
 from AttentionGrid.bench.families import loss, neighborhood, structured
 from AttentionGrid.bench.peers import onnx_runtime
@@ -202,6 +202,10 @@ def _eager(case: Case) -> list[Target]:
             return _aft(case)
         case "loss" if fixed:
             return [speedup(1), *[less_memory(4, "eager")] * loss.weighs_memory(case)]
+        case "smollm2" if fixed and case.dtype is FP32:
+            decoding = 1.85 if case.options.get("kv_dtype") else 1.6
+            prefill = 1.45 if case.options.get("precision") == "high" else 1
+            return [speedup(decoding if shape.queries else prefill, "sdpa"), attention_speedup(1)]
         case "gpt2" | "smollm2" if fixed:
             return [speedup(1, "sdpa"), attention_speedup(2 if case.dtype is BF16 else 1)]
         case "swap":

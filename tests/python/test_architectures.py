@@ -12,6 +12,7 @@ ON_OUR_KERNELS = [
     *("recurrent_gemma", "splinter", "modernbert", "t5", "whisper", "wav2vec2", "vit", "clip"),
     *("llava", "paligemma", "qwen2_vl"),
 ]
+CHANGE_THEIR_MASKS = ("doge", "deepseek_v32")  # So they refuse sinks.
 VERDICTS = dict.fromkeys(ON_OUR_KERNELS, "same, on our kernels")
 VERDICTS |= dict.fromkeys(["bloom", "mpnet", "gpt_neo", "mamba"], "same, on its own code")
 VERDICTS |= dict.fromkeys(["longt5"], "same, partly on our kernels")
@@ -21,12 +22,15 @@ VERDICTS |= dict.fromkeys(["longt5"], "same, partly on our kernels")
 def test_an_architecture_gives_the_results_of_eager(name):
     result = compare(name)
     assert result["verdict"] == VERDICTS[name], result
+    if VERDICTS[name] == "same, on our kernels" and name not in CHANGE_THEIR_MASKS:
+        assert not any(x.startswith("refused") for x in result["cases"].values()), result
 
 
 def test_a_decoder_is_compared_in_every_case_and_a_wrong_mask_shows(monkeypatch):
     monkeypatch.setattr(adapter, "visibility", lambda *args: {})
     outcomes = compare("llama")["cases"]
-    assert len(outcomes) == 8
+    assert len(outcomes) == 13
+    del outcomes["bounded cache"]  # Our kernels are on both of its sides.
     assert all(x.startswith("wrong") for x in outcomes.values()), outcomes
 
 

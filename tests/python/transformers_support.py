@@ -32,6 +32,7 @@ SIZES = {
     "bos_token_id": 1,
     "eos_token_id": None,
 }
+GENERATING = {"output_logits": True, "return_dict_in_generate": True}
 GROUPED = SIZES | {"num_key_value_heads": 2, "head_dim": 8}
 DECODERS = {
     "gpt2": lambda: hf.GPT2Config(**SIZES),
@@ -52,6 +53,11 @@ def pair(config, device, kind=hf.AutoModelForCausalLM, implementation="attention
     ours = kind.from_config(config, attn_implementation=implementation)
     ours.load_state_dict(eager.state_dict())
     return ours.to(device).eval(), eager.to(device).eval()
+
+
+def swapped_pair(config, kind=hf.AutoModelForCausalLM, **settings):
+    eager = kind.from_config(config, attn_implementation="eager").eval()
+    return AttentionGrid.swap_attention(copy.deepcopy(eager), **settings), eager
 
 
 def batch(device, side="left"):

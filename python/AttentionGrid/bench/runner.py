@@ -13,7 +13,7 @@ from .case import BF16, DTYPE_NAMES, FP16, FP32, Case
 from .compare import Measurement, Settings, compare, explain
 
 # Bounds on ‖result - reference‖ / ‖reference‖. The 16-bit ones are two units in the last place,
-# and TF32 has the digits of fp16.
+# TF32 has the digits of fp16, and an int8 cache those of bf16.
 TOLERANCES = {FP32: 1e-5, BF16: 2.0**-6, FP16: 2.0**-9}
 
 
@@ -68,6 +68,7 @@ class Row(NamedTuple):
         if self.measurement.error is None:
             return "failed"
         like = FP16 if self.case.options.get("precision") == "high" else self.case.dtype
+        like = BF16 if self.case.options.get("kv_dtype") == "int8" else like
         return "ok" if self.measurement.error <= TOLERANCES[like] else "wrong"
 
     def rank(self) -> tuple[bool, bool, float]:

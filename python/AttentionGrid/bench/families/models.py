@@ -1,9 +1,10 @@
-"""Whole transformers models with random weights, on our attention and on `sdpa`.
+"""Whole transformers models with random weights, after `swap_attention` and on `sdpa`.
 
 GPT-2 trains. SmolLM2-135M reads a prompt or decodes one token, with all sequences but the first
 padded on the left.
 """
 
+import copy
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import cache, partial
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from AttentionGrid import reference
+from AttentionGrid import dequantize_kv, reference, swap_attention
 
 from ..case import BF16, FP32, Case, Shape
 from ..compare import Peer, Trial
@@ -23,17 +24,21 @@ from . import Family
 
 
 def sized(
-    case: Case, phase: str, length: int, layers: int, heads: int = 12, batch: int = 1
+    case: Case, phase: str, length: int, layers: int, heads: int = 12, batch: int = 1, **more: str
 ) -> Case:
-    """`phase` is "train", "prefill" or "decode". Only GPT-2 can have fewer `heads`."""
+    """`phase` is "train", "prefill" or "decode". Only GPT-2 can have fewer `heads`.
+
+    `more` may hold precision="high" or kv_dtype="int8".
+    """
     train = phase == "train"
     label = f"{phase} N{length} {layers}/{12 if train else 30} layers"
     label += f" B{batch}" * (batch > 1) + f" {heads}/12 heads" * (heads != 12)
+    label = " ".join([label, *more.values()])
     shape = Shape(batch, 9, length, 64, kv_heads=3, queries=1 if phase == "decode" else None)
     if train:
         shape = Shape(batch, heads, length, 64)
     case = replace(case, mechanism="gpt2" if train else "smollm2", shape=shape, train=train)
-    return case.having(label, layers=layers)
+    return case.having(label, layers=layers, **more)
 
 
 def _config(case: Case, layers: int) -> Any:
@@ -64,10 +69,9 @@ def _config(case: Case, layers: int) -> Any:
 
 def _step(case: Case, layers: int, model: Any) -> Callable[[], Tensor]:
     """Returns logits, or in training the gradient of the first layer's attention weights."""
-    from transformers import DynamicCache
-
     batch, kv_heads, length, head_dim = case.shape.kv
-    ids = torch.randint(model.config.vocab_size, (batch, length), device=model.device)
+    random = {"generator": torch.Generator(model.device).manual_seed(0), "device": model.device}
+    ids = torch.randint(model.config.vocab_size, (batch, length), **random)
     starts = torch.arange(batch, device=ids.device)[:, None] * length // (2 * batch)
     mask = (torch.arange(length, device=ids.device) >= starts).long() if batch > 1 else None
 
@@ -80,14 +84,16 @@ def _step(case: Case, layers: int, model: Any) -> Callable[[], Tensor]:
         prefill = torch.no_grad()(lambda: model(ids, mask, logits_to_keep=1).logits)
         return train if case.train else prefill
 
-    past = DynamicCache(config=model.config)
-    for layer in range(layers):
-        shape = (2, batch, kv_heads, length - 1, head_dim)
-        past.update(*torch.randn(shape, dtype=model.dtype, device=model.device), layer)
+    with torch.no_grad():
+        name, past = list(model(ids[:, :1], use_cache=True).items())[-1]  # The model's own kind.
+        past.reset()
+        for layer in range(layers):
+            shape = (2, batch, kv_heads, length - 1, head_dim)
+            past.update(*torch.randn(shape, dtype=model.dtype, **random), layer)
 
     @torch.no_grad()
     def decode() -> Tensor:
-        logits = model(ids[:, :1], mask, cache=past).logits
+        logits = model(ids[:, :1], mask, **{name: past}).logits
         past.crop(-1)
         return logits
 
@@ -104,12 +110,13 @@ def _flops(case: Case, layers: int, model: Any) -> float:
 
 def _attention_error(q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> float:
     """Of the last rows of a causal call, against float64."""
+    k, v = dequantize_kv(k, v) if k.dtype is torch.int8 else (k, v)
     q, k, v = (x.cpu().double() for x in (q[:1, :, -32:], k[:1], v[:1]))
     exact = reference.attention(q, k, v, causal=True)
     return reference.relative_error(out[:1, -32:].transpose(1, 2), exact)
 
 
-def trial(case: Case, layers: int) -> Trial:
+def trial(case: Case, layers: int, precision: str = "highest", kv_dtype: str = "") -> Trial:
     from transformers import AttentionInterface, AttentionMaskInterface, AutoModelForCausalLM
 
     from AttentionGrid.integrations.transformers import register
@@ -118,17 +125,26 @@ def trial(case: Case, layers: int) -> Trial:
     with torch.device(case.device):
         model = AutoModelForCausalLM.from_config(_config(case, layers), dtype=case.dtype)
     model.loss_type = "ForCausalLM"  # GPT-2 names none, which draws a warning.
-    step = _step(case, layers, model.train(case.train))
+    model.train(case.train)
+    models = {"ours": copy.deepcopy(model, {id(x): x for x in model.parameters()}), "sdpa": model}
     watches = {}
     for name, source in (("ours", "attentiongrid"), ("sdpa", "sdpa")):
         watches[name] = Stopwatch(AttentionInterface()[source], case.device)
         AttentionInterface.register(f"timed_{name}", watches[name])
         AttentionMaskInterface.register(f"timed_{name}", AttentionMaskInterface()[source])
+        models[name].config._attn_implementation = f"timed_{name}"
+        watches[name].start_step()
+    swap_attention(models["ours"], kv_dtype=getattr(torch, kv_dtype) if kv_dtype else None)
+    steps = {name: _step(case, layers, x) for name, x in models.items()}
 
     def run(name: str) -> tuple[Tensor, list[Tensor]]:
-        model.config._attn_implementation = f"timed_{name}"
-        watches[name].start_step()
-        return step(), watches[name].last_call
+        former = torch.get_float32_matmul_precision()
+        torch.set_float32_matmul_precision(precision)
+        try:
+            watches[name].start_step()
+            return steps[name](), watches[name].last_call
+        finally:
+            torch.set_float32_matmul_precision(former)
 
     expected = cache(lambda: run("sdpa")[0])
 
@@ -148,8 +164,11 @@ def rows(device: str, rng: Random) -> Iterator[Case]:
     on_cpu = device == "cpu"
     for dtype in (FP32, BF16) if on_cpu else (BF16,):
         row = partial(sized, Case("model", trial, dtype))
-        yield row("prefill", 8192, 1 if on_cpu else 30)
-        yield row("decode", 8192, 6 if on_cpu else 30)
+        yield row("prefill", 8000, 1 if on_cpu else 30)
+        if on_cpu and dtype is FP32:
+            yield row("prefill", 8000, 1, precision="high")
+        yield row("decode", 8000, 30)
+        yield row("decode", 8000, 30, kv_dtype="int8")
         if on_cpu and dtype is BF16:
             # Without bf16 hardware, PyTorch takes half a minute for one GPT-2 layer of full width.
             yield row("train", 1024, 1, heads=3)

@@ -50,6 +50,7 @@ def find_rotations(decoder: Any, trained: int) -> dict[Any, Rotation | None] | N
 
     A token that is alone attends to itself wherever it stands. So in such a decoder its queries at
     two positions differ by nothing but the rotation, in every layer; None is a layer without one.
+    Its rotary modules are made exact past the trained length.
     """
     rotaries = [x for x in decoder.modules() if any(_frequencies(x))]
     kinds = str([getattr(x, "rope_type", "") for x in rotaries])
@@ -71,9 +72,16 @@ def find_rotations(decoder: Any, trained: int) -> dict[Any, Rotation | None] | N
         rotations[layer] = candidates[errors.index(min(errors))]
     for rotary in {x for x, _ in tables}:
         rotary.exact_tables = trained, {name: y for (x, name), y in tables.items() if x is rotary}
-        if _make_exact not in rotary._forward_hooks.values():
-            rotary.register_forward_hook(_make_exact, with_kwargs=True)
+        rotary.exact_hook = rotary.register_forward_hook(_make_exact, with_kwargs=True)
     return rotations
+
+
+def restore_rotations(model: Any) -> None:
+    """Undoes what `find_rotations` did to the rotary modules."""
+    for module in model.modules():
+        if hasattr(module, "exact_hook"):
+            module.exact_hook.remove()
+            del module.exact_hook, module.exact_tables
 
 
 def _frequencies(module: Any) -> Iterator[str]:

@@ -8,16 +8,16 @@ from ...layers.cache.dtypes import check_kv_dtype
 from ...patterns import Pattern
 from ...patterns.pattern import kinds_of
 from . import survey
-from .caching import CacheSettings, appends_in_place, use_in_place_caches
+from .caching import KEYWORD, CacheSettings, appends_in_place, use_in_place_caches
 from .loading import add_hook
 from .masks import is_ours
 from .narrowing import Narrowing
 from .placement import PLACEABLE
 from .reach import reach_of
-from .rotation import find_rotations
+from .rotation import find_rotations, restore_rotations
 
 # Names in the layers that work on the cached keys or values before they attend, as latent ones do.
-_READ_THE_CACHE = ("kv_b_proj", "dt_proj", "lambda_q1")
+_READ_THE_CACHE = ("kv_b_proj", "dt_proj", "lambda_q1", "cross_key_size")
 
 
 def check_settings(model: Any, pattern: Pattern | None, kv_dtype: torch.dtype | None) -> None:
@@ -39,6 +39,7 @@ def apply_settings(
         part.needs_our_attention = is_set and is_ours(part.config)
         add_hook(part, _keep_settings)
     layers = [x for x in model.modules() if survey.calls_interface(x)]
+    restore_rotations(model)
     narrowing = None if pattern is None else _narrowing(model, pattern)
     for layer in layers:
         layer.narrowing = narrowing
@@ -48,7 +49,7 @@ def apply_settings(
 
 def _check_decoder(model: Any, setting: str) -> None:
     start = f"swap_attention: {type(model).__name__} cannot take {setting}, since"
-    decoder = model.get_decoder()
+    decoder = survey.decoder_of(model)
     layers = [x for x in decoder.modules() if survey.is_attention(x)]
     # MiniMax-M3's selection of blocks runs under `eager`.
     own = [x for x in layers if not survey.calls_interface(x) or survey.selects_blocks(x)]
@@ -62,10 +63,13 @@ def _check_decoder(model: Any, setting: str) -> None:
 def _generates(model: Any) -> bool:
     """An encoder may have a head that generates, which needs a setting to make it causal."""
     config = model.config.get_text_config(decoder=True)
-    says_no = any(getattr(x, "is_causal", None) is False for x in model.get_decoder().modules())
+    says_no = any(
+        getattr(x, "is_causal", None) is False for x in survey.decoder_of(model).modules()
+    )
     is_encoder = says_no and not getattr(config, "is_decoder", True)
     is_decoder = model.config.is_encoder_decoder or not is_encoder
-    return bool(model.can_generate() and is_decoder and getattr(config, "is_causal", True))
+    keeps_keys = model.can_generate() and KEYWORD in survey.arguments(model)  # Unlike a CTC model.
+    return bool(keeps_keys and is_decoder and getattr(config, "is_causal", True))
 
 
 def _check_pattern(pattern: Pattern) -> None:
@@ -80,7 +84,7 @@ def _check_pattern(pattern: Pattern) -> None:
 
 def _check_int8(model: Any) -> None:
     start = f"swap_attention: {type(model).__name__} cannot take kv_dtype, since"
-    for layer in filter(survey.calls_interface, model.get_decoder().modules()):
+    for layer in filter(survey.calls_interface, survey.decoder_of(model).modules()):
         if survey.mentions(layer, *_READ_THE_CACHE):
             raise ValueError(f"{start} {type(layer).__name__} computes with what the cache holds")
         if isinstance(width := getattr(layer, "head_dim", None), int) and width % 8:
@@ -91,7 +95,7 @@ def _check_int8(model: Any) -> None:
 
 def _narrowing(model: Any, pattern: Pattern) -> Narrowing:
     reach, config = reach_of(pattern), model.config.get_text_config(decoder=True)
-    trained, decoder = getattr(config, "max_position_embeddings", None), model.get_decoder()
+    trained, decoder = getattr(config, "max_position_embeddings", None), survey.decoder_of(model)
     can_stream = reach is not None and trained is not None and not model.config.is_encoder_decoder
     rotations = find_rotations(decoder, trained) if can_stream and trained else None
     is_crossed = model.config.is_encoder_decoder or getattr(config, "add_cross_attention", False)

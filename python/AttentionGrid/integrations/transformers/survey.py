@@ -48,6 +48,12 @@ def selects_blocks(layer: nn.Module) -> bool:
     return mentions(layer, "block_indices") and getattr(layer, "indexer", None) is not None
 
 
+def decoder_of(model: Any) -> Any:
+    """In some models, what transformers takes for the decoder is the output layer."""
+    decoder = model.get_decoder()
+    return model.base_model if isinstance(decoder, nn.Linear) else decoder
+
+
 def text_layers(module: nn.Module, owner: Any) -> Iterator[nn.Module]:
     """The layers in which text tokens attend to text. `owner` is the model around `module`."""
     owner = module if isinstance(module, PreTrainedModel) else owner
