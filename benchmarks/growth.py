@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -46,7 +47,7 @@ def uneven_lengths(n: int) -> torch.Tensor:
     return torch.tensor([n] + [64] * (n // 64))
 
 
-def paged_step(n: int, **options: object) -> tuple[Call, float]:
+def paged_step(n: int, **options: Any) -> tuple[Call, float]:
     lengths = uneven_lengths(n)
     pages = lengths // 64
     table = (pages.cumsum(0) - pages)[:, None] + torch.arange(n // 64)
