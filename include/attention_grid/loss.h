@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "attention_grid/context.h"
 #include "attention_grid/view.h"
@@ -19,6 +20,13 @@ struct CrossEntropy {
   View targets;  ///< i32 or i64 [N].
   View weights;  ///< Optional [N], [1] or [], in the accumulator dtype: the gradient of each loss.
   std::int64_t ignore_index = -100;
+
+  /// With weights w, a smoothing e and the target t, a row's loss is
+  /// -(1 - e) w[t] log p[t] - e / V sum(w log p), as in PyTorch.
+  View class_weight{};         ///< Optional [V] in the accumulator dtype.
+  double label_smoothing = 0;  ///< From 0 to 1.
+  /// First turns each logit x, -inf too, into softcap * tanh(x / softcap).
+  std::optional<double> softcap{};
 };
 
 /// Each may be left out.

@@ -91,6 +91,7 @@ from .ops.tokens import sort_bucketed_attention as sort_bucketed_attention
 from .ops.top_keys import top_keys as top_keys
 from .ops.weights import attention_weights as attention_weights
 from .patterns import Pattern as Pattern
+from .rotary_scaling import RotaryScaling as RotaryScaling
 from .switching import disable as disable
 from .switching import enable as enable
 from .switching import swap_attention as swap_attention

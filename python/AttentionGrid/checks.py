@@ -2,9 +2,10 @@
 
 from collections.abc import Collection
 from numbers import Integral, Real
-from typing import Literal
+from typing import Any, Literal
 
 Precision = Literal["highest", "high"]
+_REDUCTIONS = ("mean", "sum", "none")
 
 
 def name_of(owner: object) -> str:
@@ -74,3 +75,35 @@ def is_silu(op: str, activation: str | None) -> bool:
     if activation is not None and not (isinstance(activation, str) and activation == "silu"):
         raise ValueError(f'{op}: activation must be "silu" or None, got {activation!r}')
     return activation is not None
+
+
+def loss_refusal(name: str, expectation: str, got: object) -> str:
+    return f"linear_cross_entropy: {name} must {expectation}, got {got}"
+
+
+def check_head_shapes(hidden: Any, weight: Any, targets: Any, **per_class: Any) -> None:
+    """Of the tensors of `linear_cross_entropy`."""
+    if hidden.ndim == 0:
+        raise ValueError(loss_refusal("hidden", "have shape [..., C]", "a scalar"))
+    *rows, width = hidden.shape
+    if weight.ndim != 2 or weight.shape[1] != width or weight.shape[0] == 0:
+        expected = f"have shape [V > 0, C={width}]"
+        raise ValueError(loss_refusal("weight", expected, list(weight.shape)))
+    for name, x in per_class.items():
+        if x.shape != weight.shape[:1]:
+            raise ValueError(loss_refusal(name, f"have shape [V={weight.shape[0]}]", list(x.shape)))
+    if targets.shape != hidden.shape[:-1]:
+        raise ValueError(loss_refusal("targets", f"have shape {rows}", list(targets.shape)))
+
+
+def check_loss_options(ignore_index: Any, reduction: Any, smoothing: Any, softcap: Any) -> None:
+    if reduction not in _REDUCTIONS:
+        raise ValueError(loss_refusal("reduction", f"be one of {_REDUCTIONS}", repr(reduction)))
+    if not isinstance(ignore_index, int) or not -(2**63) <= ignore_index < 2**63:
+        raise TypeError(loss_refusal("ignore_index", "be a 64-bit integer", repr(ignore_index)))
+    if not (isinstance(smoothing, (float, int, Real)) and 0 <= smoothing <= 1):
+        raise ValueError(loss_refusal("label_smoothing", "be between 0 and 1", repr(smoothing)))
+    if softcap is not None and not (
+        isinstance(softcap, (float, int, Real)) and 1e-30 <= softcap <= 1e30
+    ):
+        raise ValueError(loss_refusal("softcap", "be between 1e-30 and 1e30", repr(softcap)))

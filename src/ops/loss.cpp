@@ -39,6 +39,22 @@ void check_targets(const LossProblem& p, const Checker& check) {
   }
 }
 
+void read_formula(const CrossEntropy& inputs, LossProblem& p, const Checker& check) {
+  if (inputs.class_weight) {
+    p.class_weight =
+        check.input("class_weight", inputs.class_weight, {accumulator_dtype(p.input.dtype)},
+                    {Axis::column("V", p.classes)});
+  }
+  p.smoothing = inputs.label_smoothing;
+  if (!(p.smoothing >= 0 && p.smoothing <= 1)) {
+    check.fail("label_smoothing", "be between 0 and 1", p.smoothing);
+  }
+  p.softcap = inputs.softcap.value_or(0);
+  if (inputs.softcap && !(p.softcap >= 1e-30 && p.softcap <= 1e30)) {
+    check.fail("softcap", "be between 1e-30 and 1e30", p.softcap);
+  }
+}
+
 }  // namespace
 
 void cross_entropy(const CrossEntropy& inputs, const CrossEntropyResults& results,
@@ -51,6 +67,7 @@ void cross_entropy(const CrossEntropy& inputs, const CrossEntropyResults& result
   p.targets = check.input("targets", inputs.targets, kIntegers, {rows});
   p.ignore_index = inputs.ignore_index;
   if (inputs.weights) p.weights = check.broadcast("weights", inputs.weights, {real}, {rows});
+  read_formula(inputs, p, check);
   if (results.losses) p.losses = check.output("losses", results.losses, {real}, {rows});
   if (results.gradient) p.output = read_output("gradient", results.gradient, p, check);
   if (results.predictions) {

@@ -23,17 +23,39 @@ AngleTables read_tables(const Rotary& rotary, const Rotation& r, const Checker& 
                                      static_cast<int32_t>(r.extents.columns / 2));
   tables.sines = check.input("sines", rotary.sines, dtypes,
                              {Axis::row("positions", tables.rows), Axis::column("pairs", pairs)});
+  if (rotary.scaling.factor != 1 || rotary.scaling.magnitude != 1) {
+    check.fail("scaling", "be left out beside tables", "a factor or a magnitude");
+  }
   if (rotary.rotary_dim) check.within("rotary_dim", *rotary.rotary_dim, 2 * pairs, 2 * pairs);
   const bool is_empty = r.extents.heads == 0 || r.extents.columns == 0;
   const int64_t sequences = r.positions ? r.extents.batch : lesser<int64_t>(r.extents.batch, 1);
   for (int64_t b = 0; !is_empty && (check.on_host() || !r.positions) && b < sequences; ++b) {
     for (int64_t i = 0; i < r.extents.rows; ++i) {
       check.within("each of positions, as a row of the tables,",
-                   static_cast<int64_t>(r.position(b, i)), 0,
+                   static_cast<int64_t>(r.position<double>(b, i).whole), 0,
                    static_cast<int32_t>(tables.rows - 1));
     }
   }
   return tables;
+}
+
+void check_scaling(const RotaryScaling& scaling, const Checker& check) {
+  if (!(scaling.factor >= 1 && std::isfinite(scaling.factor))) {
+    check.fail("factor", "be finite and at least 1", scaling.factor);
+  }
+  const double width = scaling.ramp_end - scaling.ramp_start;
+  if (!(width > 0 && std::isfinite(width))) {
+    check.fail("ramp_end", "be finite and after ramp_start", scaling.ramp_end);
+  }
+  if (!std::isfinite(scaling.magnitude)) check.fail("magnitude", "be finite", scaling.magnitude);
+}
+
+/// What the frequency of a pair is multiplied by.
+double slowing(const RotaryScaling& scaling, int32_t pair) {
+  if (scaling.factor == 1) return 1;
+  const double ramp =
+      clamped((pair - scaling.ramp_start) / (scaling.ramp_end - scaling.ramp_start), 0.0, 1.0);
+  return 1 - ramp + ramp / scaling.factor;
 }
 
 Rotation read_rotation(const Rotary& rotary, const View& x, const View& out, const Checker& check) {
@@ -51,7 +73,11 @@ Rotation read_rotation(const Rotary& rotary, const View& x, const View& out, con
       "out", out, {x.dtype},
       {batch, Axis::head("H", x.shape[1]), rows, Axis::column("D", head_dim)});
   if (rotary.positions) {
-    r.positions = check.broadcast("positions", rotary.positions, kIntegers, {batch, rows}, 1);
+    const DTypes numbers = {DType::i32, DType::i64,  DType::f32,
+                            DType::f64, DType::bf16, DType::f16};
+    r.positions = check.broadcast("positions", rotary.positions,
+                                  rotary.cosines ? kIntegers : numbers, {batch, rows}, 1);
+    r.has_fractions = r.positions.dtype != DType::i32 && r.positions.dtype != DType::i64;
   }
   r.offset = rotary.offset;
   if (rotary.cosines || rotary.sines) r.tables = read_tables(rotary, r, check);
@@ -64,12 +90,15 @@ Rotation read_rotation(const Rotary& rotary, const View& x, const View& out, con
   if (!(rotary.base >= 1 && std::isfinite(rotary.base))) {
     check.fail("base", "be finite and at least 1", rotary.base);
   }
+  check_scaling(rotary.scaling, check);
+  r.magnitude = rotary.scaling.magnitude;
   check.refuse_f64_on_cuda("x", x);
   r.pairs = rotated / 2;
   r.interleaved = rotary.interleaved;
   for (int32_t pair = 0; pair < r.pairs; ++pair) {
     const double radians = std::pow(rotary.base, -static_cast<double>(pair) / r.pairs);
-    r.steps[pair] = static_cast<Phase>(radians / std::numbers::pi * 0x1p63);
+    r.steps[pair] =
+        static_cast<Phase>(radians * slowing(rotary.scaling, pair) / std::numbers::pi * 0x1p63);
   }
   return r;
 }

@@ -97,6 +97,50 @@ TEST(Loss, MatchesTheFormula) {
   });
 }
 
+TEST(Loss, SmoothsWeighsAndCaps) {
+  for_each_matrix([](const Tensor& logits, Layout layout, Random& random) {
+    const DType real = accumulator_dtype(logits.view().dtype);
+    const int classes = static_cast<int>(logits.shape()[1]);
+    const std::vector<double> ids = {0, -100, classes - 1.0, 1.0 * random.between(0, classes - 1)};
+    const Tensor targets(DType::i64, {kRows}, ids);
+    const bool weighs = random.chance(0.7);
+    const Tensor class_weight = Tensor(real, {classes}, Layout::stepped).fill([&](const Index&) {
+      return weighs ? random.between(0, 8) / 4.0 : 1.0;
+    });
+    CrossEntropy inputs{logits, targets, {}};
+    if (weighs) inputs.class_weight = class_weight;
+    inputs.label_smoothing = random.pick({0.0, 0.25, 0.25, 1.0});
+    if (random.chance(0.6)) inputs.softcap = 4;
+
+    const Tensor capped = Tensor(DType::f64, logits.shape()).fill([&](const Index& at) {
+      return inputs.softcap ? 4 * std::tanh(logits.get(at) / 4) : logits.get(at);
+    });
+    const Tensor log_p = exact_log_softmax(capped);
+    double totals[kRows] = {};
+    double expected[kRows] = {};
+    const Tensor shares = Tensor(DType::f64, logits.shape()).fill([&](const Index& at) {
+      const double hit = static_cast<double>(at[3]) == ids[at[2]] ? 1 - inputs.label_smoothing : 0;
+      const double weight = ids[at[2]] < 0 ? 0 : class_weight.get({0, 0, 0, at[3]});
+      const double share = weight * (hit + inputs.label_smoothing / classes);
+      totals[at[2]] += share;
+      expected[at[2]] -= share * log_p.get(at);
+      return share;
+    });
+
+    const Tensor losses(real, {kRows});
+    const Tensor gradient =
+        random.chance(0.5) ? logits : Tensor(logits.view().dtype, logits.shape(), layout);
+    cross_entropy(inputs, {losses, gradient, {}}, test_context());
+    synchronize();
+    // The float64 sums above are plain ones.
+    expect_close(losses, 1e-11, [&](const Index& at) { return expected[at[3]]; });
+    expect_close(gradient, 1e-13 + 8 * unit_roundoff(real), [&](const Index& at) {
+      const double slope = inputs.softcap ? 1 - std::pow(capped.get(at) / 4, 2) : 1;
+      return slope * (totals[at[2]] * std::exp(log_p.get(at)) - shares.get(at));
+    });
+  });
+}
+
 TEST(Loss, LogSoftmaxMatchesTheFormulaInBothDirections) {
   for_each_matrix([](const Tensor& logits, Layout layout, Random& random) {
     const DType dtype = logits.view().dtype;

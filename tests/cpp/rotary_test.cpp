@@ -56,6 +56,31 @@ TEST(Rotary, MatchesTheFormulaInBothDirections) {
   });
 }
 
+TEST(Rotary, TakesFloatPositionsAndAScaling) {
+  for_each_kernel_set([] {
+    Random random(2);
+    const Shape shape{1, 2, 6, kWidth};
+    const Tensor x = Tensor(DType::f32, shape).fill([&](const Index&) { return random.normal(); });
+    for (const DType dtype : {DType::f32, DType::f64, DType::bf16}) {
+      const Tensor positions(dtype, {6}, {0.5, 0.75, -2.99, 3.99, 3.01, 1000000.25});
+      Rotary rotary{positions, 5, 2 * kPairs};
+      rotary.scaling = {.factor = 4, .ramp_start = 0, .ramp_end = 8, .magnitude = 0.5};
+      for (const double direction : {1, -1}) {
+        const Tensor expected = Tensor(DType::f64, shape).fill([&](const Index& at) {
+          const double ramp = std::fmin(static_cast<double>(at[3] % kPairs) / 8, 1);
+          const double position = (5 + positions.get({0, 0, 0, at[2]})) * (1 - 0.75 * ramp);
+          return rotated(x, at, direction * position, false) * (at[3] < 2 * kPairs ? 0.5 : 1);
+        });
+        const Tensor out(DType::f32, shape);
+        (direction > 0 ? rotary_embedding : rotary_embedding_backward)(rotary, x, out,
+                                                                       test_context());
+        synchronize();
+        EXPECT_TRUE(holds(out, expected.values(), 2e-6));
+      }
+    }
+  });
+}
+
 TEST(Rotary, TakesItsFactorsFromTables) {
   for_each_kernel_set([] {
     const Tensor x(DType::f32, {1, 1, 2, 3}, {1, 2, 9, 3, 4, 9});

@@ -150,6 +150,11 @@ def rotate_by_tables(x, positions, cos, sin):
 
 def through_int8(k, v):
     return tuple(x.to(k.dtype) for x in ag.dequantize_kv(*ag.quantize_kv(k, v)))
+YARN = ag.RotaryScaling("yarn", 4, 256)
+
+
+def rotate_scaled(x, positions):
+    return ag.rotary_embedding(x, positions, scaling=YARN)
 
 
 def hash_alike(x, num_buckets):
@@ -267,6 +272,12 @@ OPS = [
         "rotary_embedding from an offset",
         ag.rotary_embedding,
         {"x": reals("B H N D"), "positions": 3},
+        autocasts=False,
+    ),
+    Op(
+        "rotary_embedding scaled",
+        rotate_scaled,
+        {"x": reals("B H N D"), "positions": integers("B N", "999")},
         autocasts=False,
     ),
     Op(

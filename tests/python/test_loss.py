@@ -242,7 +242,9 @@ def test_the_cuda_products_are_valid_and_read_nothing_back(monkeypatch, dtype):
     monkeypatch.setattr(chunked_head, "device_kind", lambda x: "cuda")
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     inputs, targets = head("meta", (100,), dtype=dtype)
-    chunks = chunked_head.Head((*(x.detach() for x in inputs.values()), targets), -100, dtype)
+    chunks = chunked_head.Head(
+        (*(x.detach() for x in inputs.values()), targets, None), (-100, 0.0, None), dtype
+    )
     losses = chunks.run(chunks.share(), chunks.new_gradients([0, 1, 2]))
     assert (losses.shape, losses.dtype) == ((100,), torch.float32)
     assert [(x.shape, x.dtype) for (x, _, _), *_ in calls] == [((25, 203), dtype)] * 4

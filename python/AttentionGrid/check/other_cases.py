@@ -120,6 +120,8 @@ def loss(draw: Draw) -> Iterator[Case]:
     yield Case("mean", *pair, head, {"targets": targets})
     each = {"targets": targets, "reduction": "none"}
     yield Case("each, with a bias", *pair, head | {"bias": draw.normal(1003)}, each)
+    shaped = {"label_smoothing": 0.1, "class_weight": draw.normal(1003).abs(), "softcap": 3.0}
+    yield Case("smoothed, weighted and capped", *pair, head, {"targets": targets} | shaped)
 
 
 def rotary(draw: Draw) -> Iterator[Case]:
@@ -127,6 +129,9 @@ def rotary(draw: Draw) -> Iterator[Case]:
     yield Case("halves", *pair, x)
     options = {"positions": draw.integers(N, 2, N), "rotary_dim": 40, "interleaved": True}
     yield Case("interleaved", *pair, x, options)
+    yield Case("float positions", *pair, x, {"positions": draw.arange(N).float() * 0.37})
+    slowed = partial(ag.rotary_embedding, scaling=ag.RotaryScaling("linear", 4))
+    yield Case("scaled", slowed, partial(pair[1], positions=draw.arange(N).double() / 4), x)
     angles = draw.arange(N)[:, None] * 10000 ** -(draw.arange(32).double() / 32)
     tables = angles.cos().to(draw.dtype), angles.sin().to(draw.dtype)
     yield Case("tables", partial(ag.rotary_embedding, tables=tables), pair[1], x)

@@ -12,6 +12,7 @@ from .attention_free import aft, aft_conv, aft_decode
 from .dot_product import dot_product_attention
 from .indexer import top_keys
 from .linear import causal_conv1d, linear_attention
+from .linear_loss import linear_cross_entropy
 from .merge import merge_attention
 from .pooled import fused_landmark_attention, hierarchical_attention
 from .rowwise import rotary_embedding, soft_top_k

@@ -7,10 +7,12 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from .arrays import Layout, as_array
+from ..rotary_scaling import RotaryScaling, scaled_options
+from .arrays import Layout, accumulator_dtype, as_array
 from .operator import Operator
 
 _by_formula = Operator("rotary_embedding").called("rotary_embedding", offset="positions")
+_scaled = Operator("rotary_scaled").called("rotary_embedding", offset="positions")
 _by_tables = Operator("rotary_by_tables").called("rotary_embedding", offset="positions")
 _soft_top_k = Operator("soft_top_k")
 
@@ -22,6 +24,7 @@ def rotary_embedding(
     rotary_dim: int | None = None,
     base: float = 10000.0,
     interleaved: bool = False,
+    scaling: RotaryScaling | None = None,
     tables: tuple[Array, Array] | None = None,
     layout: Layout = "BHND",
 ) -> Array:
@@ -33,17 +36,24 @@ def rotary_embedding(
     table: Any
     table, offset = (None, positions) if isinstance(positions, Integral) else (positions, 0)
     if getattr(table, "ndim", None) == 0 and x.ndim == 4:
-        table = table + jnp.arange(x.shape[1 if layout == "BNHD" else 2])
+        is_float = jnp.issubdtype(table.dtype, jnp.floating)
+        first = jnp.asarray(table, accumulator_dtype(table) if is_float else int)
+        table = first + jnp.arange(x.shape[1 if layout == "BNHD" else 2], dtype=first.dtype)
     common = {"x": x, "positions": table, "offset": offset, "interleaved": interleaved}
     if tables is not None:
         if len(tables) != 2 or any(y is None for y in tables):
             raise TypeError("rotary_embedding: tables must be a pair of arrays (cos, sin)")
-        if rotary_dim is not None or base != 10000.0:
-            raise ValueError("rotary_embedding: tables must come alone, got rotary_dim or base too")
+        if rotary_dim is not None or base != 10000.0 or scaling is not None:
+            raise ValueError(
+                "rotary_embedding: tables must come alone, got rotary_dim, base or scaling too"
+            )
         return _by_tables(1, layout, **common, cosines=tables[0], sines=tables[1])[0]
     if rotary_dim is None:
         rotary_dim = x.shape[-1] if x.ndim else 0
-    return _by_formula(1, layout, **common, rotary_dim=rotary_dim, base=base)[0]
+    common |= {"rotary_dim": rotary_dim, "base": base}
+    if scaling is not None:
+        return _scaled(1, layout, **common | scaled_options(scaling, rotary_dim, base))[0]
+    return _by_formula(1, layout, **common)[0]
 
 
 def soft_top_k(

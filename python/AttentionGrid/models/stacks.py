@@ -2,6 +2,7 @@
 
 import inspect
 from contextlib import nullcontext
+from copy import copy
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from ..layers.packing import only_packs
 from ..layers.padding import without_padding
 from ..layers.rotary import Rotary
 from ..patterns.plans import one_step
+from ..rotary_scaling import RotaryScaling
 from .attention import Attention
 from .base import AbstractDecoder, AbstractEncoder, AbstractStack
 from .block import Block, Residual
@@ -40,6 +42,7 @@ class Stack(AbstractStack):
             called as `attention(dim, heads, causal=...)`; every mechanism's class will do.
         feed_forward: the same for the feed-forward layers, called as `feed_forward(dim)`.
         residual_dropout: the probability of dropping an element of a sublayer's output.
+        rotary_interpolation_factor: divides the positions of the rotary embedding.
         keywords: those that start with `attn_`, `cross_attn_` or `ff_` go to the sublayers.
     """
 
@@ -59,6 +62,7 @@ class Stack(AbstractStack):
         *,
         feed_forward: Factories = None,
         residual_dropout: float = 0.0,
+        rotary_interpolation_factor: float = 1.0,
         **keywords: Any,
     ) -> None:
         super().__init__()
@@ -72,6 +76,8 @@ class Stack(AbstractStack):
             raise TypeError(
                 f"{owner}: rotary_pos_emb is {rotary_pos_emb!r}; expected True, False or a Rotary()"
             )
+        if rotary_interpolation_factor != 1:
+            rotary_pos_emb = _interpolated(owner, rotary_pos_emb, rotary_interpolation_factor)
         check_probability(self, "residual_dropout", residual_dropout)
         attn, cross_attn, ff = split_keywords(owner, keywords, "attn_", "cross_attn_", "ff_")
         if cross_attn and not self.cross_attend:
@@ -197,6 +203,17 @@ class Stack(AbstractStack):
                     "a token depends on later ones; expected a causal layer"
                 )
         return layer
+
+
+def _interpolated(owner: str, rotary: bool | Rotary, factor: float) -> Rotary:
+    scaled = copy(rotary) if isinstance(rotary, Rotary) else Rotary()
+    if not rotary or scaled.scaling is not None:
+        raise ValueError(
+            f"{owner}: got rotary_interpolation_factor beside rotary_pos_emb={rotary!r}; "
+            "expected True, or a Rotary() with no scaling of its own"
+        )
+    scaled.scaling = RotaryScaling("linear", factor)
+    return scaled
 
 
 def _add_positions(layer: AbstractAttention, rotary: bool | Rotary, alibi: bool) -> None:

@@ -71,10 +71,14 @@ def _cut(x: Tensor | None, step: int, count: int, axis: int = 0) -> Sequence[Any
 
 
 class Head:
-    """The logits are hidden @ weight.T + bias, for inputs that count as `dtype`."""
+    """The logits are hidden @ weight.T + bias, for inputs that count as `dtype`.
 
-    def __init__(self, tensors: Items, ignore_index: int, dtype: torch.dtype) -> None:
-        hidden, weight, bias, targets = tensors
+    Args:
+        formula: ignore_index, label_smoothing and softcap.
+    """
+
+    def __init__(self, tensors: Items, formula: Items, dtype: torch.dtype) -> None:
+        hidden, weight, bias, targets, class_weight = tensors
         self.device = device_kind(hidden)
         self.dtype, self.real = product_dtype(dtype, self.device), accumulator_dtype(dtype)
         self.least_chunks = _LEAST_CHUNKS * self.dtype.itemsize // dtype.itemsize
@@ -82,8 +86,8 @@ class Head:
         narrows = self.dtype.itemsize <= weight.dtype.itemsize
         self.weight = cast(weight, self.dtype) if narrows else weight
         self.hidden, self.bias, self.targets = hidden, cast(bias, self.dtype), targets
-        self.ignore_index = ignore_index
-        self.counts = targets != ignore_index
+        self.formula, self.class_weight = formula, cast(class_weight, self.real)
+        self.counts = targets != formula[0]
         self.count = self.counts.count_nonzero()
 
     def new_gradients(self, wanted: Sequence[int]) -> Items:
@@ -95,6 +99,11 @@ class Head:
 
     def share(self) -> Tensor:
         """What each loss counts for in the mean."""
+        if self.class_weight is not None:
+            # A target out of range is the kernel's to refuse.
+            weights = self.class_weight[self.targets.clamp(0, len(self.class_weight) - 1)]
+            total = weights.where(self.counts, 0).sum()
+            return total.reciprocal().where(total != 0, 0)
         if self.device == "cpu":
             return self.count.new_full((), 1 / max(int(self.count), 1), dtype=self.real)
         return self.count.clamp(min=1).to(self.real).reciprocal_()
@@ -133,7 +142,10 @@ class Head:
                 gradient.zero_()
         elif wanted and self.dtype is torch.float16:
             upstream = losses.new_ones(()) if upstream is None else upstream
-            lift = _FLOAT16_LIFT / upstream.abs().max().clamp(min=2.0**-100)
+            largest = upstream.abs().max()
+            if self.class_weight is not None:
+                largest = largest * self.class_weight.abs().max()
+            lift = _FLOAT16_LIFT / largest.clamp(min=2.0**-100)
             self._in_chunks(hidden, targets, upstream * lift, losses, gradients)
             for gradient in wanted:
                 gradient.div_(lift)
@@ -177,7 +189,7 @@ class Head:
                 else:
                     torch.addmm(b, x, cast(w, dtype).t(), out=part)
             results = loss, logits if trains else None
-            _cross_entropy((logits, ids, scales), (self.ignore_index,), results, (), ())
+            _cross_entropy((logits, ids, scales, self.class_weight), self.formula, results, (), ())
             for place, (part, w, _, grad_w, grad_b) in enumerate(parts):
                 if grad_x is not None:
                     _add_product(grad_x, part, cast(w, dtype), place == 0)

@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from ..checks import check_head_shapes, check_loss_options, loss_refusal
 from ..schema import Operand, Schema, Trait
 from .checks import require_tensors
 from .chunked_head import Head
@@ -14,16 +15,18 @@ from .operator import Operator
 from .reporting import OPEN, count_call
 from .tensors import Items, accumulator_dtype, cast, device_kind
 
-_REDUCTIONS = ("mean", "sum", "none")
 _SCHEMA = Schema(
     inputs=[
         Operand("hidden", Trait.DIFFERENTIABLE),
         Operand("weight", Trait.DIFFERENTIABLE),
         Operand("bias", Trait.DIFFERENTIABLE | Trait.OPTIONAL),
         Operand("targets", Trait.OPTIONAL),
+        Operand("class_weight", Trait.OPTIONAL),
     ],
     options=[
         ("ignore_index", "int", -100),
+        ("label_smoothing", "float", 0.0),
+        ("softcap", "float", None),
         ("reduction", "str", "mean"),
         ("dtype", "ScalarType", torch.float32),
         ("early", "int[]", ()),
@@ -40,7 +43,7 @@ class LinearCrossEntropy(Operator):
     backward pass only scales them. Otherwise that pass computes the logits again."""
 
     def fake_results(self, tensors: Items, options: Items) -> Items:
-        hidden, (_, reduction, dtype, early) = tensors[0], options
+        hidden, (*_, reduction, dtype, early) = tensors[0], options
         shapes = [hidden.shape[:1] if reduction == "none" else ()]
         shapes += [tensors[i].shape if i in early else (0,) for i in range(3)]
         return tuple(hidden.new_empty(shape, dtype=accumulator_dtype(dtype)) for shape in shapes)
@@ -59,8 +62,8 @@ class LinearCrossEntropy(Operator):
     def run_recorded(self, tensors: Items, options: Items, count: int) -> Items:
         if OPEN:
             count_call(self.name)
-        ignore_index, reduction, dtype, early = options
-        head = Head(tensors, ignore_index, dtype)
+        *formula, reduction, dtype, early = options
+        head = Head(tensors, tuple(formula), dtype)
         gradients = head.new_gradients(early)
         share = head.share() if reduction == "mean" else None
         loss = head.run(share, gradients)
@@ -71,12 +74,12 @@ class LinearCrossEntropy(Operator):
     def run_backward(
         self, tensors: Items, options: Items, results: Items, upstream: Items, selected: list[int]
     ) -> Items:
-        ignore_index, reduction, dtype, early = options
+        *formula, reduction, dtype, early = options
         (scale,) = upstream
         if set(selected) <= set(early):
             sums = tuple(results[1 + i] * scale if i in selected else None for i in range(3))
         else:
-            head = Head(tensors, ignore_index, dtype)
+            head = Head(tensors, tuple(formula), dtype)
             sums = head.new_gradients(selected)
             head.run(scale * head.share() if reduction == "mean" else scale, sums)
         return self._rounded(tensors, sums)
@@ -96,33 +99,24 @@ class LinearCrossEntropy(Operator):
 
     @staticmethod
     def _rounded(tensors: Items, sums: Items) -> Items:
-        return *(None if x is None else cast(x, tensors[i].dtype) for i, x in enumerate(sums)), None
+        rounded = (None if x is None else cast(x, tensors[i].dtype) for i, x in enumerate(sums))
+        return *rounded, None, None
 
 
 _linear_cross_entropy = LinearCrossEntropy("linear_cross_entropy", schema=_SCHEMA)
 
 
-def _refusal(name: str, expectation: str, got: object) -> str:
-    return f"linear_cross_entropy: {name} must {expectation}, got {got}"
-
-
-def _check_layout(hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None) -> None:
-    tensors = {"hidden": hidden, "weight": weight, "targets": targets}
-    for name, x in (tensors if bias is None else tensors | {"bias": bias}).items():
-        require_tensors("linear_cross_entropy", **{name: x})
-        if x.device != hidden.device:
-            raise ValueError(_refusal(name, f"be on {hidden.device}", x.device))
-    if hidden.ndim == 0:
-        raise ValueError(_refusal("hidden", "have shape [..., C]", "a scalar"))
-    *rows, width = hidden.shape
-    if weight.ndim != 2 or weight.shape[1] != width or weight.shape[0] == 0:
-        raise ValueError(_refusal("weight", f"have shape [V > 0, C={width}]", list(weight.shape)))
-    if bias is not None and bias.shape != weight.shape[:1]:
-        raise ValueError(_refusal("bias", f"have shape [V={weight.shape[0]}]", list(bias.shape)))
-    if targets.shape != hidden.shape[:-1]:
-        raise ValueError(_refusal("targets", f"have shape {rows}", list(targets.shape)))
+def _check_layout(**tensors: Tensor) -> None:
+    require_tensors("linear_cross_entropy", **tensors)
+    device, targets = tensors["hidden"].device, tensors["targets"]
+    for name, x in tensors.items():
+        if x.device != device:
+            raise ValueError(loss_refusal(name, f"be on {device}", x.device))
+    check_head_shapes(**tensors)
     if targets.dtype not in (torch.int64, torch.int32):
-        raise ValueError(_refusal("targets", "be int32 or int64", targets.dtype))
+        raise ValueError(loss_refusal("targets", "be int32 or int64", targets.dtype))
+    if "class_weight" in tensors and not tensors["class_weight"].is_floating_point():
+        raise ValueError(loss_refusal("class_weight", "be floats", tensors["class_weight"].dtype))
 
 
 def _common_dtype(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
@@ -134,9 +128,9 @@ def _common_dtype(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> torch.
         if x is None:
             continue
         if x.dtype not in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
-            raise ValueError(_refusal(name, "be a float of 16, 32 or 64 bits", x.dtype))
+            raise ValueError(loss_refusal(name, "be a float of 16, 32 or 64 bits", x.dtype))
         if x.dtype is not dtype and (lowered is not dtype or x.dtype is torch.float64):
-            raise ValueError(_refusal(name, f"be {dtype}, as hidden is", x.dtype))
+            raise ValueError(loss_refusal(name, f"be {dtype}, as hidden is", x.dtype))
     return dtype
 
 
@@ -148,6 +142,9 @@ def linear_cross_entropy(
     *,
     ignore_index: int = -100,
     reduction: Literal["mean", "sum", "none"] = "mean",
+    label_smoothing: float = 0.0,
+    class_weight: Tensor | None = None,
+    softcap: float | None = None,
 ) -> Tensor:
     """`cross_entropy(linear(hidden, weight, bias), targets)`, a few rows of logits at a time.
 
@@ -157,31 +154,33 @@ def linear_cross_entropy(
         targets: integers [...], each a class or `ignore_index`.
         bias: [V]; -inf rules a class out.
         ignore_index: marks the rows that have no loss. They may hold anything, and get no gradient.
-        reduction: "mean" is over the rows that count, and 0 if there are none.
+        reduction: "mean" is over the rows that count, and 0 if there are none. With
+            `class_weight` it divides by the sum of their targets' weights.
+        label_smoothing: the share of each target that is spread evenly over all classes.
+        class_weight: [V], the `weight` of `F.cross_entropy`. It gets no gradient.
+        softcap: turns each logit x, with its bias, into softcap * tanh(x / softcap).
 
     Returns:
         A scalar, or [...] for "none", in float32, or in float64 for float64 inputs.
     """
-    _check_layout(hidden, weight, targets, bias)
-    if reduction not in _REDUCTIONS:
-        raise ValueError(_refusal("reduction", f"be one of {_REDUCTIONS}", repr(reduction)))
-    if not isinstance(ignore_index, int) or not -(2**63) <= ignore_index < 2**63:
-        raise TypeError(_refusal("ignore_index", "be a 64-bit integer", repr(ignore_index)))
+    given = {"hidden": hidden, "weight": weight, "targets": targets}
+    if bias is not None:
+        given["bias"] = bias
+    if class_weight is not None:
+        given["class_weight"] = class_weight
+    _check_layout(**given)
+    check_loss_options(ignore_index, reduction, label_smoothing, softcap)
     dtype = _common_dtype(hidden, weight, bias)
     early = []
     if reduction != "none" and torch.is_grad_enabled():
         early = [
             i for i, x in enumerate((hidden, weight, bias)) if x is not None and x.requires_grad
         ]
-    if hidden.ndim == 2:
-        tensors = (hidden, weight, bias, targets)
-    else:
-        tensors = (
-            hidden.reshape(targets.numel(), weight.shape[1]),
-            weight,
-            bias,
-            targets.flatten(),
-        )
-    loss = _linear_cross_entropy.apply(tensors, (ignore_index, reduction, dtype, early), 1)[0]
+    ids = targets
+    if hidden.ndim != 2:
+        hidden, ids = hidden.reshape(targets.numel(), weight.shape[1]), targets.flatten()
+    formula = float(label_smoothing), None if softcap is None else float(softcap)
+    options = (ignore_index, *formula, reduction, dtype, early)
+    loss = _linear_cross_entropy.apply((hidden, weight, bias, ids, class_weight), options, 1)[0]
     # The graph holds the op's result, and callers change their loss in place.
     return (loss.view(targets.shape) if reduction == "none" else loss).clone()

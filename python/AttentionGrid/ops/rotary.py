@@ -4,10 +4,12 @@ from typing import Any
 
 from torch import Tensor
 
+from ..rotary_scaling import RotaryScaling, scaled_options
 from .checks import require_tensor
 from .operator import Operator
 
 _by_formula = Operator("rotary_embedding").called("rotary_embedding", offset="positions")
+_scaled = Operator("rotary_scaled").called("rotary_embedding", offset="positions")
 _by_tables = Operator("rotary_by_tables").called("rotary_embedding", offset="positions")
 
 
@@ -18,18 +20,22 @@ def rotary_embedding(
     rotary_dim: int | None = None,
     base: float = 10000.0,
     interleaved: bool = False,
+    scaling: RotaryScaling | None = None,
     tables: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
     """Turns pair p of each row's channels by the angle position * base^(-2p / rotary_dim).
 
     Args:
         x: [B, H, N, D].
-        positions: integers [B or 1, N] or [N], or the position of the first row.
+        positions: integers or floats, [B or 1, N] or [N], or the whole position of the first row.
+            They get no gradient.
         rotary_dim: how many leading channels are rotated; all by default.
         base: at least 1.
         interleaved: pairs channel 2p with 2p + 1 (GPT-J), not p with p + rotary_dim / 2 (Llama).
+        scaling: stretches the embedding over a longer context.
         tables: (cos, sin), each [positions, rotary_dim / 2] in float32 or the dtype of x, for
-            angles that follow another formula. They replace `rotary_dim` and `base`.
+            angles that follow another formula. They replace `rotary_dim`, `base` and `scaling`,
+            and take integer positions.
     """
     table, offset = (positions, 0) if isinstance(positions, Tensor) else (None, positions)
     arguments: dict[str, Any] = {
@@ -41,11 +47,15 @@ def rotary_embedding(
     if tables is not None:
         if len(tables) != 2 or not all(isinstance(y, Tensor) for y in tables):
             raise TypeError("rotary_embedding: tables must be a pair of tensors (cos, sin)")
-        if rotary_dim is not None or base != 10000.0:
-            raise ValueError("rotary_embedding: tables must come alone, got rotary_dim or base too")
+        if rotary_dim is not None or base != 10000.0 or scaling is not None:
+            raise ValueError(
+                "rotary_embedding: tables must come alone, got rotary_dim, base or scaling too"
+            )
         return _by_tables.call(arguments | {"cosines": tables[0], "sines": tables[1]})[0]
     if rotary_dim is None:
         require_tensor("rotary_embedding", "x", x)
         rotary_dim = x.shape[-1] if x.ndim else 0
     arguments["rotary_dim"], arguments["base"] = rotary_dim, base
+    if scaling is not None:
+        return _scaled.call(arguments | scaled_options(scaling, rotary_dim, base))[0]
     return _by_formula.call(arguments)[0]

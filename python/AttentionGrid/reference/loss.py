@@ -11,12 +11,25 @@ def linear_cross_entropy(
     bias: Tensor | None = None,
     ignore_index: int = -100,
     reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    class_weight: Tensor | None = None,
+    softcap: float | None = None,
 ) -> Tensor:
     """The mean over no targets is 0."""
     logits = linear(hidden, weight, bias).reshape(targets.numel(), len(weight))
+    if softcap is not None:
+        logits = softcap * (logits / softcap).tanh()
+    shares = logits.new_ones(len(weight)) if class_weight is None else class_weight.to(logits.dtype)
     classes = targets.flatten().long()
-    losses = cross_entropy(logits, classes, ignore_index=ignore_index, reduction="none")
+    losses = cross_entropy(
+        logits,
+        classes,
+        shares,
+        ignore_index=ignore_index,
+        reduction="none",
+        label_smoothing=label_smoothing,
+    )
     if reduction == "none":
         return losses.view(targets.shape)
-    count = (targets != ignore_index).sum().clamp(min=1) if reduction == "mean" else 1
-    return losses.sum() / count
+    total = shares[classes[classes != ignore_index]].sum() if reduction == "mean" else 1
+    return losses.sum() / total if total else losses.sum() * 0

@@ -22,6 +22,7 @@ from torch import Tensor, nn
 
 from ..layers.rotary import Rotary
 from ..models.recorded import Recorded
+from ..rotary_scaling import RotaryScaling
 
 PACKAGE = __name__.partition(".")[0]
 USE_INTO = "build the model yourself and pass it as into="
@@ -31,10 +32,11 @@ _DTYPES = {str(x): x for x in vars(torch).values() if type(x) is torch.dtype}
 
 @cache
 def library() -> dict[str, type]:
-    """The public layers and models, by name."""
+    """The public layers and models, and the classes of their settings, by name."""
     package = sys.modules[PACKAGE]
     found = {name: getattr(package, name) for name in dir(package) if name[0].isupper()}
-    return {name: x for name, x in found.items() if inspect.isclass(x) and issubclass(x, nn.Module)}
+    kinds = (nn.Module, RotaryScaling)
+    return {name: x for name, x in found.items() if inspect.isclass(x) and issubclass(x, kinds)}
 
 
 def is_storable(x: object) -> bool:
@@ -99,7 +101,8 @@ def describe(value: Any) -> Any:
     if isinstance(value, torch.dtype):
         return {"dtype": str(value)}
     if type(value) is Rotary:
-        return _call("call", Rotary, (value.rotary_dim, value.base, value.interleaved), {})
+        scaled = {} if value.scaling is None else {"scaling": value.scaling}
+        return _call("call", Rotary, (value.rotary_dim, value.base, value.interleaved), scaled)
     if isinstance(value, Recorded):
         return _call("call", type(value), *value._built_from)
     if type(value) is partial:

@@ -1,5 +1,7 @@
 // A thread block for each row. It reads the row once for the maximum and the sum together, and once
 // more, mostly from the L2 cache, to write the result.
+#include <type_traits>
+
 #include "backend/backend.h"
 #include "backend/cuda/common/elements.h"
 #include "backend/cuda/common/softmax.h"
@@ -51,6 +53,16 @@ AG_DEVICE Summary over_block(Summary own, int threads) {
   return all;
 }
 
+/// The same for a plain sum, which is a merge with one maximum for all.
+AG_DEVICE float sum_over_block(float own, int threads) {
+  __syncthreads();  // An earlier result may still be read.
+  return over_block({0, own, 0}, threads).sum;
+}
+
+AG_DEVICE float capped(float x, float softcap) {
+  return softcap == 0 ? x : softcap * tanhf(x / softcap);
+}
+
 template <class Problem>
 struct Job {
   Problem p;
@@ -70,6 +82,11 @@ struct Job {
       const int32_t count = lesser(edge + kChunk, p.classes) - first;
       float values[kChunk];
       load_chunk(p.input, start + first * p.input.column, count, values);
+      if constexpr (std::is_same_v<Problem, LossProblem>) {
+        const auto softcap = static_cast<float>(p.softcap);
+        AG_UNROLL
+        for (float& value : values) value = capped(value, softcap);
+      }
       body(first, count, values);
     }
   }
@@ -79,7 +96,7 @@ struct Job {
   AG_DEVICE void write_row(const Value& value) const {
     for_each_chunk([&](int32_t first, int32_t count, float(&x)[kChunk]) {
       AG_UNROLL
-      for (int i = 0; i < kChunk; ++i) x[i] = value(first + i, x[i]);
+      for (int i = 0; i < kChunk; ++i) x[i] = i < count ? value(first + i, x[i]) : 0;
       store_chunk(p.output, p.output.offset(0, 0, blockIdx.x, first), count, x);
     });
   }
@@ -103,6 +120,25 @@ struct Job {
   }
 };
 
+/// The sums over a row of the classes' even shares, and of share * (row_max - x).
+struct Smoothing {
+  float total = 0;
+  float distance = 0;
+};
+
+AG_DEVICE Smoothing smooth(const Job<LossProblem>& job, float row_max) {
+  Smoothing own;
+  job.for_each_chunk([&](int32_t first, int32_t count, float(&x)[kChunk]) {
+    AG_UNROLL
+    for (int i = 0; i < kChunk; ++i) {
+      const float share = i < count ? job.p.even_share<float>(first + i) : 0;
+      own.total += share;
+      own.distance += share == 0 ? 0 : share * (row_max - x[i]);
+    }
+  });
+  return {sum_over_block(own.total, job.threads), sum_over_block(own.distance, job.threads)};
+}
+
 // As on the CPU, the target's term stays out of the sum, so that 1 - p keeps its digits.
 __global__ void __launch_bounds__(kMostThreads, 1)
     cross_entropy_kernel(const __grid_constant__ Job<LossProblem> job) {
@@ -112,19 +148,29 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   const bool counts = id != p.ignore_index;
   const int32_t target = counts && p.is_class(id) ? static_cast<int32_t>(id) : kNoClass;
   // This is read before the barrier in summarise(), since the gradient may replace it.
-  const float logit =
+  const float stored =
       target == kNoClass ? NAN : load_element(p.input, p.input.offset(0, 0, row, target));
+  const auto softcap = static_cast<float>(p.softcap);
   const Summary all = counts || p.predictions ? job.summarise(target) : Summary{};
-  const float gap = all.row_max - logit;
+  const bool smooths = counts && p.smoothing != 0;
+  const Smoothing even = smooths ? smooth(job, all.row_max) : Smoothing{};
+  const float share = target == kNoClass ? NAN : p.own_share<float>(target);
+  const float gap = all.row_max - capped(stored, softcap);
   const float own = expf(-gap);
   if (threadIdx.x == 0) {
     if (p.predictions) p.predict(row, all.best);
-    if (p.losses) *p.losses.at<float>(0, 0, row) = counts ? gap + log1pf(all.sum + (own - 1)) : 0;
+    const float log_sum = log1pf(all.sum + (own - 1));
+    const float loss = share * (gap + log_sum) + (even.distance + even.total * log_sum);
+    if (p.losses) *p.losses.at<float>(0, 0, row) = counts ? loss : 0;
   }
   if (!p.output) return;
   const float factor = p.weight<float>(row) / (all.sum + own);
   job.write_row([&](int32_t column, float x) {
-    return counts ? factor * (column == target ? -all.sum : term(x, all.row_max)) : 0;
+    float gradient = column == target ? even.total * own - share * all.sum
+                                      : (share + even.total) * term(x, all.row_max);
+    if (smooths) gradient -= p.even_share<float>(column) * (all.sum + own);
+    if (softcap != 0) gradient *= (1 - x / softcap) * (1 + x / softcap);
+    return counts ? factor * gradient : 0;
   });
 }
 
@@ -137,13 +183,12 @@ __global__ void __launch_bounds__(kMostThreads, 1)
 
 __global__ void __launch_bounds__(kMostThreads, 1)
     log_softmax_backward_kernel(const __grid_constant__ Job<LogitRows> job) {
-  // With one maximum for all, merging is a plain sum.
-  Summary own{0, 0, 0};
+  float own = 0;
   job.for_each_chunk([&](int32_t /*first*/, int32_t /*count*/, float(&gradient)[kChunk]) {
     AG_UNROLL
-    for (const float value : gradient) own.sum += value;
+    for (const float value : gradient) own += value;
   });
-  const float total = over_block(own, job.threads).sum;
+  const float total = sum_over_block(own, job.threads);
   const Strided& log_p = job.log_probabilities;
   job.for_each_chunk([&](int32_t first, int32_t count, float(&gradient)[kChunk]) {
     float logs[kChunk];

@@ -22,9 +22,13 @@ struct RotatePair {
       }
       return;
     }
-    const auto units = static_cast<Real>(leading_bits<Real>(r.position(b, i) * r.steps[column]));
-    const auto angle = r.tables.rows > 0 ? r.tables.at<Real>(r.position(b, i), column)
-                                         : cosine_and_sine<Real>(units * kTurnsPerUnit<Real>);
+    const auto [whole, fraction] = r.position<Real>(b, i);
+    const Phase step = r.steps[column];
+    const Real turns = turns_of<Real>(whole * step) + fraction * turns_of<Real>(step);
+    auto angle =
+        r.tables.rows > 0 ? r.tables.at<Real>(whole, column) : cosine_and_sine<Real>(turns);
+    angle.cosine *= static_cast<Real>(r.magnitude);
+    angle.sine *= static_cast<Real>(r.magnitude);
     const int32_t c = r.first_channel(static_cast<int32_t>(column));
     for (int64_t h = 0; h < r.extents.heads; ++h) {
       const Real x = load_real<Real>(r.x, r.x.offset(b, h, i, c));

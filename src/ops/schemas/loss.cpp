@@ -11,7 +11,10 @@ const Definition kCrossEntropy("cross_entropy", [](Op& op) {
   const Input logits = op.input("logits", in.logits, 2);
   op.input("targets", in.targets, 1);
   op.input("weights", in.weights, 1, kOptional | kWidened);
+  op.input("class_weight", in.class_weight, 0, kOptional | kWidened);
   op.option("ignore_index", in.ignore_index);
+  op.option("label_smoothing", in.label_smoothing);
+  op.option("softcap", in.softcap);
   op.result("losses", out.losses, {logits.accumulator(), {logits[0]}}, kOptional);
   op.result("gradient", out.gradient, logits.like(), kOptional);
   op.result("predictions", out.predictions, {DType::i32, {logits[0]}}, kOptional);

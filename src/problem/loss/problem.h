@@ -19,7 +19,10 @@ struct LossProblem : LogitRows {
   Strided weights;
   Strided losses;
   Strided predictions;
+  Strided class_weight;  ///< On the column axis.
   int64_t ignore_index = 0;
+  double smoothing = 0;
+  double softcap = 0;  ///< 0 is none.
 
   AG_INLINE int64_t target(int64_t row) const { return targets.integer(0, 0, row); }
   AG_INLINE bool is_class(int64_t id) const { return id >= 0 && id < classes; }
@@ -27,6 +30,23 @@ struct LossProblem : LogitRows {
   template <class Real>
   AG_INLINE Real weight(int64_t row) const {
     return weights ? *weights.at<const Real>(0, 0, row) : Real{1};
+  }
+
+  /// A loss is the sum of -log p over the classes, times their even shares, plus that of the
+  /// target times its own share.
+  template <class Real>
+  AG_INLINE Real own_share(int32_t id) const {
+    return static_cast<Real>(1 - smoothing) * weight_of_class<Real>(id);
+  }
+
+  template <class Real>
+  AG_INLINE Real even_share(int32_t id) const {
+    return static_cast<Real>(smoothing) / static_cast<Real>(classes) * weight_of_class<Real>(id);
+  }
+
+  template <class Real>
+  AG_INLINE Real weight_of_class(int32_t id) const {
+    return class_weight ? *class_weight.at<const Real>(0, 0, 0, id) : Real{1};
   }
 
   AG_INLINE void predict(int64_t row, int32_t best) const {

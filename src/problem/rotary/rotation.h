@@ -35,6 +35,13 @@ struct AngleTables {
 /// The steps of wider heads would not fit the 4 KB of a CUDA kernel's arguments.
 inline constexpr int32_t kMaxRotaryDim = 512;
 
+/// The fraction is between -1 and 1, or NaN for a float that is not finite or does not fit.
+template <class Real>
+struct Position {
+  uint64_t whole = 0;
+  Real fraction = 0;
+};
+
 struct Rotation {
   Strided x;
   Strided out;
@@ -43,11 +50,19 @@ struct Rotation {
   int64_t offset = 0;
   int32_t pairs = 0;
   bool interleaved = false;
+  bool has_fractions = false;  ///< Whether the positions are floats.
+  double magnitude = 1;
   Phase steps[kMaxRotaryDim / 2] = {};  ///< How far each pair turns from one position to the next.
   AngleTables tables;                   ///< If they have rows, they replace `steps`.
 
-  AG_INLINE uint64_t position(int64_t b, int64_t i) const {
-    return static_cast<uint64_t>(offset) + (positions ? positions.integer(b, 0, i) : i);
+  template <class Real>
+  AG_INLINE Position<Real> position(int64_t b, int64_t i) const {
+    const auto first = static_cast<uint64_t>(offset);
+    if (!has_fractions) return {first + (positions ? positions.integer(b, 0, i) : i)};
+    const auto exact = load_real<double>(positions, positions.offset(b, 0, i));
+    if (!(exact > -0x1p63 && exact < 0x1p63)) return {first, float_of_bits(0x7FC00000)};
+    const auto whole = static_cast<int64_t>(exact);
+    return {first + whole, static_cast<Real>(exact - static_cast<double>(whole))};
   }
 
   /// The distance between the two channels of a pair.
@@ -55,7 +70,7 @@ struct Rotation {
   AG_INLINE int32_t first_channel(int32_t pair) const { return interleaved ? 2 * pair : pair; }
 };
 
-/// For `turns` within [-1/2, 1/2]: a Real, or a vector of them.
+/// For `turns` within [-3/4, 3/4]: a Real, or a vector of them.
 template <class Real, class Number>
 AG_INLINE CosineAndSine<Number> cosine_and_sine(Number turns) {
   // Mirrored into the right half-plane, where the Taylor series need few terms.
@@ -88,6 +103,12 @@ AG_INLINE auto leading_bits(Phase phase) {
 
 template <class Real>
 inline constexpr Real kTurnsPerUnit = sizeof(Real) == 4 ? 0x1p-32F : 0x1p-64F;
+
+/// A step is at most a radian, so a fraction of one keeps an angle within 3/4 of a turn.
+template <class Real>
+AG_INLINE Real turns_of(Phase phase) {
+  return static_cast<Real>(leading_bits<Real>(phase)) * kTurnsPerUnit<Real>;
+}
 
 struct RotaryKernels {
   void (*rotate)(const Rotation&, Call&);

@@ -30,6 +30,10 @@ class Row {
   void read(const Strided& matrix, int64_t row, Real padding) const {
     const int64_t offset = matrix.offset(0, 0, row);
     load_rows({matrix, &offset, 1, classes_}, {data_, 0});
+    pad(padding);
+  }
+
+  void pad(Real padding) const {
     for (int32_t c = classes_; c < padded_; ++c) data_[c] = padding;
   }
 
@@ -111,9 +115,45 @@ AG_INLINE void for_each_row(const LogitRows& p, int count, Call& call, const aut
   });
 }
 
+/// The classes' even shares of a smoothed loss, which all rows have in common.
+struct Smoothing {
+  const Row* shares = nullptr;
+  Real total = 0;
+
+  Smoothing(const LossProblem& p, Call& call) {
+    if (p.smoothing == 0) return;
+    shares = make_workers<Row>(call, 1, p.classes);
+    shares->clear();
+    for (int32_t c = 0; c < p.classes; ++c) (*shares)[c] = p.even_share<Real>(c);
+    total = shares->sum([](Real* at) { return load(at); });
+  }
+
+  /// The sum of share * (row_max - x). A class with no share may be ruled out.
+  Real distance(const Row& x, Real row_max) const {
+    return x.sum([first = &x[0], row_max, this](Real* at) {
+      const Vec share = shares->vector(static_cast<int32_t>(at - first));
+      return share == 0 ? Vec{} : share * (row_max - load(at));
+    });
+  }
+};
+
+/// Caps the logits x, and leaves the derivative of the cap in `slopes`.
+void cap(const LossProblem& p, const Row& x, const Row& slopes) {
+  const auto softcap = static_cast<Real>(p.softcap);
+  x.assign([&x, &slopes, softcap, inverse = 1 / softcap](int32_t c) {
+    const Vec t = tanh(x.vector(c) * inverse);
+    store(&slopes[c], (1 - t) * (1 + t));
+    return t * softcap;
+  });
+  x.pad(-kInfinity);
+}
+
 /// Returns the loss. The target's term stays out of the sum, so that 1 - p, which is both the
 /// gradient there and nearly the loss, keeps its digits when the model is sure.
-Real score(const LossProblem& p, const Row& x, int64_t row, int32_t target, Real row_max) {
+Real score(const LossProblem& p, const Smoothing& smoothing, const Row* copies, int64_t row,
+           int32_t target, Real row_max) {
+  const Row& x = copies[0];
+  const Real distance = smoothing.shares != nullptr ? smoothing.distance(x, row_max) : 0;
   const Real gap = row_max - x[target];
   x[target] = -kInfinity;
   const Real others = x.sum([row_max, exp = Exponential()](Real* at) {
@@ -122,23 +162,36 @@ Real score(const LossProblem& p, const Row& x, int64_t row, int32_t target, Real
     return term;
   });
   const Real own = scalar_exp(-gap);
+  const Real share = p.own_share<Real>(target);
   if (p.output) {
-    x[target] = -others;
-    x.write(p.output, row, p.weight<Real>(row) / (others + own));
+    Real factor = p.weight<Real>(row) / (others + own);
+    if (smoothing.shares == nullptr) {
+      x[target] = -others;
+      factor *= share;
+    } else {
+      x.assign([&x, &shares = *smoothing.shares, all = share + smoothing.total, sum = others + own](
+                   int32_t c) { return x.vector(c) * all - shares.vector(c) * sum; });
+      x[target] += smoothing.total * own - share * others;
+    }
+    if (p.softcap != 0) x.assign([=](int32_t c) { return x.vector(c) * copies[1].vector(c); });
+    x.write(p.output, row, factor);
   }
-  return gap + static_cast<Real>(__builtin_log1p(others + (own - 1)));
+  const auto log_sum = static_cast<Real>(__builtin_log1p(others + (own - 1)));
+  return share * (gap + log_sum) + (distance + smoothing.total * log_sum);
 }
 
 void cross_entropy(const LossProblem& p, Call& call) {
-  for_each_row(p, 1, call, [&p](const Row* x, int64_t row) {
+  const Smoothing smoothing(p, call);
+  for_each_row(p, p.softcap != 0 ? 2 : 1, call, [&](const Row* x, int64_t row) {
     const int64_t target = p.target(row);
     const bool counts = target != p.ignore_index;
     Real loss = 0;
     if (counts || p.predictions) {
       x->read(p.input, row, -kInfinity);
+      if (p.softcap != 0) cap(p, x[0], x[1]);
       const Real row_max = x->largest();
       if (p.predictions) p.predict(row, x->find(row_max));
-      if (counts) loss = score(p, *x, row, static_cast<int32_t>(target), row_max);
+      if (counts) loss = score(p, smoothing, x, row, static_cast<int32_t>(target), row_max);
     }
     if (p.losses) *p.losses.at<Real>(0, 0, row) = loss;
     if (p.output && !counts) {

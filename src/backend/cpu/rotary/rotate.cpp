@@ -15,6 +15,7 @@ constexpr int kTaskRows = 512;
 
 struct Channels {
   Phase steps[kMaxRotaryDim] = {};
+  Real turns[kMaxRotaryDim] = {};        ///< The same steps, for a fraction of a position.
   Int partner_side[kMaxRotaryDim] = {};  ///< 1 if later, -1 if earlier, 0 if there is no partner.
 
   explicit Channels(const Rotation& r) {
@@ -22,6 +23,8 @@ struct Channels {
       const int32_t first = r.first_channel(pair);
       steps[first] = -r.steps[pair];
       steps[first + r.gap()] = r.steps[pair];
+      turns[first + r.gap()] = turns_of<Real>(r.steps[pair]);
+      turns[first] = -turns[first + r.gap()];
       partner_side[first] = 1;
       partner_side[first + r.gap()] = -1;
     }
@@ -45,11 +48,11 @@ class Rotator {
   void rotate_next(int count) {
     int64_t sources[kTileRows];
     int64_t targets[kTileRows];
-    uint64_t positions[kTileRows];
+    Position<Real> positions[kTileRows];
     for (int row = 0; row < count; ++row) {
       sources[row] = r_.x.offset(b_, h_, i_);
       targets[row] = r_.out.offset(b_, h_, i_);
-      positions[row] = r_.position(b_, i_);
+      positions[row] = r_.position<Real>(b_, i_);
       if (++h_ < r_.extents.heads) continue;
       h_ = 0;
       if (++i_ < r_.extents.rows) continue;
@@ -80,10 +83,11 @@ class Rotator {
   }
 
  private:
-  AG_INLINE void find_angles(uint64_t position) {
-    if (has_angles_ && position == position_) return;
+  AG_INLINE void find_angles(Position<Real> position) {
+    if (has_angles_ && position.whole == position_.whole && position.fraction == position_.fraction)
+      return;
     if (r_.tables.rows > 0) {
-      read_angles(position);
+      read_angles(position.whole);
     } else {
       compute_angles(position);
     }
@@ -102,17 +106,20 @@ class Rotator {
     for (int c = 2 * r_.pairs; c % kLanes != 0; ++c) cosines_[c] = sines_[c] = 0;
   }
 
-  void compute_angles(uint64_t position) {
+  void compute_angles(Position<Real> position) {
     const int rotated =
         whole_vectors_ && !r_.interleaved ? r_.pairs : round_up(2 * r_.pairs, kLanes);
     Int phases[kMaxRotaryDim];
 #pragma GCC unroll 4
-    for (int c = 0; c < rotated; ++c) phases[c] = leading_bits<Real>(position * channels_.steps[c]);
+    for (int c = 0; c < rotated; ++c)
+      phases[c] = leading_bits<Real>(position.whole * channels_.steps[c]);
+    const auto magnitude = static_cast<Real>(r_.magnitude);
     for (int c = 0; c < rotated; c += kLanes) {
       const Vec units = __builtin_convertvector(load<Ints>(phases + c), Vec);
-      const auto angle = cosine_and_sine<Real>(units * kTurnsPerUnit<Real>);
-      store(cosines_ + c, angle.cosine);
-      store(sines_ + c, angle.sine);
+      const Vec part = load(channels_.turns + c) * position.fraction;
+      const auto angle = cosine_and_sine<Real>(units * kTurnsPerUnit<Real> + part);
+      store(cosines_ + c, angle.cosine * magnitude);
+      store(sines_ + c, angle.sine * magnitude);
     }
   }
 
@@ -161,7 +168,7 @@ class Rotator {
   int64_t b_;
   int64_t i_;
   int64_t h_;
-  uint64_t position_ = 0;
+  Position<Real> position_;
   bool has_angles_ = false;
   alignas(kCacheLine) Real cosines_[kMaxRotaryDim];
   alignas(kCacheLine) Real sines_[kMaxRotaryDim];

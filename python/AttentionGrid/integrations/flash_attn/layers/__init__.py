@@ -1,0 +1,1 @@
+"""What callers import from `flash_attn.layers`."""
