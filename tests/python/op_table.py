@@ -150,6 +150,8 @@ def rotate_by_tables(x, positions, cos, sin):
 
 def through_int8(k, v):
     return tuple(x.to(k.dtype) for x in ag.dequantize_kv(*ag.quantize_kv(k, v)))
+
+
 YARN = ag.RotaryScaling("yarn", 4, 256)
 
 

@@ -80,7 +80,7 @@ def dot_product_attention(
         pattern = patterns.window(int(left), int(right))
     if query_seq_lengths is not None:
         lengths = _lengths("query_seq_lengths", query_seq_lengths, q)
-        is_real = jnp.arange(q.shape[1]) < lengths[:, None, None]
+        is_real = jnp.arange(q.shape[1])[None, None] < lengths[:, None, None]
         real = patterns.keep(is_real, jnp.ones(k.shape[1], bool))
         pattern = real if pattern is None else pattern & real
     if key_value_seq_lengths is not None:

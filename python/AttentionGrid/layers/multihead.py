@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ..ops import jagged
 from ..ops.attention import attention_op
 from ..ops.deferral import reason_to_defer
 from ..ops.reporting import count_passed_over
@@ -37,6 +38,13 @@ class MultiheadAttention(nn.MultiheadAttention):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
+        if query.is_nested or key.is_nested or value.is_nested:
+            unsupported = {
+                "key_padding_mask": key_padding_mask is not None,
+                "attn_mask": attn_mask is not None,
+                "need_weights=True": need_weights,
+            }
+            return self._attend_jagged(query, key, value, is_causal, unsupported), None
         batched = query.ndim == 3
         q, k, v = self._project(query, key, value)
         if not batched and key_padding_mask is not None:
@@ -76,16 +84,33 @@ class MultiheadAttention(nn.MultiheadAttention):
             weights = weights.mean(1)
         return (out, weights) if batched else (out[0], None if weights is None else weights[0])
 
+    def _attend_jagged(
+        self, query: Any, key: Any, value: Any, causal: bool, unsupported: dict[str, bool]
+    ) -> Tensor:
+        """Sequences [B, j, C], as one row with no padding."""
+        for name, x in (("query", query), ("key", key), ("value", value)):
+            if x.layout is not torch.jagged or x.ndim != 3:
+                raise ValueError(
+                    f"MultiheadAttention: got a nested tensor, but {name} is not a jagged one "
+                    "[B, j, C]; expected three such, or padded tensors (give nn.TransformerEncoder "
+                    "enable_nested_tensor=False, or use swap_attention)"
+                )
+        unsupported["batch_first=False"] = not self.batch_first
+        unsupported["add_bias_kv or add_zero_attn"] = self.bias_k is not None or self.add_zero_attn
+        if given := [name for name, is_given in unsupported.items() if is_given]:
+            raise ValueError(f"MultiheadAttention: nested tensors cannot be used with {given[0]}")
+        pattern = jagged.pattern_of("MultiheadAttention", query, key, value, causal, top_left=True)
+        rows = query.values()
+        q, k, v = self._project(rows, *(rows if x is query else x.values() for x in (key, value)))
+        dropout = self.dropout if self.training else 0.0
+        heads = attention_op(q=q, k=k, v=v, pattern=pattern, dropout=dropout)[0]
+        return jagged.nest_like(query, self.out_proj(heads[0].transpose(0, 1).flatten(1)))
+
     def _project(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
         """q, k and v as [B, H, N, D]."""
         inputs = {"query": query, "key": key, "value": value}
         widths = (self.embed_dim, self.kdim, self.vdim)
         for (name, x), width in zip(inputs.items(), widths, strict=True):
-            if x.is_nested:
-                raise ValueError(
-                    f"MultiheadAttention: {name} is a nested tensor; expected a padded one "
-                    "(give nn.TransformerEncoder enable_nested_tensor=False, or use swap_attention)"
-                )
             if x.ndim not in (2, 3) or x.ndim != query.ndim or x.shape[-1] != width:
                 raise ValueError(
                     f"MultiheadAttention: {name} has shape {list(x.shape)}; expected 2 or 3 axes, "
@@ -102,7 +127,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         order = (0, 2, 1, 3) if self.batch_first or query.ndim == 2 else (1, 2, 0, 3)
         batched = (x if x.ndim == 3 else x[None] for x in projected)
         q, k, v = (x.unflatten(2, (self.num_heads, self.head_dim)).permute(order) for x in batched)
-        if len(q) != len(k) or k.shape != v.shape:
+        if q.shape[0] != k.shape[0] or k.shape != v.shape:
             raise ValueError(
                 f"MultiheadAttention: query, key and value have shapes {list(query.shape)}, "
                 f"{list(key.shape)} and {list(value.shape)}; expected one batch size, and as many "
@@ -114,7 +139,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         """Appends the tokens of `add_bias_kv` and `add_zero_attn`."""
         if learned is not None:
             token = learned.to(x.dtype).view(1, self.num_heads, 1, self.head_dim)
-            x = torch.cat((x, token.expand(len(x), -1, -1, -1)), 2)
+            x = torch.cat((x, token.expand(x.shape[0], -1, -1, -1)), 2)
         return F.pad(x, (0, 0, 0, 1)) if self.add_zero_attn else x
 
     def _join_masks(
@@ -124,7 +149,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         if padding is not None:
             padding = padding[:, None, None]
         if pairs is not None and pairs.ndim == 3:
-            pairs = pairs.unflatten(0, (len(pairs) // self.num_heads, self.num_heads))
+            pairs = pairs.unflatten(0, (pairs.shape[0] // self.num_heads, self.num_heads))
         visible = bias = None
         for given in (padding, pairs):
             if given is None:
@@ -201,7 +226,9 @@ def _is_causal(mask: Tensor) -> bool:
 def _check_mask(name: str, mask: Tensor | None, *shapes: tuple[int, ...]) -> None:
     if mask is None:
         return
-    if mask.shape not in shapes or not (mask.dtype is torch.bool or mask.is_floating_point()):
+    # A comparison with a shape of another rank would tie an exported graph to some batch sizes.
+    fits = any(len(shape) == mask.ndim and shape == mask.shape for shape in shapes)
+    if not fits or not (mask.dtype is torch.bool or mask.is_floating_point()):
         raise ValueError(
             f"MultiheadAttention: {name} is {mask.dtype} of shape {list(mask.shape)}; expected "
             f"bool or floating point of shape {' or '.join(str(list(x)) for x in shapes)}"

@@ -51,6 +51,14 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting() or (not is_dynamo_compiling() and _is_tracing())
 
 
+def flop_registries() -> list[dict[Any, Any]]:
+    """The formulas of each `FlopCounterMode` that is counting, by operator."""
+    if is_dynamo_compiling():
+        return []
+    modes = map(torch._C._get_dispatch_stack_at, range(_len_torch_dispatch_stack()))
+    return [x.counter.flop_registry for x in modes if type(x).__name__ == "_FlopCounterMode"]
+
+
 def has_chosen_sdpa_kernel() -> bool:
     """Whether `sdpa_kernel` has switched off a back end of the CPU or of CUDA."""
     c = torch._C

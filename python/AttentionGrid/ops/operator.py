@@ -11,6 +11,8 @@ from .. import _native
 from ..derivative import missing
 from ..schema import Items, Schema, Signature, Trait
 from . import autograd, batching, fake, tangents
+from . import autograd, batching, fake, flops
+from .adapters import adapter_for
 from .checks import require_one_device, require_tensor
 from .internals import (
     allows_tf32,
@@ -99,6 +101,9 @@ class Operator(Signature):
                 return self._function.apply((run, options, count), *tensors)
             if requires_grad is not None:
                 return self.run_forward(tensors, options, count)
+        flops.announce(self)
+        if (adapter := adapter_for(self, tensors)) is not None:
+            return adapter(self, tensors, options, count)
         self._require_operands(tensors)
         if self.differentiable_count and torch.is_grad_enabled():
             self._require_constants(tensors)
@@ -178,7 +183,8 @@ class Operator(Signature):
         return self._function.apply((lambda: results, options, count), *tensors)
 
     def _first(self, x: Any) -> Tensor:
-        require_tensor(self.caller, self.tensor_names[0], x)
+        if not isinstance(x, Tensor):  # Its layout is checked later.
+            require_tensor(self.caller, self.tensor_names[0], x)
         return x
 
     def _widen(self, tensors: Items) -> Items:
