@@ -84,7 +84,7 @@ class Op:
             name
             for name, x in arguments.items()
             if self.trains
-            and name not in self.constant
+            and name not in (*self.constant, "positions")  # Those may be floats too.
             and torch.is_tensor(x)
             and x.is_floating_point()
         ]

@@ -202,7 +202,19 @@ def test_compiles_into_one_graph(device, reduction):
 @pytest.mark.parametrize(("reduction", "early"), [("sum", [0, 1]), ("none", [])])
 def test_opcheck(device, reduction, early):
     inputs, targets = head(device, (9,), 11)
-    arguments = (*inputs.values(), targets, [], -100, reduction, torch.float32, early, 1)
+    arguments = (
+        *inputs.values(),
+        targets,
+        None,
+        [],
+        -100,
+        0.0,
+        None,
+        reduction,
+        torch.float32,
+        early,
+        1,
+    )
     torch.library.opcheck(torch.ops.attentiongrid.linear_cross_entropy.default, arguments)
 
 
@@ -247,7 +259,7 @@ def test_the_cuda_products_are_valid_and_read_nothing_back(monkeypatch, dtype):
     )
     losses = chunks.run(chunks.share(), chunks.new_gradients([0, 1, 2]))
     assert (losses.shape, losses.dtype) == ((100,), torch.float32)
-    assert [(x.shape, x.dtype) for (x, _, _), *_ in calls] == [((25, 203), dtype)] * 4
+    assert [(x.shape, x.dtype) for (x, *_), *_ in calls] == [((25, 203), dtype)] * 4
 
 
 def test_no_tensor_holds_all_the_logits():

@@ -103,7 +103,7 @@ def test_vmap(device):
         (8, {"tables": tuple(torch.ones(2, 3, 4).requires_grad_())}, "must be constant"),
         (8, {"tables": tuple(torch.ones(2, 3, 4)), "base": 5.0}, "must come alone"),
         (8, {"positions": torch.arange(4)}, "positions must have shape"),
-        (8, {"positions": torch.zeros(3)}, "positions must be int32 or int64"),
+        (8, {"positions": torch.zeros(3).bool()}, "positions must be int32"),
     ],
 )
 def test_bad_arguments_are_named(width, options, message):

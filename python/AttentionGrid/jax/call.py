@@ -34,9 +34,15 @@ class Call(NamedTuple):
 
     def result_operands(self, results: Sequence[Array | None]) -> list[ffi.Operand | None]:
         return [
-            None if x is None else ffi.Operand(x, self.swapped and index == 0)
+            None
+            if x is None
+            else ffi.Operand(x, self.swapped and index == 0, as_bits=self._is_hidden(index))
             for index, x in enumerate(results)
         ]
+
+    def _is_hidden(self, result: int) -> bool:
+        """`debug_infs` would stop at the -inf in the statistics of a query that sees nothing."""
+        return self.op.schema.results[result].name == "stats"
 
     def wanted(self, records: bool) -> list[bool]:
         """Which results the caller, the op or the backward function needs."""
@@ -51,7 +57,9 @@ class Call(NamedTuple):
         results: list[ffi.Result | None] = []
         for index, (dtype, shape, _) in enumerate(described):
             swapped = self.swapped and index == 0
-            result = ffi.Result(swap(shape, swapped), jnp.dtype(dtype), swapped)
+            as_bits = self._is_hidden(index)
+            stored = jnp.dtype(dtype.replace("float", "int") if as_bits else dtype)
+            result = ffi.Result(swap(shape, swapped), stored, swapped, as_bits=as_bits)
             results.append(result if wanted[index] else None)
         return results
 

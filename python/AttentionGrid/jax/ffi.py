@@ -35,6 +35,8 @@ class Operand(NamedTuple):
     """Whether the op sees axes 1 and 2 in the other order."""
     holds: str | None = None
     """For a pair of uint32, the 64-bit scalar that it holds: JAX may have no such dtype."""
+    as_bits: bool = False
+    """Whether it is an array of integers in which the op sees floats."""
 
     def as_seen(self) -> tuple[str, tuple[int, ...]]:
         """The dtype and the shape that the op sees."""
@@ -48,6 +50,7 @@ class Result(NamedTuple):
     dtype: Any
     swapped: bool = False
     holds: str | None = None
+    as_bits: bool = False
 
 
 def plain_option(op: str, name: str, value: Any) -> Any:
@@ -84,6 +87,7 @@ def _encode_tensors(group: Sequence[Operand | Result | None]) -> list[int]:
             continue
         tag, x = (_Tag.OPERAND, item.array) if isinstance(item, Operand) else (_Tag.RESULT, item)
         dtype, shape = (item.holds, ()) if item.holds else (np.dtype(x.dtype).name, x.shape)
+        dtype = dtype.replace("int", "float") if item.as_bits else dtype
         codes += [tag, DTYPES.index(dtype), item.swapped, len(shape), *shape]
     return codes
 

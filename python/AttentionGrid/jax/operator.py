@@ -11,6 +11,7 @@ from . import ffi
 from .arrays import Layout, as_array, is_swapped, widen
 from .call import Call
 from .derivatives import apply
+from .sharding import run_split
 
 
 class Operator(Signature):
@@ -50,4 +51,7 @@ class Operator(Signature):
 
 @partial(jax.jit, static_argnums=0, inline=True)
 def _run(call: Call, tensors: Items) -> Items:
-    return apply(call, ffi.vary_alike(tensors), call.wanted(False))[: call.count_wanted]
+    def run(arrays: Items) -> Items:
+        return apply(call, ffi.vary_alike(arrays), call.wanted(False))[: call.count_wanted]
+
+    return run_split(call.op, run, tensors, call.swapped, call.count_wanted)

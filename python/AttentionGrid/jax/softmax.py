@@ -21,7 +21,8 @@ def _scaled(op: str, q: Array, scale: float | Array | None) -> dict[str, Any]:
     if scale.ndim:
         raise ValueError(f"{op}: scale must be a scalar, got shape {list(scale.shape)}")
     q = as_array(op, "q", q)
-    return {"q": (widen(q, q) * scale).astype(q.dtype), "scale": 1.0}
+    wide = widen(q, q)
+    return {"q": (wide * scale.astype(wide.dtype)).astype(q.dtype), "scale": 1.0}
 
 
 def attend(

@@ -10,8 +10,7 @@ from torch import Tensor
 from .. import _native
 from ..derivative import missing
 from ..schema import Items, Schema, Signature, Trait
-from . import autograd, batching, fake, tangents
-from . import autograd, batching, fake, flops
+from . import autograd, batching, fake, flops, tangents
 from .adapters import adapter_for
 from .checks import require_one_device, require_tensor
 from .internals import (

@@ -31,5 +31,8 @@ def linear_cross_entropy(
     )
     if reduction == "none":
         return losses.view(targets.shape)
-    total = shares[classes[classes != ignore_index]].sum() if reduction == "mean" else 1
-    return losses.sum() / total if total else losses.sum() * 0
+    if reduction == "sum":
+        return losses.sum()
+    counts = classes != ignore_index
+    total = (shares[classes * counts] * counts).sum()
+    return losses.sum() / total.where(total != 0, 1) * (total != 0)
