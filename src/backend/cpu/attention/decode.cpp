@@ -133,37 +133,37 @@ void Decode::add_values(const Stream& v, int queries, Tile weights, Tile sums,
   });
 }
 
-void Decode::meet(int /*panel*/, const ScoreTile& m, Logits& logits, Softmax& softmax) {
-  const int queries = m.panel.count;
+void Decode::meet(int /*panel*/, const ScoreTile& score_tile, Logits& logits, Softmax& softmax) {
+  const int queries = score_tile.panel.count;
   // Where the logits are simple, several keys can share a vector.
   const int period = queries <= 2 ? queries : round_up(queries, 4);
-  const bool packed = period <= kLanes / 2 && problem_.dropout == 0 && logits.can_pack(m);
+  const bool packed = period <= kLanes / 2 && problem_.dropout == 0 && logits.can_pack(score_tile);
   const Tile scores = {scores_.data, packed ? period : kPanel};
   // The products leave the spare lanes alone, and the softmax must find numbers there.
-  if (!packed || period > queries + 1) fill(scores.data, m.count() * scores.stride, 0);
+  if (!packed || period > queries + 1) fill(scores.data, score_tile.count() * scores.stride, 0);
 
   const bool is_int8 = problem_.kv.dtype() == DType::i8;
   int64_t bytes = 0;
   for_each_run(queries, [&]<int Queries>(int /*first*/) {
     bytes += k_.read_bytes() + v_.read_bytes() * (is_int8 ? ceil_div(Queries, kSums / 4) : 1);
   });
-  k_.find(m);
-  v_.find(m);
+  k_.find(score_tile);
+  v_.find(score_tile);
   // The products fetch a pass ahead: first these values, and then the next keys.
   lines_.clear();
-  if (!values_lie_in_keys(problem_)) v_.list(m, lines_);
-  k_.list_following(m, abreast_, lines_);
-  Prefetcher ahead = lines_.over(bytes * m.count());
-  find_scores(k_.stream(m), queries, scores, ahead);
+  if (!values_lie_in_keys(problem_)) v_.list(score_tile, lines_);
+  k_.list_following(score_tile, abreast_, lines_);
+  Prefetcher ahead = lines_.over(bytes * score_tile.count());
+  find_scores(k_.stream(score_tile), queries, scores, ahead);
   bool hidden = false;
   if (packed) {
-    hidden = logits.apply_packed(m, scores.data);
-    softmax.update_packed(problem_, logits.unit(), scores, m.count());
+    hidden = logits.apply_packed(score_tile, scores.data);
+    softmax.update_packed(problem_, logits.unit(), scores, score_tile.count());
   } else {
-    hidden = logits.apply(m, scores);
-    softmax.update(problem_, m, logits.unit(), scores);
+    hidden = logits.apply(score_tile, scores);
+    softmax.update(problem_, score_tile, logits.unit(), scores);
   }
-  const Stream v = v_.stream(m);
+  const Stream v = v_.stream(score_tile);
   fill(block_sums_.data, round_up(queries, 4) * block_sums_.stride, 0);
   add_values(v, queries, scores, block_sums_, ahead);
 

@@ -5,11 +5,12 @@
 
 namespace attention_grid::cpu::AG_TARGET {
 
-AG_INLINE Rows entries(const ScoreTile& m, const Strided& tensor, int64_t* offsets, int rows) {
-  m.panel.offsets(tensor, offsets);
-  const int32_t* columns = m.keys.row + m.first();
-  if (m.keys.consecutive) return {tensor, offsets, rows, m.count(), columns[0]};
-  return {tensor, offsets, rows, m.count(), 0, columns};
+AG_INLINE Rows entries(const ScoreTile& score_tile, const Strided& tensor, int64_t* offsets,
+                       int rows) {
+  score_tile.panel.offsets(tensor, offsets);
+  const int32_t* columns = score_tile.keys.row + score_tile.first();
+  if (score_tile.keys.consecutive) return {tensor, offsets, rows, score_tile.count(), columns[0]};
+  return {tensor, offsets, rows, score_tile.count(), 0, columns};
 }
 
 }  // namespace attention_grid::cpu::AG_TARGET

@@ -264,13 +264,13 @@ void Gradient::meet_band(int first_panel, int panel_count, const Span* parts) {
 
 // Leaves in `weights` the probabilities after dropout, and in `slopes` the gradient of the scaled
 // products.
-void Gradient::meet(int panel, const ScoreTile& m, Tile weights, Tile slopes) {
-  const int lanes = m.panel.lanes;
-  const int count = m.count();
-  multiply(by_rows(k_operand_.from(m.first())), q_.columns_of(panel), weights,
+void Gradient::meet(int panel, const ScoreTile& score_tile, Tile weights, Tile slopes) {
+  const int lanes = score_tile.panel.lanes;
+  const int count = score_tile.count();
+  multiply(by_rows(k_operand_.from(score_tile.first())), q_.columns_of(panel), weights,
            {count, lanes, q_.width});
-  logits_.apply(m, weights);
-  multiply(by_rows(v_.from(m.first())), dout_.columns_of(panel), slopes,
+  logits_.apply(score_tile, weights);
+  multiply(by_rows(v_.from(score_tile.first())), dout_.columns_of(panel), slopes,
            {count, lanes, dout_.width});
 
   const Exponential exp(logits_.unit());
@@ -303,17 +303,18 @@ void Gradient::meet(int panel, const ScoreTile& m, Tile weights, Tile slopes) {
     }
   };
   if (tile_rule_ != nullptr) {
-    tile_rule_->screen(m, weights);
-    tile_rule_->differentiate(panel, m, terms, weights, slopes);
+    tile_rule_->screen(score_tile, weights);
+    tile_rule_->differentiate(panel, score_tile, terms, weights, slopes);
   } else if (problem_.dropout > 0) {
-    const Dropout dropout = dropout_of(problem_, m.panel.head_group);
+    const Dropout dropout = dropout_of(problem_, score_tile.panel.head_group);
     const Vec gain = splat(static_cast<Real>(Dropout::gain(problem_.dropout)));
-    differentiate([&](int key, int lane) { return m.kept(dropout, key, lane) ? gain : Vec{}; });
+    differentiate(
+        [&](int key, int lane) { return score_tile.kept(dropout, key, lane) ? gain : Vec{}; });
   } else {
     differentiate([](int /*key*/, int /*lane*/) { return Real{1}; });
   }
-  logits_.backward(m, slopes, bias_, bins_);
-  multiply_add(by_columns(finite_k_.from(m.first() / kPair)),
+  logits_.backward(score_tile, slopes, bias_, bins_);
+  multiply_add(by_columns(finite_k_.from(score_tile.first() / kPair)),
                pair_rows(slopes, paired_slopes_, count, lanes), dq_.columns_of(panel),
                {q_.width, lanes, count});
 }

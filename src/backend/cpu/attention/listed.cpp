@@ -36,15 +36,16 @@ void Listed::start(const Panel* panels, int /*count*/) {
   fill(sums_.data, round_up(panels[0].count, kHeads) * sums_.stride, 0);
 }
 
-void Listed::find_rows(const ScoreTile& m) {
-  const HeadGroup& head_group = m.panel.head_group;
+void Listed::find_rows(const ScoreTile& score_tile) {
+  const HeadGroup& head_group = score_tile.panel.head_group;
   const Plan& plan = problem_.plan;
   const int32_t* list = plan.key_rows.at(head_group.b, head_group.head) +
-                        int64_t{m.panel.slot[0]} * plan.selection.list_length;
+                        int64_t{score_tile.panel.slot[0]} * plan.selection.list_length;
   const Strided k = problem_.kv.k;
   const Strided v = problem_.kv.v;
-  for (int i = 0; i < round_up(m.count(), kKeys) + kKeys; ++i) {
-    const int32_t row = list[lesser(m.slots.begin + i, m.panel.reach.near.end - 1)];
+  for (int i = 0; i < round_up(score_tile.count(), kKeys) + kKeys; ++i) {
+    const int32_t row =
+        list[lesser(score_tile.slots.begin + i, score_tile.panel.reach.near.end - 1)];
     k_[i] = k.at<Real>(head_group.b, head_group.kv_head, row);
     v_[i] = v.at<Real>(head_group.b, head_group.kv_head, row);
   }
@@ -106,19 +107,19 @@ void Listed::weigh(Span keys, int head, int column) {
   }
 }
 
-void Listed::meet(int /*panel*/, const ScoreTile& m, Logits& logits, Softmax& softmax) {
-  const int heads = m.panel.count;
-  find_rows(m);
-  for (int lane = 0; lane < m.panel.lanes; lane += kLanes) score(m.count(), lane);
-  logits.apply(m, scores_);
-  softmax.update(problem_, m, logits.unit(), scores_);
-  for (int head = 0; head < heads && m.slots.begin > 0; ++head) {
+void Listed::meet(int /*panel*/, const ScoreTile& score_tile, Logits& logits, Softmax& softmax) {
+  const int heads = score_tile.panel.count;
+  find_rows(score_tile);
+  for (int lane = 0; lane < score_tile.panel.lanes; lane += kLanes) score(score_tile.count(), lane);
+  logits.apply(score_tile, scores_);
+  softmax.update(problem_, score_tile, logits.unit(), scores_);
+  for (int head = 0; head < heads && score_tile.slots.begin > 0; ++head) {
     mix_rows(sums_[head], softmax.keep[head], sums_[head], 0, kZeros[0], problem_.value_dim);
   }
-  for (int key = 0; key < m.count(); key += kValueKeys) {
+  for (int key = 0; key < score_tile.count(); key += kValueKeys) {
     for (int column = 0; column < problem_.value_dim; column += kColumns) {
       for (int head = 0; head < heads; head += kHeads)
-        weigh({key, lesser(key + kValueKeys, m.count())}, head, column);
+        weigh({key, lesser(key + kValueKeys, score_tile.count())}, head, column);
     }
   }
 }

@@ -177,37 +177,41 @@ void Quantized::round_values(int count) {
   }
 }
 
-void Quantized::meet(int panel, const ScoreTile& m, Logits& logits, Softmax& softmax) {
-  const int lanes = m.panel.lanes;
+void Quantized::meet(int panel, const ScoreTile& score_tile, Logits& logits, Softmax& softmax) {
+  const int lanes = score_tile.panel.lanes;
   const Tile scores = logits_.from(1);
-  multiply_integers(by_rows(key_pairs_.from(m.first())), query_pairs_of(panel), scores,
-                    {m.count(), lanes, depth_, m.ahead},
-                    {.columns = query_steps_[panel].of, .rows = key_steps_ + m.first()});
-  if (query_steps_[panel].largest * largest_key_step_ > most_steps_) redo_coarse_scores(panel, m);
-  logits.apply(m, scores);
-  if (non_finite_) add_non_finite_values(m, scores, sums_of(panel));
-  softmax.update(problem_, m, logits.unit(), scores);
+  multiply_integers(by_rows(key_pairs_.from(score_tile.first())), query_pairs_of(panel), scores,
+                    {score_tile.count(), lanes, depth_, score_tile.ahead},
+                    {.columns = query_steps_[panel].of, .rows = key_steps_ + score_tile.first()});
+  if (query_steps_[panel].largest * largest_key_step_ > most_steps_)
+    redo_coarse_scores(panel, score_tile);
+  logits.apply(score_tile, scores);
+  if (non_finite_) add_non_finite_values(score_tile, scores, sums_of(panel));
+  softmax.update(problem_, score_tile, logits.unit(), scores);
 
-  round_weights(m);
-  multiply_integers(by_columns(value_pairs_.from(m.first() / 2)), weight_pairs_, sums_of(panel),
-                    {problem_.value_dim, lanes, ceil_div(m.first() % 2 + m.count(), 2), m.ahead},
+  round_weights(score_tile);
+  multiply_integers(by_columns(value_pairs_.from(score_tile.first() / 2)), weight_pairs_,
+                    sums_of(panel),
+                    {problem_.value_dim, lanes,
+                     ceil_div(score_tile.first() % 2 + score_tile.count(), 2), score_tile.ahead},
                     {.columns = weight_steps_, .keep = softmax.keep});
   if (float_values_) {
-    multiply_add(by_columns(v_.from(m.first())), scores, sums_of(panel),
-                 {problem_.value_dim, lanes, m.count()});
+    multiply_add(by_columns(v_.from(score_tile.first())), scores, sums_of(panel),
+                 {problem_.value_dim, lanes, score_tile.count()});
   }
 }
 
-void Quantized::redo_coarse_scores(int panel, const ScoreTile& m) {
+void Quantized::redo_coarse_scores(int panel, const ScoreTile& score_tile) {
   const QuerySteps& query_steps = query_steps_[panel];
-  const Real* key_steps = key_steps_ + m.first();
-  Span keys = {0, m.count()};
+  const Real* key_steps = key_steps_ + score_tile.first();
+  Span keys = {0, score_tile.count()};
   const auto is_fine = [&](int key) { return query_steps.largest * key_steps[key] <= most_steps_; };
   while (!keys.empty() && is_fine(keys.begin)) ++keys.begin;
   while (!keys.empty() && is_fine(keys.end - 1)) --keys.end;
-  multiply(by_rows(k_.from(m.first() + keys.begin)), queries_of(panel), scores_.from(keys.begin),
-           {keys.end - keys.begin, m.panel.lanes, problem_.head_dim});
-  for (int lane = 0; lane < m.panel.lanes; lane += kLanes) {
+  multiply(by_rows(k_.from(score_tile.first() + keys.begin)), queries_of(panel),
+           scores_.from(keys.begin),
+           {keys.end - keys.begin, score_tile.panel.lanes, problem_.head_dim});
+  for (int lane = 0; lane < score_tile.panel.lanes; lane += kLanes) {
     const Vec steps = load(query_steps.of + lane);
     for (int key = keys.begin; key < keys.end; ++key) {
       Real* score = logits_[1 + key] + lane;
@@ -218,14 +222,14 @@ void Quantized::redo_coarse_scores(int panel, const ScoreTile& m) {
 
 // Each weight is multiplied by its value's step first. A sink, whose weight is large and whose
 // value is tiny, then takes no bits from the other keys.
-void Quantized::round_weights(const ScoreTile& m) {
-  const int odd = m.first() % 2;
-  const int count = round_up(odd + m.count(), 2);
-  const Real* value_steps = value_steps_ + m.first() - odd;
-  const Real* dither = kDither.of + (m.slots.begin - odd) % kBlock;
+void Quantized::round_weights(const ScoreTile& score_tile) {
+  const int odd = score_tile.first() % 2;
+  const int count = round_up(odd + score_tile.count(), 2);
+  const Real* value_steps = value_steps_ + score_tile.first() - odd;
+  const Real* dither = kDither.of + (score_tile.slots.begin - odd) % kBlock;
   fill(logits_[0], kPanel, 0);
-  fill(logits_[1 + m.count()], kPanel, 0);
-  for (int lane = 0; lane < m.panel.lanes; lane += kLanes) {
+  fill(logits_[1 + score_tile.count()], kPanel, 0);
+  for (int lane = 0; lane < score_tile.panel.lanes; lane += kLanes) {
     const Tile weights = logits_.from(1 - odd, lane);
     const auto weight = [=](int key) { return load(weights[key]) * value_steps[key]; };
     // Each sum takes the same keys in the same order, wherever the pairs start.

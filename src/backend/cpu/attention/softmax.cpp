@@ -48,16 +48,19 @@ void Softmax::update_packed(const Problem& problem, Real unit, Tile scores, int 
                [period](Vec x, const auto& combine) { return fold(x, period, combine); });
 }
 
-void Softmax::update(const Problem& problem, const ScoreTile& m, Real unit, Tile scores) {
+void Softmax::update(const Problem& problem, const ScoreTile& score_tile, Real unit, Tile scores) {
   const Exponential exp(unit);
-  for (int lane = 0; lane < m.panel.lanes; lane += kLanes) {
-    update_lanes(*this, lane, scores.from(0, lane), m.count(), exp, may_be_rough(problem),
+  for (int lane = 0; lane < score_tile.panel.lanes; lane += kLanes) {
+    update_lanes(*this, lane, scores.from(0, lane), score_tile.count(), exp, may_be_rough(problem),
                  [](Vec x, const auto&) { return x; });
   }
   if (problem.dropout > 0) {
-    m.for_each([&m, scores, dropout = dropout_of(problem, m.panel.head_group)](int key, int lane) {
-      store(scores[key] + lane, m.kept(dropout, key, lane) ? load(scores[key] + lane) : Vec{});
-    });
+    score_tile.for_each(
+        [&score_tile, scores, dropout = dropout_of(problem, score_tile.panel.head_group)](
+            int key, int lane) {
+          store(scores[key] + lane,
+                score_tile.kept(dropout, key, lane) ? load(scores[key] + lane) : Vec{});
+        });
   }
 }
 

@@ -37,31 +37,33 @@ void Tiled::load_block(Keys& keys, const HeadGroup& head_group) {
   pair_rows(v_, v_, keys.count(), value_dim_);
 }
 
-void Tiled::meet(int panel, const ScoreTile& m, Logits& logits, Softmax& softmax) {
-  const int lanes = m.panel.lanes;
-  multiply(by_rows(k_.from(m.first())), queries_of(panel), scores_,
-           {m.count(), lanes, problem_.head_dim, m.ahead});
-  logits.apply(m, scores_);
-  if (rule_ != nullptr) rule_->screen(m, scores_);
-  if (non_finite_) add_non_finite_values(m, scores_, sums_of(panel));
+void Tiled::meet(int panel, const ScoreTile& score_tile, Logits& logits, Softmax& softmax) {
+  const int lanes = score_tile.panel.lanes;
+  multiply(by_rows(k_.from(score_tile.first())), queries_of(panel), scores_,
+           {score_tile.count(), lanes, problem_.head_dim, score_tile.ahead});
+  logits.apply(score_tile, scores_);
+  if (rule_ != nullptr) rule_->screen(score_tile, scores_);
+  if (non_finite_) add_non_finite_values(score_tile, scores_, sums_of(panel));
   if (rule_ != nullptr) {
-    rule_->update(panel, m, scores_, softmax);
+    rule_->update(panel, score_tile, scores_, softmax);
   } else {
-    softmax.update(problem_, m, logits.unit(), scores_);
+    softmax.update(problem_, score_tile, logits.unit(), scores_);
   }
-  multiply_add(by_columns(v_.from(m.first() / kPair)),
-               pair_rows(scores_, scores_, m.count(), lanes), sums_of(panel),
-               {problem_.value_dim, lanes, m.count(), m.ahead}, softmax.keep);
+  multiply_add(by_columns(v_.from(score_tile.first() / kPair)),
+               pair_rows(scores_, scores_, score_tile.count(), lanes), sums_of(panel),
+               {problem_.value_dim, lanes, score_tile.count(), score_tile.ahead}, softmax.keep);
 }
 
 // In the product, a weight of 0 would not keep a NaN from the queries that its key is hidden from.
 // So such values are cleared from the block, and given here to the queries that do see them.
-void Tiled::add_non_finite_values(const ScoreTile& m, Tile logits, Tile sums) {
-  for (int key = 0; key < m.count(); ++key) {
-    load_values({problem_.kv.v, m.keys.offsets + m.first() + key, 1, problem_.value_dim}, rows_);
+void Tiled::add_non_finite_values(const ScoreTile& score_tile, Tile logits, Tile sums) {
+  for (int key = 0; key < score_tile.count(); ++key) {
+    load_values(
+        {problem_.kv.v, score_tile.keys.offsets + score_tile.first() + key, 1, problem_.value_dim},
+        rows_);
     for (int c = 0; c < problem_.value_dim; ++c) {
       if (__builtin_isfinite(rows_[0][c]) != 0) continue;
-      for (int lane = 0; lane < m.panel.lanes; lane += kLanes) {
+      for (int lane = 0; lane < score_tile.panel.lanes; lane += kLanes) {
         const Vec sum = load(sums[c] + lane);
         store(sums[c] + lane, load(logits[key] + lane) == -kInfinity ? sum : sum + rows_[0][c]);
       }

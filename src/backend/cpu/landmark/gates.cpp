@@ -10,9 +10,11 @@ AG_INLINE Vec inverse_or_zero(Vec sum) { return sum == 0 ? Vec{} : 1 / sum; }
 
 /// The rows of a score tile that hold a block's tokens. Every span starts at slot 0, so a
 /// score tile starts where its tile of keys does.
-AG_INLINE Span rows_of(const ScoreTile& m, Span tokens) {
-  const Span slots = overlap(tokens, m.slots);
-  return slots.empty() ? Span{} : Span{slots.begin - m.slots.begin, slots.end - m.slots.begin};
+AG_INLINE Span rows_of(const ScoreTile& score_tile, Span tokens) {
+  const Span slots = overlap(tokens, score_tile.slots);
+  return slots.empty()
+             ? Span{}
+             : Span{slots.begin - score_tile.slots.begin, slots.end - score_tile.slots.begin};
 }
 
 /// The sum of weights times gradients. A weight of 0 keeps a NaN out.
@@ -61,12 +63,12 @@ void Gates::enter(Span slots) {
   }
 }
 
-void Gates::screen(const ScoreTile& m, Tile logits) {
+void Gates::screen(const ScoreTile& score_tile, Tile logits) {
   for (int i = 0; i < segment_count_; ++i) {
     const int32_t landmark = segments_[i].end;
-    if (!m.slots.holds(landmark)) break;
-    Real* row = logits[landmark - m.slots.begin];
-    for (int lane = 0; lane < m.panel.lanes; lane += kLanes) {
+    if (!score_tile.slots.holds(landmark)) break;
+    Real* row = logits[landmark - score_tile.slots.begin];
+    for (int lane = 0; lane < score_tile.panel.lanes; lane += kLanes) {
       store(gates_[i] + lane, load(row + lane));
       store(row + lane, splat(-kInfinity));
     }
@@ -83,7 +85,7 @@ AG_INLINE Gates::Inner Gates::begin_block(int panel, int segment, int lane, Tile
           origin_at(past ? load(totals.softmax.row_max + lane) : highest)};
 }
 
-void Gates::update(int panel, const ScoreTile& m, Tile logits, Softmax& softmax) {
+void Gates::update(int panel, const ScoreTile& score_tile, Tile logits, Softmax& softmax) {
   const Exponential exp(unit_);
   struct Pending {
     Span rows;
@@ -92,15 +94,15 @@ void Gates::update(int panel, const ScoreTile& m, Tile logits, Softmax& softmax)
     Vec sum;
   };
   Pending blocks[kBlock / 2 + 1];
-  for (int lane = 0; lane < m.panel.lanes; lane += kLanes) {
+  for (int lane = 0; lane < score_tile.panel.lanes; lane += kLanes) {
     const Tile column = logits.from(0, lane);
     const Vec before = load(softmax.row_max + lane);
     Vec row_max = before;
     int count = 0;
     for (int i = 0; i < segment_count_; ++i) {
       const int32_t landmark = segments_[i].end;
-      if (m.slots.holds(landmark)) store(column[landmark - m.slots.begin], Vec{});
-      const Span rows = rows_of(m, segments_[i]);
+      if (score_tile.slots.holds(landmark)) store(column[landmark - score_tile.slots.begin], Vec{});
+      const Span rows = rows_of(score_tile, segments_[i]);
       if (rows.empty()) continue;
       const Tile tokens = column.from(rows.begin);
       const Inner inner = begin_block(panel, i, lane, tokens, rows.end - rows.begin);
@@ -130,15 +132,15 @@ void Gates::update(int panel, const ScoreTile& m, Tile logits, Softmax& softmax)
 // With dp the gradient of a probability p, a past block has a mean of dp under its inner softmax.
 // The logit of its token gets p (dp - mean), and that of its landmark (its weight) (mean - delta).
 // In the own block, delta takes the place of the mean.
-void Gates::differentiate(int panel, const ScoreTile& m, const RowTerms& terms, Tile logits,
-                          Tile gradient) {
+void Gates::differentiate(int panel, const ScoreTile& score_tile, const RowTerms& terms,
+                          Tile logits, Tile gradient) {
   const Exponential exp(unit_);
-  for (int lane = 0; lane < m.panel.lanes; lane += kLanes) {
+  for (int lane = 0; lane < score_tile.panel.lanes; lane += kLanes) {
     const Tile weights = logits.from(0, lane);
     const Tile slopes = gradient.from(0, lane);
     const Vec delta = load(terms.delta + lane);
     for (int i = 0; i < segment_count_; ++i) {
-      const Span rows = rows_of(m, segments_[i]);
+      const Span rows = rows_of(score_tile, segments_[i]);
       const int count = rows.end - rows.begin;
       const Tile tokens = weights.from(rows.begin);
       const Inner inner = begin_block(panel, i, lane, tokens, count);
@@ -161,8 +163,8 @@ void Gates::differentiate(int panel, const ScoreTile& m, const RowTerms& terms, 
         store(weights[key], e == 0 ? Vec{} : p);
         store(slopes[key], e == 0 ? Vec{} : p * (load(slopes[key]) - mean));
       }
-      if (!m.slots.holds(segments_[i].end)) break;
-      const int landmark = segments_[i].end - m.slots.begin;
+      if (!score_tile.slots.holds(segments_[i].end)) break;
+      const int landmark = segments_[i].end - score_tile.slots.begin;
       store(weights[landmark], Vec{});
       store(slopes[landmark], (inner.past & (sum != 0)) ? share * (mean - delta) : Vec{});
     }

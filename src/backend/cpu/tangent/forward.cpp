@@ -30,7 +30,8 @@ class alignas(kCacheLine) ForwardTangent {
     for (int i = 0; i < softmax_.count; ++i) fill(totals_[i].values, kPanel, 0);
     for (int block = 0; block < blocks.count(); ++block) {
       if (!softmax_.enter(blocks[block])) continue;
-      softmax_.for_each_tile([this](int panel, const ScoreTile& m) { meet(panel, m); });
+      softmax_.for_each_tile(
+          [this](int panel, const ScoreTile& score_tile) { meet(panel, score_tile); });
     }
     for (int i = 0; i < softmax_.count; ++i) {
       const Panel& panel = softmax_.panels[i];
@@ -43,34 +44,34 @@ class alignas(kCacheLine) ForwardTangent {
   }
 
  private:
-  void meet(int panel, const ScoreTile& m) {
+  void meet(int panel, const ScoreTile& score_tile) {
     Along* along = softmax_.along;
     const int order = problem_.order;
-    const Tile terms = order == 1 ? along[0].change : find_second(panel, m);
-    for (int d = 0; d < order; ++d) along[d].v.mark_non_finite(m, terms);
-    weigh(m, terms, totals_[panel].values);
+    const Tile terms = order == 1 ? along[0].change : find_second(panel, score_tile);
+    for (int d = 0; d < order; ++d) along[d].v.mark_non_finite(score_tile, terms);
+    weigh(score_tile, terms, totals_[panel].values);
     if (problem_.dense) {
       int64_t offsets[kPanel];
-      transpose(terms, dense_rows_, m.count(), m.panel.lanes);
-      return add_rows(dense_rows_, entries(m, out_, offsets, m.panel.count));
+      transpose(terms, dense_rows_, score_tile.count(), score_tile.panel.lanes);
+      return add_rows(dense_rows_, entries(score_tile, out_, offsets, score_tile.panel.count));
     }
-    softmax_.drop(m, terms);
-    softmax_.v.add_to_queries(m, terms, sums_[panel]);
+    softmax_.drop(score_tile, terms);
+    softmax_.v.add_to_queries(score_tile, terms, sums_[panel]);
     for (int d = 0; d < order; ++d) {
       if (!along[d].v) continue;
       const Tile weights = order == 1 ? softmax_.p : along[1 - d].change;
-      if (order == 2) weigh(m, weights, nullptr);
-      softmax_.drop(m, weights);
-      along[d].v.add_to_queries(m, weights, sums_[panel]);
+      if (order == 2) weigh(score_tile, weights, nullptr);
+      softmax_.drop(score_tile, weights);
+      along[d].v.add_to_queries(score_tile, weights, sums_[panel]);
     }
   }
 
   /// Multiplies a tile by the probabilities, and adds each query's sum to `totals`, if given.
-  void weigh(const ScoreTile& m, Tile tile, Real* totals) const {
+  void weigh(const ScoreTile& score_tile, Tile tile, Real* totals) const {
     const Tile probabilities = softmax_.p;
-    for (int lane = 0; lane < m.panel.lanes; lane += kLanes) {
+    for (int lane = 0; lane < score_tile.panel.lanes; lane += kLanes) {
       Vec total = {};
-      for (int key = 0, end = m.count(); key < end; ++key) {
+      for (int key = 0, end = score_tile.count(); key < end; ++key) {
         const Vec p = load(probabilities[key] + lane);
         const Vec term = p == 0 ? p : p * load(tile[key] + lane);
         store(tile[key] + lane, term);
@@ -81,22 +82,23 @@ class alignas(kCacheLine) ForwardTangent {
   }
 
   /// The product of the two changes, plus the second derivative of the logit.
-  Tile find_second(int panel, const ScoreTile& m) {
+  Tile find_second(int panel, const ScoreTile& score_tile) {
     const Along& a = softmax_.along[0];
     const Along& b = softmax_.along[1];
     const Tile w = second_;
-    if (!b.k.dot(a.q, panel, m, w, a.k.dot(b.q, panel, m, w))) clear(m, w);
+    if (!b.k.dot(a.q, panel, score_tile, w, a.k.dot(b.q, panel, score_tile, w)))
+      clear(score_tile, w);
     const auto scale = static_cast<Real>(problem_.mods.scale);
     const bool bends = problem_.mods.saves();
-    m.for_each([&, bend = softmax_.bend](int key, int lane) {
+    score_tile.for_each([&, bend = softmax_.bend](int key, int lane) {
       Vec x = load(w[key] + lane) * scale;
       if (bends) {
         x += load(bend[key] + lane) * load(a.product[key] + lane) * load(b.product[key] + lane);
       }
       store(w[key] + lane, x);
     });
-    softmax_.chain(m, w);
-    m.for_each([&](int key, int lane) {
+    softmax_.chain(score_tile, w);
+    score_tile.for_each([&](int key, int lane) {
       store(w[key] + lane,
             fma(load(a.change[key] + lane), load(b.change[key] + lane), load(w[key] + lane)));
     });

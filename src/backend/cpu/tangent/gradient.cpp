@@ -43,7 +43,8 @@ void GradientTangent::run(const HeadGroup& head_group, int64_t first_member, con
     fill(dv_.data, keys.count() * dv_.stride, 0);
     reduction.wait(slots.end);
     reduction.pass(slots.begin);
-    softmax_.for_each_tile([&](int panel, const ScoreTile& m) { meet(panel, m, sums.bias); });
+    softmax_.for_each_tile(
+        [&](int panel, const ScoreTile& score_tile) { meet(panel, score_tile, sums.bias); });
     add_rows(dk_, keys.rows_of(sums.k, head_group, problem_.head_dim), scale);
     add_rows(dv_, keys.rows_of(sums.v, head_group, problem_.value_dim));
     reduction.pass(slots.end);
@@ -83,30 +84,31 @@ void GradientTangent::add_sinks(const Panel& panel, Real* sums) const {
 }
 
 // Leaves the gradient of the probabilities in `slopes_`, and its tangent beside it.
-void GradientTangent::find_upstream(int panel, const ScoreTile& m) {
+void GradientTangent::find_upstream(int panel, const ScoreTile& score_tile) {
   if (problem_.dense) {
     int64_t offsets[kPanel];
-    load_rows(entries(m, gradients_.out, offsets, m.panel.lanes), dense_rows_);
-    transpose(dense_rows_, slopes_, m.panel.lanes, m.count());
-  } else if (!softmax_.v.dot(dout_, panel, m, slopes_)) {
-    clear(m, slopes_);
+    load_rows(entries(score_tile, gradients_.out, offsets, score_tile.panel.lanes), dense_rows_);
+    transpose(dense_rows_, slopes_, score_tile.panel.lanes, score_tile.count());
+  } else if (!softmax_.v.dot(dout_, panel, score_tile, slopes_)) {
+    clear(score_tile, slopes_);
   }
-  if (!softmax_.along[0].v.dot(dout_, panel, m, slope_tangents_)) clear(m, slope_tangents_);
-  softmax_.drop(m, slopes_);
-  softmax_.drop(m, slope_tangents_);
+  if (!softmax_.along[0].v.dot(dout_, panel, score_tile, slope_tangents_))
+    clear(score_tile, slope_tangents_);
+  softmax_.drop(score_tile, slopes_);
+  softmax_.drop(score_tile, slope_tangents_);
 }
 
-void GradientTangent::meet(int panel, const ScoreTile& m, const Strided& bias) {
-  find_upstream(panel, m);
+void GradientTangent::meet(int panel, const ScoreTile& score_tile, const Strided& bias) {
+  find_upstream(panel, score_tile);
   const Along& along = softmax_.along[0];
   const Tile probabilities = softmax_.p;
   const Tile change = along.change;
   const Tile slopes = slopes_;
   const Tile tangents = slope_tangents_;
-  for (int lane = 0; lane < m.panel.lanes; lane += kLanes) {
+  for (int lane = 0; lane < score_tile.panel.lanes; lane += kLanes) {
     const Vec delta = deltas_[int64_t{2} * panel][lane];
     const Vec delta_tangent = deltas_[int64_t{2} * panel + 1][lane];
-    for (int key = 0, end = m.count(); key < end; ++key) {
+    for (int key = 0, end = score_tile.count(); key < end; ++key) {
       const Vec p = load(probabilities[key] + lane);
       const Vec c = load(change[key] + lane);
       const Vec slope = p * (load(slopes[key] + lane) - delta);
@@ -116,22 +118,22 @@ void GradientTangent::meet(int panel, const ScoreTile& m, const Strided& bias) {
       store(change[key] + lane, p == 0 ? p : p * c);
     }
   }
-  softmax_.drop(m, change);
-  dout_.add_to_keys(panel, m, change, dv_);
+  softmax_.drop(score_tile, change);
+  dout_.add_to_keys(panel, score_tile, change, dv_);
 
-  softmax_.logits.backward(m, tangents, bias, bins_);
+  softmax_.logits.backward(score_tile, tangents, bias, bins_);
   if (problem_.mods.saves()) {
-    softmax_.chain(m, slopes);
-    m.for_each([=, bend = softmax_.bend, product = along.product](int key, int lane) {
+    softmax_.chain(score_tile, slopes);
+    score_tile.for_each([=, bend = softmax_.bend, product = along.product](int key, int lane) {
       const Vec slope = load(slopes[key] + lane);
       const Vec bent = slope * load(bend[key] + lane) * load(product[key] + lane);
       store(tangents[key] + lane, load(tangents[key] + lane) + (slope == 0 ? slope : bent));
     });
   }
-  softmax_.k.add_to_queries(m, tangents, dq_[panel]);
-  along.k.add_to_queries(m, slopes, dq_[panel]);
-  softmax_.q.add_to_keys(panel, m, tangents, dk_);
-  along.q.add_to_keys(panel, m, slopes, dk_);
+  softmax_.k.add_to_queries(score_tile, tangents, dq_[panel]);
+  along.k.add_to_queries(score_tile, slopes, dq_[panel]);
+  softmax_.q.add_to_keys(panel, score_tile, tangents, dk_);
+  along.q.add_to_keys(panel, score_tile, slopes, dk_);
 }
 
 }  // namespace attention_grid::cpu::AG_TARGET

@@ -16,8 +16,8 @@ class alignas(kCacheLine) GradientTangent {
            const OrderedReduction& reduction, const KvSplit& split);
 
  private:
-  void meet(int panel, const ScoreTile& m, const Strided& bias);
-  void find_upstream(int panel, const ScoreTile& m);
+  void meet(int panel, const ScoreTile& score_tile, const Strided& bias);
+  void find_upstream(int panel, const ScoreTile& score_tile);
   void add_sinks(const Panel& panel, Real* sums) const;
 
   const TangentProblem& problem_;

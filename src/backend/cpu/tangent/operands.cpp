@@ -25,11 +25,12 @@ void QueryRows::load(int index, const Panel& panel, const Real* inverse) {
   pair_rows(rows, rows, panel.lanes, width_);
 }
 
-void QueryRows::add_to_keys(int panel, const ScoreTile& m, Tile weights, Tile sums) const {
+void QueryRows::add_to_keys(int panel, const ScoreTile& score_tile, Tile weights, Tile sums) const {
   if (width_ == 0) return;
-  multiply_add(by_rows(pair_columns(weights, paired_weights_, m.count(), m.panel.count)),
-               rows_.from(int64_t{panel} * kPanel), sums.from(m.first()),
-               {m.count(), width_, m.panel.count});
+  multiply_add(
+      by_rows(pair_columns(weights, paired_weights_, score_tile.count(), score_tile.panel.count)),
+      rows_.from(int64_t{panel} * kPanel), sums.from(score_tile.first()),
+      {score_tile.count(), width_, score_tile.panel.count});
 }
 
 KeyRows::KeyRows(Arena& arena, const Problem& problem, const Strided& tensor, int width)
@@ -51,26 +52,26 @@ void KeyRows::load(Keys& keys, const HeadGroup& head_group) {
   pair_rows(finite_, finite_, count, width_);
 }
 
-bool KeyRows::dot(const QueryRows& queries, int panel, const ScoreTile& m, Tile scores,
+bool KeyRows::dot(const QueryRows& queries, int panel, const ScoreTile& score_tile, Tile scores,
                   bool adds) const {
   if (width_ == 0 || !queries) return adds;
-  const Broadcast keys = by_rows(for_dots_.from(m.first()));
-  const Extent extent = {m.count(), m.panel.lanes, width_};
+  const Broadcast keys = by_rows(for_dots_.from(score_tile.first()));
+  const Extent extent = {score_tile.count(), score_tile.panel.lanes, width_};
   adds ? multiply_add(keys, queries.columns(panel), scores, extent)
        : multiply(keys, queries.columns(panel), scores, extent);
   return true;
 }
 
-void KeyRows::add_to_queries(const ScoreTile& m, Tile weights, Tile sums) const {
+void KeyRows::add_to_queries(const ScoreTile& score_tile, Tile weights, Tile sums) const {
   if (width_ == 0) return;
-  multiply_add(by_columns(finite_.from(m.first() / kPair)),
-               pair_rows(weights, paired_weights_, m.count(), m.panel.lanes), sums,
-               {width_, m.panel.lanes, m.count()});
+  multiply_add(by_columns(finite_.from(score_tile.first() / kPair)),
+               pair_rows(weights, paired_weights_, score_tile.count(), score_tile.panel.lanes),
+               sums, {width_, score_tile.panel.lanes, score_tile.count()});
 }
 
-void KeyRows::mark_non_finite(const ScoreTile& m, Tile scores) const {
-  for (int key = 0; key < m.count() && !all_finite_; ++key) {
-    if (!is_finite_[m.first() + key]) fill(scores[key], kPanel, __builtin_nanf(""));
+void KeyRows::mark_non_finite(const ScoreTile& score_tile, Tile scores) const {
+  for (int key = 0; key < score_tile.count() && !all_finite_; ++key) {
+    if (!is_finite_[score_tile.first() + key]) fill(scores[key], kPanel, __builtin_nanf(""));
   }
 }
 

@@ -25,7 +25,7 @@ class QueryRows {
   }
 
   /// Adds to the row of `sums` for each key of the tile these rows, times its `weights`.
-  void add_to_keys(int panel, const ScoreTile& m, Tile weights, Tile sums) const;
+  void add_to_keys(int panel, const ScoreTile& score_tile, Tile weights, Tile sums) const;
 
  private:
   const Strided& tensor_;
@@ -47,14 +47,14 @@ class KeyRows {
 
   /// Writes the product of each key with each query to `scores`, or if `adds` adds it. Returns
   /// whether `scores` holds anything now: a product with a false operand is skipped.
-  bool dot(const QueryRows& queries, int panel, const ScoreTile& m, Tile scores,
+  bool dot(const QueryRows& queries, int panel, const ScoreTile& score_tile, Tile scores,
            bool adds = false) const;
 
   /// Adds to the lane of `sums` for each query these rows, times its `weights`.
-  void add_to_queries(const ScoreTile& m, Tile weights, Tile sums) const;
+  void add_to_queries(const ScoreTile& score_tile, Tile weights, Tile sums) const;
 
   /// Puts NaN in the scores of each key whose row had a non-finite value.
-  void mark_non_finite(const ScoreTile& m, Tile scores) const;
+  void mark_non_finite(const ScoreTile& score_tile, Tile scores) const;
 
  private:
   const Strided& tensor_;
@@ -88,8 +88,8 @@ class QuerySums {
 };
 
 /// Sets a tile of scores to 0.
-AG_INLINE void clear(const ScoreTile& m, Tile scores) {
-  fill(scores.data, int64_t{m.count()} * kPanel, 0);
+AG_INLINE void clear(const ScoreTile& score_tile, Tile scores) {
+  fill(scores.data, int64_t{score_tile.count()} * kPanel, 0);
 }
 
 }  // namespace attention_grid::cpu::AG_TARGET

@@ -95,39 +95,39 @@ bool SoftmaxTangents::enter(Span block) {
   return true;
 }
 
-void SoftmaxTangents::meet(int panel, const ScoreTile& m) {
-  if (!k.dot(q, panel, m, p)) clear(m, p);
+void SoftmaxTangents::meet(int panel, const ScoreTile& score_tile) {
+  if (!k.dot(q, panel, score_tile, p)) clear(score_tile, p);
   if (problem_.mods.saves()) {
-    m.for_each(
+    score_tile.for_each(
         [p = p, bend = bend, constants = problem_.mods.constants<Real>()](int key, int lane) {
           store(bend[key] + lane,
                 curvature(constants, load(p[key] + lane), [](Vec x) { return tanh(x); }));
         });
   }
-  logits.apply(m, p);
+  logits.apply(score_tile, p);
   const Exponential exp(logits.unit());
   const Tile tile = p;
-  for (int lane = 0; lane < m.panel.lanes; lane += kLanes) {
+  for (int lane = 0; lane < score_tile.panel.lanes; lane += kLanes) {
     const Vec row_max = row_max_[panel][lane];
     const Vec inverse = inverse_[panel][lane];
 #pragma GCC unroll 2
-    for (int key = 0, end = m.count(); key < end; ++key) {
+    for (int key = 0, end = score_tile.count(); key < end; ++key) {
       const Vec logit = load(tile[key] + lane);
       const Vec probability = exp(logit - row_max) * inverse;
       store(tile[key] + lane, logit == -kInfinity ? Vec{} : probability);
     }
   }
-  for (int d = 0; d < problem_.order; ++d) find_change(panel, m, along[d]);
+  for (int d = 0; d < problem_.order; ++d) find_change(panel, score_tile, along[d]);
 }
 
-void SoftmaxTangents::find_change(int panel, const ScoreTile& m, Along& direction) {
+void SoftmaxTangents::find_change(int panel, const ScoreTile& score_tile, Along& direction) {
   const Tile change = direction.change;
-  const bool some = k.dot(direction.q, panel, m, change);
-  if (!direction.k.dot(q, panel, m, change, some)) clear(m, change);
-  const auto rescale = [&m, change](Real factor, const Lanes* less) {
-    for (int lane = 0; lane < m.panel.lanes; lane += kLanes) {
+  const bool some = k.dot(direction.q, panel, score_tile, change);
+  if (!direction.k.dot(q, panel, score_tile, change, some)) clear(score_tile, change);
+  const auto rescale = [&score_tile, change](Real factor, const Lanes* less) {
+    for (int lane = 0; lane < score_tile.panel.lanes; lane += kLanes) {
       const Vec shift = less == nullptr ? Vec{} : -(*less)[lane];
-      for (int key = 0, end = m.count(); key < end; ++key) {
+      for (int key = 0, end = score_tile.count(); key < end; ++key) {
         store(change[key] + lane, fma(load(change[key] + lane), splat(factor), shift));
       }
     }
@@ -136,18 +136,21 @@ void SoftmaxTangents::find_change(int panel, const ScoreTile& m, Along& directio
   const bool has_biases = !direction.biased.mods.only_scales();
   if (!has_biases && !problem_.mods.saves()) return rescale(scale, direction.lse + panel);
   rescale(scale, nullptr);
-  if (problem_.mods.saves()) copy_rows(change, direction.product, m.count(), m.panel.lanes);
-  chain(m, change);
-  if (has_biases) direction.biases.apply(m, change);
+  if (problem_.mods.saves())
+    copy_rows(change, direction.product, score_tile.count(), score_tile.panel.lanes);
+  chain(score_tile, change);
+  if (has_biases) direction.biases.apply(score_tile, change);
   rescale(1, direction.lse + panel);
 }
 
-void SoftmaxTangents::drop(const ScoreTile& m, Tile tile) const {
+void SoftmaxTangents::drop(const ScoreTile& score_tile, Tile tile) const {
   if (problem_.dropout == 0) return;
   const auto gain = static_cast<Real>(Dropout::gain(problem_.dropout));
-  m.for_each(
-      [&m, tile, gain, dropout = dropout_of(problem_, m.panel.head_group)](int key, int lane) {
-        store(tile[key] + lane, m.kept(dropout, key, lane) ? load(tile[key] + lane) * gain : Vec{});
+  score_tile.for_each(
+      [&score_tile, tile, gain, dropout = dropout_of(problem_, score_tile.panel.head_group)](
+          int key, int lane) {
+        store(tile[key] + lane,
+              score_tile.kept(dropout, key, lane) ? load(tile[key] + lane) * gain : Vec{});
       });
 }
 

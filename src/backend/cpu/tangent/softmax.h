@@ -58,10 +58,12 @@ class SoftmaxTangents {
   }
 
   /// Multiplies a tile by the derivative of the logit formula.
-  AG_INLINE void chain(const ScoreTile& m, Tile tile) { logits.backward(m, tile, {}, nullptr); }
+  AG_INLINE void chain(const ScoreTile& score_tile, Tile tile) {
+    logits.backward(score_tile, tile, {}, nullptr);
+  }
 
   /// Multiplies a tile by the factors of dropout.
-  void drop(const ScoreTile& m, Tile tile) const;
+  void drop(const ScoreTile& score_tile, Tile tile) const;
 
   AG_INLINE const Real* inverse(int panel) const { return inverse_[panel].values; }
 
@@ -77,8 +79,8 @@ class SoftmaxTangents {
   Tile bend;  ///< curvature() of each pair, if the logit formula has any.
 
  private:
-  void meet(int panel, const ScoreTile& m);
-  void find_change(int panel, const ScoreTile& m, Along& direction);
+  void meet(int panel, const ScoreTile& score_tile);
+  void find_change(int panel, const ScoreTile& score_tile, Along& direction);
 
   const TangentProblem& problem_;
   int max_panels_;

@@ -35,20 +35,20 @@ class DenseTiles final : public TileRule {
   void enter(Span /*slots*/) override {}
   void screen(const ScoreTile& /*score_tile*/, Tile /*logits*/) override {}
 
-  void update(int panel, const ScoreTile& m, Tile logits, Softmax& /*softmax*/) override {
-    to_probabilities(m, terms_[panel], logits);
+  void update(int panel, const ScoreTile& score_tile, Tile logits, Softmax& /*softmax*/) override {
+    to_probabilities(score_tile, terms_[panel], logits);
     int64_t offsets[kPanel];
-    transpose(logits, rows_, m.count(), m.panel.lanes);
-    add_rows(rows_, entries(m, dense_, offsets, m.panel.count));
+    transpose(logits, rows_, score_tile.count(), score_tile.panel.lanes);
+    add_rows(rows_, entries(score_tile, dense_, offsets, score_tile.panel.count));
   }
 
-  void differentiate(int /*panel*/, const ScoreTile& m, const RowTerms& terms, Tile logits,
+  void differentiate(int /*panel*/, const ScoreTile& score_tile, const RowTerms& terms, Tile logits,
                      Tile gradient) override {
-    to_probabilities(m, terms, logits);
+    to_probabilities(score_tile, terms, logits);
     int64_t offsets[kPanel];
-    load_rows(entries(m, dense_, offsets, m.panel.lanes), rows_);
-    transpose(rows_, upstream_, m.panel.lanes, m.count());
-    m.for_each([&terms, logits, gradient, upstream = upstream_](int key, int lane) {
+    load_rows(entries(score_tile, dense_, offsets, score_tile.panel.lanes), rows_);
+    transpose(rows_, upstream_, score_tile.panel.lanes, score_tile.count());
+    score_tile.for_each([&terms, logits, gradient, upstream = upstream_](int key, int lane) {
       const Vec p = load(logits[key] + lane);
       const Vec slope = p * (load(upstream[key] + lane) - load(terms.delta + lane));
       store(gradient[key] + lane, p == 0 ? p : slope);
@@ -56,12 +56,13 @@ class DenseTiles final : public TileRule {
   }
 
  private:
-  void to_probabilities(const ScoreTile& m, const RowTerms& terms, Tile logits) const {
-    m.for_each([&terms, logits, exp = Exponential(logit_unit(problem_))](int key, int lane) {
-      const Vec logit = load(logits[key] + lane);
-      const Vec p = exp(logit - load(terms.row_max + lane)) * load(terms.inverse + lane);
-      store(logits[key] + lane, logit == -kInfinity ? Vec{} : p);
-    });
+  void to_probabilities(const ScoreTile& score_tile, const RowTerms& terms, Tile logits) const {
+    score_tile.for_each(
+        [&terms, logits, exp = Exponential(logit_unit(problem_))](int key, int lane) {
+          const Vec logit = load(logits[key] + lane);
+          const Vec p = exp(logit - load(terms.row_max + lane)) * load(terms.inverse + lane);
+          store(logits[key] + lane, logit == -kInfinity ? Vec{} : p);
+        });
   }
 
   const Problem& problem_;
