@@ -98,8 +98,7 @@ def calls():
 
 def test_each_formula_equals_its_kernel(monkeypatch):
     cases = [(call, call[0](*call[1], **call[2])) for call in calls()]
-    monkeypatch.setattr(adapters, "is_exporting", lambda: True)
-    monkeypatch.setattr(torch.onnx, "is_in_onnx_export", lambda: True)
+    monkeypatch.setattr(adapters, "is_exporting_to_onnx", lambda: True)
     with torch.device("cpu"):  # Any mode keeps a call off the eager path.
         assert adapters.adapter_for(None, ()) is onnx_formulas.apply
         for (function, arguments, options), expected in cases:

@@ -3,12 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor
 
 from ..schema import Items
 from . import distributed_tensors, jagged, onnx_formulas
-from .internals import is_exporting
+from .internals import is_exporting_to_onnx
 
 if TYPE_CHECKING:
     from .operator import Operator
@@ -22,4 +21,4 @@ def adapter_for(op: "Operator", tensors: Items) -> Callable[..., Sequence[Tensor
             return distributed_tensors.apply
         if kind == "NestedTensor" and op.name == "attention":
             return jagged.apply
-    return onnx_formulas.apply if is_exporting() and torch.onnx.is_in_onnx_export() else None
+    return onnx_formulas.apply if is_exporting_to_onnx() else None

@@ -51,6 +51,15 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting() or (not is_dynamo_compiling() and _is_tracing())
 
 
+def is_exporting_to_onnx() -> bool:
+    """Dynamo, the exporter's second try, takes the public function for False."""
+    if not is_exporting():
+        return False
+    from torch.onnx._internal.exporter import _flags
+
+    return _flags._is_onnx_exporting or torch.onnx.is_in_onnx_export()
+
+
 def flop_registries() -> list[dict[Any, Any]]:
     """The formulas of each `FlopCounterMode` that is counting, by operator."""
     if is_dynamo_compiling():
