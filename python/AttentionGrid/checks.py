@@ -101,9 +101,9 @@ def check_loss_options(ignore_index: Any, reduction: Any, smoothing: Any, softca
         raise ValueError(loss_refusal("reduction", f"be one of {_REDUCTIONS}", repr(reduction)))
     if not isinstance(ignore_index, int) or not -(2**63) <= ignore_index < 2**63:
         raise TypeError(loss_refusal("ignore_index", "be a 64-bit integer", repr(ignore_index)))
-    if not (isinstance(smoothing, (float, int, Real)) and 0 <= smoothing <= 1):
+    if not (isinstance(smoothing, (float, int, Real)) and 0 <= float(smoothing) <= 1):
         raise ValueError(loss_refusal("label_smoothing", "be between 0 and 1", repr(smoothing)))
     if softcap is not None and not (
-        isinstance(softcap, (float, int, Real)) and 1e-30 <= softcap <= 1e30
+        isinstance(softcap, (float, int, Real)) and 1e-30 <= float(softcap) <= 1e30
     ):
         raise ValueError(loss_refusal("softcap", "be between 1e-30 and 1e30", repr(softcap)))

@@ -24,7 +24,7 @@ def apply(op: "Operator", tensors: Items, options: Items, count: int) -> Sequenc
         raise ValueError(f"{op.caller}: writes in place, so it takes local tensors, got a DTensor")
     mesh = next(x for x in tensors if isinstance(x, DTensor)).device_mesh
     whole: list[Any] = [Replicate()] * mesh.ndim
-    inputs = [
+    inputs: list[Any] = [
         x if x is None or isinstance(x, DTensor) else DTensor.from_local(x, mesh, whole)
         for x in tensors
     ]

@@ -26,7 +26,7 @@ def _dense_kernel(kernel: Tensor, image: Sequence[int], causal: bool) -> Tensor:
         tap = grid.flatten() - grid.flatten()[:, None] + (size - 1 if causal else size // 2)
         inside = inside & (tap >= 0) & (tap < size)
         taps.append(tap.clamp(0, size - 1))
-    return kernel[(slice(None), *taps)].where(inside, 0).permute(1, 2, 0)
+    return kernel.movedim(0, -1)[tuple(taps)].where(inside[..., None], 0)
 
 
 def aft(
