@@ -57,6 +57,8 @@ FACTORIES = {
     "aft-local": partial(ag.AFTLocal, seq_len=LENGTH, local_window_size=3),
     "aft-full": partial(ag.AFTFull, seq_len=LENGTH),
     "aft-conv": partial(ag.AFTConv1d, kernel_size=3),
+    "delta": ag.GatedDeltaNet,
+    "kda": partial(ag.GatedDeltaNet, per_channel_decay=True),
     "own": RunningMean,
 }
 
@@ -95,7 +97,7 @@ def test_the_table_of_factories_misses_no_mechanism():
         pytest.param(name, stack, id=f"{name}-{stack.__name__}")
         for name in FACTORIES
         for stack in (ag.Encoder, ag.Decoder)
-        if stack is ag.Decoder or not name.startswith("landmark")
+        if stack is ag.Decoder or not name.startswith(("landmark", "delta", "kda"))
     ],
 )
 def test_learns_saves_and_decodes(name, stack, device, tmp_path):
