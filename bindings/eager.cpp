@@ -176,7 +176,7 @@ nb::tuple backward(const Schema& schema, const nb::tuple& tensors, const nb::tup
 void run_into(const Schema& schema, const nb::tuple& tensors, const nb::tuple& options,
               const nb::tuple& results, const nb::tuple& upstream, const nb::tuple& gradients) {
   TorchCall call(schema, tensors, options);
-  if (gradients.size() == 0) {
+  if (gradients.empty()) {
     call.results = read_all(results, "each result");
   } else {
     call.begin_backward(results, upstream);
@@ -190,7 +190,7 @@ void tangent_into(const Schema& schema, const nb::tuple& tensors, const nb::tupl
                   const nb::tuple& directions) {
   TorchCall call(schema, tensors, options);
   call.begin_backward(results, upstream);
-  call.is_backward = gradients.size() > 0;
+  call.is_backward = !gradients.empty();
   call.gradients = read_all(gradients, "each gradient");
   for (const nb::handle direction : directions) {
     call.directions.push_back(read_all(nb::cast<nb::tuple>(direction), "each tangent"));

@@ -59,7 +59,7 @@ std::optional<Bound> bind(const schema::Schema& schema, const nb::dict& defaults
   const auto is_left_out = [&](std::size_t i) {
     return values[i].is_none() && (schema.inputs[i].traits & schema::kOptional) != 0;
   };
-  while (further.size() == 0 && count > 0 && is_left_out(count - 1)) --count;
+  while (further.empty() && count > 0 && is_left_out(count - 1)) --count;
   nb::tuple tensors = nones(count + further.size());
   for (std::size_t i = 0; i < count; ++i) put(tensors, i, values[i]);
   for (const nb::handle tensor : further) put(tensors, count++, tensor);

@@ -89,7 +89,8 @@ struct QuantizeRow {
         const int factors[] = {best_factor(units), best_factor(units + kGroup)};
         row.byte(format.factor_byte(first)) = static_cast<uint8_t>(factors[0] | factors[1] << 4);
         for (int i = 0; i < 2 * kGroup; ++i) {
-          units[i] *= 1 / static_cast<float>(factors[i / kGroup]);
+          const auto factor = factors[i / kGroup];
+          units[i] *= 1 / static_cast<float>(factor);
         }
       }
       for (int i = 0; i < 2 * kGroup; ++i) {

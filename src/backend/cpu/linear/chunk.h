@@ -44,6 +44,7 @@ AG_INLINE void for_each_strip(int columns, const auto& body, int column = 0) {
   if constexpr (Widest > 1) for_each_strip<Widest / 2>(columns, body, column);
 }
 
+// NOLINTNEXTLINE(bugprone-macro-parentheses): `index` is a name that is being declared.
 #define AG_EACH(index, count) _Pragma("GCC unroll 16") for (int index = 0; index < (count); ++index)
 
 AG_INLINE Vec lane_numbers() {
