@@ -208,15 +208,22 @@ void launch_rows(void (*kernel)(Job<Problem>), const Problem& p, const Call& cal
   launch(kernel, {p.rows, threads, sizeof(Shared)}, call, {p, threads, log_probabilities});
 }
 
+// Named, since nvcc mistranslates a lambda inside an explicit specialisation.
+void run_cross_entropy(const LossProblem& p, Call& call) {
+  launch_rows(cross_entropy_kernel, p, call);
+}
+
+void run_log_softmax(const LogitRows& p, Call& call) { launch_rows(log_softmax_kernel, p, call); }
+
+void run_log_softmax_backward(const LogitRows& p, const Strided& log_probabilities, Call& call) {
+  launch_rows(log_softmax_backward_kernel, p, call, log_probabilities);
+}
+
 }  // namespace
 
 template <>
 LossKernels kernels() {
-  return {[](const LossProblem& p, Call& call) { launch_rows(cross_entropy_kernel, p, call); },
-          [](const LogitRows& p, Call& call) { launch_rows(log_softmax_kernel, p, call); },
-          [](const LogitRows& p, const Strided& log_probabilities, Call& call) {
-            launch_rows(log_softmax_backward_kernel, p, call, log_probabilities);
-          }};
+  return {run_cross_entropy, run_log_softmax, run_log_softmax_backward};
 }
 
 }  // namespace attention_grid::cuda

@@ -139,14 +139,18 @@ class Pooled {
   Problem on_tokens_;
 };
 
+// Named, since nvcc mistranslates a lambda inside an explicit specialisation.
+void run_forward(const HierarchicalProblem& p, Call& call) { Pooled(p, call).forward(); }
+
+void run_backward(const HierarchicalProblem& p, const Gradients& g, Call& call) {
+  Pooled(p, call).backward(g);
+}
+
 }  // namespace
 
 template <>
 HierarchicalKernels kernels() {
-  return {[](const HierarchicalProblem& p, Call& call) { Pooled(p, call).forward(); },
-          [](const HierarchicalProblem& p, const Gradients& g, Call& call) {
-            Pooled(p, call).backward(g);
-          }};
+  return {run_forward, run_backward};
 }
 
 }  // namespace attention_grid::cuda
