@@ -153,11 +153,15 @@ struct Plan {
     if (span_words != 0) {
       const RowSpans& own = spans.at(b, h)[slot];
       const uint64_t* words = words_of(&own);
-      const auto near = static_cast<uint32_t>(key_cell - own.near.begin / kCell);
-      const auto fixed = static_cast<uint32_t>(key_cell - own.fixed.begin / kCell);
-      const auto count = static_cast<uint32_t>(span_words);
-      return (near < count ? words[near] : 0) |
-             (has_fixed_spans && fixed < count ? words[count + fixed] : 0);
+      uint64_t bits = 0;
+#ifdef __CUDA_ARCH__
+#pragma unroll 1  // Both spans at once would make the forward kernel spill registers.
+#endif
+      for (int i = 0; i < (has_fixed_spans ? 2 : 1); ++i, words += span_words) {
+        const int32_t word = key_cell - (i == 0 ? own.near.begin : own.fixed.begin) / kCell;
+        if (word >= 0 && word < span_words) bits |= words[word];
+      }
+      return bits;
     }
     const int32_t entry = cell(b, h, slot / kCell, key_cell);
     if (entry < 0) return entry == kFullCell ? ~uint64_t{0} : 0;
