@@ -1,6 +1,6 @@
 option(ATTENTION_GRID_PYTHON_IN_PLACE "Build the extension into python/AttentionGrid" OFF)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
@@ -10,7 +10,7 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib._
 
 # The schemas register themselves, so they cannot come from a static library.
 file(GLOB sources CONFIGURE_DEPENDS *.cpp xla/*.cpp ${PROJECT_SOURCE_DIR}/src/ops/schemas/*.cpp)
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN attention_grid ${sources})
+nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN attention_grid ${sources})
 target_include_directories(_native PRIVATE . ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(_native SYSTEM PRIVATE "${jaxlib_root}/include")
 target_compile_definitions(_native PRIVATE ATTENTION_GRID_VERSION="${PROJECT_VERSION}")

@@ -49,7 +49,7 @@ class TorchCall : public schema::Arguments {
   View allocate(View view, int like, const nb::tuple& items, std::size_t index) const {
     schema::lay_out(view, like < 0 ? View{} : inputs[like]);
     const std::size_t model = like < 0 ? 0 : like;
-    nb::object tensor = new_tensor(view, PyTuple_GET_ITEM(tensors_.ptr(), model), inputs[model]);
+    nb::object tensor = new_tensor(view, NB_TUPLE_GET_ITEM(tensors_.ptr(), model), inputs[model]);
     PyTuple_SetItem(items.ptr(), static_cast<Py_ssize_t>(index), tensor.release().ptr());
     return view;
   }
@@ -133,7 +133,7 @@ nb::object try_call(const Schema& schema, const nb::dict& defaults, const nb::di
   if (!bound) return nb::none();
   bool learns = false;
   for (std::size_t i = 0; i < bound->tensors.size(); ++i) {
-    const nb::handle tensor = PyTuple_GET_ITEM(bound->tensors.ptr(), i);
+    const nb::handle tensor = NB_TUPLE_GET_ITEM(bound->tensors.ptr(), i);
     const unsigned traits = schema.input(i).traits;
     if (tensor.is_none() && (traits & schema::kOptional) != 0) continue;
     if (!is_ordinary(tensor)) return nb::none();

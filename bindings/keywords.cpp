@@ -20,7 +20,7 @@ bool is_zero(nb::handle item) {
 
 nb::tuple nones(std::size_t count) {
   auto items = nb::steal<nb::tuple>(PyTuple_New(static_cast<Py_ssize_t>(count)));
-  for (std::size_t i = 0; i < count; ++i) PyTuple_SET_ITEM(items.ptr(), i, Py_NewRef(Py_None));
+  for (std::size_t i = 0; i < count; ++i) NB_TUPLE_SET_ITEM(items.ptr(), i, Py_NewRef(Py_None));
   return items;
 }
 

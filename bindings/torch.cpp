@@ -126,7 +126,7 @@ void* prepare_pages(nb::handle tensor) {
 nb::tuple as_tuple(const std::int64_t* numbers, int count) {
   auto items = nb::steal<nb::tuple>(PyTuple_New(count));
   for (int i = 0; i < count; ++i) {
-    PyTuple_SET_ITEM(items.ptr(), i, nb::int_(numbers[i]).release().ptr());
+    NB_TUPLE_SET_ITEM(items.ptr(), i, nb::int_(numbers[i]).release().ptr());
   }
   return items;
 }
@@ -170,7 +170,7 @@ bool is_plain(nb::handle object) {
 nb::object plain_requires_grad(const nb::tuple& tensors, std::size_t required) {
   bool any = false;
   for (std::size_t i = 0; i < tensors.size(); ++i) {
-    const nb::handle tensor = PyTuple_GET_ITEM(tensors.ptr(), i);
+    const nb::handle tensor = NB_TUPLE_GET_ITEM(tensors.ptr(), i);
     if (tensor.is_none() && i >= required) continue;
     if (!is_plain(tensor)) return nb::none();
     any = any || requires_grad(tensor);
