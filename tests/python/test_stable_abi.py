@@ -18,7 +18,9 @@ STABLE_SINCE_3_12 = {
 def test_the_bindings_use_only_names_of_the_limited_api():
     flags = ["-E", "-dD", "-xc++", "-DPy_LIMITED_API=0x030B0000"]
     header = Path(sysconfig.get_path("include"), "Python.h")
-    declared = set(C_API.findall(subprocess.check_output(["c++", *flags, header], text=True)))
+    text = subprocess.check_output(["c++", *flags, header], text=True)
+    # The body of a macro may name what the limited API lacks.
+    declared = set(C_API.findall(re.sub(r"(#define \w+).*", r"\1", text)))
     assert "PyTuple_GetItem" in declared
     assert "PyTuple_GET_ITEM" not in declared
 
