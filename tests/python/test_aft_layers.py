@@ -43,16 +43,19 @@ def formula(layer, w, query, key, value, mask):
 
 
 def masks(device):
+    """None of them moves a position: padding follows the tokens, and slot 0 is always seen."""
     causal = torch.ones(T, T, dtype=torch.bool, device=device).tril()[..., None]
-    padding = torch.rand(1, T, B, device=device) < 0.7
+    padding = (torch.arange(T)[:, None] < torch.tensor([T, 4, 9])).to(device)[None]
+    first = torch.arange(T, device=device)[:, None] == 0
+    keys = first | (torch.rand(1, T, B, device=device) < 0.7)
     return {
         "none": None,
         "causal": causal,
         "padding": padding,
-        "expanded padding": padding.expand(T, T, B),
-        "causal padding": causal & padding,
-        "any": torch.rand(T, T, 1, device=device) < 0.5,
-        "any by sequence": causal & (torch.rand(T, T, B, device=device) < 0.5),
+        "expanded padding": keys.expand(T, T, B),
+        "causal padding": causal & keys,
+        "any": first | (torch.rand(T, T, 1, device=device) < 0.5),
+        "any by sequence": causal & (first | (torch.rand(T, T, B, device=device) < 0.5)),
     }
 
 
@@ -68,13 +71,54 @@ def test_layers_match_the_formula_under_any_mask(device, kind):
         assert_close(*gradients, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize("form", ["keys", "expanded", "causal", "window"])
+@pytest.mark.parametrize("kind", LAYERS)
+def test_a_padded_sequence_gives_what_it_gives_alone(device, kind, form, batch_first):
+    layer = randomised(LAYERS[kind](batch_first=batch_first), device)
+    length = T if form == "window" else T + 4  # Padding does not count towards seq_len.
+    slots = torch.arange(length, device=device)
+    tokens = (slots[:, None] >= slots[[5, 0, 2]]) & (slots[:, None] < slots[[-1, 6, 11]])
+    tokens[7] &= form != "keys"
+    offsets = (slots[:, None] - slots)[..., None]
+    rule = {"keys": offsets[:1] <= 0, "expanded": offsets < length, "causal": offsets >= 0}
+    rule = rule.get(form, offsets.abs() < 3)
+    inputs = torch.randn(3, length, B, C, device=device)
+
+    def run(inputs, mask):
+        query, key, value = inputs.transpose(1, 2) if batch_first else inputs
+        out = layer(query=query, key=key, value=value, mask=mask)
+        return out.transpose(0, 1) if batch_first else out
+
+    got, want = run(inputs, rule & tokens).transpose(0, 1)[tokens.T], []
+    for b, count in enumerate(tokens.sum(0)):
+        want.append(run(inputs[:, tokens[:, b], b, None], rule[:count, :count])[:, 0])
+    assert_close(got, want := torch.cat(want))
+    gradients = (torch.autograd.grad(x.sum(), list(layer.parameters())) for x in (got, want))
+    assert_close(*gradients, rtol=1e-4, atol=1e-4)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("kind", LAYERS)
+def test_padding_takes_no_position_in_a_cache(device, kind):
+    layer, cache = randomised(LAYERS[kind](causal=True), device), ag.AFTState()
+    x, tokens = torch.randn(18, B, C, device=device), torch.rand(18, B, device=device) < 0.6
+    tokens[[0, 6, 7]] = False
+    pieces = zip(x.split(6), tokens.split(6), strict=True)
+    got = torch.cat([layer(query=y, key=y, value=y, mask=m[None], cache=cache) for y, m in pieces])
+    assert torch.equal(cache.lengths, tokens.sum(0))
+    for b in range(B):
+        alone = x[tokens[:, b], b, None]
+        assert_close(got[tokens[:, b], b, None], layer(query=alone, key=alone, value=alone))
+
+
 def test_causal_and_padding_masks_take_the_linear_path(device):
     for name, mask in masks(device).items():
-        assert recognise(mask).needs_pairs == name.startswith("any")
+        assert (recognise(mask).pairs is not None) == name.startswith("any")
     mask = masks(device)["causal"]
-    assert recognise(mask) == (True, None, False)
+    assert recognise(mask) == (True, None, None)
     mask[0, 5] = True
-    assert recognise(mask).needs_pairs
+    assert recognise(mask).pairs is not None
 
 
 @settings(max_examples=300)
@@ -85,7 +129,8 @@ def test_the_parts_of_a_mask_make_it_up(length, batch, rng):
     mask = keys & (earlier | (rng.random() < 0.5))
     for _ in range(flips := rng.randrange(3)):
         mask.view(-1)[rng.randrange(mask.numel())] ^= True
-    causal, keys, needs_pairs = recognise(mask)
+    causal, keys, pairs = recognise(mask)
+    needs_pairs = pairs is not None
     parts = (
         (earlier | (not causal)) & (True if keys is None else keys.T) & (mask | (not needs_pairs))
     )
@@ -195,8 +240,9 @@ def test_conv_layers_standardise_their_kernel(device, shape):
 def test_a_layer_compiles_to_one_graph(device):
     layer, x = randomised(LAYERS["local"](), device), torch.randn(T, B, C, device=device)
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
-    for name in ("padding", "causal"):
-        inputs = {"query": x, "key": x, "value": x, "mask": masks(device)[name]}
+    left, causal = masks(device)["padding"].flip(1), masks(device)["causal"]
+    for mask in (left, causal & left):
+        inputs = {"query": x, "key": x, "value": x, "mask": mask}
         assert_close(compiled(**inputs), layer(**inputs))
 
 

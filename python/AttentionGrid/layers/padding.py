@@ -23,6 +23,11 @@ def trailing_padding(mask: Tensor) -> Tensor:
     return leading_padding(mask.flip(1))
 
 
+def up_to_last_token(mask: Tensor) -> Tensor:
+    """[B, N], False only for the padding after each sequence's last token."""
+    return mask.flip(1).cumsum(1).flip(1) > 0
+
+
 def token_positions(mask: Tensor | None, first: Tensor | int, x: Tensor) -> Tensor | int:
     """The positions [B, N] of the tokens `x`, which skip padding, or the first if that says all."""
     if mask is None and isinstance(first, int):
@@ -32,9 +37,14 @@ def token_positions(mask: Tensor | None, first: Tensor | int, x: Tensor) -> Tens
     return mask.cumsum(1) + (first - 1 if isinstance(first, int) else first[:, None] - 1)
 
 
+def is_readable(x: Tensor) -> bool:
+    """Whether a branch on the values of `x` neither waits for a device nor breaks a trace."""
+    return x.is_cpu and not is_observed()
+
+
 def is_sorted(keys: Tensor) -> bool:
-    """Whether each row of [B, N] is known to rise. Only the CPU can tell without a wait."""
-    return keys.is_cpu and not is_observed() and not (keys[:, 1:] < keys[:, :-1]).any()
+    """Whether each row of [B, N] is known to rise."""
+    return is_readable(keys) and not (keys[:, 1:] < keys[:, :-1]).any()
 
 
 def in_sorted_order(

@@ -3,7 +3,6 @@
 from typing import Any
 
 from torch import Tensor
-from torch.nn.functional import pad
 
 from ..cache import AFTState
 from ..mixer import TokenMixer
@@ -17,7 +16,6 @@ class AFTAttention(TokenMixer):
     Positions count from each sequence's first token, so padding changes nothing.
     """
 
-    _starts_at_slot_0 = True
     _cache_kinds = (AFTState,)
 
     def __init__(self, layer: AFTLayer) -> None:
@@ -34,16 +32,10 @@ class AFTAttention(TokenMixer):
         return AFTState()
 
     def _mix(self, x: Tensor, mask: Tensor | None, cache: Any, **per_token: Any) -> Tensor:
-        x, limit = without_padding(x, mask), self.layer.seq_len
-        # Padding takes no position, so the sequences may still fit. This waits for the device.
-        if mask is not None and limit and x.shape[1] > limit and not mask[:, limit:].any():
-            out = self._mix(x[:, :limit], mask[:, :limit], cache)
-            return pad(out, (0, 0, 0, x.shape[1] - limit))
-        return without_padding(self._attend(x, mask, cache), mask)
-
-    def _attend(self, x: Tensor, mask: Tensor | None, cache: AFTState | None) -> Tensor:
+        x, batch_first = without_padding(x, mask), self.layer.batch_first
+        x = x if batch_first else x.transpose(0, 1).contiguous()
         keys = None if mask is None else mask.T[None]
-        if self.layer.batch_first:
-            return self.layer(query=x, key=x, value=x, mask=keys, cache=cache)
-        x = x.transpose(0, 1).contiguous()
-        return self.layer(query=x, key=x, value=x, mask=keys, cache=cache).transpose(0, 1)
+        out = self.layer(query=x, key=x, value=x, mask=keys, cache=cache)
+        return without_padding(out if batch_first else out.transpose(0, 1), mask)
+
+    _mix_padded = _mix  # The layer passes over padding wherever it lies.

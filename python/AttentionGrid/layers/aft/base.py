@@ -8,8 +8,8 @@ from ...checks import check_count
 from ...ops.aft import aft, aft_decode
 from ..cache import AFTState, atomic
 from ..checks import check_cache, check_tensor
-from ..padding import trailing_padding
-from .masks import recognise
+from ..padding import is_readable, up_to_last_token
+from .masks import Visibility, recognise, skipped_slots
 
 
 def band_to_dense(band: Tensor, length: int) -> Tensor:
@@ -30,6 +30,8 @@ class AFTLayer(nn.Module):
         causal: hides later tokens from each token, with no mask.
         batch_first: takes and returns [B, T, C] in place of [T, B, C]. Masks stay as they are.
     """
+
+    _has_positions = True
 
     def __init__(
         self, d_model: int, seq_len: int | None, bias: bool, causal: bool, batch_first: bool
@@ -70,51 +72,75 @@ class AFTLayer(nn.Module):
         """
         check_cache(self, cache, AFTState)
         self._check(query, key, value, mask)
-        q, k, v = self.query(query), self.key(key), self.value(value)
+        visible = recognise(mask)
         with atomic(cache):
-            if self.batch_first:
-                return self.output(self._mix(q, k, v, mask, cache))
-            q, k, v = q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1)
-            return self.output(self._mix(q, k, v, mask, cache).transpose(0, 1))
+            if mask is None or visible.keys is None or not self._has_positions:
+                return self._attend(query, key, value, visible, cache)
+            skipped = skipped_slots(visible.keys, closes_gaps=len(mask) == 1)
+            if is_readable(skipped) and not skipped.any():
+                return self._attend(query, key, value, visible, cache)
 
-    def _mix(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, cache: AFTState | None
+            # The skipped slots move to the end, where they change no position.
+            order = skipped.byte().argsort(dim=1, stable=True)
+            moved = self._reordered(query, order)
+            others = (moved if x is query else self._reordered(x, order) for x in (key, value))
+            out = self._attend(moved, *others, visible.reordered(order), cache)
+            skipped = skipped if self.batch_first else skipped.T
+            return self._reordered(out, order.argsort(1)).masked_fill(skipped[..., None], 0)
+
+    def _reordered(self, x: Tensor, order: Tensor) -> Tensor:
+        """`x`, in the layer's layout, with each sequence's tokens in `order` [B or 1, T]."""
+        rows = torch.arange(x.shape[0] * x.shape[1], device=x.device).view(x.shape[:2])
+        rows = rows.take_along_dim(*((order, 1) if self.batch_first else (order.T, 0)))
+        return x.flatten(0, 1).index_select(0, rows.flatten()).view(x.shape)
+
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor, visible: Visibility, cache: AFTState | None
     ) -> Tensor:
-        batch, length, _ = q.shape
-        causal, keys, needs_pairs = recognise(mask)
-        causal = causal or self.causal
-        if cache is not None:
-            if needs_pairs or not (causal or length == 1):
-                raise ValueError(
-                    f"{type(self).__name__}: got a cache; expected causal=True or a causal mask, "
-                    "which may also hide padding"
-                )
-            cache.check_room(batch, length)
-            band = self.band_at(self._positions(cache, length, keys, q.device))
-            out, state = aft_decode(q, k, v, cache.tensor, band=band, key_mask=keys)
-            cache.append(state, length, keys)
-            return out
+        q, k, v = self.query(query), self.key(key), self.value(value)
+        if not self.batch_first:
+            q, k, v = q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1)
+        out = self._mix(q, k, v, visible) if cache is None else self._step(q, k, v, visible, cache)
+        return self.output(out if self.batch_first else out.transpose(0, 1))
+
+    def _mix(self, q: Tensor, k: Tensor, v: Tensor, visible: Visibility) -> Tensor:
+        (batch, length, _), limit = q.shape, self.seq_len
+        causal, keys, pairs = visible
+        # Padding takes no position, so the sequences may still fit. This waits for the device.
+        is_long = limit is not None and length > limit
+        if is_long and pairs is None and keys is not None and not keys[:, limit:].any():
+            q, k, v, keys = (x[:, :limit] for x in (q, k, v, keys))
+            return pad(self._mix(q, k, v, Visibility(causal, keys)), (0, 0, 0, length - q.shape[1]))
 
         self._check_length(length)
         bias, band = self.weights(length)
-        if mask is not None and needs_pairs:
+        if pairs is not None:
             if bias is None:
                 bias = q.new_zeros(()) if band is None else band_to_dense(band, length)
-            bias, band = bias.where(mask.permute(2, 0, 1), -torch.inf), None
+            bias, band = bias.where(pairs, -torch.inf), None
             bias = bias if len(bias) == batch else bias[0]
-        return aft(q, k, v, bias=bias, band=band, causal=causal, key_mask=keys)
+        return aft(q, k, v, bias=bias, band=band, causal=causal or self.causal, key_mask=keys)
 
-    def _positions(
-        self, cache: AFTState, length: int, keys: Tensor | None, device: torch.device
+    def _step(
+        self, q: Tensor, k: Tensor, v: Tensor, visible: Visibility, cache: AFTState
     ) -> Tensor:
-        """Those of the new tokens, within `seq_len`."""
-        positions = cache.positions(length, device)
-        if self.seq_len is None or len(cache) + length <= self.seq_len:
-            return positions
-        # Padding takes no position, so the sequences may still fit. This waits for the device.
-        added = length if keys is None else length - trailing_padding(keys)
-        self._check_length(int(torch.as_tensor(cache.next_position + added).max()))
-        return positions.clamp(max=self.seq_len - 1)
+        (batch, length, _), keys = q.shape, visible.keys
+        if visible.pairs is not None or not (visible.causal or self.causal or length == 1):
+            raise ValueError(
+                f"{type(self).__name__}: got a cache; expected causal=True or a causal mask, "
+                "which may also hide padding"
+            )
+        cache.check_room(batch, length)
+        counted = up_to_last_token(keys) if keys is not None and self._has_positions else keys
+        positions = cache.positions(length, q.device)
+        if self.seq_len is not None and len(cache) + length > self.seq_len:
+            # Padding takes no position, so the sequences may still fit. This waits for the device.
+            added = length if counted is None else counted.sum(1)
+            self._check_length(int(torch.as_tensor(cache.next_position + added).max()))
+            positions = positions.clamp(max=self.seq_len - 1)
+        out, state = aft_decode(q, k, v, cache.tensor, band=self.band_at(positions), key_mask=keys)
+        cache.append(state, length, counted)
+        return out
 
     def _check_length(self, length: int) -> None:
         if self.seq_len is not None and length > self.seq_len:
@@ -134,7 +160,10 @@ class AFTLayer(nn.Module):
                     f"expected [{layout}, {self.d_model}], the same for query, key and value"
                 )
         batch, length = query.shape[:2] if self.batch_first else query.shape[1::-1]
-        if mask is not None and not (
+        if mask is None:
+            return
+        check_tensor(self, "mask", mask)
+        if not (
             mask.dtype is torch.bool
             and mask.ndim == 3
             and (mask.shape[0] == 1 or mask.shape[0] == length)

@@ -51,6 +51,8 @@ def _recent(positions: Tensor, window: int) -> Tensor:
 class AFTSimple(AFTLayer):
     """No position weights: O(T C) time, for any length."""
 
+    _has_positions = False
+
     def __init__(
         self, d_model: int, bias: bool = True, *, causal: bool = False, batch_first: bool = False
     ) -> None:

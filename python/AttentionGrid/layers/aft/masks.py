@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..padding import up_to_last_token
+
 
 class Visibility(NamedTuple):
     """A mask as the intersection of its parts."""
@@ -12,8 +14,15 @@ class Visibility(NamedTuple):
     causal: bool = False
     keys: Tensor | None = None
     """[B or 1, T]."""
-    needs_pairs: bool = False
-    """Whether the mask itself is a part too, because it hides more than the others."""
+    pairs: Tensor | None = None
+    """[B or 1, T, T]: the mask itself, if it hides more than the other parts."""
+
+    def reordered(self, order: Tensor) -> "Visibility":
+        """For tokens in `order` [B or 1, T], which leaves the visible keys in their order."""
+        causal, keys, pairs = self
+        if pairs is not None:
+            pairs = pairs.take_along_dim(order[:, :, None], 1).take_along_dim(order[:, None], 2)
+        return Visibility(causal, None if keys is None else keys.gather(1, order), pairs)
 
 
 def _inspect(mask: Tensor) -> Visibility:
@@ -25,7 +34,7 @@ def _inspect(mask: Tensor) -> Visibility:
         return Visibility(changes > 0, None if diagonal.all() else diagonal)
     pairs = mask.permute(2, 0, 1)
     keys = pairs.any(1)
-    return Visibility(not pairs.triu(1).any(), None if keys.all() else keys, needs_pairs=True)
+    return Visibility(not pairs.triu(1).any(), None if keys.all() else keys, pairs)
 
 
 def recognise(mask: Tensor | None) -> Visibility:
@@ -35,5 +44,10 @@ def recognise(mask: Tensor | None) -> Visibility:
     if len(mask) == 1:
         return Visibility(keys=mask[0].T)
     if torch.compiler.is_compiling():
-        return Visibility(needs_pairs=True)
+        return Visibility(keys=mask.any(0).T, pairs=mask.permute(2, 0, 1))
     return _inspect(mask)
+
+
+def skipped_slots(keys: Tensor, closes_gaps: bool) -> Tensor:
+    """[B or 1, T]: the padding before each sequence's first token, or before any of its tokens."""
+    return up_to_last_token(keys) & (~keys if closes_gaps else keys.cumsum(1) == 0)

@@ -27,7 +27,6 @@ class AFTState(Cache):
 
     def append(self, tensor: Tensor, count: int, key_mask: Tensor | None) -> None:
         """Takes the state that `aft_decode` returned for `count` more tokens."""
-        if key_mask is not None:
-            key_mask = (key_mask.flip(1).cumsum(1) > 0).expand(len(tensor), -1)
         self.tensor = tensor
-        self.advance(len(tensor), count, key_mask, tensor.device)
+        counted = None if key_mask is None else key_mask.expand(len(tensor), -1)
+        self.advance(len(tensor), count, counted, tensor.device)
