@@ -72,6 +72,9 @@ def _parser() -> argparse.ArgumentParser:
     add_list("--without", "leave out these peers; flex and compiled are slow to start", peers.NAMES)
     add_list("--also", "add FlexAttention to the dense rows on CUDA", ["flex"])
     bench.add_argument("--seed", type=int, help="fixes the random shapes and inputs")
+    bench.add_argument(
+        "--save", type=Path, metavar="FILE", help="append each row to FILE as a line of JSON"
+    )
     bench.add_argument("--list", action="store_true", help="name the rows and run nothing")
     bench.add_argument(
         "--sweep",
@@ -126,7 +129,9 @@ def _chosen_cases(arguments: argparse.Namespace, seed: int) -> list[Case]:
     raise ValueError("no row passes all the filters; --list without them names the rows")
 
 
-def _measure(cases: list[Case], settings: Settings) -> list[runner.Row]:
+def _measure(
+    cases: list[Case], settings: Settings, save: Callable[[runner.Row], None]
+) -> list[runner.Row]:
     """Prints each row to stderr as it finishes. Ctrl-C keeps the rows that are done."""
     console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
     columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
@@ -146,6 +151,7 @@ def _measure(cases: list[Case], settings: Settings) -> list[runner.Row]:
             progress.update(task, description=case.name, completed=done, refresh=True)
             rows.append(runner.run(case, settings))
             console.print(report.line(rows[-1]), style="dim")
+            save(rows[-1])
     return rows
 
 
@@ -176,7 +182,9 @@ def _bench(arguments: argparse.Namespace, show: Show) -> int:
     seed = random.randrange(10**6) if arguments.seed is None else arguments.seed
     try:
         cases = _chosen_cases(arguments, seed)
-    except ValueError as error:
+        if arguments.save and not arguments.list:
+            arguments.save.open("a").close()
+    except (ValueError, OSError) as error:
         return _refuse(error)
     if arguments.list:
         names = [case.name for case in cases]
@@ -189,9 +197,16 @@ def _bench(arguments: argparse.Namespace, show: Show) -> int:
         hardware = torch.cuda.get_device_name()
     print(f"{len(cases)} rows on {hardware}; torch {facts['torch']}; seed {seed}", file=sys.stderr)
     also, without = frozenset(arguments.also), frozenset(arguments.without)
-    rows = _measure(cases, Settings(seed, arguments.quick, also, without))
+    run = {"machine": facts, "device": arguments.device, "seed": seed}
+
+    def save(row: runner.Row) -> None:
+        if arguments.save:
+            with arguments.save.open("a") as file:
+                print(json.dumps(report.record(row) | run), file=file)
+
+    rows = _measure(cases, Settings(seed, arguments.quick, also, without), save)
     rows.sort(key=runner.Row.rank)
-    show(rows, {"machine": facts, "device": arguments.device, "seed": seed}, arguments.json)
+    show(rows, run, arguments.json)
     if len(rows) < len(cases):
         return 130
     return int(any(row.status != "ok" for row in rows))

@@ -14,7 +14,7 @@ from AttentionGrid.bench import compare, limits, processes, runner, softmax, tim
 from AttentionGrid.bench import sweep as draws
 from AttentionGrid.bench.case import Case, Shape
 from AttentionGrid.bench.compare import Measurement, Settings
-from AttentionGrid.bench.runner import TOLERANCES, Filters
+from AttentionGrid.bench.runner import Filters
 from AttentionGrid.bench.sampler import LONGEST
 from AttentionGrid.bench.workload import Workload, laid_out
 from AttentionGrid.cli import main
@@ -58,7 +58,7 @@ def test_the_cases_cover_what_is_promised():
     assert {case.mechanism for case in cases} == {swept.mechanism for swept, _ in draws.sources()}
     assert {case.name.split()[-2] for case in cases} == {way for _, way in draws.sources()}
     words = ["fp32", "bf16", "fp16", "train", "forward", "1-thread", "token-major", "fused"]
-    words += ["transposed", "N1", "N257", f"N{LONGEST}", "D33", "B1 H1", "Q2", "Q32"]
+    words += ["transposed", "N1", "N257", f"N{LONGEST}", "D33", "B1 H1", "Q2", "Q32", "int8", "high"]
     words += ["avx2"] * ("avx2" in AttentionGrid.available_isas())
     assert [word for word in words if f" {word} " not in text] == []
     assert max(map(int, re.findall(r" N(\d+)", text))) == LONGEST
@@ -106,7 +106,7 @@ def test_each_mechanism_and_its_peers_are_right(small, source):
     case = next(case for case in drawn if case.quick and case.dtype is torch.float32)
     row = runner.run(case, Settings())
     assert row.measurement.failure is None
-    assert row.measurement.error < TOLERANCES[torch.float32], case.name
+    assert row.status == "ok", row
     missing = row.measurement.missing.values()
     assert all(reason.startswith(("ModuleNotFound", "ImportError")) for reason in missing), missing
     assert row.measurement.ratios or missing

@@ -67,6 +67,7 @@ class Measurement:
     attention_seconds: dict[str, float] = field(default_factory=dict)  # Within a whole model.
     missing: dict[str, str] = field(default_factory=dict)  # Why a peer has no time.
     failure: str | None = None  # Why there are no figures.
+    elapsed: float = 0  # The seconds that the whole row took, with its checks.
 
     @property
     def best_peer(self) -> str | None:

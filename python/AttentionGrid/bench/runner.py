@@ -1,6 +1,7 @@
 """Chooses cases, and runs each where it belongs."""
 
 import math
+import time
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from random import Random
@@ -88,12 +89,15 @@ def _measure(case: Case, settings: Settings) -> Measurement:
 
 def run(case: Case, settings: Settings) -> Row:
     """A case that raises becomes a failed row, so that the others still run."""
+    start = time.perf_counter()
     try:
         if case.isolated:
-            return Row(case, processes.in_new_process(_measure, case, settings))
-        if case.avx2 and not processes.runs_avx2():
+            result = processes.in_new_process(_measure, case, settings)
+        elif case.avx2 and not processes.runs_avx2():
             settings = replace(settings, without=settings.without | {"onnx"})
-            return Row(case, processes.held_to_avx2(_measure, case, settings))
-        return Row(case, _measure(case, settings))
+            result = processes.held_to_avx2(_measure, case, settings)
+        else:
+            result = _measure(case, settings)
     except Exception as error:
-        return Row(case, Measurement(failure=explain(error)))
+        result = Measurement(failure=explain(error))
+    return Row(case, replace(result, elapsed=time.perf_counter() - start))

@@ -25,6 +25,8 @@ INTERFACES = {
     "compiled": 0.06,
     "jax": 1,
     "transformers": 1,
+    "swap": 1,
+    "enable": 1,
 }
 DTYPE_WEIGHTS = {"fp32": 3, "bf16": 2, "fp16": 1}
 ONE_THREAD_SHARE, AVX2_SHARE = 0.25, 0.12

@@ -4,6 +4,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,8 +38,25 @@ class InCpp:
         return sum(_native.time_ops(self.call, each)[1] for _ in range(calls))
 
 
+@dataclass(frozen=True)
+class Within:
+    """A call in a context that a program enters once, so that entering it is not timed."""
+
+    call: Call
+    context: Callable[[], AbstractContextManager[Any]]
+
+    def __call__(self) -> Any:
+        with self.context():
+            return self.call()
+
+    def seconds(self, repeats: int) -> float:
+        with self.context():
+            self.call()  # The first call after the switch fills the dispatcher's caches.
+            return cpu_clock(self.call, repeats)
+
+
 def cpu_clock(call: Call, repeats: int) -> float:
-    if isinstance(call, InCpp):
+    if isinstance(call, InCpp | Within):
         return call.seconds(repeats)
     start = time.perf_counter()
     for _ in range(repeats):

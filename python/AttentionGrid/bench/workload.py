@@ -41,7 +41,11 @@ def laid_out(x: Tensor, layout: Layout) -> Tensor:
 
 
 def in_fp32(form: Form) -> Form:
-    return lambda *inputs: form(*(x.float() for x in inputs)).to(inputs[0].dtype)
+    def converting(*inputs: Tensor) -> Tensor:
+        out = form(*(x.float() for x in inputs))
+        return out.to(inputs[0].dtype) if out.is_floating_point() else out
+
+    return converting
 
 
 def step(

@@ -12,11 +12,12 @@ from AttentionGrid import attention, dequantize_kv, quantize_kv, reference
 from .. import limits, softmax
 from ..case import BF16, FP32, Case, Shape
 from ..compare import Peer, Trial
+from ..sampler import CaseSampler, Swept
 from ..workload import Check, Form, Step, Workload
 from . import Family
 from .decode import copies, paged, rotate
 
-LATENT_RANK = 512
+ROTARY_DIM = 64  # The columns of a latent row that are no part of its value.
 
 
 def _cold(work: Workload, form: Form = attention) -> Step:
@@ -47,18 +48,18 @@ def layout(case: Case, pages: int | None = None) -> Trial:
 
 def _absorbed(q: Tensor, k: Tensor) -> Tensor:
     weights = torch.softmax((q.transpose(1, 2) * k.shape[3] ** -0.5) @ k.mT, 3)
-    return (weights @ k[..., :LATENT_RANK]).transpose(1, 2)
+    return (weights @ k[..., :-ROTARY_DIM]).transpose(1, 2)
 
 
 def latent(case: Case) -> Trial:
     """The values are the first columns of the keys."""
     work = Workload.random(case, case.shape.q, case.shape.kv)
-    ours = _cold(work, lambda q, k: attention(q, k, k[..., :LATENT_RANK]))
+    ours = _cold(work, lambda q, k: attention(q, k, k[..., :-ROTARY_DIM]))
     error = work.against(
-        lambda q, k: reference.attention(q.transpose(1, 2), k, k[..., :LATENT_RANK]).transpose(1, 2)
+        lambda q, k: reference.attention(q.transpose(1, 2), k, k[..., :-ROTARY_DIM]).transpose(1, 2)
     )
     shape = case.shape
-    flops = 2.0 * shape.batch * shape.heads * shape.length * (shape.head_dim + LATENT_RANK)
+    flops = 2.0 * shape.batch * shape.heads * shape.length * (2 * shape.head_dim - ROTARY_DIM)
     peak = limits.arithmetic(case.device, case.dtype)
     return Trial(
         ours, [Peer("pytorch", lambda: _cold(work, _absorbed))], error, flops, {"peak": peak}
@@ -79,4 +80,12 @@ def rows(device: str, rng: Random) -> Iterator[Case]:
         yield Case("latent-decode", latent, dtype, Shape(1, heads, 8192, 576, 1, queries=1))
 
 
-FAMILIES = [Family("caches", rows)]
+def draw_latent(sampler: CaseSampler) -> Case:
+    def shape() -> Shape:
+        width = sampler.rng.choice((64, 128, 256, 512, 512)) + ROTARY_DIM
+        return Shape(sampler.size(1, 8), sampler.size(4, 128), sampler.length(), width, 1, 1)
+
+    return sampler.fit(shape, layouts=(), most_elements=1 << 23)
+
+
+FAMILIES = [Family("caches", rows, [Swept("latent-decode", latent, draw_latent, train_share=0)])]

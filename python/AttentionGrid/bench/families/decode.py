@@ -6,18 +6,19 @@ from dataclasses import replace
 from functools import partial
 from itertools import cycle, product
 from random import Random
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from AttentionGrid import attention, paged_attention
+from AttentionGrid import attention, dequantize_kv, paged_attention, quantize_kv
 
 from .. import limits, softmax
 from ..case import BF16, FP16, FP32, Case, Shape
 from ..compare import Peer, Trial
 from ..peers import onnx_runtime, sdpa
-from ..sampler import BARE, CaseSampler, Swept
+from ..sampler import BARE, STRIDED, CaseSampler, Swept
 from ..workload import Form, Step, Workload, laid_out
 from . import Family
 
@@ -53,14 +54,23 @@ def paged(work: Workload, page_size: int) -> Step:
     return work.step(lambda q, k, v: paged_attention(q, *pages, causal=True)[0])
 
 
-def trial(case: Case, pages: int | None = None) -> Trial:
-    """Several queries are the last tokens, and causal. The peers never have to read pages."""
+def trial(case: Case, pages: int | None = None, kv_dtype: str = "") -> Trial:
+    """Several queries are the last tokens, and causal. The peers read neither pages nor int8."""
     causal, past = case.shape.q[2] > 1, case.shape.length - case.shape.q[2]
     work = Workload.random(case, visible=(lambda b, h, i, j: j <= i + past) if causal else None)
 
-    caches, size = copies(work), sum(x.nbytes for x in work.inputs[1:])
+    stored = work
+    if kv_dtype:
+        q, *rows = (
+            work.inputs[0],
+            *(laid_out(x, case.layout) for x in quantize_kv(*work.inputs[1:])),
+        )
+        stored = replace(work, inputs=[q, *rows])
+        work = replace(work, inputs=[q, *(x.to(q.dtype) for x in dequantize_kv(*rows))])
+    caches, size = copies(work), sum(x.nbytes for x in stored.inputs[1:])
+    own = copies(stored) if kv_dtype else caches
 
-    def on_caches(form: Form) -> Step:
+    def on_caches(form: Form, caches: list[Workload] = caches) -> Step:
         return rotate([cache.step(form) for cache in caches])
 
     mask = sdpa.folded_mask(case.shape, case.dtype, case.device)
@@ -72,9 +82,9 @@ def trial(case: Case, pages: int | None = None) -> Trial:
         peers.append(onnx_runtime.group_query_attention(caches, rotate))
 
     if pages:
-        ours = rotate([paged(cache, pages) for cache in caches])
+        ours = rotate([paged(cache, pages) for cache in own])
     else:
-        ours = on_caches(partial(attention, causal=True) if causal else attention)
+        ours = on_caches(partial(attention, causal=True) if causal else attention, own)
     peak = limits.bandwidth(case.device)
     return Trial(ours, peers, softmax.against_reference(work), size, {"peak": peak}, "B")
 
@@ -106,15 +116,23 @@ def drawn_shape(sampler: CaseSampler, queries: int) -> Shape:
     return Shape(batch, group * kv_heads, length, sampler.head_dim(), kv_heads, queries)
 
 
+def drawn_kv_dtype(sampler: CaseSampler, case: Case) -> str:
+    fits = case.shape.head_dim % 8 == 0 and case.layout != "transposed"
+    return "int8" if fits and sampler.chance(0.35) else ""
+
+
 def draw(sampler: CaseSampler) -> Case:
     queries = sampler.size(2, 32) if sampler.chance(0.5) else 1
     pages = sampler.rng.choice((16, 64, 256, 384)) if sampler.case.mechanism == "paged" else None
-    case = sampler.fit(partial(drawn_shape, sampler, queries), most_elements=1 << 23)
-    return replace(case, layout="contiguous").having(pages=pages) if pages else case
+    layouts: Any = ["token-major"] if pages else [*STRIDED, "transposed"]
+    case = sampler.fit(
+        partial(drawn_shape, sampler, queries), layouts=layouts, most_elements=1 << 23
+    )
+    return case.having(pages=pages, kv_dtype=drawn_kv_dtype(sampler, case))
 
 
 SWEPT = [
     Swept("decode", trial, draw, weight=3, train_share=0),
-    Swept("paged", trial, draw, BARE, weight=0.7, train_share=0),
+    Swept("paged", trial, draw, BARE, weight=1.2, train_share=0),
 ]
 FAMILIES = [Family("decode", rows, SWEPT)]

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import product
 from random import Random
+from typing import Any
 
 import AttentionGrid as ag
 
@@ -17,7 +18,7 @@ from ..workload import Workload
 from . import Family
 
 
-def trial(case: Case) -> Trial:
+def trial(case: Case, precision: Any = None) -> Trial:
     causal = case.mechanism == "causal"
     work = Workload.random(case, visible=softmax.causal if causal else None)
     if case.device == "cuda":
@@ -30,7 +31,7 @@ def trial(case: Case) -> Trial:
             peers += work.peers(sdpa.folded, "folded sdpa")
         if onnx_runtime.serves(case) and not case.shape.kv_heads:
             peers.append(onnx_runtime.multi_head_attention(work, causal))
-    return softmax.trial(work, partial(ag.attention, causal=causal), peers)
+    return softmax.trial(work, partial(ag.attention, causal=causal, precision=precision), peers)
 
 
 def long_rows(device: str, rng: Random) -> Iterator[Case]:
@@ -76,7 +77,8 @@ def draw_long(sampler: CaseSampler) -> Case:
         return replace(drawn, queries=sampler.size(2, 4096)) if mechanism == "cross" else drawn
 
     seen = 0.5 if mechanism == "causal" else 1
-    return sampler.fit(shape, lambda s: seen * s.length, layouts=(*STRIDED, *STRIDED, "transposed"))
+    case = sampler.fit(shape, lambda s: seen * s.length, layouts=(*STRIDED, *STRIDED, "transposed"))
+    return case.having(precision="high") if case.dtype is FP32 and sampler.chance(0.3) else case
 
 
 def draw_short(sampler: CaseSampler) -> Case:

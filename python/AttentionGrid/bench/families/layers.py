@@ -1,5 +1,6 @@
 """Whole layers, with their checks, masks and caches, beside the same weights in plain PyTorch."""
 
+import math
 from collections.abc import Callable
 from copy import copy, deepcopy
 from dataclasses import replace
@@ -12,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import AttentionGrid as ag
 from AttentionGrid.layers.plain import alibi_slopes
-from AttentionGrid.reference import dense_band
+from AttentionGrid.reference import dense_band, neighborhood_mask
 
 from ..case import Case, Shape
 from ..compare import Peer, Trial
@@ -20,7 +21,7 @@ from ..layer import Run, against_float64, layer_step, layer_trial, projected, to
 from ..peers import aft, sdpa
 from ..sampler import CaseSampler, Swept
 from ..workload import Form
-from . import Family, decode, hierarchical, reordered
+from . import Family, decode, hierarchical, neighborhood, reordered
 
 WINDOW = 32
 
@@ -43,7 +44,7 @@ def _offsets(case: Case) -> Tensor:
     return i[:, None] - i
 
 
-def _key_mask(case: Case) -> Tensor:
+def key_mask(case: Case) -> Tensor:
     batch, length = case.shape.batch, case.shape.length
     return torch.arange(length) <= torch.randint(length // 2, length, (batch, 1))
 
@@ -54,7 +55,7 @@ def dense(case: Case) -> Trial:
 
 
 def padding(case: Case) -> Trial:
-    mask = _key_mask(case)
+    mask = key_mask(case)
 
     def around(form: Form) -> Run:
         return lambda layer, x: projected(form)(layer, x) * mask[..., None]
@@ -100,6 +101,29 @@ def pooled(case: Case) -> Trial:
     return layer_trial(case, layer, hierarchical.form(case.shape.length, causal=True))
 
 
+def latent(case: Case) -> Trial:
+    """Without rotary channels, which the `youtu-layer` cases have."""
+    layer = ag.LatentAttention(case.shape.d_model, case.shape.heads, 64, 0, causal=True)
+
+    def around(form: Form) -> Run:
+        return lambda layer, x: projected(form, layer.kv_norm(layer.kv_down(x)))(layer, x)
+
+    return layer_trial(case, layer, _sdpa(causal=True), around=around)
+
+
+def image(case: Case, kernel: int) -> Trial:
+    shape, side = case.shape, math.isqrt(case.shape.length)
+    layer = ag.NeighborhoodAttention2d(shape.d_model, shape.heads, kernel)
+    form = _sdpa(sdpa.additive(neighborhood_mask((side, side), kernel)))
+
+    def ours(layer: Any, x: Tensor) -> Tensor:
+        return layer(x.unflatten(1, (side, side))).flatten(1, 2)
+
+    return layer_trial(
+        case, layer, form, ours, lambda f: lambda it, x: projected(f)(it.attention, x)
+    )
+
+
 def attention_free(case: Case) -> Trial:
     """AFT-local as labml calls it: time first, with a causal mask."""
     shape, mask = case.shape, (_offsets(case) >= 0)[:, :, None]
@@ -128,7 +152,7 @@ def multihead(case: Case, masks: str, with_weights: bool) -> Trial:
     theirs = nn.MultiheadAttention(case.shape.d_model, case.shape.heads, batch_first=True)
     options: dict[str, Any] = {
         "unmasked": {},
-        "padded": {"key_padding_mask": ~_key_mask(case)},
+        "padded": {"key_padding_mask": ~key_mask(case)},
         "masked": {"attn_mask": _offsets(case) < 0},
         "causal": {"attn_mask": _offsets(case) < 0, "is_causal": True},
     }
@@ -141,16 +165,17 @@ def multihead(case: Case, masks: str, with_weights: bool) -> Trial:
     return Trial(ours, [peer], against_float64(theirs, work, run))
 
 
-def cached(case: Case) -> Trial:
+def cached(case: Case, kv_dtype: str = "") -> Trial:
     """New tokens after a cache that is full but for them. The peer writes into fixed buffers."""
     shape, layer = case.shape, _layer(ag.SelfAttention, case, causal=True)
     buffers, past = torch.randn(2, *shape.kv, dtype=case.dtype), shape.length - shape.q[2]
     k, v = buffers[:, :, :, :past]
+    stored: Any = {"kv_dtype": torch.int8} if kv_dtype else {}
     if case.mechanism == "paged":
-        filled = ag.PagedKVCache(shape.batch * (shape.length // 16 + 1), page_size=256)
+        filled = ag.PagedKVCache(shape.batch * (shape.length // 16 + 1), page_size=256, **stored)
         filled.attend(k, k, v, pattern=ag.patterns.window(0))
     else:
-        filled = layer.new_cache(shape.length)
+        filled = layer.new_cache(shape.length, **stored)
         filled.append(k, v)
     ready = cache(lambda dtype: (buffers.to(dtype).unbind(), sdpa.folded_mask(shape, dtype)))
 
@@ -164,7 +189,7 @@ def cached(case: Case) -> Trial:
     return replace(trial, peers=trial.peers[:1])  # The other would keep its cache in fp32.
 
 
-def _fit(sampler: CaseSampler, draw: Callable[[], Shape], heads_by: int = 1) -> Case:
+def fit(sampler: CaseSampler, draw: Callable[[], Shape], heads_by: int = 1) -> Case:
     """The whole layer runs in float64 too, and PyTorch's 16-bit projections can be far slower."""
     slowdown = 4 if sampler.case.dtype.itemsize > 2 else 24
 
@@ -182,7 +207,7 @@ def draw(sampler: CaseSampler) -> Case:
         drawn = sampler.shape(grouped=mechanism not in UNGROUPED)
         return replace(drawn, queries=sampler.size(2, 1024)) if mechanism == "cross" else drawn
 
-    case = _fit(sampler, shape, reordered.LONGNET_RATES[-1] if mechanism == "longnet" else 1)
+    case = fit(sampler, shape, reordered.LONGNET_RATES[-1] if mechanism == "longnet" else 1)
     if mechanism != "multihead":
         return case
     masks = sampler.rng.choice(("unmasked", "padded", "masked", "causal"))
@@ -191,10 +216,11 @@ def draw(sampler: CaseSampler) -> Case:
 
 def draw_cached(sampler: CaseSampler) -> Case:
     queries = sampler.size(2, 32) if sampler.chance(0.3) else 1
-    return _fit(sampler, partial(decode.drawn_shape, sampler, queries))
+    case = fit(sampler, partial(decode.drawn_shape, sampler, queries))
+    return case.having(kv_dtype=decode.drawn_kv_dtype(sampler, case))
 
 
-UNGROUPED = ("longnet", "hierarchical", "aft-local", "multihead")
+UNGROUPED = ("longnet", "hierarchical", "aft-local", "multihead", "latent")
 TRIALS = {
     "dense": dense,
     "causal": dense,
@@ -206,9 +232,11 @@ TRIALS = {
     "longnet": dilated,
     "hierarchical": pooled,
     "aft-local": attention_free,
+    "latent": latent,
 }
 SWEPT = [
     *(Swept(mechanism, trial, draw, ["layer"], weight=0.7) for mechanism, trial in TRIALS.items()),
+    Swept("neighborhood", image, partial(neighborhood.draw, fit=fit), ["layer"]),
     Swept("multihead", multihead, draw, ["layer"], weight=2),
     Swept("decode", cached, draw_cached, ["layer"], weight=2, train_share=0),
     Swept("paged", cached, draw_cached, ["layer"], train_share=0),

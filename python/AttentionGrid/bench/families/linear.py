@@ -17,14 +17,15 @@ from ..compare import Peer, Trial
 from ..layer import against_float64, layer_step, tokens
 from ..limits import Limit
 from ..peers import fallbacks, onnx_runtime
+from ..sampler import CaseSampler, Swept
 from ..workload import Form, Workload
-from . import Family
+from . import Family, layers
 
 # Of transformers' fallbacks, whose defaults are not always the best.
 CHUNK_SIZES = {"gated-delta": (32, 64), "kda": (8, 16), "mamba2": (32, 64)}
 
 
-def _workload(case: Case) -> Workload:
+def workload(case: Case) -> Workload:
     """q, k, v, decay and, but for Mamba-2, beta, laid out as a model has them."""
     work = Workload.random(replace(case, layout="token-major"))
     q, k, v = work.inputs
@@ -32,8 +33,7 @@ def _workload(case: Case) -> Workload:
     channels = [head_dim] * (case.mechanism == "kda")
     decay = -(torch.randn(batch, length, heads, *channels, device=case.device) - 3).exp()
     gates = [decay, torch.rand(batch, length, heads, device=case.device)]
-    if case.mechanism == "mamba2":
-        gates = [decay[:1, :1].repeat(batch, length, 1)]
+    gates = gates[:1] if case.mechanism == "mamba2" else gates
     k = normalize(k.transpose(1, 2), dim=3).transpose(1, 2)
     return replace(work, inputs=[q, k, v, *(x.transpose(1, 2) for x in gates)])
 
@@ -49,15 +49,16 @@ def _form(function: Any, case: Case, state: Tensor | None = None) -> Form:
 
 def recurrence(case: Case) -> Trial:
     """A row of one token is a step from a state. One head is checked."""
-    work, shape = _workload(case), case.shape
+    work, shape = workload(case), case.shape
     state = None
-    if shape.length == 1:
+    if shape.length == 1 and case.mechanism != "mamba2":
         state = torch.randn(*shape.q[:2], shape.head_dim, shape.head_dim, device=case.device)
 
     def fallback(chunk_size: int) -> Any:
+        eager = replace(work, case=replace(case, interface="function"))  # Or its loops unroll.
         if case.mechanism == "mamba2":
-            return work.step(fallbacks.mamba2(chunk_size))
-        return work.step(fallbacks.delta_rule(case.mechanism == "kda", chunk_size, state))
+            return eager.step(fallbacks.mamba2(chunk_size))
+        return eager.step(fallbacks.delta_rule(case.mechanism == "kda", chunk_size, state))
 
     sizes = CHUNK_SIZES[case.mechanism][: 2 if state is None else 1]
     peers = [Peer(f"transformers {size}", partial(fallback, size)) for size in sizes]
@@ -117,4 +118,24 @@ def rows(device: str, rng: Random) -> Iterator[Case]:
     yield from Case("delta-layer", layer, FP32, shape).both()
 
 
-FAMILIES = [Family("linear", rows)]
+def draw(sampler: CaseSampler) -> Case:
+    """The float64 recurrence takes a Python step for each token, which bounds the length."""
+    steps = not sampler.case.train and sampler.chance(0.3)
+    cost = {"kda": 40, "conv1d": 0}.get(sampler.case.mechanism, 8)
+
+    def shape() -> Shape:
+        return sampler.shape(1 if steps else 2, 1 if steps else 2048)
+
+    return sampler.fit(shape, lambda s: 20 + cost * max(s.head_dim, 64), layouts=())
+
+
+def draw_layer(sampler: CaseSampler) -> Case:
+    return layers.fit(sampler, partial(sampler.shape, most=1024), heads_by=2)
+
+
+SWEPT = [
+    *(Swept(mechanism, recurrence, draw, train_share=0.4) for mechanism in CHUNK_SIZES),
+    Swept("conv1d", convolution, draw),
+    Swept("delta-layer", layer, draw_layer, ["layer"], weight=1.5),
+]
+FAMILIES = [Family("linear", rows, SWEPT)]

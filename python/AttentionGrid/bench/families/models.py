@@ -184,8 +184,10 @@ def draw(sampler: CaseSampler) -> Case:
     if case.train:
         return sized(case, "train", sampler.length(2, min(most, 1024)), 1, heads=sampler.size(1, 4))
     if sampler.chance(0.5):
-        return sized(case, "prefill", sampler.length(1, most), 1, batch=batch)
-    return sized(case, "decode", sampler.length(2, 8192), 1, batch=batch)
+        more = {"precision": "high"} if case.dtype is FP32 and sampler.chance(0.3) else {}
+        return sized(case, "prefill", sampler.length(1, most), 1, batch=batch, **more)
+    more = {"kv_dtype": "int8"} if sampler.chance(0.3) else {}
+    return sized(case, "decode", sampler.length(2, 8192), 1, batch=batch, **more)
 
 
 SWEPT = [

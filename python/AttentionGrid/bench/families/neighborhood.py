@@ -1,7 +1,7 @@
 """Neighbourhood attention on square images, beside FlexAttention and our own N by N mask."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from random import Random
@@ -14,7 +14,8 @@ from .. import softmax
 from ..case import BF16, FP32, Case, Shape
 from ..compare import Peer, Trial
 from ..limits import Limit
-from ..peers import compiled
+from ..peers import compiled, sdpa
+from ..sampler import CaseSampler, Swept
 from ..workload import Step, Workload
 from . import Family
 
@@ -42,6 +43,8 @@ def trial(case: Case, kernel: int) -> Trial:
     if case.shape.length > LONGEST_MASKED:
         small = trial(replace(case, shape=replace(case.shape, length=LONGEST_MASKED)), kernel)
         return replace(alone, limits={**alone.limits, "128x128": Limit(small.ours, small.work)})
+    if case.swept:
+        return replace(alone, peers=sdpa.masked(work))
     # FlexAttention has no backward pass on the CPU.
     flex = [compiled.flex(work)] * (case.device == "cuda" or not case.train)
     return replace(alone, peers=[Peer("ours from_mask", masked), *flex])
@@ -53,4 +56,10 @@ def rows(device: str, rng: Random) -> Iterator[Case]:
     yield case(Shape(1, 2, 512 * 512, 32), train=True).having(kernel=7)
 
 
-FAMILIES = [Family("neighborhood", rows)]
+def draw(sampler: CaseSampler, fit: Callable[..., Case] = CaseSampler.fit) -> Case:
+    kernel = sampler.rng.choice((3, 5, 7, 7, 9, 13))
+    case = fit(sampler, lambda: replace(sampler.shape(), length=sampler.size(kernel, 96) ** 2))
+    return case.having(kernel=kernel)
+
+
+FAMILIES = [Family("neighborhood", rows, [Swept("neighborhood", trial, draw)])]

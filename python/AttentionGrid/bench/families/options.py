@@ -21,6 +21,7 @@ from . import Family
 
 DROPOUT = 0.1
 WIDEST_VALUE = 512
+MASKS = ("padding", "causal-padding", "random")
 
 
 def bias(case: Case) -> Trial:
@@ -56,7 +57,7 @@ def dropout(case: Case) -> Trial:
     return softmax.trial(work, ours, work.peers(theirs, "sdpa", checked=False), gains)
 
 
-def _visibility(case: Case, kind: str) -> Visibility:
+def visibility(case: Case, kind: str) -> Visibility:
     batch, length = case.shape.batch, case.shape.length
     last = torch.randint(length // 2, length, (batch,))
     if kind == "padding":
@@ -69,7 +70,7 @@ def _visibility(case: Case, kind: str) -> Visibility:
 
 def masked(case: Case, kind: str) -> Trial:
     """Our SDPA drop-in reads its boolean mask in every call. The peer's is already additive."""
-    work = Workload.random(case, visible=_visibility(case, kind))
+    work = Workload.random(case, visible=visibility(case, kind))
     mask = softmax.mask(work.visible, *work.inputs[:2])
     ours = partial(ag.scaled_dot_product_attention, attn_mask=mask, enable_gqa=True)
     return softmax.trial(work, ours, sdpa.masked(work))
@@ -90,7 +91,7 @@ def draw(sampler: CaseSampler, most: int = LONGEST) -> Case:
 
 
 def draw_masked(sampler: CaseSampler) -> Case:
-    kind = sampler.rng.choice(("padding", "causal-padding", "random"))
+    kind = sampler.rng.choice(MASKS)
     return sampler.fit(lambda: sampler.shape(most=4096, grouped=True)).having(kind=kind)
 
 

@@ -14,6 +14,7 @@ from AttentionGrid import attention, patterns, reference, top_keys
 from .. import softmax
 from ..case import BF16, FP32, Case, Shape
 from ..compare import Trial
+from ..sampler import BARE, CaseSampler, Swept
 from ..workload import Workload
 from . import Family
 
@@ -47,10 +48,18 @@ def trial(case: Case, top_k: int, block: int = 1) -> Trial:
     chosen = reference.selected_mask(indices, keys // block)
     group = case.shape.heads // kv_heads
     work = Workload.random(case, visible=lambda b, h, i, j: chosen[b, h // group, i, j // block])
-    ours = partial(attention, pattern=patterns.selected(indices, block))
+    for_each_head = indices.repeat_interleave(group if kv_heads > 1 else 1, 1)
+    ours = partial(attention, pattern=patterns.selected(for_each_head, block))
     gathered = partial(_gathered, indices=indices, block=block)
     # Training keeps all that it has gathered, which for the blocks of each head is gigabytes.
     peers = [] if case.train and group == 1 else work.peers(gathered, "gather")
+    if case.swept:
+
+        def masked(*qkv: Tensor) -> Tensor:
+            mask = reference.selected_mask(for_each_head, keys, block)
+            return scaled_dot_product_attention(*qkv, mask, enable_gqa=True)
+
+        peers += work.peers(masked, "sdpa")
     return softmax.beside_dense(softmax.trial(work, ours, peers), case)
 
 
@@ -74,12 +83,13 @@ def indexer(case: Case, top_k: int) -> Trial:
         return torch.cat(pieces, 1)
 
     last = torch.arange(queries, device=case.device)[-CHECKED_ROWS:]
+    last = last[last + keys - queries >= top_k - 1]  # The earlier rows have empty slots.
     exact = cache(lambda: scores(q.double(), k.double(), weights.double(), last))
 
     def error(results: Sequence[Tensor]) -> float:
         best = exact().topk(top_k).values
         lacking = best.sum() - exact().gather(2, results[0][:, last].long()).sum()
-        return abs(float(lacking / best.abs().sum()))
+        return abs(float(lacking / best.abs().sum().clamp(min=1)))
 
     # A query that sees at most top_k keys needs no scores.
     seen = range(max(keys - queries, top_k) + 1, keys + 1)
@@ -98,4 +108,25 @@ def rows(device: str, rng: Random) -> Iterator[Case]:
         yield Case("top-keys", indexer, FP32, Shape(1, 64, 8192, 128, None, 512)).having(top_k=2048)
 
 
-FAMILIES = [Family("selected", rows)]
+def draw(sampler: CaseSampler) -> Case:
+    """Of one sequence. `top_k` counts blocks, and the queries are all tokens or the last few."""
+    selects = sampler.case.mechanism == "selected"
+    block = sampler.rng.choice((1, 1, 16, 64)) if selects else 1
+    top_k = sampler.size(1, 16) if block > 1 else sampler.size(8, 2048)
+
+    def shape() -> Shape:
+        keys = block * sampler.length(top_k, max(16384 // block, top_k))
+        queries = sampler.rng.choice((None, 1, sampler.size(1, keys)))
+        heads, shared = sampler.size(1, 32), selects and sampler.chance(0.6)
+        return Shape(1, heads, keys, sampler.head_dim(), 1 if shared else None, queries)
+
+    case = sampler.fit(shape, lambda s: s.length + 8 * top_k * block * selects, layouts=())
+    case = case.having(top_k=top_k, **{"block": block} if block > 1 else {})
+    return replace(case, label=case.detail + " decode" * (case.shape.queries == 1))
+
+
+SWEPT = [
+    Swept("selected", trial, draw, BARE),
+    Swept("top-keys", indexer, draw, BARE, train_share=0),
+]
+FAMILIES = [Family("selected", rows, SWEPT)]

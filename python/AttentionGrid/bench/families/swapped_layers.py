@@ -5,6 +5,7 @@ Youtu's latent layer decodes a token. The linear layer of Qwen3.5-0.8B reads a p
 
 import copy
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from random import Random
 from typing import Any
@@ -16,6 +17,7 @@ import AttentionGrid as ag
 
 from ..case import FP32, Case, Shape
 from ..compare import Peer, Trial
+from ..sampler import CaseSampler, Swept
 from ..workload import Step, check, step
 from . import Family
 
@@ -82,4 +84,14 @@ def rows(device: str, rng: Random) -> Iterator[Case]:
         yield from Case("qwen3.5-layer", qwen, FP32, Shape(1, 16, 2048, 128)).both()
 
 
-FAMILIES = [Family("swapped-layers", rows)]
+def draw(sampler: CaseSampler) -> Case:
+    if sampler.case.mechanism == "youtu-layer":
+        return replace(sampler.case, shape=Shape(1, 16, sampler.length(3, 1024), 192, queries=1))
+    return replace(sampler.case, shape=Shape(1, 16, sampler.size(1, 128), 128))
+
+
+SWEPT = [
+    Swept("youtu-layer", youtu, draw, ["transformers"], 0.2, train_share=0, dtypes=["fp32"]),
+    Swept("qwen3.5-layer", qwen, draw, ["transformers"], 0.3, dtypes=["fp32"]),
+]
+FAMILIES = [Family("swapped-layers", rows, SWEPT)]

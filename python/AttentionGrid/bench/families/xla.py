@@ -1,34 +1,35 @@
 """Our attention under JAX, beside JAX's own and beside our PyTorch path. It needs the jax extra."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from random import Random
-from typing import Any
+from typing import Any, cast
 
 import torch
 
-from AttentionGrid import attention, patterns
+from AttentionGrid import attention, patterns, reference
 
 from .. import softmax
 from ..case import BF16, FP16, FP32, Case, Shape
 from ..compare import Peer, Trial
 from ..sampler import CaseSampler, Swept
 from ..workload import Step, Workload
-from . import Family, decode
+from . import Family, decode, linear, neighborhood
 
 
-def _compiled_step(work: Workload, attend: Callable[..., Any]) -> Step:
+def _compiled_step(work: Workload, attend: Callable[..., Any], token_major: bool = True) -> Step:
     """As `Workload.step`, under `jax.jit` and on [B, N, H, D]. It waits for its results."""
     import jax
 
-    def train(q: Any, k: Any, v: Any, dout: Any) -> tuple[Any, ...]:
-        out, pull_back = jax.vjp(attend, q, k, v)
-        return out, *pull_back(dout)
+    def train(*arrays: Any) -> tuple[Any, ...]:
+        out, pull_back = jax.vjp(attend, *arrays[:-1])
+        return out, *pull_back(arrays[-1])
 
     tensors = work.inputs if work.dout is None else (*work.inputs, work.dout)
-    rows = (x.transpose(1, 2).contiguous() for x in tensors)
+    rows = ((x.transpose(1, 2) if token_major else x).contiguous() for x in tensors)
     arrays = [jax.numpy.from_dlpack(x).copy() for x in rows]
     step = jax.jit(train if work.dout is not None else lambda *qkv: (attend(*qkv),))
 
@@ -75,6 +76,69 @@ def trial(case: Case, causal: bool = False, window: int | None = None) -> Trial:
     return replace(in_torch, ours=step, peers=peers, error=error, own_threads=True)
 
 
+def _scanned(*inputs: Any) -> Any:
+    """The gated delta rule, token by token."""
+    import jax
+
+    def token(state: Any, inputs: Any) -> tuple[Any, Any]:
+        q, k, v, decay, beta = (x.astype("float32") for x in inputs)
+        state *= jax.numpy.exp(decay)[..., None, None]
+        written = beta[..., None] * (v - (k[..., None] * state).sum(2))
+        state += k[..., None] * written[:, :, None]
+        return state, (q[..., None] * state).sum(2) * q.shape[2] ** -0.5
+
+    batch, heads, _, head_dim = inputs[0].shape
+    empty = jax.numpy.zeros((batch, heads, head_dim, head_dim))
+    out = jax.lax.scan(token, empty, [jax.numpy.moveaxis(x, 2, 0) for x in inputs])[1]
+    return jax.numpy.moveaxis(out, 0, 2).astype(inputs[0].dtype)
+
+
+def other_op(case: Case, kernel: int = 0) -> Trial:
+    """Beside the formula as one would write it in JAX."""
+    import jax
+
+    from AttentionGrid import jax as library
+
+    def delta(lib: Any, q: Any, k: Any, v: Any, decay: Any, beta: Any) -> Any:
+        return lib.linear_attention(q, k, v, decay=decay, beta=beta)
+
+    def convolved(lib: Any, x: Any, weight: Any) -> Any:
+        return lib.causal_conv1d(x, weight, activation="silu")
+
+    def shifted(x: Any, weight: Any) -> Any:
+        padded, taps = jax.numpy.pad(x, ((0, 0), (3, 0), (0, 0))), weight.astype("float32").T
+        total = sum(tap * padded[:, i : i + x.shape[1]] for i, tap in enumerate(taps))
+        return jax.nn.silu(total).astype(x.dtype)
+
+    def near(lib: Any, *qkv: Any) -> Any:
+        if lib is reference:
+            return reference.attention(*qkv, mask=mask)
+        return lib.attention(*qkv, patterns.neighborhood(image, kernel))
+
+    def masked(*qkv: Any) -> Any:
+        rows = (x.swapaxes(1, 2).astype("float32") for x in qkv)
+        out = jax.nn.dot_product_attention(*rows, mask=mask.numpy()[None, None])
+        return out.swapaxes(1, 2).astype(qkv[0].dtype)
+
+    shape, form, theirs = case.shape, cast(Any, None), cast(Any, None)
+    if case.mechanism == "gated-delta":
+        work, form, theirs = linear.workload(case), delta, _scanned
+    elif case.mechanism == "conv1d":
+        sizes = (shape.batch, shape.length, shape.d_model), (shape.d_model, 4)
+        work, form, theirs = Workload.random(case, *sizes), convolved, shifted
+    else:
+        image = (math.isqrt(shape.length),) * 2
+        mask = reference.neighborhood_mask(image, kernel)
+        work, form, theirs = Workload.random(case), near, masked
+    error = work.against(partial(form, reference))
+    return Trial(
+        _compiled_step(work, partial(form, library), False),
+        [Peer("jax", partial(_compiled_step, work, theirs, False), own_threads=True)],
+        lambda results: error([torch.from_dlpack(x) for x in results]),
+        own_threads=True,
+    )
+
+
 def rows(device: str, rng: Random) -> Iterator[Case]:
     drawn = Shape(rng.randint(1, 3), rng.randint(2, 6), rng.randint(256, 1536), 64)
     variants = [
@@ -106,5 +170,10 @@ def draw(sampler: CaseSampler) -> Case:
 SWEPT = [
     Swept(mechanism, trial, draw, ["jax"], 0.6, train_share=0 if mechanism == "decode" else 0.5)
     for mechanism in ("dense", "causal", "window", "decode")
+]
+SWEPT += [
+    Swept("gated-delta", other_op, linear.draw, ["jax"], 0.3),
+    Swept("conv1d", other_op, linear.draw, ["jax"], 0.3),
+    Swept("neighborhood", other_op, neighborhood.draw, ["jax"], 0.3),
 ]
 FAMILIES = [Family("xla", rows, SWEPT)] if find_spec("jax") else []

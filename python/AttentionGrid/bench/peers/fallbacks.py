@@ -30,12 +30,12 @@ def delta_rule(per_channel: bool, chunk_size: int, state: Tensor | None) -> Form
 
 
 def mamba2(chunk_size: int) -> Form:
-    """Of q, k, v and decay. Its steps are 1, so the decay must be the same for every token."""
+    """Of q, k, v and decay. With A = -1 its steps are -decay, by which it multiplies x."""
     scan = _function("mamba2", "mamba2_chunk_scan")
 
     def form(q: Tensor, k: Tensor, v: Tensor, decay: Tensor) -> Tensor:
-        c, b, x = (y.transpose(1, 2) for y in (q, k, v))
-        out = scan(x, torch.ones_like(decay.mT), decay[0, :, 0], b, c, chunk_size)
+        c, b, x = (y.transpose(1, 2) for y in (q, k, v / -decay[..., None]))
+        out = scan(x, -decay.mT, -decay.new_ones(decay.shape[1]), b, c, chunk_size)
         return (out if isinstance(out, Tensor) else out[0]).transpose(1, 2)
 
     return form

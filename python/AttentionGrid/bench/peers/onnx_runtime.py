@@ -129,7 +129,8 @@ def linear_attention(work: Workload, state: Tensor | None) -> Peer:
         past = torch.zeros(batch, heads, head_dim, head_dim) if state is None else state
         inputs = {"query": q, "key": k, "value": v, "past_state": past}
         inputs |= zip(("decay", "beta"), gates, strict=False)
-        outputs = {"output": torch.empty_like(v), "present_state": torch.empty_like(past)}
+        inputs = {name: x.to(v.dtype) for name, x in inputs.items()}
+        outputs = {"output": torch.empty_like(v), "present_state": torch.empty_like(past).to(v)}
         rule: Any = {} if "beta" in inputs else {"update_rule": "gated", "scale": 1.0}
         counts = {"q_num_heads": heads, "kv_num_heads": heads}
         session = _session("LinearAttention", inputs, outputs, **counts, **rule)
