@@ -1,6 +1,7 @@
 #include "attention_grid/machine.h"
 
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -9,6 +10,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "core/task_log.h"
 #include "module.h"
 #include "torch.h"
 
@@ -73,6 +75,17 @@ nb::tuple time_ops(const nb::callable& call, int repeats) {
   return nb::make_tuple(result, clock.elapsed.count());
 }
 
+/// The `seconds` and `loops` of a TaskLog of the ops in `call()`.
+nb::tuple time_tasks(const nb::callable& call, int workers) {
+  struct Current : TaskLog {
+    TaskLog* outer = std::exchange(current, this);
+    ~Current() { current = outer; }
+  } log;
+  log.workers = workers;
+  call();
+  return nb::make_tuple(log.seconds, log.loops);
+}
+
 }  // namespace
 
 void bind_machine(nb::module_& module) {
@@ -83,6 +96,7 @@ void bind_machine(nb::module_& module) {
   module.def("probe_multiply_add", &probe_multiply_add, nb::arg("dtype"), nb::arg("rounds"));
   module.def("probe_read", &probe_read, nb::arg("data").noconvert());
   module.def("time_ops", &time_ops, nb::arg("call"), nb::arg("repeats"));
+  module.def("time_tasks", &time_tasks, nb::arg("call"), nb::arg("workers"));
 }
 
 }  // namespace attention_grid::python

@@ -30,6 +30,12 @@ def probe_multiply_add(dtype: str, rounds: int) -> float:
 def time_ops(call: Callable[[], Any], repeats: int) -> tuple[Any, float]:
     """The result of `call()`, and the seconds that its ops took in C++, `repeats` times each."""
 
+def time_tasks(
+    call: Callable[[], Any], workers: int
+) -> tuple[float, list[tuple[int, list[float]]]]:
+    """Runs `call()` on this thread as if on `workers`. Returns the processor time of its ops, and
+    for each parallel loop the number of workers and the time of each task."""
+
 def probe_read(data: Any) -> float:
     """Sums a contiguous float32 tensor or array on the CPU."""
 

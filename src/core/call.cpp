@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "core/huge_pages.h"
+#include "core/task_log.h"
 #include "core/thread_pool.h"
 
 namespace attention_grid {
@@ -38,9 +39,13 @@ Call::Call(const Context& context, Device device, Heap heap, Isa isa)
     : context_(context), device_(device), heap_(heap), isa_(isa) {
   if (device.kind > DeviceKind::cuda) throw std::logic_error("an op must return on shapes alone");
   if (device.index < 0) throw std::invalid_argument("the index of a device must not be negative");
+  if (TaskLog::current != nullptr) TaskLog::current->seconds -= TaskLog::now();
 }
 
-Call::~Call() { release_to(0); }
+Call::~Call() {
+  release_to(0);
+  if (TaskLog::current != nullptr) TaskLog::current->seconds += TaskLog::now();
+}
 
 void* Call::allocate_bytes(std::size_t bytes) {
   bytes = std::max<std::size_t>(bytes, 1);
@@ -74,11 +79,24 @@ Call::Scope::~Scope() {
 int Call::workers_for(int64_t tasks, double cost) const {
   const double useful = std::min(static_cast<double>(tasks), cost / kLeastCostPerWorker);
   if (useful < 2) return 1;
-  return static_cast<int>(std::clamp<double>(executor_of(context_).concurrency(), 1, useful));
+  const TaskLog* log = TaskLog::current;
+  const int available = log != nullptr ? log->workers : executor_of(context_).concurrency();
+  return static_cast<int>(std::clamp<double>(available, 1, useful));
 }
 
 void Call::run(int workers, int64_t tasks, const void* state,
                void (*body)(const void* state, int worker, int64_t task)) const {
+  if (TaskLog::current != nullptr) {
+    std::vector<double> times(tasks);
+    double before = TaskLog::now();
+    for (int64_t task = 0; task < tasks; ++task) {
+      body(state, 0, task);
+      const double after = TaskLog::now();
+      times[task] = after - std::exchange(before, after);
+    }
+    TaskLog::current->loops.emplace_back(workers, std::move(times));
+    return;
+  }
   if (workers <= 1) {
     for (int64_t task = 0; task < tasks; ++task) body(state, 0, task);
     return;

@@ -9,6 +9,8 @@ import sys
 import pytest
 import torch
 
+import AttentionGrid as ag
+import many_cores
 import regress
 import verdicts
 from AttentionGrid import cli
@@ -89,3 +91,20 @@ def test_two_interpreters_time_a_row():
     assert re.match(r" *[\d.]+  tiny fp32 forward .* rounds\n[01] of 1 rows", done.stdout), (
         done.stderr
     )
+
+
+def test_tasks_go_to_the_worker_that_is_free_first():
+    census = many_cores.Census(2, 1.0, [many_cores.Loop(2, [3, 1, 1, 2]), many_cores.Loop(1, [2])])
+    assert census.work == 10
+    assert census.busy == pytest.approx(10 / (2 * (1 + 4 + 2)))
+
+
+def test_the_census_divides_the_work_for_its_workers_and_changes_no_result():
+    q, k, v = torch.randn(3, 1, 4, 256, 64)
+    results = []
+    census = many_cores.Census.take(lambda: results.append(ag.linear_attention(q, k, v)), 8)
+    (loop,) = census.loops
+    assert (loop.workers, len(loop.tasks)) == (8, 8)
+    assert min(loop.tasks) > 0
+    assert 0 < census.serial < census.work
+    assert torch.equal(results[0], results[-1])
