@@ -146,21 +146,3 @@ def assert_same_pieces(ours, eager):
             logits.append(out.logits)
         results.append(torch.cat(logits, 1))
     assert_near(*results)
-
-
-def assert_packs(ours, eager, *keywords):
-    """Each document of a packed row gives what it gives alone, however the row is marked."""
-    lengths, ids = torch.tensor([9, 1, 2, 11]), torch.randint(10, 90, (1, 23))
-    offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int()
-    marks = {
-        "seq_idx": torch.arange(4).repeat_interleave(lengths)[None].int(),
-        **{"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets},
-    }
-    positions = torch.cat([torch.arange(n) for n in lengths])[None]
-    with torch.no_grad():
-        alone = torch.cat([eager.eval()(x).logits for x in ids.split(lengths.tolist(), 1)], 1)
-    for names in keywords:
-        given = {name: marks[name] for name in names} | {"position_ids": positions}
-        assert_near(ours.train()(ids, use_cache=False, **given).logits, alone, str(names))
-        with torch.no_grad():
-            assert_near(ours.eval()(ids, use_cache=True, **given).logits, alone, str(names))

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import AttentionGrid as ag
-from AttentionGrid.integrations.transformers.layers import latent
+from AttentionGrid.integrations.transformers.layers import families
 from swapped_families import (
     assert_near,
     assert_same_generation,
@@ -43,7 +43,7 @@ def assert_steps_are_absorbed(ours, eager):
     assert set(counts) <= {14}, "only the prompt is expanded"
 
 
-@each_family(latent.FAMILIES, "youtu")
+@each_family(families.LATENT, "youtu")
 def test_a_family_equals_eager(family):
     ours, eager = pair(family)
     assert assert_same_training(ours, eager).calls["attention_backward"]

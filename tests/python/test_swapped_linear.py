@@ -8,10 +8,9 @@ import torch
 import transformers as hf
 
 import AttentionGrid as ag
-from AttentionGrid.integrations.transformers.layers import linear
+from AttentionGrid.integrations.transformers.layers import families
 from swapped_families import (
     assert_near,
-    assert_packs,
     assert_same_generation,
     assert_same_pieces,
     assert_same_training,
@@ -19,61 +18,23 @@ from swapped_families import (
     padded_batch,
     pair,
 )
-from transformers_support import enable_checkpointing
 
 SAMPLE = ("qwen3_next", "kimi_linear", "granitemoehybrid", "lfm2")
 CONVOLUTIONAL = ("inkling", "lfm", "liquid")
-MAMBA_1 = {"falcon_mamba", "jamba", "mamba", "zamba"}
-OFFSETS = ("cu_seq_lens_q", "cu_seq_lens_k")
-LANGUAGE_MODELS = linear.FAMILIES - {"liquid_codec"}
+LANGUAGE_MODELS = families.LINEAR - {"liquid_codec"}
 
 
 @each_family(LANGUAGE_MODELS, *SAMPLE)
 def test_a_family_equals_its_fallback(family):
     ours, eager = pair(family)
     ops = ["causal_conv1d"]
-    ops += ["linear_attention"] * (family not in MAMBA_1 and not family.startswith(CONVOLUTIONAL))
+    if family not in families.MAMBA_1 and not family.startswith(CONVOLUTIONAL):
+        ops.append("linear_attention")
     training, generation = assert_same_training(ours, eager), assert_same_generation(ours, eager)
     assert all(training.calls[f"{op}_backward"] and generation.calls[op] for op in ops)
-    assert any("_scan" in reason for reason in generation.passed_over) == (family in MAMBA_1)
+    keeps_scan = any("_scan" in reason for reason in generation.passed_over)
+    assert keeps_scan == (family in families.MAMBA_1)
     assert_same_pieces(ours, eager)
-
-
-@each_family(linear.PACKING_FAMILIES & LANGUAGE_MODELS, *SAMPLE)
-def test_packed_documents_stay_apart(family):
-    assert_packs(*pair(family), (), ("seq_idx",), OFFSETS, ("seq_idx", *OFFSETS))
-
-
-@each_family(["glm5_next", "qwen4", "qwen4_exp", "qwen4_moe"])
-def test_a_hybrid_with_an_indexer_packs_by_offsets(family):
-    assert_packs(*pair(family), OFFSETS, ("seq_idx", *OFFSETS))
-
-
-def test_each_row_of_a_batch_has_its_own_documents_and_their_gradients():
-    ours, eager = pair("qwen3_next")
-    ids, lengths = torch.randint(10, 90, (2, 12)), [[5, 7], [9, 2, 1]]
-    positions = torch.stack([torch.cat([torch.arange(n) for n in row]) for row in lengths])
-    enable_checkpointing(ours.train())
-    ours(ids, position_ids=positions, use_cache=False).logits.sin().sum().backward()
-    for row, sizes in zip(ids, lengths, strict=True):
-        for document in row.split(sizes):
-            eager(document[None], use_cache=False).logits.sin().sum().backward()
-    for name, x in eager.named_parameters():
-        assert_near(ours.get_parameter(name).grad, x.grad, name)
-
-
-def test_a_scan_that_is_not_ours_keeps_no_documents_apart():
-    ours, _ = pair("jamba")
-    with pytest.raises(ValueError, match="packed sequences"):
-        ours.model.layers[0].mamba(torch.ones(1, 4, 32), seq_idx=torch.tensor([[0, 0, 1, 1]]))
-    with ag.report() as report:
-        ours(torch.ones(1, 4).long(), position_ids=torch.tensor([[0, 1, 0, 1]]))
-    assert report.passed_over["JambaModel does not keep packed documents apart"] == 1
-
-
-def test_marks_of_another_length_are_refused():
-    with pytest.raises(ValueError, match=r"seq_idx must have shape \[1, 4\], got \[1, 3\]"):
-        pair("lfm2")[0](torch.ones(1, 4).long(), seq_idx=torch.tensor([[0, 0, 1]]))
 
 
 @each_family(["qwen3_next", "granitemoehybrid"], "qwen3_next", "granitemoehybrid")

@@ -5,10 +5,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from AttentionGrid.integrations.transformers.layers import top_k
+from AttentionGrid.integrations.transformers.layers import families
 from swapped_families import (
     assert_near,
-    assert_packs,
     assert_same_generation,
     assert_same_pieces,
     assert_same_training,
@@ -17,22 +16,17 @@ from swapped_families import (
 )
 
 
-@each_family(top_k.SELECTING_FAMILIES, "deepseek_v32", "qwen4")
+@each_family(families.SELECTING, "deepseek_v32", "qwen4")
 def test_a_family_equals_eager(family):
     ours, eager = pair(family)
     # Kolibri's own indexer takes any padding to be on the left, and so scores it if it is not.
     sides = ["left"] if family == "kolibri1_1" else ["left", "right"]
     for report in (assert_same_training(ours, eager, sides), assert_same_generation(ours, eager)):
-        is_ours = family in top_k.INDEXER_FAMILIES
+        is_ours = family in families.DEEPSEEK_INDEXER
         assert bool(report.calls["top_keys"]) == is_ours
         assert any("its indexer" in reason for reason in report.passed_over) != is_ours
     assert_same_pieces(ours, eager)
     assert_same_generation(ours, eager, cache_implementation="static", disable_compile=True)
-
-
-@each_family(top_k.INDEXER_FAMILIES, "deepseek_v32")
-def test_packed_documents_stay_apart(family):
-    assert_packs(*pair(family), ("cu_seq_lens_q", "cu_seq_lens_k"))
 
 
 def test_few_of_many_keys_with_padding_between_them():

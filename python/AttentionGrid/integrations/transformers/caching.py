@@ -96,6 +96,6 @@ def _pass_cache(model: Any, args: Any, kwargs: Any) -> Any:
     is_positional = len(args) > list(inspect.signature(model.forward).parameters).index(KEYWORD)
     if not use_cache or is_positional or not _is_swapped(model):
         return None
-    return args, kwargs | {
-        KEYWORD: _convert(DynamicCache(config=model.config), model.cache_settings)
-    }
+    cache: Any = _convert(DynamicCache(config=model.config), model.cache_settings)
+    cache.is_implicit = True  # Unlike the caller's own, a packed call may leave it out.
+    return args, kwargs | {KEYWORD: cache}

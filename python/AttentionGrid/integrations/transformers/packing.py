@@ -30,15 +30,18 @@ def starts_from_positions(
 
 
 def starts_from_offsets(
-    kwargs: dict[str, Any], query: Tensor, nk: int, is_causal: bool
+    kwargs: dict[str, Any], sizes: tuple[int, int, int], device: torch.device, is_causal: bool
 ) -> Tensor | None:
-    """Flags [1, N] for the tokens at `cu_seq_lens_q`. Only a causal row may go on past the last."""
+    """Flags [1, N] for the tokens at `cu_seq_lens_q`. Only a causal row may go on past the last.
+
+    `sizes` are B, Nq and Nk.
+    """
     offsets, k_offsets = kwargs.get("cu_seq_lens_q"), kwargs.get("cu_seq_lens_k")
     if offsets is None:
         if k_offsets is not None:
             raise ValueError("attentiongrid: cu_seq_lens_k must come with cu_seq_lens_q, got none")
         return None
-    batch_size, _, nq, _ = query.shape
+    batch_size, nq, nk = sizes
     if batch_size != 1 or nq != nk:
         raise NotImplementedError(
             "attentiongrid: cu_seq_lens_q must describe one row of packed self-attention, "
@@ -54,5 +57,17 @@ def starts_from_offsets(
                 f"attentiongrid: cu_seq_lens_k must equal cu_seq_lens_q, {values}, "
                 f"got {k_offsets.tolist()}"
             )
-    starts = torch.zeros(1, nq + 1, dtype=torch.bool, device=query.device)
-    return starts.index_fill(1, offsets.flatten().to(query.device, torch.int64), True)[:, :nq]
+    starts = torch.zeros(1, nq + 1, dtype=torch.bool, device=device)
+    return starts.index_fill(1, offsets.flatten().to(device, torch.int64), True)[:, :nq]
+
+
+def offsets_of(starts: Tensor) -> Tensor:
+    """[S + 1]: where each document begins when the rows of `starts` [B, N] are laid end to end."""
+    is_first = F.pad(starts[:, 1:], (1, 0), value=True).flatten()
+    return F.pad(is_first, (0, 1), value=True).nonzero()[:, 0]
+
+
+def positions_of(starts: Tensor) -> Tensor:
+    """[B, N]: how many tokens of its document lie before each."""
+    slots = torch.arange(starts.shape[1], device=starts.device)
+    return slots - (slots * starts).cummax(1).values

@@ -24,7 +24,7 @@ def visibility(
 
     is_causal = kwargs.get("is_causal")
     is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
-    starts = starts_from_offsets(kwargs, query, nk, is_causal)
+    starts = starts_from_offsets(kwargs, (batch_size, nq, nk), query.device, is_causal)
     if mask is None:
         options = _without_mask(nq, nk, is_causal, kwargs.get("sliding_window"))
         if starts is None and is_causal and nq == nk:
@@ -70,7 +70,8 @@ def _packed(request: MaskRequest, query: Tensor, kwargs: dict[str, Any]) -> Mask
     marks = (kwargs.get("cu_seq_lens_q"), kwargs.get("cu_seq_lens_k"), position_ids)
     if request.packed is not None and all(map(is_, marks, request.packed[0])):
         return request.packed[1]
-    starts = starts_from_offsets(kwargs, query, request.kv_length, request.is_causal)
+    sizes = len(query), request.q_length, request.kv_length
+    starts = starts_from_offsets(kwargs, sizes, query.device, request.is_causal)
     if starts is not None:
         packed = request.split(starts)
     else:

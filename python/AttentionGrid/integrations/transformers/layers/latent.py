@@ -14,15 +14,6 @@ from ....ops.internals import is_observed
 from ....ops.reporting import count_passed_over
 from ..masks import is_ours
 
-# Their `expand_kv` is DeepSeek's, and they hand its results to the interface as they are.
-FAMILIES = frozenset(
-    {
-        *("axk1", "axk2", "bailing_hybrid", "deepseek_v2", "deepseek_v3", "deepseek_v32"),
-        *("dots3_note", "glm4_moe_lite", "glm5_next", "glm_moe_dsa", "hy_v4", "hy_v4_vl"),
-        *("kimi_linear", "longcat_flash", "minicpm3", "mistral4", "mistral_large4", "youtu"),
-    }
-)
-
 _GATHER_COST = 1.5  # The time of a product with gathered rows, over that of a dense one.
 
 

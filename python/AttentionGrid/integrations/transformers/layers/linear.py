@@ -13,25 +13,10 @@ from transformers.activations import ACT2FN
 
 from ....ops import internals
 from ....ops.linear import causal_conv1d, linear_attention
-from ....ops.reporting import count_passed_over, is_counting
-from .documents import document_starts, is_packed, mark_documents
-
-# Packed documents stay apart in every layer of these.
-PACKING_FAMILIES = frozenset(
-    {
-        *("lara_mini", "olmo_hybrid", "qwen3_5", "qwen3_5_moe", "qwen3_next"),  # Delta rule.
-        *("bailing_hybrid", "kimi_linear"),  # KDA.
-        *("bamba", "falcon_h1", "granitemoehybrid", "mamba2", "nemotron_h", "zamba2"),  # Mamba-2.
-        *("lfm2", "lfm2_moe", "lfm3", "liquid_codec"),  # The convolution alone.
-    }
-)
-# Their indexers find documents in `cu_seq_lens_q` only.
-_INDEXED_FAMILIES = frozenset({"glm5_next", "qwen4", "qwen4_exp", "qwen4_moe"})
-# A scan or a convolution of theirs runs across documents, so packed calls keep their own code.
-_UNPACKED_FAMILIES = frozenset(
-    {"falcon_mamba", "inkling", "inkling2", "inkling2_loop", "jamba", "mamba", "zamba"}
-)
-FAMILIES = PACKING_FAMILIES | _INDEXED_FAMILIES | _UNPACKED_FAMILIES
+from ....ops.reporting import count_passed_over
+from ..packing import offsets_of
+from .documents import document_starts, is_packed
+from .families import MAMBA_1
 
 _MOST_TAPS = 16  # Of `causal_conv1d`.
 
@@ -39,7 +24,7 @@ _MOST_TAPS = 16  # Of `causal_conv1d`.
 def replacements(family: str) -> dict[str, Any]:
     """Our functions, by the names of those that they replace."""
     return {
-        "causal_conv1d_forward": _unpacked_convolve if family in _UNPACKED_FAMILIES else _convolve,
+        "causal_conv1d_forward": _unpacked_convolve if family in MAMBA_1 else _convolve,
         "torch_chunk_gated_delta_rule": _delta_rule,
         "torch_recurrent_gated_delta_rule": _delta_rule,
         "chunk_kimi_delta_attention": _delta_rule,
@@ -47,23 +32,6 @@ def replacements(family: str) -> dict[str, Any]:
         "mamba2_scan_forward": _mamba2,
         "mamba2_split_conv1d_scan_combined": _fused_mamba2,
     }
-
-
-def document_hook(family: str) -> Any:
-    """For the model around a linear layer of this family."""
-    if family in PACKING_FAMILIES:
-        return mark_documents
-    return _report_documents if family in _UNPACKED_FAMILIES else _report_unmarked_documents
-
-
-def _report_documents(model: Any, args: Any, kwargs: dict[str, Any]) -> None:
-    if is_counting() and (is_packed(kwargs) or mark_documents(model, args, kwargs)):
-        count_passed_over(f"{type(model).__name__} does not keep packed documents apart")
-
-
-def _report_unmarked_documents(model: Any, args: Any, kwargs: dict[str, Any]) -> None:
-    if kwargs.get("cu_seq_lens_q") is None:
-        _report_documents(model, args, kwargs)
 
 
 def _stays(x: Tensor, taps: int = 1) -> bool:
@@ -100,9 +68,7 @@ def _convolve(
     tokens, is_silu = x.mT.to(weight.dtype), activation in ("silu", "swish")
     options: dict[str, Any] = {"activation": "silu" if is_silu else None}
     if starts is not None:
-        starts = F.pad(starts, (x.shape[2] - length, 0))
-        starts = F.pad(starts[:, 1:], (1, 0), value=True).flatten()
-        options["offsets"] = F.pad(starts, (0, 1), value=True).nonzero()[:, 0]
+        options["offsets"] = offsets_of(F.pad(starts, (x.shape[2] - length, 0)))
         tokens = tokens.flatten(0, 1)[None]
     out = causal_conv1d(tokens, weight, conv1d.bias, **options).reshape(x.mT.shape)
     out = out if x.shape[2] == length else out[:, -length:]
@@ -112,6 +78,7 @@ def _convolve(
 
 
 def _unpacked_convolve(own: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """Mamba-1's scan would run across documents, so its own convolution is left to refuse them."""
     return own(*args, **kwargs) if is_packed(kwargs) else _convolve(own, *args, **kwargs)
 
 

@@ -9,32 +9,35 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ....ops.reporting import count_passed_over
+from .. import survey
 from ..loading import add_hook
-from . import latent, linear, top_k
+from . import families, latent, linear, top_k
+from .documents import Packing, keeping_documents_apart
+from .families import family_of
 from .rebinding import globals_read, rebound
 
 
-def swap_layers(module: nn.Module, owner: PreTrainedModel | None = None) -> None:
-    """`owner` is the nearest model around `module`."""
-    owner = module if isinstance(module, PreTrainedModel) else owner
+def swap_layers(model: nn.Module) -> None:
+    """Also those of the models in `model` that must keep packed documents apart for them."""
     # A scripted module has no Python function for its `forward`.
-    is_python = inspect.isfunction(inspect.getattr_static(type(module), "forward"))
-    if is_python and not hasattr(module, "is_swapped"):
-        _swap_layer(module, owner)
-    for child in module.children():
-        swap_layers(child, owner)
+    modules = [
+        x for x in model.modules() if inspect.isfunction(inspect.getattr_static(type(x), "forward"))
+    ]
+    for module in reversed(modules):  # A model follows its layers.
+        if hasattr(module, "is_swapped"):
+            continue
+        if not isinstance(module, PreTrainedModel):
+            _swap_layer(module)
+        elif (packing := _packing_of(module)) is not None:
+            vars(module)["packing"] = packing
+            _change_class(module)
 
 
-def _swap_layer(layer: Any, owner: PreTrainedModel | None) -> None:
+def _swap_layer(layer: Any) -> None:
     own: Any = type(layer)
     kind, reason = _swapped_class(own)
     if kind is not own:
-        layer.__class__ = kind
-        for name in ("forward", "_old_forward"):  # accelerate's hooks keep the bound method.
-            if getattr(vars(layer).get(name), "__func__", None) is own.forward:
-                setattr(layer, name, MethodType(kind.forward, layer))
-        if owner is not None and (family := _family(own.forward)) in linear.FAMILIES:
-            add_hook(owner, linear.document_hook(family))
+        _change_class(layer)
     elif hasattr(layer, "kv_b_proj"):
         reason = "its latent attention is not one that is known"
     if reason is not None:
@@ -42,38 +45,58 @@ def _swap_layer(layer: Any, owner: PreTrainedModel | None) -> None:
         add_hook(layer, _say_why)
 
 
-def _family(method: Any) -> str:
-    """The folder of transformers that defines it, or else its module."""
-    module = getattr(method, "__module__", None) or ""
-    return module.split(".")[2] if module.startswith("transformers.models.") else module
+def _change_class(module: Any) -> None:
+    own: Any = type(module)
+    module.__class__ = kind = _swapped_class(own)[0]
+    for name in ("forward", "_old_forward"):  # accelerate's hooks keep the bound method.
+        if getattr(vars(module).get(name), "__func__", None) is own.forward:
+            setattr(module, name, MethodType(kind.forward, module))
+
+
+def _packing_of(model: Any) -> Packing | None:
+    """None unless it is the stack of text layers of a known family, or must pass marks to one."""
+    family = next((x for x in map(family_of, type(model).__mro__) if x in families.ALL), None)
+    if family is None or not {"input_ids", "use_cache"} <= survey.arguments(model):
+        return None
+    if not hasattr(model, "layers"):
+        return Packing.IN_BASE_MODEL if family in families.DROP_KEYWORDS else None
+    # Qwen4's n-gram layers have a dilated convolution of their own.
+    reads_no_marks = family in families.READ_NO_MARKS or getattr(model.config, "ple_layer_ids", ())
+    if reads_no_marks or not any(hasattr(x, "is_swapped") for x in model.modules()):
+        return Packing.NONE
+    return Packing.ONE_ROW if family in families.SELECTING else Packing.ANY_BATCH
 
 
 @cache
 def _swapped_class(own: Any) -> tuple[Any, str | None]:
     """The subclass, or `own` if nothing changes, and why a part of it stays as it is."""
-    family, read = _family(own.forward), globals_read(own.forward)
+    if issubclass(own, PreTrainedModel):
+        return _subclass(own, {"forward": keeping_documents_apart(own.forward)}), None
+    family, read = family_of(own.forward), globals_read(own.forward)
     functions: dict[str, Any] = {}
     methods: dict[str, Any] = {}
-    is_latent = family in latent.FAMILIES and _family(getattr(own, "expand_kv", None)) == family
+    is_latent = family in families.LATENT and family_of(getattr(own, "expand_kv", None)) == family
     # In earlier releases, a layer with an indexer builds its own mask, and caches expanded keys.
-    is_early = family in top_k.SELECTING_FAMILIES and "build_attention_mask_from_topk" not in read
+    is_early = family in families.SELECTING and "build_attention_mask_from_topk" not in read
     if is_latent and not is_early:
         methods["expand_kv"] = latent.deferring(own.expand_kv)
-    if family in top_k.SELECTING_FAMILIES:
+    if family in families.SELECTING:
         functions["build_attention_mask_from_topk"] = top_k.mask_of_selection
-    if family in linear.FAMILIES and "causal_conv1d_forward" in read:
+    if family in families.LINEAR and "causal_conv1d_forward" in read:
         functions |= linear.replacements(family)
     names: dict[str, Any] = {x: partial(f, read[x]) for x, f in functions.items() if x in read}
-    if family in top_k.INDEXER_FAMILIES and read.keys() >= {"F", "select_indexer_tokens"}:
+    if family in families.DEEPSEEK_INDEXER and read.keys() >= {"F", "select_indexer_tokens"}:
         names |= top_k.indexer_names(read["select_indexer_tokens"])
     if names:
         methods["forward"] = rebound(own.forward, names)
     reason = _reason(own, methods, read.keys() - names.keys())
-    if not methods:
-        return own, reason
+    return _subclass(own, methods) if methods else own, reason
+
+
+def _subclass(own: Any, methods: dict[str, Any]) -> Any:
     methods["__reduce_ex__"] = lambda layer, _: (_new_layer, (own,), layer.__getstate__())
     attributes = {"is_swapped": True, "__module__": own.__module__, "__doc__": own.__doc__}
-    return type(own)(own.__name__, (own,), methods | attributes), reason
+    return type(own)(own.__name__, (own,), methods | attributes)
 
 
 def _reason(own: Any, methods: dict[str, Any], names: set[str]) -> str | None:

@@ -13,15 +13,6 @@ from ....ops.reporting import count_passed_over
 from ....ops.top_keys import top_keys
 from ..masks import is_ours
 
-# Their indexer's score is Σ_h weights · relu(scale · q·k), in the steps that `Scores` follows.
-INDEXER_FAMILIES = frozenset(
-    {"axk2", "deepseek_v32", "dots3_note", "glm_moe_dsa", "hy_v4", "hy_v4_vl", "mistral_large4"}
-)
-# They hand the mask of their selection to the interface as it is.
-SELECTING_FAMILIES = INDEXER_FAMILIES | {
-    *("glm5_next", "kolibri1_1", "qwen4", "qwen4_exp", "qwen4_moe")
-}
-
 
 @dataclass(frozen=True)
 class Selection:
