@@ -1,10 +1,10 @@
 #include "eager.h"
 
-#include <functional>
-#include <numeric>
+#include <optional>
 #include <string_view>
+#include <utility>
 
-#include "keywords.h"
+#include "core/footprint.h"
 #include "shapes.h"
 #include "torch.h"
 
@@ -12,51 +12,106 @@ namespace attention_grid::python {
 namespace {
 
 using schema::Schema;
+using Views = std::vector<View>;
 
-std::vector<View> read_all(const nb::tuple& tensors, const char* name) {
-  std::vector<View> views;
+/// A new tuple, whose items are still to be replaced.
+nb::tuple nones(std::size_t count) {
+  auto items = nb::steal<nb::tuple>(PyTuple_New(static_cast<Py_ssize_t>(count)));
+  for (std::size_t i = 0; i < count; ++i) NB_TUPLE_SET_ITEM(items.ptr(), i, Py_NewRef(Py_None));
+  return items;
+}
+
+nb::handle item(const nb::tuple& items, std::size_t index) {
+  return NB_TUPLE_GET_ITEM(items.ptr(), static_cast<Py_ssize_t>(index));
+}
+
+void put(const nb::tuple& items, std::size_t index, nb::handle value) {
+  PyTuple_SetItem(items.ptr(), static_cast<Py_ssize_t>(index), Py_NewRef(value.ptr()));
+}
+
+Views read_all(const nb::tuple& tensors, const char* name) {
+  Views views;
   views.reserve(tensors.size());
   for (const nb::handle tensor : tensors) views.push_back(read_tensor(tensor, name));
   return views;
 }
 
+Views read_inputs(const Schema& schema, const nb::tuple& tensors) {
+  Views views;
+  views.reserve(tensors.size());
+  for (const nb::handle tensor : tensors) {
+    views.push_back(read_tensor(tensor, schema.input(views.size()).name));
+  }
+  return views;
+}
+
+/// The views of the first `count` tensors, or nothing unless they are plain.
+std::optional<Views> read_if_plain(const nb::tuple& tensors, std::size_t count) {
+  Views views;
+  views.reserve(count);
+  for (std::size_t i = 0; i < count; ++i) {
+    const nb::handle tensor = item(tensors, i);
+    if (!tensor.is_none() && !is_ordinary(tensor)) return {};
+    try {
+      views.push_back(read_tensor(tensor, ""));
+    } catch (const std::exception&) {  // Such as a sparse tensor, or one on the meta device.
+      return {};
+    }
+    if (views[i] && views[i].data == nullptr && has_elements(views[i])) return {};
+  }
+  return views;
+}
+
 class TorchCall : public schema::Arguments {
  public:
-  TorchCall(const Schema& schema, const nb::tuple& tensors, const nb::tuple& option_items)
+  TorchCall(const Schema& schema, const nb::tuple& tensors, Views views,
+            const nb::tuple& option_items)
       : schema_(schema), tensors_(tensors) {
-    inputs.reserve(tensors.size());
-    for (const nb::handle tensor : tensors) {
-      inputs.push_back(read_tensor(tensor, schema.input(inputs.size()).name));
-    }
+    inputs = std::move(views);
     options = read_options(schema, option_items);
   }
 
   void launch(const schema::Op::Function& function) override {
     const std::int64_t insertions = shared_plans().insertions();
     python::launch(inputs.empty() ? Device{} : inputs[0].device, function);
-    if (shared_plans().insertions() != insertions) tie_plans_to(nb::borrow<nb::tuple>(tensors_));
+    if (shared_plans().insertions() != insertions) tie_plans_to(tensors_);
   }
 
-  void begin_backward(const nb::tuple& result_items, const nb::tuple& upstream_items) {
+  void begin_backward(const nb::tuple& result_items, Views upstream_views) {
     if (!schema_.has_backward) throw NoGradient();
     is_backward = true;
     results = read_all(result_items, "each result");
-    upstream = read_all(upstream_items, "the gradient of each result");
+    upstream = std::move(upstream_views);
   }
 
+  /// After begin_backward(): a gradient for each selected input, and None for the others.
+  nb::tuple differentiate(const nb::list& selected) {
+    nb::tuple made = nones(inputs.size());
+    gradients.resize(inputs.size());
+    for (const nb::handle number : selected) {
+      const auto index = nb::cast<std::size_t>(number);
+      View gradient = inputs.at(index);
+      if ((schema_.input(index).traits & schema::kWidened) != 0) {
+        gradient.dtype = accumulator_dtype(inputs[0].dtype);
+      }
+      gradients[index] = allocate(gradient, static_cast<int>(index), made, index);
+    }
+    run(schema_);
+    return made;
+  }
+
+ protected:
   /// Puts a new tensor with the dtype and shape of `view` in `items`, and returns its view. `like`
   /// is as in Shape.
   View allocate(View view, int like, const nb::tuple& items, std::size_t index) const {
     schema::lay_out(view, like < 0 ? View{} : inputs[like]);
-    const std::size_t model = like < 0 ? 0 : like;
-    nb::object tensor = new_tensor(view, NB_TUPLE_GET_ITEM(tensors_.ptr(), model), inputs[model]);
-    PyTuple_SetItem(items.ptr(), static_cast<Py_ssize_t>(index), tensor.release().ptr());
+    view.device = inputs[0].device;
+    put(items, index, new_tensor(view, item(tensors_, 0)));
     return view;
   }
 
- protected:
   const Schema& schema_;
-  nb::handle tensors_;
+  const nb::tuple& tensors_;
 };
 
 class Forward final : public TorchCall {
@@ -65,121 +120,121 @@ class Forward final : public TorchCall {
 
   View result(std::size_t index, const schema::Shape& shape) override {
     const unsigned traits = schema_.results[index].traits;
-    const bool is_saved = records && (traits & schema::kUnsaved) == 0;
-    if (index >= count && (traits & schema::kOptional) != 0 && !is_saved) return {};
+    const bool is_saved = records_ && (traits & schema::kUnsaved) == 0;
+    if (index >= count_ && (traits & schema::kOptional) != 0 && !is_saved) return {};
     try {
-      return allocate(shape.view(), shape.like, made, index);
+      return allocate(shape.view(), shape.like, made_, index);
     } catch (const nb::python_error&) {
       check_shapes(schema_, *this);  // A result may be too large because an argument is wrong.
       throw;
     }
   }
 
-  nb::tuple compute() {
+  nb::tuple compute(std::size_t count, bool records) {
+    count_ = count;
+    records_ = records;
+    if (!records) choose_precision();
     run(schema_);
-    const auto is_given = [&](std::size_t i) { return i < inputs.size() && inputs[i]; };
-    if (schema_.writes_if < 0 || !is_given(schema_.writes_if)) return made;
-    for (std::size_t i = 0; i < inputs.size(); ++i) {
-      if ((schema_.input(i).traits & schema::kWritten) != 0) note_write(tensors_[i]);
-    }
-    return made;
+    const int condition = schema_.writes_if;
+    if (condition >= 0 && condition < std::ssize(inputs) && inputs[condition]) note_writes();
+    return made_;
   }
 
-  std::size_t count = 0;
-  bool records = false;
-  nb::tuple made = nones(schema_.results.size());
+ private:
+  // The setting is read for each call, so that a compiled graph follows it too.
+  void choose_precision() {
+    for (std::size_t i = 0; i < options.size(); ++i) {
+      const bool is_open =
+          options[i].index() == 0 && std::string_view(schema_.options[i].name) == "precision";
+      if (is_open && inputs[0].dtype == DType::f32 && allows_tf32()) options[i] = std::int64_t{1};
+    }
+  }
+
+  void note_writes() const {
+    nb::list written;
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      if ((schema_.input(i).traits & schema::kWritten) != 0) written.append(item(tensors_, i));
+    }
+    increment_versions(written);
+  }
+
+  std::size_t count_ = 0;
+  bool records_ = false;
+  nb::tuple made_ = nones(schema_.results.size());
 };
 
-// Asking PyTorch would take a tenth of a small call, and no kernel rounds fewer than 64 queries of
-// 32 channels.
-void choose_precision(const Schema& schema, schema::Arguments& call, nb::handle allows_tf32) {
-  constexpr double kFewestElements = 64 * 32;
-  const View& first = call.inputs[0];
-  const double elements =
-      std::accumulate(first.shape, first.shape + first.rank, 1.0, std::multiplies());
-  for (std::size_t i = 0; elements >= kFewestElements && i < schema.options.size(); ++i) {
-    if (std::string_view(schema.options[i].name) != "precision") continue;
-    if (call.options[i].index() == 0 && allows_tf32().is(Py_True))
-      call.options[i] = std::int64_t{1};
-  }
-}
-
-/// Whether the inputs have memory, and none has to be widened.
-bool can_take(const Schema& schema, const std::vector<View>& inputs) {
-  for (std::size_t i = 0; i < inputs.size(); ++i) {
-    if (!inputs[i]) continue;
-    if (inputs[i].data == nullptr) return false;
-    const unsigned traits = schema.input(i).traits;
-    const bool may_stay = (traits & schema::kWidened) == 0 ||
-                          ((traits & schema::kOrAlike) != 0 && inputs[i].dtype == inputs[0].dtype);
-    if (!may_stay && inputs[i].dtype != accumulator_dtype(inputs[0].dtype)) return false;
-  }
-  return true;
+Views read_upstream(const nb::tuple& upstream) {
+  return read_all(upstream, "the gradient of each result");
 }
 
 }  // namespace
 
-nb::tuple forward(const Schema& schema, const nb::tuple& tensors, const nb::tuple& options,
-                  std::size_t count, bool records) {
-  Forward call(schema, tensors, options);
-  call.count = count;
-  call.records = records;
-  return call.compute();
+bool are_plain(const nb::tuple& tensors) {
+  return read_if_plain(tensors, tensors.size()).has_value();
 }
 
-nb::object try_call(const Schema& schema, const nb::dict& defaults, const nb::dict& arguments,
-                    std::size_t count, nb::handle record, nb::handle allows_tf32) {
-  const std::optional<Bound> bound = bind(schema, defaults, arguments);
-  if (!bound) return nb::none();
-  bool learns = false;
-  for (std::size_t i = 0; i < bound->tensors.size(); ++i) {
-    const nb::handle tensor = NB_TUPLE_GET_ITEM(bound->tensors.ptr(), i);
-    const unsigned traits = schema.input(i).traits;
-    if (tensor.is_none() && (traits & schema::kOptional) != 0) continue;
-    if (!is_ordinary(tensor)) return nb::none();
-    if (!requires_grad(tensor) || !is_grad_enabled()) continue;
-    if ((traits & schema::kDifferentiable) == 0) return nb::none();
-    learns = true;
+nb::tuple forward(const Schema& schema, const nb::tuple& tensors, const nb::tuple& options,
+                  std::size_t count, bool records) {
+  return Forward(schema, tensors, read_inputs(schema, tensors), options).compute(count, records);
+}
+
+nb::object try_forward(const Schema& schema, const nb::tuple& tensors, const nb::tuple& options,
+                       std::size_t count, nb::handle record) {
+  const auto has = [&](std::size_t i, unsigned trait) {
+    return (schema.input(i).traits & trait) != 0;
+  };
+  std::size_t given = tensors.size();
+  while (given > 0 && item(tensors, given - 1).is_none() && has(given - 1, schema::kOptional)) {
+    --given;
   }
-  std::optional<Forward> call;
-  try {
-    call.emplace(schema, bound->tensors, bound->options);
-  } catch (const std::exception&) {  // Such as a sparse tensor, or one on the meta device.
-    return nb::none();
+  std::optional<Views> inputs = read_if_plain(tensors, given);
+  if (!inputs) return nb::none();
+
+  const bool minds_gradients = (schema.has_backward || schema.writes_if >= 0) && is_grad_enabled();
+  bool records = false;
+  for (std::size_t i = 0; i < given; ++i) {
+    if (!(*inputs)[i]) {
+      if (!has(i, schema::kOptional)) return nb::none();
+    } else if (minds_gradients && requires_grad(item(tensors, i))) {
+      if (!has(i, schema::kDifferentiable)) return nb::none();
+      records = true;
+    }
   }
-  if (!can_take(schema, call->inputs)) return nb::none();
-  if (!learns) choose_precision(schema, *call, allows_tf32);
-  call->count = count;
-  call->records = learns;
-  const nb::tuple results = call->compute();
-  return learns ? record(results, bound->tensors, bound->options, count) : nb::object(results);
+  nb::tuple results = Forward(schema, tensors, *std::move(inputs), options).compute(count, records);
+  if (!records) return results;
+
+  const nb::tuple arguments = nones(1 + given);
+  put(arguments, 0, nb::make_tuple(results, options, count));
+  for (std::size_t i = 0; i < given; ++i) put(arguments, 1 + i, item(tensors, i));
+  return checked(PyObject_CallObject(record.ptr(), arguments.ptr()));
 }
 
 nb::tuple backward(const Schema& schema, const nb::tuple& tensors, const nb::tuple& options,
                    const nb::tuple& results, const nb::tuple& upstream, const nb::list& selected) {
-  TorchCall call(schema, tensors, options);
-  call.begin_backward(results, upstream);
-  nb::tuple made = nones(tensors.size());
-  call.gradients.resize(tensors.size());
-  for (const nb::handle item : selected) {
-    const auto index = nb::cast<std::size_t>(item);
-    View gradient = call.inputs.at(index);
-    if ((schema.input(index).traits & schema::kWidened) != 0) {
-      gradient.dtype = accumulator_dtype(call.inputs[0].dtype);
-    }
-    call.gradients[index] = call.allocate(gradient, static_cast<int>(index), made, index);
-  }
-  call.run(schema);
-  return made;
+  TorchCall call(schema, tensors, read_inputs(schema, tensors), options);
+  call.begin_backward(results, read_upstream(upstream));
+  return call.differentiate(selected);
+}
+
+nb::object try_backward(const Schema& schema, const nb::tuple& tensors, const nb::tuple& options,
+                        const nb::tuple& results, const nb::tuple& upstream,
+                        const nb::list& selected) {
+  // The results are plain if the inputs are.
+  std::optional<Views> inputs = read_if_plain(tensors, tensors.size());
+  std::optional<Views> upstream_views = read_if_plain(upstream, upstream.size());
+  if (!inputs || !upstream_views) return nb::none();
+  TorchCall call(schema, tensors, *std::move(inputs), options);
+  call.begin_backward(results, *std::move(upstream_views));
+  return call.differentiate(selected);
 }
 
 void run_into(const Schema& schema, const nb::tuple& tensors, const nb::tuple& options,
               const nb::tuple& results, const nb::tuple& upstream, const nb::tuple& gradients) {
-  TorchCall call(schema, tensors, options);
+  TorchCall call(schema, tensors, read_inputs(schema, tensors), options);
   if (gradients.empty()) {
     call.results = read_all(results, "each result");
   } else {
-    call.begin_backward(results, upstream);
+    call.begin_backward(results, read_upstream(upstream));
     call.gradients = read_all(gradients, "each gradient");
   }
   call.run(schema);
@@ -188,8 +243,8 @@ void run_into(const Schema& schema, const nb::tuple& tensors, const nb::tuple& o
 void tangent_into(const Schema& schema, const nb::tuple& tensors, const nb::tuple& options,
                   const nb::tuple& results, const nb::tuple& upstream, const nb::tuple& gradients,
                   const nb::tuple& directions) {
-  TorchCall call(schema, tensors, options);
-  call.begin_backward(results, upstream);
+  TorchCall call(schema, tensors, read_inputs(schema, tensors), options);
+  call.begin_backward(results, read_upstream(upstream));
   call.is_backward = !gradients.empty();
   call.gradients = read_all(gradients, "each gradient");
   for (const nb::handle direction : directions) {

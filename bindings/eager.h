@@ -8,25 +8,33 @@ namespace attention_grid::python {
 /// From the backward pass of an op that has none.
 struct NoGradient {};
 
+/// Whether a kernel that reads the tensors' memory sees their values. Items may be None.
+/// Subclasses, wrappers of torch.func, lazily negated or lazily zero tensors and other devices need
+/// PyTorch's dispatcher.
+bool are_plain(const nb::tuple& tensors);
+
 /// Every result, with None for the optional ones past the first `count`. With `records`, those that
-/// the backward function reads are there too.
+/// the backward function reads are there too. Without it, an option "precision" that is None
+/// follows PyTorch's setting.
 nb::tuple forward(const schema::Schema& schema, const nb::tuple& tensors, const nb::tuple& options,
                   std::size_t count, bool records);
 
-/// A whole call, by the names in `defaults`: the inputs, "more" and the options. It returns the
-/// results of forward(), or if a gradient is needed `record(results, tensors, options, count)`.
+/// The results of forward(), or, if a gradient is needed, `record((results, options, count),
+/// *tensors)` without the optional tensors that are left out at the end.
 ///
-/// An option "precision" that is None follows `allows_tf32()`.
-///
-/// It returns None, having done nothing, if an argument has to be converted or refused first, or if
-/// a tensor needs PyTorch's dispatcher.
-nb::object try_call(const schema::Schema& schema, const nb::dict& defaults,
-                    const nb::dict& arguments, std::size_t count, nb::handle record,
-                    nb::handle allows_tf32);
+/// It returns None, having done nothing, unless the tensors are plain, the required ones are there
+/// and only differentiable ones need a gradient.
+nb::object try_forward(const schema::Schema& schema, const nb::tuple& tensors,
+                       const nb::tuple& options, std::size_t count, nb::handle record);
 
 /// A gradient for each of the `selected` tensors, and None for the others.
 nb::tuple backward(const schema::Schema& schema, const nb::tuple& tensors, const nb::tuple& options,
                    const nb::tuple& results, const nb::tuple& upstream, const nb::list& selected);
+
+/// The same, or None unless the tensors are plain.
+nb::object try_backward(const schema::Schema& schema, const nb::tuple& tensors,
+                        const nb::tuple& options, const nb::tuple& results,
+                        const nb::tuple& upstream, const nb::list& selected);
 
 /// Writes to tensors of the caller: to `gradients` if there are any, and else to `results`.
 void run_into(const schema::Schema& schema, const nb::tuple& tensors, const nb::tuple& options,

@@ -99,15 +99,17 @@ void bind_ops(nb::module_& module) {
   for (const auto& [name, schema] : schema::schemas()) names.append(name);
   module.attr("OP_NAMES") = nb::tuple(names);
   module.attr("PATTERN_KINDS") = nb::tuple(nb::cast(schema::pattern_kinds()));
+  module.def("are_plain", &are_plain);
   module.def("memory_order", &memory_order);
   nb::set_leak_warnings(false);  // PyTorch's dispatcher holds the ops until the process ends.
   nb::class_<NamedOp>(module, "Op")
       .def(nb::init<const std::string&, std::string, Names>())
       .def("signature", as_method(signature))
       .def("infer", as_method(infer))
-      .def("try_call", as_method(try_call))
       .def("forward", as_method(forward))
+      .def("try_forward", as_method(try_forward))
       .def("backward", as_method(backward))
+      .def("try_backward", as_method(try_backward))
       .def("run_into", as_method(run_into))
       .def("tangent_into", as_method(tangent_into));
 }

@@ -41,11 +41,6 @@ PyObject* release_plans(PyObject* address, PyObject* /*reference*/) {
   Py_RETURN_NONE;
 }
 
-nb::object checked(PyObject* object) {
-  if (object == nullptr) throw nb::python_error();
-  return nb::steal(object);
-}
-
 // A child of fork() starts afresh, since another thread may have held the mutex.
 void start_in_child() { cache = new PlanCache(cache->max_bytes()); }
 

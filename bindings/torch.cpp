@@ -5,8 +5,10 @@
 #include <algorithm>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 #include "core/huge_pages.h"
+#include "core/portable.h"
 #include "module.h"
 #include "reader.h"
 
@@ -26,13 +28,23 @@ struct Torch {
   nb::handle requires_grad;
   nb::handle is_deterministic;
   nb::handle is_grad_enabled;
-  nb::handle increment_version;
-  nb::handle module;
-  nb::handle empty_like;
+  nb::handle data_ptr;
   nb::handle new_empty_strided;
   nb::handle dtype_keyword;
   nb::handle dtypes[static_cast<int>(DType::i8) + 1];
 };
+
+// Private functions of PyTorch, which ops/internals.py names and hands over.
+struct Internals {
+  nb::object empty_on_cpu;
+  nb::object allows_tf32;
+  nb::object increment_versions;
+};
+
+Internals& internals() {
+  static auto* internals = new Internals;  // Never destroyed, since Python may have ended by then.
+  return *internals;
+}
 
 template <class Function>
 void look_up(void* library, const char* name, Function& function) {
@@ -52,9 +64,7 @@ Torch load_torch() {
   torch.requires_grad = keep(nb::steal(PyUnicode_InternFromString("requires_grad")));
   torch.is_deterministic = keep(module.attr("are_deterministic_algorithms_enabled"));
   torch.is_grad_enabled = keep(module.attr("is_grad_enabled"));
-  torch.increment_version = keep(module.attr("autograd").attr("graph").attr("increment_version"));
-  torch.module = keep(module);
-  torch.empty_like = keep(nb::steal(PyUnicode_InternFromString("empty_like")));
+  torch.data_ptr = keep(torch.tensor_type.attr("data_ptr"));
   torch.new_empty_strided = keep(nb::steal(PyUnicode_InternFromString("new_empty_strided")));
   torch.dtype_keyword = keep(nb::make_tuple(nb::steal(PyUnicode_InternFromString("dtype"))));
   for (int i = 0; i < std::ssize(torch.dtypes); ++i) {
@@ -107,20 +117,11 @@ class TorchExecutor final : public Executor {
   }
 };
 
-std::size_t bytes_of(const dlpack::Tensor& tensor) {
-  std::size_t bytes = tensor.dtype.bits / 8;
-  for (int axis = 0; axis < tensor.ndim; ++axis) bytes *= tensor.shape[axis];
-  return bytes;
-}
-
-/// Returns its address.
-void* prepare_pages(nb::handle tensor) {
-  const Description description(tensor);
-  if (!description) throw nb::python_error();
-  const dlpack::Tensor& found = description.tensor();
-  void* data = static_cast<char*>(found.data) + found.byte_offset;
-  if (found.device.device_type == dlpack::kCpu) prefer_huge_pages(data, bytes_of(found));
-  return data;
+// For a new, dense tensor.
+void prepare_pages(const View& view) {
+  auto bytes = static_cast<std::size_t>(size_of(view.dtype));
+  for (int axis = 0; axis < view.rank; ++axis) bytes *= view.shape[axis];
+  if (view && view.device.kind == DeviceKind::cpu) prefer_huge_pages(view.data, bytes);
 }
 
 nb::tuple as_tuple(const std::int64_t* numbers, int count) {
@@ -129,53 +130,6 @@ nb::tuple as_tuple(const std::int64_t* numbers, int count) {
     NB_TUPLE_SET_ITEM(items.ptr(), i, nb::int_(numbers[i]).release().ptr());
   }
   return items;
-}
-
-bool is_alike(const View& a, const View& b) {
-  bool alike = a.dtype == b.dtype && a.rank == b.rank;
-  for (int axis = 0; alike && axis < a.rank; ++axis) {
-    alike = a.shape[axis] == b.shape[axis] &&
-            (a.shape[axis] == 1 || a.strides[axis] == b.strides[axis]);
-  }
-  return alike;
-}
-
-nb::object empty_strided(const View& view, nb::handle model) {
-  const Torch& api = torch();
-  const nb::tuple shape = as_tuple(view.shape, view.rank);
-  const nb::tuple strides = as_tuple(view.strides, view.rank);
-  PyObject* const arguments[] = {model.ptr(), shape.ptr(), strides.ptr(),
-                                 api.dtypes[static_cast<int>(view.dtype)].ptr()};
-  nb::object tensor = nb::steal(PyObject_VectorcallMethod(api.new_empty_strided.ptr(), arguments, 3,
-                                                          api.dtype_keyword.ptr()));
-  if (!tensor) throw nb::python_error();
-  return tensor;
-}
-
-// Whether a kernel that reads the tensor's memory sees its values. Subclasses, wrappers of
-// torch.func, lazily negated or lazily zero tensors and other devices need PyTorch's dispatcher.
-bool is_plain(nb::handle object) {
-  if (!is_ordinary(object)) return false;
-  const Description description(object);
-  if (!description) {
-    PyErr_Clear();
-    return false;
-  }
-  const dlpack::Tensor& tensor = description.tensor();
-  const std::int32_t device = tensor.device.device_type;
-  const bool has_memory = tensor.data != nullptr || bytes_of(tensor) == 0;
-  return (device == dlpack::kCpu || device == dlpack::kCuda) && has_memory;
-}
-
-nb::object plain_requires_grad(const nb::tuple& tensors, std::size_t required) {
-  bool any = false;
-  for (std::size_t i = 0; i < tensors.size(); ++i) {
-    const nb::handle tensor = NB_TUPLE_GET_ITEM(tensors.ptr(), i);
-    if (tensor.is_none() && i >= required) continue;
-    if (!is_plain(tensor)) return nb::none();
-    any = any || requires_grad(tensor);
-  }
-  return nb::bool_(any);
 }
 
 }  // namespace
@@ -192,7 +146,9 @@ bool requires_grad(nb::handle tensor) {
 
 bool is_grad_enabled() { return torch().is_grad_enabled().is(Py_True); }
 
-void note_write(nb::handle tensor) { torch().increment_version(tensor); }
+bool allows_tf32() { return internals().allows_tf32().is(Py_True); }
+
+void increment_versions(const nb::list& tensors) { internals().increment_versions(tensors); }
 
 Description::Description(nb::handle tensor) {
   const dlpack::Exchange& exchange = *torch().exchange;
@@ -205,12 +161,19 @@ Description::~Description() {
 }
 
 // DLPack's own `allocate` gives row-major tensors only, whose storage cannot be resized or freed.
-nb::object new_tensor(View& view, nb::handle model, const View& model_view) {
+nb::object new_tensor(View& view, nb::handle neighbor) {
   const Torch& api = torch();
-  nb::object tensor = is_alike(view, model_view) ? api.module.attr(api.empty_like)(model)
-                                                 : empty_strided(view, model);
-  view.data = prepare_pages(tensor);
-  view.device = model_view.device;
+  const nb::tuple shape = as_tuple(view.shape, view.rank);
+  const nb::tuple strides = as_tuple(view.strides, view.rank);
+  PyObject* const arguments[] = {neighbor.ptr(), shape.ptr(), strides.ptr(),
+                                 api.dtypes[static_cast<int>(view.dtype)].ptr()};
+  nb::object tensor =
+      checked(view.device.kind == DeviceKind::cpu
+                  ? PyObject_Vectorcall(internals().empty_on_cpu.ptr(), arguments + 1, 3, nullptr)
+                  : PyObject_VectorcallMethod(api.new_empty_strided.ptr(), arguments, 3,
+                                              api.dtype_keyword.ptr()));
+  view.data = PyLong_AsVoidPtr(api.data_ptr(tensor).ptr());
+  prepare_pages(view);
   return tensor;
 }
 
@@ -261,11 +224,11 @@ void TorchResources::release(void* block, Device /*device*/) noexcept {
 }
 
 void bind_torch(nb::module_& module) {
-  module.def("plain_requires_grad", &plain_requires_grad);
+  module.def("use_torch_internals", [](nb::object empty, nb::object tf32, nb::object increment) {
+    internals() = {std::move(empty), std::move(tf32), std::move(increment)};
+  });
   module.def("prepare_pages", [](const nb::tuple& tensors) {
-    for (const nb::handle tensor : tensors) {
-      if (!tensor.is_none()) prepare_pages(tensor);
-    }
+    for (const nb::handle tensor : tensors) prepare_pages(read_tensor(tensor, "each tensor"));
   });
 }
 

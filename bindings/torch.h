@@ -15,6 +15,12 @@ namespace attention_grid::python {
 
 namespace nb = nanobind;
 
+/// Takes over the result of a function of Python's C interface, or throws its error.
+inline nb::object checked(PyObject* object) {
+  if (object == nullptr) throw nb::python_error();
+  return nb::steal(object);
+}
+
 /// Of a torch.Tensor. It is false, with a Python error set, if the tensor has no plain memory.
 class Description {
  public:
@@ -38,12 +44,15 @@ bool is_ordinary(nb::handle object);
 bool requires_grad(nb::handle tensor);
 bool is_grad_enabled();
 
-/// Tells autograd that the tensor has changed.
-void note_write(nb::handle tensor);
+/// Whether PyTorch's setting lets products of float32 lose precision.
+bool allows_tf32();
 
-/// An uninitialised tensor with the dtype, shape and dense strides of `view`, whose address and
-/// device it sets. It lies beside `model`, a tensor that has the view `model_view`.
-nb::object new_tensor(View& view, nb::handle model, const View& model_view);
+/// Tells autograd that the tensors have changed.
+void increment_versions(const nb::list& tensors);
+
+/// An uninitialised tensor with the dtype, shape and dense strides of `view`, whose address it
+/// sets. `neighbor` is a tensor on the view's device.
+nb::object new_tensor(View& view, nb::handle neighbor);
 
 /// What PyTorch lends to one op on `device`. Construct it with the GIL held.
 class TorchResources final : Allocator {

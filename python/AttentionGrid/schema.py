@@ -1,7 +1,7 @@
 """An op's arguments and results, as src/ops/schemas describes them, for either framework."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import IntFlag
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -9,6 +9,8 @@ from . import _native
 from .patterns import Pattern
 
 Items: TypeAlias = tuple[Any, ...]
+Bound: TypeAlias = tuple[Items, Items]
+"""The tensors and the options of a call, each in the schema's order."""
 Trait = IntFlag("Trait", "OPTIONAL WIDENED OR_ALIKE UNSAVED DIFFERENTIABLE WRITTEN")
 """As in C++."""
 
@@ -33,8 +35,52 @@ class Schema(NamedTuple):
     is_linear: bool = False
 
 
+def _binder(caller: str, schema: Schema) -> Callable[..., Bound]:
+    """A function with a keyword parameter for each argument of the schema.
+
+    Its source is generated, as that of a dataclass's constructor is. Python's own matching of
+    keywords is several times faster than any code on dictionaries, and compilers can trace it.
+    """
+    tensors = "".join(f"{x.name}, " for x in schema.inputs)
+    options = "".join(f"{name}, " for name, _, _ in schema.options)
+    defaults = {x.name: None for x in schema.inputs} | {name: x for name, _, x in schema.options}
+    lines = [
+        f"def bind(*, {tensors}{options}more, **unknown):",
+        "    if unknown: _refuse_keyword(_caller, unknown)",
+        f"    return ({tensors}) + more, ({options})",
+    ]
+    if "pattern" in defaults:
+        defaults["pattern"] = None
+        lines.insert(2, "    if pattern is None: pattern = ()")
+        lines.insert(3, "    else: pattern, more = _split_pattern(_caller, pattern)")
+    scope: dict[str, Any] = {"_refuse_keyword": _refuse_keyword, "_split_pattern": _split_pattern}
+    scope["_caller"] = caller
+    exec("\n".join(lines), scope)
+    scope["bind"].__kwdefaults__ = defaults | {"more": ()}
+    return scope["bind"]
+
+
+def _refuse_keyword(caller: str, unknown: dict[str, Any]) -> None:
+    raise TypeError(f"{caller}: got an unexpected keyword argument {[*unknown][-1]!r}")
+
+
+def _split_pattern(caller: str, pattern: Any) -> tuple[Items, Items]:
+    if not isinstance(pattern, Pattern):
+        hint = " (patterns.from_mask takes a tensor)" if hasattr(pattern, "shape") else ""
+        raise TypeError(
+            f"{caller}: pattern must come from AttentionGrid.patterns, "
+            f"got {type(pattern).__name__}{hint}"
+        )
+    return pattern.codes, pattern.tensors
+
+
 class Signature:
-    """Puts a call's arguments in the schema's order: a tuple of tensors and one of options."""
+    """The names and traits of an op's arguments.
+
+    Attributes:
+        bind: takes a call's arguments by keyword and returns them as a `Bound`. What is left out
+            has the schema's default. The further tensors come from `pattern`, or as `more`.
+    """
 
     def __init__(self, name: str, schema: Schema | None = None) -> None:
         """Only an op that is not written in C++ brings its own `schema`."""
@@ -51,35 +97,16 @@ class Signature:
         self.result_count = len(schema.results)
         self.differentiable_count = sum(x.traits & Trait.DIFFERENTIABLE > 0 for x in schema.results)
         self._more_name = schema.more.name
-        self._defaults: dict[str, Any] = dict.fromkeys(self.tensor_names) | {"more": ()}
-        self._defaults |= {name: None if name == "pattern" else x for name, _, x in schema.options}
+        self.bind = _binder(name, schema)
 
     def called(self, caller: str, /, **names: str) -> Self:
         """The same op, whose errors name `caller`, and `outer` for each `inner="outer"`."""
         other = copy.copy(self)
         other.caller, other.native = caller, _native.Op(self.name, caller, names)
+        other.bind = _binder(caller, self.schema)
         other.tensor_names = tuple(names.get(x, x) for x in self.tensor_names)
         other.option_names = tuple(names.get(x, x) for x in self.option_names)
         return other
-
-    def bind(self, arguments: dict[str, Any]) -> tuple[Items, Items]:
-        """The further tensors come from `pattern`, or as `more`."""
-        values = self._defaults | arguments
-        if len(values) > len(self._defaults):
-            raise TypeError(f"{self.caller}: got an unexpected keyword argument {[*values][-1]!r}")
-        pattern = values.get("pattern", self)
-        if pattern is None:
-            values["pattern"] = ()
-        elif isinstance(pattern, Pattern):
-            values["pattern"], values["more"] = pattern.codes, pattern.tensors
-        elif pattern is not self:
-            hint = " (patterns.from_mask takes a tensor)" if hasattr(pattern, "shape") else ""
-            raise TypeError(
-                f"{self.caller}: pattern must come from AttentionGrid.patterns, "
-                f"got {type(pattern).__name__}{hint}"
-            )
-        items, count = tuple(values.values()), len(self.tensor_names)
-        return items[:count] + items[count], items[count + 1 :]
 
     def name_of(self, index: int) -> str:
         return self.tensor_names[index] if index < len(self.tensor_names) else self._more_name

@@ -7,6 +7,7 @@ from hypothesis.internal.conjecture import providers
 from hypothesis.internal.constants_ast import Constants
 
 import AttentionGrid
+from AttentionGrid.ops import internals
 
 settings.register_profile(
     "seeded",
@@ -103,3 +104,6 @@ def poisoned(monkeypatch):
     monkeypatch.setattr(torch, "empty_like", poison(torch.empty_like))
     for name in ("new_empty", "new_empty_strided"):
         monkeypatch.setattr(torch.Tensor, name, poison(getattr(torch.Tensor, name)))
+    internals.allocate_with(poison(lambda *x: torch.empty_strided(*x[:2], dtype=x[2])))
+    yield
+    internals.allocate_with()

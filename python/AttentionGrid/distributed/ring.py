@@ -97,7 +97,7 @@ class Ring:
                 *self._inputs(meeting, rows, pair, sinks),
                 (outs, None, row_stats),
                 (upstream,),
-                _ACCUMULATE.bind({"q": row_sums, "k": sums[0], "v": sums[1], "sinks": term})[0],
+                _ACCUMULATE.bind(q=row_sums, k=sums[0], v=sums[1], sinks=term)[0],
             )
             if dsinks is not None and term is not None:
                 dsinks.add_(term)
@@ -165,7 +165,7 @@ class Ring:
         tensors = {"q": q, "k": kv[0], "v": kv[1], "sinks": sinks, "seed": seed}
         scores = {"scale": self.scale, "softcap": self.softcap, "dropout": self.dropout}
         visibility = {"pattern": self.visibility.pattern(meeting), "top_left": True}
-        return _ACCUMULATE.bind(tensors | scores | visibility | {"first": meeting.is_diagonal})
+        return _ACCUMULATE.bind(**tensors, **scores, **visibility, first=meeting.is_diagonal)
 
 
 class RingAttention(torch.autograd.Function):

@@ -32,7 +32,7 @@ class Operator(Signature):
 
     def _prepare(self, count: int, layout: Layout, given: dict[str, Any]) -> tuple[Call, Items]:
         swapped = is_swapped(self.caller, layout)
-        tensors, options = self.bind(given)
+        tensors, options = self.bind(**given)
         arrays = list(tensors)
         for index, x in enumerate(tensors):
             name, is_required = self.name_of(index), index < self.required_count

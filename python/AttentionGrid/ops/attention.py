@@ -100,22 +100,22 @@ def attention(
     """
     if return_lse is not False:
         require_flags("attention", return_lse=return_lse)
-    arguments = {
-        "q": q,
-        "k": k,
-        "v": v,
-        "pattern": pattern,
-        "causal": causal,
-        "scale": scale,
-        "mask": mask,
-        "bias": bias,
-        "relative_bias": relative_bias,
-        "alibi_slopes": alibi_slopes,
-        "softcap": softcap,
-        "sinks": sinks,
-        "kv_lengths": kv_lengths,
-        "dropout": dropout,
-        "precision": None if precision is None else precision_code("attention", precision),
-    }
+    arguments = attention_op.bind(
+        q=q,
+        k=k,
+        v=v,
+        pattern=pattern,
+        causal=causal,
+        scale=scale,
+        mask=mask,
+        bias=bias,
+        relative_bias=relative_bias,
+        alibi_slopes=alibi_slopes,
+        softcap=softcap,
+        sinks=sinks,
+        kv_lengths=kv_lengths,
+        dropout=dropout,
+        precision=None if precision is None else precision_code("attention", precision),
+    )
     results = attention_op.call(arguments, 2 if return_lse else 1)
     return (results[0], results[1]) if return_lse else results[0]

@@ -21,18 +21,17 @@ if TYPE_CHECKING:
 
 
 def differentiable(op: "Operator") -> Any:
-    """The op's autograd function: `apply((run, options, count), *tensors)`.
+    """The op's autograd function: `apply((results, options, count), *tensors)`.
 
-    `run()` computes what `Operator.run_recorded` does.
+    It adds a node to results that have been computed already, and returns the first `count`. Of
+    the others, those that the backward function does without may be None.
     """
     visible, result_count = op.differentiable_count, op.result_count
     absent = (None,) * visible
     frees_input = op.has(0, Trait.UNSAVED)
 
     def forward(ctx: Any, call: Items, *tensors: Any) -> Items:
-        run, options, count = call
-        results = run()
-        ctx.options = options
+        results, ctx.options, count = call
         # If the gradient needs only the layout of the first tensor, the result stands in for it.
         saved = results + ((results[0], *tensors[1:]) if frees_input else tensors)
         ctx.save_for_backward(*saved)
@@ -73,13 +72,13 @@ def differentiable(op: "Operator") -> Any:
 
 
 class _Derivative(internals.SingleLevelFunction):
-    """`apply((run, op, call), *tensors)`, for those of the call's tensors and factors that are not
-    None. It fails only when a missing derivative is asked of it, since `torch.func.grad` records
-    every backward pass."""
+    """`apply((values, op, call), *tensors)`, for those of the call's tensors and factors that are
+    not None. It fails only when a missing derivative is asked of it, since `torch.func.grad`
+    records every backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, arguments: tuple[Any, "Operator", Derivative], *tensors: Any) -> Items:
-        run, op, call = arguments
+    def forward(ctx: Any, arguments: tuple[Items, "Operator", Derivative], *tensors: Any) -> Items:
+        values, op, call = arguments
         items = call.tensors + call.factors.flat
         places = [place for place, x in enumerate(items) if x is not None]
         blank = call.factors.holding((None,) * len(items))
@@ -93,7 +92,7 @@ class _Derivative(internals.SingleLevelFunction):
             if internals.has_tangents():
                 ctx.save_for_forward(*call.results, *tensors)
         ctx.set_materialize_grads(False)
-        return run()
+        return values
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Items:
@@ -139,13 +138,13 @@ def _restore(ctx: Any, saved: Items) -> tuple["Operator", Derivative]:
     return op, call._replace(tensors=tensors, results=saved[: op.result_count], factors=factors)
 
 
-def _record(op: "Operator", call: Derivative, run: Callable[[], Items]) -> list[Tensor]:
+def _record(op: "Operator", call: Derivative, values: Items) -> list[Tensor]:
     tensors = tuple(x for x in call.tensors + call.factors.flat if x is not None)
     if not _needs_node(tensors):
-        return list(run())
+        return list(values)
     function: Any = _Derivative
     with internals.allow_single_level_functions():
-        return list(function.apply((run, op, call), *tensors))
+        return list(function.apply((values, op, call), *tensors))
 
 
 class _Refusal(torch.autograd.Function):
@@ -192,19 +191,19 @@ def _needs_node(tensors: Items) -> bool:
 def _is_plain(tensors: Items) -> bool:
     """Whether a second trip through the dispatcher would only reach the kernel, as it does when a
     compiled graph runs."""
-    return not internals.is_observed() and _native.plain_requires_grad(tensors, 0) is not None
+    return not internals.is_observed() and _native.are_plain(tensors)
 
 
-def record_forward(op: "Operator", function: Any, keys: Any, *arguments: Any) -> list[Tensor]:
+def record_forward(op: "Operator", keys: Any, *arguments: Any) -> list[Tensor]:
     """The dispatcher's autograd kernel for `op.forward_op`. It alone asks for the residuals."""
     tensors, options = op.unpack(arguments[:-1])
     if not (op.differentiable_count and _needs_node(tensors)):
         if _is_plain(tensors):
             return list(op.run_forward(tensors, options, arguments[-1])[: arguments[-1]])
-        return list(internals.below_autograd(op.forward_op, keys, arguments)())
-    run = internals.below_autograd(op.forward_op, keys, (*arguments[:-1], op.result_count))
+        return list(internals.below_autograd(op.forward_op, keys, arguments))
+    results = internals.below_autograd(op.forward_op, keys, (*arguments[:-1], op.result_count))
     with internals.allow_single_level_functions():
-        return list(function.apply((run, options, arguments[-1]), *tensors))
+        return list(op.record((results, options, arguments[-1]), *tensors))
 
 
 def record_backward(op: "Operator", keys: Any, *arguments: Any) -> list[Tensor]:
@@ -219,5 +218,5 @@ def record_backward(op: "Operator", keys: Any, *arguments: Any) -> list[Tensor]:
 
 def record_tangent(op: "Operator", keys: Any, *arguments: Any) -> list[Tensor]:
     """The dispatcher's autograd kernel for `op.tangent_op`."""
-    run = internals.below_autograd(op.tangent_op, keys, arguments)
-    return _record(op, Derivative.unpack(op, arguments), run)
+    values = internals.below_autograd(op.tangent_op, keys, arguments)
+    return _record(op, Derivative.unpack(op, arguments), values)

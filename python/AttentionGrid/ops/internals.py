@@ -12,18 +12,22 @@ from typing import Any
 import torch
 from torch._C import (
     _are_functorch_transforms_active,
+    _get_fp32_precision_getter,
     _is_any_autocast_enabled,
     _is_torch_function_mode_enabled,
     _is_tracing,
     _len_torch_dispatch_stack,
 )
 from torch._C._autograd import _get_current_graph_task_keep_graph
+from torch._C._dynamo.guards import _empty_strided_cpu
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad, profiler
 from torch.autograd.function import _SingleLevelFunction
 from torch.compiler import is_compiling, is_dynamo_compiling
+
+from .. import _native
 
 SingleLevelFunction: Any = _SingleLevelFunction
 allow_single_level_functions = enable_single_level_autograd_function
@@ -230,23 +234,21 @@ remove_batch_level = torch._remove_batch_dim
 add_batch_level = torch._add_batch_dim
 
 
-def below_autograd(overload: Any, keys: Any, arguments: tuple[Any, ...]) -> Callable[..., Any]:
-    """A function that passes the call down in the present modes of differentiation."""
-    grad_enabled = torch.is_grad_enabled()
-    forward_enabled = torch._C._is_fwd_grad_enabled()
-
-    def run() -> tuple[Any, ...]:
-        # `apply` switches both modes off, but the outer levels of torch.func still need them.
-        with (
-            torch.set_grad_enabled(grad_enabled),
-            forward_ad._set_fwd_grad_enabled(forward_enabled),
-            torch._C._AutoDispatchBelowAutograd(),
-        ):
-            return tuple(overload.redispatch(keys & torch._C._after_autograd_keyset, *arguments))
-
-    return run
+def below_autograd(overload: Any, keys: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Passes the call down, to the outer levels of torch.func and then to the kernel."""
+    with torch._C._AutoDispatchBelowAutograd():
+        return tuple(overload.redispatch(keys & torch._C._after_autograd_keyset, *arguments))
 
 
 def allows_tf32() -> bool:
     """For the CPU's products. The public getter raises once the back ends differ."""
-    return torch._C._get_fp32_precision_getter("mkldnn", "matmul") in ("tf32", "bf16")
+    return _get_fp32_precision_getter("mkldnn", "matmul") in ("tf32", "bf16")
+
+
+def allocate_with(empty: Callable[..., torch.Tensor] = _empty_strided_cpu) -> None:
+    """Makes the bindings get results on the CPU from `empty(shape, strides, dtype)`. The default
+    is what compiled graphs call, which takes a third of the time of `torch.empty_strided`."""
+    _native.use_torch_internals(empty, allows_tf32, torch._C._increment_version)
+
+
+allocate_with()

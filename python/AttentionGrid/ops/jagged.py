@@ -36,7 +36,7 @@ def apply(op: "Operator", tensors: Items, options: Items, count: int) -> Sequenc
     rows = {
         name: x.values().transpose(0, 1)[None] for name, x in zip("qkv", (q, k, v), strict=True)
     }
-    packed = op.bind(arguments | rows | {"pattern": pattern, "causal": False, "top_left": False})
+    packed = op.bind(**arguments | rows | {"pattern": pattern, "causal": False, "top_left": False})
     results = op.apply(*packed, count)[:count]
     return [nest_like(q, x[0].transpose(0, 1)).transpose(1, 2) for x in results]
 

@@ -96,18 +96,20 @@ def linear_attention(
     """
     if return_state is not False:
         require_flags("linear_attention", return_state=return_state)
-    arguments = {
-        "q": q,
-        "k": k,
-        "v": v,
-        "channel_decay" if getattr(decay, "ndim", 0) == 4 else "decay": decay,
-        "beta": beta,
-        "state": state,
-        "key_mask": key_mask,
-        "offsets": offsets,
-        "scale": scale,
-        "normalize_qk": normalize_qk,
-    }
+    by_channel = getattr(decay, "ndim", 0) == 4
+    arguments = _linear.bind(
+        q=q,
+        k=k,
+        v=v,
+        decay=None if by_channel else decay,
+        channel_decay=decay if by_channel else None,
+        beta=beta,
+        state=state,
+        key_mask=key_mask,
+        offsets=offsets,
+        scale=scale,
+        normalize_qk=normalize_qk,
+    )
     results = _linear.call(arguments, 2 if return_state else 1)
     return (results[0], results[1]) if return_state else results[0]
 
@@ -159,14 +161,14 @@ def causal_conv1d(
     """
     if return_state is not False:
         require_flags("causal_conv1d", return_state=return_state)
-    arguments = {
-        "x": x,
-        "weight": weight,
-        "bias": bias,
-        "state": state,
-        "key_mask": key_mask,
-        "offsets": offsets,
-        "silu": is_silu("causal_conv1d", activation),
-    }
+    arguments = _convolution.bind(
+        x=x,
+        weight=weight,
+        bias=bias,
+        state=state,
+        key_mask=key_mask,
+        offsets=offsets,
+        silu=is_silu("causal_conv1d", activation),
+    )
     results = _convolution.call(arguments, 2 if return_state else 1)
     return (results[0], results[1]) if return_state else results[0]

@@ -6,11 +6,12 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from .. import _native
 from ..checks import check_head_shapes, check_loss_options, loss_refusal
 from ..schema import Operand, Schema, Trait
 from .checks import require_tensors
 from .chunked_head import Head
-from .internals import keeps_graph
+from .internals import is_observed, keeps_graph
 from .operator import Operator
 from .reporting import OPEN, count_call
 from .tensors import Items, accumulator_dtype, cast, device_kind
@@ -54,12 +55,24 @@ class LinearCrossEntropy(Operator):
     def select_gradients(self, needed: Sequence[bool]) -> list[int]:
         return [index for index, need in enumerate(needed) if need]
 
+    def apply(self, tensors: Items, options: Items, count: int) -> Sequence[Tensor]:
+        if is_observed() or not _native.are_plain(tensors):
+            return self.check_and_dispatch(tensors, options, count)
+        if not (
+            torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+        ):
+            return self.run_forward(tensors, options, count)
+        self.require_constants(tensors)
+        with torch.no_grad():
+            results = self._loss_and_gradients(tensors, options)
+        return self.record((results, options, count), *tensors)
+
     def run_forward(self, tensors: Items, options: Items, count: int) -> Items:
         early = options[-1] if count > 1 else ()
-        loss, *residuals = self.run_recorded(tensors, (*options[:-1], early), count)
+        loss, *residuals = self._loss_and_gradients(tensors, (*options[:-1], early))
         return loss, *(loss.new_empty(0) if x is None else x for x in residuals[: count - 1])
 
-    def run_recorded(self, tensors: Items, options: Items, count: int) -> Items:
+    def _loss_and_gradients(self, tensors: Items, options: Items) -> Items:
         if OPEN:
             count_call(self.name)
         *formula, reduction, dtype, early = options
@@ -84,10 +97,12 @@ class LinearCrossEntropy(Operator):
             head.run(scale * head.share() if reduction == "mean" else scale, sums)
         return self._rounded(tensors, sums)
 
-    def run_plain_backward(
+    def try_backward(
         self, tensors: Items, options: Items, results: Items, upstream: Items, selected: list[int]
-    ) -> Items:
+    ) -> Items | None:
         """Hands the early gradients over, since a copy of the weight's would double the memory."""
+        if not _native.are_plain(tensors + upstream):
+            return None
         if keeps_graph() or not set(selected) <= set(options[-1]):
             return self.run_backward(tensors, options, results, upstream, selected)
         (scale,) = upstream

@@ -7,20 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _native
 from ..derivative import missing
-from ..schema import Items, Schema, Signature, Trait
+from ..schema import Bound, Items, Schema, Signature, Trait
 from . import autograd, batching, fake, flops, tangents
 from .adapters import adapter_for
 from .checks import require_one_device, require_tensor
-from .internals import (
-    allows_tf32,
-    has_tangents,
-    is_autocasting,
-    is_dual,
-    is_observed,
-    with_dual_level,
-)
+from .internals import has_tangents, is_autocasting, is_dual, is_observed, with_dual_level
 from .reporting import OPEN, count_call
 from .tensors import accumulator_dtype, autocast, cast, draw_seed
 
@@ -41,15 +33,15 @@ class Operator(Signature):
         self, name: str, lowered: Sequence[str] = (), schema: Schema | None = None
     ) -> None:
         super().__init__(name, schema)
-        self._lowered = tuple(lowered)
+        self._lowered = tuple(map(self.tensor_names.index, lowered))
         self._widened = self.inputs_with(Trait.WIDENED)
         self._or_alike = self.inputs_with(Trait.OR_ALIKE)
         learned = self.inputs_with(Trait.DIFFERENTIABLE)
         self._constant = tuple(i for i in range(len(self.tensor_names)) if i not in learned)
-        names = [name for name, *_ in self.schema.options]
-        self._precision = names.index("precision") if "precision" in names else None
+        self._seed = self.tensor_names.index("seed") if "seed" in self.tensor_names else None
+        self._dropout = None if self._seed is None else self.option_names.index("dropout")
         self._selections: dict[tuple[bool, ...], list[int]] = {}
-        self._function = autograd.differentiable(self)
+        self.record = autograd.differentiable(self).apply
 
         arguments = [
             f"Tensor{f'(a{i}!)' if self.has(i, Trait.WRITTEN) else ''}"
@@ -62,50 +54,43 @@ class Operator(Signature):
 
     def __call__(self, count: int = 1, /, **arguments: Any) -> Sequence[Tensor]:
         """At least the first `count` results. What is left out has the schema's default."""
-        return self.call(arguments, count)
+        return self.call(self.bind(**arguments), count)
 
-    def call(self, arguments: dict[str, Any], count: int = 1) -> Sequence[Tensor]:
-        """The same, without the cost of passing keywords."""
-        if not (is_observed() or is_autocasting()):
-            results = self.native.try_call(
-                self._defaults, arguments, count, self._record, allows_tf32
-            )
-            if results is not None:
-                if OPEN:
-                    count_call(self.name)
-                return results
-        tensors, options = self.prepare(arguments)
-        return self.apply(tensors, options, count)
+    def call(self, bound: Bound, count: int = 1) -> Sequence[Tensor]:
+        """The same for the result of `bind`, which saves passing the keywords on."""
+        return self.apply(self.prepare(bound), bound[1], count)
 
-    def prepare(self, arguments: dict[str, Any]) -> tuple[Items, Items]:
-        """The tensors in the dtypes that the op takes, with a seed for dropout, and the options."""
+    def prepare(self, bound: Bound) -> Items:
+        """The tensors in the dtypes that the op takes, with a seed for dropout."""
+        tensors, options = bound
         if is_autocasting():
-            arguments |= {name: autocast(arguments[name]) for name in self._lowered}
-        dropout = arguments.get("dropout", 0)
-        if not (isinstance(dropout, (float, int)) and dropout == 0):
-            arguments["seed"] = draw_seed(self._first(arguments["q"]).device)
-        tensors, options = self.bind(arguments)
+            tensors = tuple(autocast(x) if i in self._lowered else x for i, x in enumerate(tensors))
+        if self._dropout is not None:
+            dropout = options[self._dropout]
+            if not (isinstance(dropout, (float, int)) and dropout == 0):
+                tensors = self._with_seed(tensors)
         for index in self._widened:
             if tensors[index] is not None:
-                return self._widen(tensors), options
-        return tensors, options
+                return self._widen(tensors)
+        return tensors
 
     def apply(self, tensors: Items, options: Items, count: int) -> Sequence[Tensor]:
         """The dispatcher costs more than a small call's arithmetic, so plain tensors bypass it."""
         if not is_observed():
-            requires_grad = _native.plain_requires_grad(tensors, self.required_count)
-            if requires_grad and self.differentiable_count and torch.is_grad_enabled():
-                self._require_constants(tensors)
-                run = partial(self.run_recorded, tensors, options, count)
-                return self._function.apply((run, options, count), *tensors)
-            if requires_grad is not None:
-                return self.run_forward(tensors, options, count)
+            results = self.native.try_forward(tensors, options, count, self.record)
+            if results is not None:
+                if OPEN:
+                    count_call(self.name)
+                return results
+        return self.check_and_dispatch(tensors, options, count)
+
+    def check_and_dispatch(self, tensors: Items, options: Items, count: int) -> Sequence[Tensor]:
         flops.announce(self)
         if (adapter := adapter_for(self, tensors)) is not None:
             return adapter(self, tensors, options, count)
         self._require_operands(tensors)
         if self.differentiable_count and torch.is_grad_enabled():
-            self._require_constants(tensors)
+            self.require_constants(tensors)
         return self.dispatch(tensors, options, count)
 
     def dispatch(self, tensors: Items, options: Items, count: int) -> Sequence[Tensor]:
@@ -121,32 +106,19 @@ class Operator(Signature):
     ) -> Items:
         """An item for each tensor: its gradient if it is selected, and else None."""
         selected = self._selections.get(needed) or self._select(needed)
-        if (
-            is_observed()
-            or torch.is_grad_enabled()
-            # The results are plain if the inputs are.
-            or _native.plain_requires_grad(tensors + upstream, 0) is None
-        ):
-            found = self.backward_op(*results, *upstream, selected, *self.pack(tensors, options))
-            return tuple(map(dict(zip(selected, found, strict=True)).get, range(len(tensors))))
-        return self.run_plain_backward(tensors, options, results, upstream, selected)
+        if not (is_observed() or torch.is_grad_enabled()):
+            gradients = self.try_backward(tensors, options, results, upstream, selected)
+            if gradients is not None:
+                return gradients
+        found = self.backward_op(*results, *upstream, selected, *self.pack(tensors, options))
+        return tuple(map(dict(zip(selected, found, strict=True)).get, range(len(tensors))))
 
-    # An op that is not written in C++ replaces the next six.
+    # An op that is not written in C++ replaces `apply` and the next five.
 
     def run_forward(self, tensors: Items, options: Items, count: int) -> Items:
-        # Read at run time, so that a compiled graph follows PyTorch's setting too.
-        if (at := self._precision) is not None and options[at] is None and allows_tf32():
-            options = (*options[:at], 1, *options[at + 1 :])
         if OPEN:
             count_call(self.name)
         return self.native.forward(tensors, options, count, False)
-
-    def run_recorded(self, tensors: Items, options: Items, count: int) -> Items:
-        """All results. Past the first `count`, those that the backward function does without may
-        be None."""
-        if OPEN:
-            count_call(self.name)
-        return self.native.forward(tensors, options, count, True)
 
     def run_backward(
         self, tensors: Items, options: Items, results: Items, upstream: Items, selected: list[int]
@@ -155,8 +127,15 @@ class Operator(Signature):
             count_call(f"{self.name}_backward")
         return self.native.backward(tensors, options, results, upstream, selected)
 
-    run_plain_backward = run_backward
-    """Past the dispatcher, where a gradient may reuse the memory of a result."""
+    def try_backward(
+        self, tensors: Items, options: Items, results: Items, upstream: Items, selected: list[int]
+    ) -> Items | None:
+        """The same past the dispatcher, where a gradient may reuse the memory of a result. It
+        returns None unless the tensors are plain."""
+        gradients = self.native.try_backward(tensors, options, results, upstream, selected)
+        if OPEN and gradients is not None:
+            count_call(f"{self.name}_backward")
+        return gradients
 
     fake_results = fake.results
     fake_gradient = fake.gradient
@@ -178,8 +157,9 @@ class Operator(Signature):
         results, upstream = arguments[: self.result_count], arguments[self.result_count : end]
         return *self.unpack(arguments[end + 1 :]), results, upstream, arguments[end]
 
-    def _record(self, results: Items, tensors: Items, options: Items, count: int) -> Items:
-        return self._function.apply((lambda: results, options, count), *tensors)
+    def _with_seed(self, tensors: Items) -> Items:
+        seed = draw_seed(self._first(tensors[0]).device)
+        return tuple(seed if index == self._seed else x for index, x in enumerate(tensors))
 
     def _first(self, x: Any) -> Tensor:
         if not isinstance(x, Tensor):  # Its layout is checked later.
@@ -202,7 +182,7 @@ class Operator(Signature):
                 require_tensor(self.caller, names[index], x)
         require_one_device(self.caller, names, tensors)
 
-    def _require_constants(self, tensors: Items) -> None:
+    def require_constants(self, tensors: Items) -> None:
         for index in self._constant:
             if tensors[index] is not None and tensors[index].requires_grad:
                 raise ValueError(
@@ -238,7 +218,7 @@ class Operator(Signature):
             [*arguments, "int count"],
             kernel=partial(self._forward_kernel, self.run_forward),
             fake=partial(self._forward_kernel, self._fake_forward),
-            derivative=partial(autograd.record_forward, self, self._function),
+            derivative=partial(autograd.record_forward, self),
             vmap=partial(batching.map_forward, self),
         )
         if not self.differentiable_count:
@@ -268,7 +248,7 @@ class Operator(Signature):
 class InPlaceOperator(Operator):
     """For a schema that writes to inputs. It always returns all results, and has no gradient."""
 
-    def apply(self, tensors: Items, options: Items, count: int) -> Sequence[Tensor]:
+    def check_and_dispatch(self, tensors: Items, options: Items, count: int) -> Sequence[Tensor]:
         if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in tensors):
             raise ValueError(
                 f"{self.caller}: has no gradient, so it must run under torch.no_grad(), "
@@ -276,7 +256,7 @@ class InPlaceOperator(Operator):
             )
         if has_tangents() and any(map(is_dual, tensors)):
             raise missing(self.caller)
-        return super().apply(tensors, options, self.result_count)
+        return super().check_and_dispatch(tensors, options, self.result_count)
 
     def dispatch(self, tensors: Items, options: Items, count: int) -> Sequence[Tensor]:
         return self.forward_op(*self.pack(tensors, options))

@@ -44,18 +44,18 @@ def paged_attention(
     Returns:
         The output [B, H, Nq, Dv] and the log-sum-exp [B, H, Nq].
     """
-    arguments = {
-        "q": q,
-        "k": k_pages,
-        "v": v_pages,
-        "page_table": page_table,
-        "kv_lengths": kv_lengths,
-        "pattern": pattern,
-        "new_k": new_k,
-        "new_v": new_v,
-        "new_lengths": new_lengths,
-        "causal": causal,
+    arguments = _paged.bind(
+        q=q,
+        k=k_pages,
+        v=v_pages,
+        page_table=page_table,
+        kv_lengths=kv_lengths,
+        pattern=pattern,
+        new_k=new_k,
+        new_v=new_v,
+        new_lengths=new_lengths,
+        causal=causal,
         **scores,
-    }
+    )
     out, lse = _paged.call(arguments)
     return out, lse

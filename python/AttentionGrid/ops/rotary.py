@@ -38,12 +38,6 @@ def rotary_embedding(
             and take integer positions.
     """
     table, offset = (positions, 0) if isinstance(positions, Tensor) else (None, positions)
-    arguments: dict[str, Any] = {
-        "x": x,
-        "positions": table,
-        "offset": offset,
-        "interleaved": interleaved,
-    }
     if tables is not None:
         if len(tables) != 2 or not all(isinstance(y, Tensor) for y in tables):
             raise TypeError("rotary_embedding: tables must be a pair of tensors (cos, sin)")
@@ -51,11 +45,25 @@ def rotary_embedding(
             raise ValueError(
                 "rotary_embedding: tables must come alone, got rotary_dim, base or scaling too"
             )
-        return _by_tables.call(arguments | {"cosines": tables[0], "sines": tables[1]})[0]
+        angles: dict[str, Any] = {
+            "cosines": tables[0],
+            "sines": tables[1],
+            "interleaved": interleaved,
+        }
+        return _by_tables(x=x, positions=table, offset=offset, **angles)[0]
     if rotary_dim is None:
         require_tensor("rotary_embedding", "x", x)
         rotary_dim = x.shape[-1] if x.ndim else 0
-    arguments["rotary_dim"], arguments["base"] = rotary_dim, base
     if scaling is not None:
-        return _scaled.call(arguments | scaled_options(scaling, rotary_dim, base))[0]
+        angles = {"rotary_dim": rotary_dim, "base": base, "interleaved": interleaved}
+        angles |= scaled_options(scaling, rotary_dim, base)
+        return _scaled(x=x, positions=table, offset=offset, **angles)[0]
+    arguments = _by_formula.bind(
+        x=x,
+        positions=table,
+        offset=offset,
+        rotary_dim=rotary_dim,
+        base=base,
+        interleaved=interleaved,
+    )
     return _by_formula.call(arguments)[0]

@@ -65,17 +65,17 @@ def scaled_dot_product_attention(
     mask, bias = None, attn_mask
     if attn_mask is not None and attn_mask.dtype is torch.bool:
         mask, bias = attn_mask, None
-    arguments = {
-        "q": query,
-        "k": key,
-        "v": value,
-        "mask": mask,
-        "bias": bias,
-        "causal": is_causal,
-        "top_left": top_left,
-        "scale": scale,
-        "dropout": dropout_p,
-    }
+    arguments = attention_op.bind(
+        q=query,
+        k=key,
+        v=value,
+        mask=mask,
+        bias=bias,
+        causal=is_causal,
+        top_left=top_left,
+        scale=scale,
+        dropout=dropout_p,
+    )
     out = attention_op.call(arguments)[0]
     return out if leading is None else out.view(*leading, *out.shape[2:])
 

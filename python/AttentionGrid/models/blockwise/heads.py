@@ -56,7 +56,8 @@ class _Call:
     """Stands in for the operator, and keeps what its backward pass needs beside q, k, v and out."""
 
     def __call__(self, **arguments: Any) -> Items:
-        tensors, self.options = attention_op.prepare(arguments)
+        bound = attention_op.bind(**arguments)
+        tensors, self.options = attention_op.prepare(bound), bound[1]
         out, *self.residuals = attention_op.apply(tensors, self.options, attention_op.result_count)
         self.others = tensors[3:]
         return (out,)
