@@ -22,7 +22,7 @@ configure = cmake -S . -B $(BUILD)/$(1) --log-level=WARNING -DATTENTION_GRID_TES
 ctest = ctest --test-dir $(BUILD)/$(1) --parallel $(JOBS) --output-on-failure --no-tests=error
 
 .PHONY: help demo bench targets test test-cpp test-python test-slow test-sanitize test-threads test-clang \
-        test-architectures test-neon test-install build-cpp cuda-check lint lint-python lint-cpp format dist \
+        test-architectures test-neon test-install build-cpp cuda-check lint lint-python lint-cpp format docs dist \
         wheel-time clean
 .NOTPARALLEL:
 
@@ -111,6 +111,9 @@ format: $(VENV)/.dev ## Format all sources in place
 	$(python) -m ruff check --select I --fix .
 	$(python) -m ruff format .
 
+docs: $(VENV)/.docs ## Build the manual into build/site; a broken link or docstring fails it
+	$(python) -m mkdocs build --site-dir $(BUILD)/site
+
 dist: $(VENV)/.build ## Build an sdist, and from it a wheel, into dist/
 	$(python) -m pip install --quiet build
 	rm -f $(DIST)/attentiongrid-*.whl $(DIST)/attentiongrid-*.tar.gz
@@ -135,7 +138,7 @@ $(VENV)/.build: pyproject.toml
 	$(python) -m pip install --quiet --requirement $@.txt
 	@touch $@
 
-$(VENV)/.bench $(VENV)/.dev: $(VENV)/.%: $(VENV)/.build $(library_files)
+$(VENV)/.bench $(VENV)/.dev $(VENV)/.docs: $(VENV)/.%: $(VENV)/.build $(library_files)
 	$(python) -m pip install --quiet --no-build-isolation --config-settings build-dir=$(BUILD)/python \
 	    --editable '.[$*]'
 	@touch $@

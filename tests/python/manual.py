@@ -22,7 +22,9 @@ class Page:
     def __init__(self, path):
         self.path = path
         self.blocks, self.spans, self.links, self.anchors = [], [], [], set()
-        tokens = MarkdownIt().enable("table").parse(path.read_text("utf-8"))
+        text = path.read_text("utf-8")
+        self.names = re.findall(r"^::: (\S+)", text, re.M)  # Those whose docstrings it shows.
+        tokens = MarkdownIt().enable("table").parse(text)
         for before, token in zip([None, *tokens], tokens, strict=False):
             if token.type == "fence":
                 self.blocks.append(Block(token.info, token.content, token.map[0] + 1))
@@ -45,6 +47,10 @@ class Page:
             repeats += 1
             anchor = f"{stem}-{repeats}"
         self.anchors.add(anchor)
+
+    def has_anchor(self, anchor):
+        """For a heading, a name of the reference, or a member of one, which `make docs` checks."""
+        return anchor in self.anchors or bool({anchor, anchor.rpartition(".")[0]} & {*self.names})
 
     def code(self, language):
         return [block.text for block in self.blocks if block.language == language]

@@ -1,8 +1,13 @@
 """The names that the package offers to users, found from its `__all__` lists."""
 
 import inspect
+import runpy
 from functools import cache
 from importlib import import_module
+from pathlib import Path
+
+import AttentionGrid
+from AttentionGrid import _native
 
 MODULES = (
     "AttentionGrid",
@@ -22,9 +27,12 @@ MODULES = (
 def public_names():
     """Each function and class, by its first dotted name. Modules and constants are left out."""
     found = {}
+    stubs = runpy.run_path(str(Path(AttentionGrid.__file__).with_name("_native.pyi")))
     for module in map(import_module, MODULES):
         for name in module.__all__:
             value = getattr(module, name)
+            if value is getattr(_native, name, None):  # The reference shows the stub's docstring.
+                value = stubs.get(name)
             if callable(value) and not any(value is other for other in found.values()):
                 found[f"{module.__name__}.{name}"] = value
     return found

@@ -6,6 +6,7 @@ The reference is generated from these docstrings. In an example, `torch` and `ag
 import doctest
 import inspect
 import re
+from inspect import signature
 
 import pytest
 import torch
@@ -19,14 +20,6 @@ each_name = pytest.mark.parametrize("name", public_names())
 def sections(text):
     """The indented body under each heading, such as "Args"."""
     return dict(re.findall(r"^(\w[\w ]*):\n((?:(?: {4}.*)?(?:\n|\Z))+)", text, re.M))
-
-
-def signature(value):
-    if hasattr(value, "__nb_signature__"):  # nanobind's functions have theirs only as text.
-        namespace = {}
-        exec(f"from __future__ import annotations\n{value.__nb_signature__[0][0]}: ...", namespace)
-        value = namespace[value.__name__]
-    return inspect.signature(value)
 
 
 def gaps(value, needs_example=True, is_property=False):

@@ -22,6 +22,7 @@ import AttentionGrid
 import manual_commands
 from manual import PATHS, ROOT, Page, read
 from manual_programs import run_cpp, run_python
+from public_names import public_names
 
 each_page = pytest.mark.parametrize("path", PATHS, ids=lambda x: str(x.relative_to(ROOT)))
 
@@ -90,7 +91,7 @@ def check_links(page):
         if not url.scheme:
             target = page.path.parent / url.path if url.path else page.path
             assert target.exists(), link
-            assert not url.fragment or url.fragment in read(target).anchors, link
+            assert not url.fragment or read(target).has_anchor(url.fragment), link
 
 
 @each_page
@@ -118,10 +119,8 @@ def test_a_new_pattern_takes_under_fifty_lines_with_its_test():
     assert len((mechanism + test).splitlines()) < 50
 
 
-def test_every_public_name_is_in_the_manual():
-    words = set(re.findall(r"\w+", "".join(path.read_text("utf-8") for path in PATHS)))
-    names = {*AttentionGrid._HOMES, *AttentionGrid.patterns.__all__, *AttentionGrid.utils.__all__}
-    assert names - words == set()
+def test_the_reference_has_each_public_name_once():
+    assert sorted(name for path in PATHS for name in read(path).names) == sorted(public_names())
 
 
 @pytest.mark.parametrize(
