@@ -128,6 +128,38 @@ def test_a_swapped_transformer_runs_our_kernels(training, device):
     assert (r.calls if device.type == "cpu" else r.passed_over).total() == 3
 
 
+@pytest.mark.filterwarnings("ignore:.*nested tensor")
+@pytest.mark.parametrize("skips", [True, False])
+@torch.no_grad()
+def test_a_swapped_encoder_treats_its_padding_as_before_the_swap(skips, device):
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True, device=device)
+    original = nn.TransformerEncoder(layer, 2, enable_nested_tensor=skips).eval()
+    model, x = ag.swap_attention(copy.deepcopy(original)), torch.randn(3, 9, 16, device=device)
+    padding = (torch.arange(9) >= torch.tensor([[8], [0 if skips else 1], [4]])).to(device)
+    expected = original(x, src_key_padding_mask=padding)
+    with ag.report() as r:
+        out = model(x, src_key_padding_mask=padding)
+    assert_close(out, expected)
+    assert out[padding].any() != skips
+    assert (r.calls if device.type == "cpu" else r.passed_over).total() == 2
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH), ag.report() as r:
+        assert_close(model(x, src_key_padding_mask=padding), expected)
+    assert r.passed_over.total() == 2
+
+
+@torch.no_grad()
+def test_a_subclass_in_a_swapped_encoder_gets_no_nested_tensor():
+    class Centred(nn.MultiheadAttention):
+        def forward(self, query, key, value, **options):
+            return super().forward(query - query.mean(1, keepdim=True), key, value, **options)
+
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=True), 1)
+    model.layers[0].self_attn = Centred(16, 2, batch_first=True)
+    x, padding = torch.randn(2, 5, 16), torch.arange(5) >= torch.tensor([[5], [2]])
+    expected = model(x, src_key_padding_mask=padding)
+    assert_close(ag.swap_attention(model).eval()(x, src_key_padding_mask=padding), expected)
+
+
 @pytest.mark.usefixtures("on_device")
 def test_a_swapped_subclass_keeps_its_forward():
     class ImageBindStyle(nn.MultiheadAttention):

@@ -1,11 +1,13 @@
 """A drop-in for `torch.nn.MultiheadAttention`."""
 
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from .. import patterns
 from ..ops import jagged
 from ..ops.attention import attention_op
 from ..ops.deferral import reason_to_defer
@@ -44,7 +46,7 @@ class MultiheadAttention(nn.MultiheadAttention):
                 "attn_mask": attn_mask is not None,
                 "need_weights=True": need_weights,
             }
-            return self._attend_jagged(query, key, value, is_causal, unsupported), None
+            return self._attend_nested(query, key, value, is_causal, unsupported), None
         batched = query.ndim == 3
         q, k, v = self._project(query, key, value)
         if not batched and key_padding_mask is not None:
@@ -84,27 +86,46 @@ class MultiheadAttention(nn.MultiheadAttention):
             weights = weights.mean(1)
         return (out, weights) if batched else (out[0], None if weights is None else weights[0])
 
-    def _attend_jagged(
+    def _attend_nested(
         self, query: Any, key: Any, value: Any, causal: bool, unsupported: dict[str, bool]
     ) -> Tensor:
         """Sequences [B, j, C], as one row with no padding."""
+        # `nn.TransformerEncoder` makes these to drop its padding in inference.
+        is_strided = query is key and key is value and query.layout is torch.strided
         for name, x in (("query", query), ("key", key), ("value", value)):
-            if x.layout is not torch.jagged or x.ndim != 3:
+            if not (is_strided or x.layout is torch.jagged) or x.ndim != 3:
                 raise ValueError(
                     f"MultiheadAttention: got a nested tensor, but {name} is not a jagged one "
-                    "[B, j, C]; expected three such, or padded tensors (give nn.TransformerEncoder "
-                    "enable_nested_tensor=False, or use swap_attention)"
+                    "[B, j, C]; expected three such, or one strided nested tensor for all three"
                 )
         unsupported["batch_first=False"] = not self.batch_first
         unsupported["add_bias_kv or add_zero_attn"] = self.bias_k is not None or self.add_zero_attn
         if given := [name for name, is_given in unsupported.items() if is_given]:
             raise ValueError(f"MultiheadAttention: nested tensors cannot be used with {given[0]}")
+        if is_strided:
+            return self._attend_strided(query, causal)
         pattern = jagged.pattern_of("MultiheadAttention", query, key, value, causal, top_left=True)
         rows = query.values()
-        q, k, v = self._project(rows, *(rows if x is query else x.values() for x in (key, value)))
+        others = (rows if x is query else x.values() for x in (key, value))
+        return jagged.nest_like(query, self._attend_rows(pattern, rows, *others))
+
+    def _attend_strided(self, x: Tensor, causal: bool) -> Tensor:
+        if self._may_defer and not causal and (reason := reason_to_defer(x)):
+            count_passed_over(reason)
+            return super().forward(x, x, x, need_weights=False)[0]
+        sequences = x.unbind()
+        lengths, rows = [y.shape[0] for y in sequences], torch.cat(sequences)
+        offsets = torch.tensor([0, *accumulate(lengths)], device=x.device)
+        pattern = patterns.ragged(offsets, offsets, right=0 if causal else None)
+        out = self._attend_rows(pattern, rows, rows, rows)
+        return torch.nested.as_nested_tensor(list(out.split(lengths)))
+
+    def _attend_rows(self, pattern: patterns.Pattern, *rows: Tensor) -> Tensor:
+        """For query, key and value [N, C]."""
+        q, k, v = self._project(*rows)
         dropout = self.dropout if self.training else 0.0
         heads = attention_op(q=q, k=k, v=v, pattern=pattern, dropout=dropout)[0]
-        return jagged.nest_like(query, self.out_proj(heads[0].transpose(0, 1).flatten(1)))
+        return self.out_proj(heads[0].transpose(0, 1).flatten(1))
 
     def _project(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
         """q, k and v as [B, H, N, D]."""

@@ -51,7 +51,7 @@ def swap_attention(
     modules = [x for x in model.modules() if "_swapped_from" not in vars(type(x))]
     scoped = set(map(id, callers(modules)))
     for module in modules:
-        if isinstance(module, nn.TransformerEncoder):
+        if isinstance(module, nn.TransformerEncoder) and not _takes_nested(module):
             module.use_nested_tensor = False
         is_theirs = isinstance(module, nn.MultiheadAttention)
         is_theirs = is_theirs and not isinstance(module, MultiheadAttention)
@@ -61,6 +61,13 @@ def swap_attention(
             adopt(module)
     warn_if_idle(model)
     return model
+
+
+def _takes_nested(encoder: nn.TransformerEncoder) -> bool:
+    """PyTorch's fused layer never calls its attention module, so a subclass has seen no such."""
+    plain = (nn.MultiheadAttention, MultiheadAttention)
+    found = (x for x in encoder.modules() if isinstance(x, nn.MultiheadAttention))
+    return all(type(x) in plain and x.bias_k is None and not x.add_zero_attn for x in found)
 
 
 def _change_class(module: Any, scoped: bool) -> None:
