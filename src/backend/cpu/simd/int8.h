@@ -1,7 +1,7 @@
 // Vectors of the codes and factors of int8 rows (problem/quantize/format.h).
 #pragma once
 
-#include "backend/cpu/simd/vector.h"
+#include "backend/cpu/simd/int16.h"
 #include "problem/quantize/format.h"
 
 #ifndef AG_DOUBLE
@@ -11,8 +11,6 @@ enum class Code : int8_t {};
 
 /// The codes in a vector. Each lane holds a group.
 inline constexpr int kCodes = kLanes * Int8Format::kGroup;
-
-using Shorts = int16_t __attribute__((vector_size(sizeof(Vec))));
 
 AG_INLINE Vec read(const Code* from) {
 #if defined(__AVX512F__)
@@ -86,40 +84,6 @@ AG_INLINE void interleave_codes(const char* first, const char* second, Shorts* t
     to[2 * i] = bit_cast<Shorts>(bit_cast<Words>(halves[i]) << 8) >> 8;
     to[2 * i + 1] = halves[i] >> 8;
   }
-}
-
-/// Adds the two products of a and b in each lane to the integers in `sum`. Both forms are exact.
-template <bool Fused>
-AG_INLINE Vec add_products(Shorts a, Shorts b, Vec sum) {
-#if defined(__AVX512F__)
-  if constexpr (Fused) {
-    asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-    return sum;
-  }
-  const auto products =
-      bit_cast<Ints>(_mm512_madd_epi16(bit_cast<__m512i>(a), bit_cast<__m512i>(b)));
-#elif defined(__AVX2__)
-  const auto products =
-      bit_cast<Ints>(_mm256_madd_epi16(bit_cast<__m256i>(a), bit_cast<__m256i>(b)));
-#elif defined(AG_NEON)
-  const Ints products =
-      vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
-#elif defined(__SSE2__)
-  const auto products = bit_cast<Ints>(__builtin_ia32_pmaddwd128(a, b));
-#else
-  const auto high = [](Shorts x) { return bit_cast<Ints>(x) >> 16; };
-  const auto low = [](Shorts x) { return bit_cast<Ints>(bit_cast<Words>(x) << 16) >> 16; };
-  const Ints products = low(a) * low(b) + high(a) * high(b);
-#endif
-  return in_register(bit_cast<Vec>(bit_cast<Words>(sum) + bit_cast<Words>(products)));
-}
-
-/// Calls `body.operator()<Fused>()` with the faster form that the processor has.
-AG_INLINE void with_short_products(const auto& body) {
-#if defined(__AVX512F__)
-  if (__builtin_cpu_supports("avx512vnni")) return body.template operator()<true>();
-#endif
-  body.template operator()<false>();
 }
 
 /// Lane i of the result is lane `from[i]` of x.

@@ -18,6 +18,7 @@ using Vec = Real __attribute__((vector_size(AG_VECTOR_BYTES)));
 using Ints = Int __attribute__((vector_size(AG_VECTOR_BYTES)));  ///< Also what comparisons give.
 using Words = uint32_t __attribute__((vector_size(kLanes * 4)));
 using Halves = uint16_t __attribute__((vector_size(kLanes * 2)));
+using Shorts = int16_t __attribute__((vector_size(AG_VECTOR_BYTES)));
 
 template <class To, class From>
 AG_INLINE To bit_cast(From from) {
