@@ -16,6 +16,12 @@ cmake --build "$build/googletest" --target install
 cmake -S "$root" -B "$build/tests" "${cross[@]}" -DCMAKE_PREFIX_PATH="$build/prefix" \
   -DATTENTION_GRID_TESTS=ON -DATTENTION_GRID_CUDA=OFF
 cmake --build "$build/tests"
+
 # qemu-user itself aborts when a child that was forked from several threads starts one.
-ctest --test-dir "$build/tests" --output-on-failure --no-tests=error --label-exclude slow \
-  --exclude-regex WorksInAForkedChild "$@"
+ctest=(ctest --test-dir "$build/tests" --output-on-failure --no-tests=error --label-exclude slow
+  --exclude-regex WorksInAForkedChild "$@")
+
+# A plain Armv8.0 core proves that no later extension is needed, or chosen where it is absent.
+QEMU_CPU=cortex-a72 "${ctest[@]}"
+# Authenticating pointers would make the emulation many times slower.
+QEMU_CPU=max,pauth=off ATTENTIONGRID_ISA=neon_bf16 "${ctest[@]}"

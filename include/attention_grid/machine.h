@@ -10,7 +10,7 @@
 namespace attention_grid {
 
 /// The instruction sets that this processor can run: any of "avx512_bf16", "avx512", "avx2",
-/// "neon" and "baseline".
+/// "neon_bf16", "neon" and "baseline".
 std::vector<std::string> available_isas();
 
 /// The one in use: the fastest, unless use_isa() or the variable ATTENTIONGRID_ISA names another.

@@ -34,6 +34,7 @@ AG_SUPPLIES_KERNELS(cpu::avx2_f64)
 AG_SUPPLIES_KERNELS(cpu::avx512)
 AG_SUPPLIES_KERNELS(cpu::avx512_bf16)
 AG_SUPPLIES_KERNELS(cpu::neon)
+AG_SUPPLIES_KERNELS(cpu::neon_bf16)
 AG_SUPPLIES_KERNELS(cpu::neon_f64)
 
 namespace cuda {
@@ -98,6 +99,9 @@ class Backend {
       case Isa::avx2:
         return f64 ? cpu::avx2_f64::kernels<Kernels>() : cpu::avx2::kernels<Kernels>();
 #elif defined(__aarch64__)
+      case Isa::neon_bf16:
+        if (dtype == DType::bf16) return cpu::neon_bf16::kernels<Kernels>();
+        [[fallthrough]];
       case Isa::neon:
         return f64 ? cpu::neon_f64::kernels<Kernels>() : cpu::neon::kernels<Kernels>();
 #endif

@@ -7,11 +7,17 @@
 
 #include "attention_grid/machine.h"
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <asm/hwcap.h>
+#include <sys/auxv.h>
+#endif
+
 namespace attention_grid {
 namespace {
 
 std::string name_of(Isa isa) {
-  constexpr const char* kNames[] = {"baseline", "avx2", "avx512", "avx512_bf16", "neon"};
+  constexpr const char* kNames[] = {"baseline",    "avx2", "avx512",
+                                    "avx512_bf16", "neon", "neon_bf16"};
   return kNames[static_cast<int>(isa)];
 }
 
@@ -33,6 +39,15 @@ std::vector<Isa> detect() {
   }
 #elif defined(__aarch64__)
   isas.push_back(Isa::neon);
+#ifdef __linux__
+  if ((getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0) {
+    // By published rates, BFDOT is twice as fast as fp32 on Arm's own cores, and slower on Apple's.
+    constexpr uint64_t kApple = 0x61;
+    uint64_t id = 0;
+    if ((getauxval(AT_HWCAP) & HWCAP_CPUID) != 0) asm volatile("mrs %0, midr_el1" : "=r"(id));
+    isas.insert((id >> 24 & 0xFF) == kApple ? isas.end() : isas.begin(), Isa::neon_bf16);
+  }
+#endif
 #endif
   isas.push_back(Isa::baseline);
   return isas;

@@ -10,7 +10,7 @@
 namespace attention_grid {
 
 /// The instruction sets that the CPU's kernels are compiled for.
-enum class Isa : uint8_t { baseline, avx2, avx512, avx512_bf16, neon };
+enum class Isa : uint8_t { baseline, avx2, avx512, avx512_bf16, neon, neon_bf16 };
 
 /// Fills in the defaults of a Context, and holds scratch memory until the op returns.
 class Call {

@@ -66,7 +66,7 @@ if(NOT CMAKE_CROSSCOMPILING)
     PASS_REGULAR_EXPRESSION "out: 0.00 0.50 1.00 2.00 3.00 5.00 5.50 6.00\ndv: 1.83 1.17 1.00 0.67 0.33 1.83 0.83 0.33")
 endif()
 
-foreach(name avx2 avx2_f64 avx512 avx512_bf16)
+foreach(name avx2 avx2_f64 avx512 avx512_bf16 neon_bf16)
   if(TARGET attention_grid_${name})
     add_test(NAME Symbols.${name} COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DNAMESPACE=${name}
       "-DOBJECTS=$<TARGET_OBJECTS:attention_grid_${name}>" -P ${CMAKE_CURRENT_SOURCE_DIR}/isa_symbols.cmake)

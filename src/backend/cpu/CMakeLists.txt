@@ -4,15 +4,18 @@ file(GLOB kernel_sources CONFIGURE_DEPENDS */*.cpp)
 # They are optimised in every build type, so that nothing shared is left out of line.
 function(add_kernel_target name real)
   set(target attention_grid_${name})
-  if(name MATCHES "bf16")
+  # A target that multiplies pairs of bf16 leaves some ops to the one that it is named after.
+  if(name MATCHES "(.*)_bf16")
+    set(pairs AG_PAIRS AG_UNPAIRED_TARGET=${CMAKE_MATCH_1})
     list(FILTER kernel_sources EXCLUDE REGEX "/(aft|linear)/[^/]*$")
     list(APPEND kernel_sources aft/entry.cpp linear/entry.cpp)
   endif()
   add_library(${target} OBJECT ${kernel_sources})
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
-  target_compile_definitions(${target} PRIVATE AG_TARGET=${name} AG_REAL=${real}
+  target_compile_definitions(${target} PRIVATE AG_TARGET=${name} AG_REAL=${real} ${pairs}
     $<$<STREQUAL:${real},double>:AG_DOUBLE>)
-  target_compile_options(${target} PRIVATE -O2 -ffp-contract=off -fno-math-errno -Wno-psabi ${ARGN})
+  target_compile_options(${target} PRIVATE -O2 -ffp-contract=off -fno-math-errno -Wno-psabi
+    ${oldest} ${ARGN})
   target_sources(attention_grid PRIVATE $<TARGET_OBJECTS:${target}>)
 endfunction()
 
@@ -22,6 +25,11 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
     PROPERTIES COMPILE_OPTIONS "-fschedule-insns;-fsched-pressure")
   set_source_files_properties(attention/softmax.cpp landmark/gates.cpp
     PROPERTIES COMPILE_OPTIONS -fschedule-insns)
+endif()
+
+# The flags choose each target's vector layer, so a -march=native of the user's must not reach it.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(oldest -march=x86-64)
 endif()
 
 add_kernel_target(baseline float)
@@ -35,5 +43,6 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernel_target(avx512_bf16 float ${avx512} -mavx512bf16)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_kernel_target(neon float -DAG_NEON)
+  add_kernel_target(neon_bf16 float -DAG_NEON -march=armv8.2-a+bf16)
   add_kernel_target(neon_f64 double -DAG_NEON)
 endif()

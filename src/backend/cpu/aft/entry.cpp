@@ -8,7 +8,7 @@ template <>
 AftKernels kernels() {
 #ifdef AG_PAIRS
   // Products of bf16 pairs would round the exponentials, so this target has no other AFT source.
-  return avx512::kernels<AftKernels>();
+  return AG_UNPAIRED_TARGET::kernels<AftKernels>();
 #else
   return {aft::forward, aft::backward, aft::decode};
 #endif

@@ -10,7 +10,7 @@ namespace attention_grid::cpu::AG_TARGET {
 template <>
 LinearKernels kernels() {
 #ifdef AG_PAIRS
-  return avx512::kernels<LinearKernels>();
+  return AG_UNPAIRED_TARGET::kernels<LinearKernels>();
 #else
   return {linear::forward, linear::backward};
 #endif
@@ -19,7 +19,7 @@ LinearKernels kernels() {
 template <>
 ConvolutionKernels kernels() {
 #ifdef AG_PAIRS
-  return avx512::kernels<ConvolutionKernels>();
+  return AG_UNPAIRED_TARGET::kernels<ConvolutionKernels>();
 #else
   return {linear::convolve, linear::convolve_backward};
 #endif

@@ -34,21 +34,17 @@ AG_INLINE Halves to_f16(Vec x) {
   return bit_cast<Halves>(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
-#ifdef __AVX512BF16__
-#define AG_PAIRS
+#ifdef AG_PAIRS
 inline constexpr int kPair = 2;
 
-/// c plus the dot product of the two bf16 pairs in each lane.
 AG_INLINE Vec dot_pairs(Vec a, Vec b, Vec c) {
   return _mm512_dpbf16_ps(c, bit_cast<__m512bh>(a), bit_cast<__m512bh>(b));
 }
 
-/// Rounds to bf16 and pairs neighbouring elements: those of `low`, then those of `high`.
 AG_INLINE Vec pair_neighbours(Vec low, Vec high) {
   return bit_cast<Vec>(_mm512_cvtne2ps_pbh(high, low));
 }
 
-/// Rounds to bf16 and pairs each lane of `even` with the same lane of `odd`.
 AG_INLINE Vec pair_lanes(Vec even, Vec odd) {
   constexpr Words lane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return bit_cast<Vec>(_mm512_permutexvar_epi16(bit_cast<__m512i>(lane | (lane + 16) << 16),

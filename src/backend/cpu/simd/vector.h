@@ -1,6 +1,7 @@
 // The vector layer. A kernel source is compiled once for each target, with these macros:
 //   AG_TARGET  the target's namespace
 //   AG_REAL    float or double, the type of all arithmetic
+//   AG_PAIRS   if defined, products take pairs of bf16; AG_UNPAIRED_TARGET then has those of float
 // The compiler's flags select the instructions. Such a source must not use inline functions of the
 // standard library, for the reason given at AG_INLINE.
 #pragma once
