@@ -214,3 +214,19 @@ X = torch.zeros(2, 3, 8)
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_joined_projections_give_what_the_modules_give(bias):
+    class Scaled(ag.SelfAttention):
+        def attend(self, q, k, v, key_mask):
+            return super().attend(q.mul_(2), k, v, key_mask)
+
+    layer, x = Scaled(16, 4, bias=bias, num_kv_heads=2), torch.randn(2, 5, 16, requires_grad=True)
+
+    def step():
+        return (y := layer(x)), torch.autograd.grad(y.square().sum(), [x, *layer.parameters()])
+
+    joined = step()
+    layer.k_proj.register_forward_hook(lambda *_: None)
+    torch.testing.assert_close(joined, step())

@@ -9,7 +9,8 @@ from torch.testing import assert_close
 import AttentionGrid as ag
 from AttentionGrid import reference
 from AttentionGrid.integrations.flash_attn import flash_attn_varlen_func, varlen
-from AttentionGrid.layers import local, plain
+from AttentionGrid.layers import colt5, local, plain
+from mechanisms import MECHANISMS, WIDTH
 
 
 @pytest.fixture
@@ -63,6 +64,64 @@ def test_a_dilated_step_reads_only_the_longest_segment(device, keys_given, paged
         flags = None if mask[:, piece].all() else mask[:, piece]
         assert_close(layer(x[:, piece], flags, cache=cache), whole[:, piece])
     assert keys_given[-1:] == ([] if paged else [15])
+
+
+@torch.no_grad()
+def test_masks_that_hide_nothing_keep_a_step_short(keys_given, monkeypatch):
+    monkeypatch.setattr(local, "_SHORT_CACHE", 0)
+    layer, x = ag.GlobalAttention(16, 2, 3, causal=True), torch.randn(2, 41, 16)
+    cache, tokens = layer.new_cache(), torch.ones(2, 1, dtype=torch.bool)
+    layer(x[:, :40], cache=cache)
+    step = layer(x[:, 40:], tokens, ~tokens, cache=cache)
+    assert keys_given[-1] == 4
+    assert_close(step, layer(x)[:, 40:])
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("starts", [[0, 0], [0, 3]])
+def test_colt5_routes_once_for_a_run_of_steps(device, monkeypatch, starts):
+    sizes = {"num_heavy_tokens_q": 4, "num_heavy_tokens_kv": 12, "light_window_size": 8}
+    layer = ag.Colt5Attention(16, causal=True, **sizes).to(device).eval()
+    x = torch.randn(2, 45, 16, device=device)
+    mask = torch.arange(45, device=device) >= torch.tensor(starts, device=device)[:, None]
+    whole, cache, route, calls = layer(x, mask), layer.new_cache(), colt5.route, []
+    layer(x[:, :5], mask[:, :5], cache=cache)
+    monkeypatch.setattr(colt5, "route", lambda *y: calls.append(1) or route(*y))
+    for t in range(5, 45):
+        cache.select([1, 0])
+        rows = [t % 2, 1 - t % 2]
+        assert_close(layer(x[rows, t : t + 1], cache=cache), whole[rows, t : t + 1])
+    assert len(calls) == 1 + 5 * len({*starts})
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    "build",
+    [partial(ag.LatentAttention, 16, 2, 8, 4), partial(ag.LongNet, 16, 2, 1, 8)],
+    ids=["latent", "longnet"],
+)
+def test_a_cache_that_forgets_visible_keys_is_refused(build):
+    with pytest.raises(ValueError, match="cache has window=2; expected one that keeps every key"):
+        build(causal=True)(torch.randn(1, 5, 16), cache=ag.KVCache(window=2))
+
+
+@torch.no_grad()
+def test_a_step_reuses_nothing_of_cropped_tokens():
+    layer, x = ag.HierarchicalAttention(16, 2, 2, causal=True), torch.randn(1, 19, 16)
+    cache = layer.new_cache()
+    for piece in torch.cat([x[:, :9], torch.randn(1, 9, 16)], 1).split([17, 1], 1):
+        layer(piece, cache=cache)
+    cache.crop(9)
+    layer(x[:, 9:18], cache=cache)
+    assert_close(layer(x[:, 18:], cache=cache), layer(x)[:, 18:])
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("mechanism", MECHANISMS, ids=lambda x: x.name)
+def test_no_cache_takes_more_than_its_capacity(mechanism):
+    layer = mechanism.build(True)
+    with pytest.raises(ValueError, match="expected at most capacity=3"):
+        layer(torch.randn(1, 4, WIDTH), cache=layer.new_cache(3))
 
 
 @torch.no_grad()

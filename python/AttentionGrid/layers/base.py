@@ -3,17 +3,21 @@
 from abc import abstractmethod
 from typing import Any, TypedDict
 
+import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from ..checks import check_count, check_divides, check_probability, check_switch
-from ..ops.internals import is_observed
 from .cache import Cache, KVCache
-from .fusing import is_plain
+from .fusing import Weights, plain_weights
 from .mixer import TokenMixer
 from .packing import find_documents
 from .padding import token_positions, without_padding
 from .rotary import Rotary
+
+# Up to this many numbers in a weight and in the tokens, the copies that join three projections cost
+# less than the autograd nodes that they save.
+_JOINED_SIZE = 8192
 
 
 class HeadOptions(TypedDict, total=False):
@@ -117,12 +121,12 @@ class ProjectedAttention(TokenMixer):
         """[B, H, N, D] projected to [B, N, C]."""
         batch, count, length, head_dim = heads.shape
         tokens = heads if length == 1 else heads.transpose(1, 2)
-        if (weights := self._plain_weights(("out_proj",))) is None:
+        if (weights := plain_weights(self, ("out_proj",))) is None:
             out = self.out_proj(tokens.reshape(batch, length, count * head_dim))
         else:
             out = linear(tokens.reshape(batch * length, count * head_dim), *weights[0])
             out = out.view(batch, length, out.shape[1])
-        return without_padding(out, mask)
+        return out if mask is None else without_padding(out, mask)
 
     def extra_repr(self) -> str:
         return f"num_heads={self.num_heads}, causal={self.causal}, dropout={self.dropout}"
@@ -133,18 +137,16 @@ class ProjectedAttention(TokenMixer):
 
     def _mix(self, x: Tensor, mask: Tensor | None, cache: Any, **per_token: Any) -> Tensor:
         """`attend` gets each of `per_token` for all keys, as [B, 1, Nk]."""
-        pattern = per_token.pop("pattern", None)
-        x = without_padding(x, mask)
+        x = x if mask is None else without_padding(x, mask)
         q, k, v = self._project(x, ("q_proj", "k_proj", "v_proj"))
         if (rotary := self.rotary) is not None:
-            positions = self._positions(x, mask, cache, pattern)
+            positions = self._positions(x, mask, cache, per_token.get("pattern"))
             q, k = rotary(q, positions), rotary(k, positions)
-        keywords: dict[str, Any] = {name: y[:, None] for name, y in per_token.items()}
+        for name, y in per_token.items():
+            per_token[name] = y if name == "pattern" else y.unsqueeze(1)
         if cache is not None:
-            return self.output(self._attend_cached(q, k, v, mask, cache, keywords), mask)
-        if pattern is not None:
-            keywords["pattern"] = pattern
-        return self.output(self.attend(q, k, v, mask, **keywords), mask)
+            return self.output(self._attend_cached(q, k, v, mask, cache, per_token), mask)
+        return self.output(self.attend(q, k, v, mask, **per_token), mask)
 
     def _positions(self, x: Tensor, mask: Tensor | None, cache: Any, pattern: Any) -> Tensor | int:
         """Where the tokens stand in their sequences or documents, as `Rotary` takes it."""
@@ -154,34 +156,27 @@ class ProjectedAttention(TokenMixer):
 
     def _project(self, x: Tensor, names: tuple[str, ...]) -> list[Tensor]:
         """`x` through each of these projections, as [B, heads, N, D]."""
-        if (weights := self._plain_weights(names)) is None:
+        if (weights := plain_weights(self, names)) is None:
             return [self.split_heads(getattr(self, name)(x)) for name in names]
         (batch, length, channels), size = x.shape, self.head_dim
         rows = x.reshape(batch * length, channels)
-        if length == 1:
-            return [linear(rows, w, b).view(batch, w.shape[0] // size, 1, size) for w, b in weights]
-        return [
-            linear(rows, w, b).view(batch, length, w.shape[0] // size, size).transpose(1, 2)
-            for w, b in weights
-        ]
-
-    def _plain_weights(self, names: tuple[str, ...]) -> list[tuple[Any, Any]] | None:
-        """The weight and bias of each projection, or None if they must be called.
-
-        A small call is bound by Python and by the views that each `nn.Linear` makes.
-        """
-        if is_observed():
-            return None
-        weights = []
-        for name in names:
-            module: Any = self._modules.get(name)
-            if type(module) is not nn.Linear or not is_plain(module, nn.Linear):
-                return None
-            parameters = module._parameters
-            if "weight" not in parameters or "bias" not in parameters:
-                return None
-            weights.append((parameters["weight"], parameters["bias"]))
-        return weights
+        if weights[0][0].requires_grad and _are_worth_joining(rows, weights):
+            matrices, biases = zip(*weights, strict=True)
+            y = linear(rows, torch.cat(matrices), None if biases[0] is None else torch.cat(biases))
+            counts = [w.shape[0] // size for w in matrices]
+            y = y.view(batch, length, sum(counts), size).transpose(1, 2)
+            # Unlike those of `split`, its parts may be changed in place.
+            return list(y.unsafe_split_with_sizes(counts, 1))
+        heads = []
+        for weight, bias in weights:
+            y = linear(rows, weight, bias)
+            width = y.shape[1]
+            if y.requires_grad:
+                heads.append(y.view(batch, length, width // size, size).transpose(1, 2))
+            else:  # The same in one call, whose gradient would be slow.
+                shape = batch, width // size, length, size
+                heads.append(y.as_strided(shape, (length * width, size, width, 1)))
+        return heads
 
     def _attend_cached(
         self,
@@ -193,10 +188,26 @@ class ProjectedAttention(TokenMixer):
         marks: dict[str, Tensor],
     ) -> Tensor:
         """`attend` of new tokens. Their `marks` [B, heads or 1, N, ...] are cached with them."""
+        k, v, key_mask = self._append(cache, {"k": k, "v": v, **marks}, mask)
+        for name in marks:
+            marks[name] = cache[name]
+        return self.attend(q, k, v, key_mask, **marks)
+
+    def _append(
+        self, cache: KVCache, pieces: dict[str, Tensor], mask: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
         if cache.window is not None and (self.reach is None or cache.window < self.reach):
             raise ValueError(
                 f"{type(self).__name__}: cache has window={cache.window}; expected one that "
                 "keeps every key that the layer reads, as new_cache() gives"
             )
-        k, v, key_mask = cache._append({"k": k, "v": v, **marks}, mask)
-        return self.attend(q, k, v, key_mask, **{name: cache[name] for name in marks})
+        return cache._append(pieces, mask)
+
+
+def _are_worth_joining(rows: Tensor, weights: list[Weights]) -> bool:
+    """Whether a training step is quicker with one product in place of three."""
+    if len(weights) != 3 or not torch.is_grad_enabled():
+        return False
+    (weight, q_bias), (_, k_bias), (_, v_bias) = weights
+    is_small = max(weight.numel(), rows.numel()) <= _JOINED_SIZE
+    return is_small and (q_bias is None) == (k_bias is None) == (v_bias is None)

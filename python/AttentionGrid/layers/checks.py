@@ -36,8 +36,11 @@ def check_flags(owner: object, name: str, flags: Tensor | None, *shape: int) -> 
 
 def check_sequences(owner: object, x: Tensor, mask: Tensor | None, width: int) -> None:
     """`x` must be [B, N, width], and `mask` None or its flags."""
-    check_tokens(owner, "x", x, width)
-    check_flags(owner, "mask", mask, x.shape[0], x.shape[1])
+    if type(x) is not Tensor or x.ndim != 3 or x.shape[2] != width:
+        check_tokens(owner, "x", x, width)
+    if mask is not None:
+        batch, length, _ = x.shape
+        check_flags(owner, "mask", mask, batch, length)
 
 
 def check_cache(owner: object, cache: Any, *kinds: type, causal: bool = True) -> None:

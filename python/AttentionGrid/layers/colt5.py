@@ -114,15 +114,48 @@ class RoutedAttention(ProjectedAttention):
         assert scores is not None
         if k.shape[2] == 0:
             return q
-        keys = self.kv_router.choose(scores[:, 0], key_mask, self.run, q.shape[2])
+        k, v, pattern = self._routed(k, v, key_mask, scores, q.shape[2])
+        return attention(q, k, v, pattern, dropout=self.active_dropout)
+
+    def _attend_cached(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        cache: Any,
+        marks: dict[str, Tensor],
+    ) -> Tensor:
+        """Single tokens share the choice of their run, which only the first of them makes."""
+        is_step = mask is None and q.shape[2] == 1 and len(q) > 0
+        if not is_step or torch.compiler.is_compiling():
+            return super()._attend_cached(q, k, v, mask, cache, marks)
+        settings = self.run, self.kv_router.count, self.training
+        chosen_for, steps_left, chosen = cache._derived or (None, 0, [])
+        k, v, key_mask = self._append(cache, {"k": k, "v": v, **marks}, None)
+        if steps_left == 0 or chosen_for != settings:
+            k, v, found = self._routed(k, v, key_mask, cache["scores"], 1)
+            chosen = [k, v, *found.tensors]
+            # The choice serves until some sequence starts another run.
+            steps_left = int(torch.as_tensor(-cache.next_position % self.run).min()) + 1
+        cache._derived = [settings, steps_left - 1, chosen]
+        k, v, exists = chosen
+        return attention(q, k, v, patterns.padding(exists), dropout=self.active_dropout)
+
+    def _routed(
+        self, k: Tensor, v: Tensor, key_mask: Tensor | None, scores: Tensor, queries: int
+    ) -> tuple[Tensor, Tensor, Pattern]:
+        """The weighted keys and values that the last tokens read, and which query sees which."""
+        keys = self.kv_router.choose(scores[:, 0], key_mask, self.run, queries)
         k, v = (
             self.split_heads(_weighed(_rows(y.transpose(1, 2), keys).flatten(2), keys))
             for y in (k, v)
         )
-        choices = torch.arange(keys.indices.shape[1], device=q.device)[:, None]
+        if queries == 1:
+            return k, v, patterns.padding(keys.indices[:, 0] >= 0)
+        choices = torch.arange(keys.indices.shape[1], device=k.device)[:, None]
         key_runs = choices.where(keys.indices >= 0, -1).flatten(1)
-        own_run = patterns.buckets(keys.runs[:, None], key_runs[:, None])
-        return attention(q, k, v, own_run, dropout=self.active_dropout)
+        return k, v, patterns.buckets(keys.runs[:, None], key_runs[:, None])
 
 
 class Colt5Cache(Cache):

@@ -91,8 +91,7 @@ class GatedDeltaNet(TokenMixer):
         self.out_proj = nn.Linear(width, d_model, bias=False)
 
     def new_cache(self, capacity: int | None = None) -> LinearState:
-        """Its size does not depend on `capacity`."""
-        return LinearState()
+        return LinearState(capacity=capacity)
 
     def _mix(self, x: Tensor, mask: Tensor | None, cache: Any, **per_token: Any) -> Tensor:
         x = without_padding(x, mask)

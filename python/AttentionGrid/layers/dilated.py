@@ -113,9 +113,9 @@ class LongNet(SelfAttention):
             origins = (skipped * -cache.page_size).to(q.device, non_blocking=True)
             pattern, options = self._paged_arguments(from_origins(origins), q, cache)
             return cache.attend(q, k, v, mask, pattern, skipped_pages=skipped, **options)
-        if not isinstance(cache, KVCache) or cache.window is not None:
+        if not isinstance(cache, KVCache):
             return super()._attend_cached(q, k, v, mask, cache, marks)
-        k, v, key_mask = cache._append({"k": k, "v": v}, mask)
+        k, v, key_mask = self._append(cache, {"k": k, "v": v}, mask)
         kept = reach + q.shape[2]
         key_mask = None if key_mask is None else key_mask[:, -kept:]
         pattern = from_origins(kept - cache.lengths)

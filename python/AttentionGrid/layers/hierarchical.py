@@ -54,5 +54,4 @@ class HierarchicalAttention(ProjectedAttention):
         is_step = isinstance(cache, PooledCache) and mask is None and q.shape[2] == 1 and len(q) > 0
         if not is_step or type(self).attend is not HierarchicalAttention.attend:
             return super()._attend_cached(q, k, v, mask, cache, marks)
-        cache.append(k, v)
-        return drop(cache.attend_newest(q, self.block_size), self.dropout, self.training)
+        return drop(cache.step(q, k, v, self.block_size), self.dropout, self.training)

@@ -91,33 +91,46 @@ class LatentAttention(SelfAttention):
         x = without_padding(x, mask)
         source = x if self.q_rank is None else _normalized(self.q_norm, self.q_down(x))
         q = self.q_proj(source).unflatten(2, (self.num_heads, -1)).transpose(1, 2)
-        latent, shared = self.kv_down(x)[:, None].split([self.kv_rank, self.rotary_dim], -1)
-        if (rotary := self.rotary) is not None:
+        latent, shared = self.kv_down(x), None
+        if self.rotary_dim:
+            latent, shared = latent.split_with_sizes([self.kv_rank, self.rotary_dim], -1)
+            shared = shared.unsqueeze(1)
+        if shared is not None and (rotary := self.rotary) is not None:
             positions = self._positions(x, mask, cache, per_token.get("pattern"))
-            plain, rotated = q.split([self.head_dim, self.rotary_dim], -1)
-            q, shared = (
-                torch.cat([plain, rotary(rotated, positions)], -1),
-                rotary(shared, positions),
-            )
-        rows, key_mask = torch.cat([_normalized(self.kv_norm, latent), shared], -1), mask
-        if cache is not None:  # The values are columns of the keys, and take no room of their own.
-            rows, _, key_mask = cache._append({"k": rows, "v": rows[..., :0]}, mask)
-        return self.output(self._attend_to_latents(q, rows, key_mask, **per_token), mask)
+            plain, rotated = q.split_with_sizes([self.head_dim, self.rotary_dim], -1)
+            q = torch.cat([plain, rotary(rotated, positions)], -1)
+            shared = rotary(shared, positions)
+        latent = _normalized(self.kv_norm, latent)
+        if cache is None:
+            return self.output(self._attend_expanded(q, latent, shared, mask, **per_token), mask)
+        rows = latent[:, None] if shared is None else torch.cat([latent[:, None], shared], -1)
+        # The values are columns of the keys, and take no room of their own.
+        rows, _, key_mask = self._append(cache, {"k": rows, "v": rows[..., :0]}, mask)
+        return self.output(self._attend_to_latents(q, rows, key_mask), mask)
 
-    def _attend_to_latents(
-        self, q: Tensor, rows: Tensor, key_mask: Tensor | None, **keywords: Any
-    ) -> Tensor:
+    def _attend_to_latents(self, q: Tensor, rows: Tensor, key_mask: Tensor | None) -> Tensor:
         """`rows` [B, 1, Nk, kv_rank + rotary_dim] are each token's latent and rotary key."""
-        latent, shared = rows[..., : self.kv_rank], rows[..., self.kv_rank :]
+        latent = rows[..., : self.kv_rank]
         if is_cheaper_absorbed(q.shape[2], rows.shape[2], self.kv_rank, 2 * self.head_dim):
             key_weight, value_weight = matrix_of(self.k_proj), matrix_of(self.v_proj)
             if key_weight is not None and value_weight is not None:
                 shape = (self.num_heads, self.head_dim, self.kv_rank)
                 q = absorb_queries(q, key_weight.view(shape))
-                out = self.attend(q, rows, latent, key_mask, **keywords)
-                return by_head(out, value_weight.view(shape).mT)
-        k, v = self._project(latent[:, 0], ("k_proj", "v_proj"))
-        k = torch.cat([k, shared.expand(-1, self.num_heads, -1, -1)], -1)
+                return by_head(self.attend(q, rows, latent, key_mask), value_weight.view(shape).mT)
+        return self._attend_expanded(q, latent[:, 0], rows[..., self.kv_rank :], key_mask)
+
+    def _attend_expanded(
+        self,
+        q: Tensor,
+        latent: Tensor,
+        shared: Tensor | None,
+        key_mask: Tensor | None,
+        **keywords: Any,
+    ) -> Tensor:
+        """`latent` is [B, Nk, kv_rank], and `shared` the rotary key [B, 1, Nk, rotary_dim]."""
+        k, v = self._project(latent, ("k_proj", "v_proj"))
+        if shared is not None:
+            k = torch.cat([k, shared.expand(-1, self.num_heads, -1, -1)], -1)
         return self.attend(q, k, v, key_mask, **keywords)
 
     def _arguments(
@@ -129,4 +142,6 @@ class LatentAttention(SelfAttention):
 
 def _normalized(norm: Any, x: Tensor) -> Tensor:
     """Under autocast, `x` has another dtype than the norm's weight."""
-    return norm(x.to(norm.weight.dtype)).to(x.dtype)
+    dtype = norm.weight.dtype
+    y = norm(x if x.dtype is dtype else x.to(dtype))
+    return y if y.dtype is x.dtype else y.to(x.dtype)

@@ -10,6 +10,7 @@ from ..checks import check_count
 from ..patterns import Pattern
 from .cache import Cache, GlobalCache
 from .checks import check_flags, check_sequences
+from .padding import is_readable
 from .plain import SelfAttention, SoftmaxOptions, both, static_pattern
 
 
@@ -83,9 +84,13 @@ class GlobalAttention(SelfAttention):
     ) -> Tensor:
         """`global_mask` is boolean [B, N], True for the global tokens, if there are any."""
         check_sequences(self, x, mask, self.d_model)
-        check_flags(self, "global_mask", global_mask, x.shape[0], x.shape[1])
-        flags = {} if global_mask is None else {"is_global": global_mask}
-        return self._run(x, mask, pattern, cache, **flags)
+        batch, length, _ = x.shape
+        check_flags(self, "global_mask", global_mask, batch, length)
+        if global_mask is None or (
+            cache is not None and is_readable(global_mask) and not global_mask.any()
+        ):
+            return self._run(x, mask, pattern, cache)
+        return self._run(x, mask, pattern, cache, is_global=global_mask)
 
     def attend(
         self,
@@ -100,7 +105,7 @@ class GlobalAttention(SelfAttention):
         if self.window_size is not None:
             near = static_pattern(patterns.window, self.window_size, self.window_size)
             if is_global is not None:
-                near = near | patterns.global_tokens(is_global[:, 0])
+                near = near | patterns.global_tokens(is_global.squeeze(1))
             pattern = both(pattern, near)
         return self.attend_within(pattern, q, k, v, key_mask)
 

@@ -12,7 +12,7 @@ from ..patterns import Pattern
 from .cache import Cache, atomic
 from .checks import check_cache, check_sequences, check_takes_int8
 from .packing import check_pattern, document_rule, each_document, find_documents, only_packs
-from .padding import in_sorted_order, is_sorted
+from .padding import in_sorted_order, is_readable, is_sorted
 from .rotary import Rotary
 
 
@@ -129,6 +129,8 @@ class TokenMixer(AbstractAttention):
                     f"{name_of(self)}: got attn_mask or pattern; expected neither with a cache"
                 )
             return self._mix_within(pattern, x, mask, **per_token)
+        if cache is not None and mask is not None and is_readable(mask) and mask.all():
+            mask = None  # A step without a mask never reads the earlier ones.
         mix = self._mix if mask is None else self._mix_padded
         if cache is None:
             return mix(x, mask, None, **per_token)

@@ -13,6 +13,11 @@ from ..ops.attention import attention_op
 from ..ops.deferral import reason_to_defer
 from ..ops.reporting import count_passed_over
 from ..ops.weights import attention_weights
+from .causal_masks import is_small_triangle
+from .fusing import plain_weights
+from .padding import is_readable
+
+_FEW_PAIRS = 2048
 
 
 class MultiheadAttention(nn.MultiheadAttention):
@@ -49,21 +54,24 @@ class MultiheadAttention(nn.MultiheadAttention):
             return self._attend_nested(query, key, value, is_causal, unsupported), None
         batched = query.ndim == 3
         q, k, v = self._project(query, key, value)
-        if not batched and key_padding_mask is not None:
-            key_padding_mask = key_padding_mask[None]
         (batch, _, queries, _), keys = q.shape, k.shape[2]
-        _check_mask("key_padding_mask", key_padding_mask, (batch, keys))
-        _check_mask(
-            "attn_mask", attn_mask, (queries, keys), (batch * self.num_heads, queries, keys)
-        )
+        if key_padding_mask is not None:
+            key_padding_mask = key_padding_mask if batched else key_padding_mask[None]
+            _check_mask("key_padding_mask", key_padding_mask, (batch, keys))
+        if attn_mask is not None:
+            shapes = (queries, keys), (batch * self.num_heads, queries, keys)
+            _check_mask("attn_mask", attn_mask, *shapes)
 
-        k, v = self._extend(k, self.bias_k), self._extend(v, self.bias_v)
-        added = k.shape[2] - keys
+        added = (self.bias_k is not None) + bool(self.add_zero_attn)
+        if added:
+            k, v = self._extend(k, self.bias_k), self._extend(v, self.bias_v)
         causal = is_causal and not (added or need_weights)
         # `is_causal` promises that `attn_mask` is the causal one. PyTorch reads the mask all the
         # same beside padding, and in the fused layers that it runs for inference.
         is_fused = self.batch_first and not (self.training or q.requires_grad)
-        if causal and attn_mask is not None and (key_padding_mask is not None or is_fused):
+        if attn_mask is not None and not added and _is_small_and_causal(attn_mask):
+            causal = True
+        elif causal and attn_mask is not None and (key_padding_mask is not None or is_fused):
             causal = _is_causal(attn_mask)
         if causal:
             attn_mask = None
@@ -81,7 +89,8 @@ class MultiheadAttention(nn.MultiheadAttention):
         rows = (
             heads.transpose(1, 2) if self.batch_first or not batched else heads.permute(2, 0, 1, 3)
         )
-        out = self.out_proj(rows.flatten(2))
+        plain, rows = plain_weights(self, ("out_proj",)), rows.flatten(2)
+        out = self.out_proj(rows) if plain is None else F.linear(rows, *plain[0])
         if weights is not None and average_attn_weights:
             weights = weights.mean(1)
         return (out, weights) if batched else (out[0], None if weights is None else weights[0])
@@ -127,8 +136,15 @@ class MultiheadAttention(nn.MultiheadAttention):
         heads = attention_op(q=q, k=k, v=v, pattern=pattern, dropout=dropout)[0]
         return self.out_proj(heads[0].transpose(0, 1).flatten(1))
 
-    def _project(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+    def _project(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
         """q, k and v as [B, H, N, D]."""
+        heads, size = self.num_heads, self.head_dim
+        is_self = query is key and key is value and self._qkv_same_embed_dim
+        if is_self and query.ndim == 3 and (shape := query.shape)[2] == self.embed_dim:
+            qkv = F.linear(query, self.in_proj_weight, self.in_proj_bias)
+            order = (2, 0, 3, 1, 4) if self.batch_first else (2, 1, 3, 0, 4)
+            return qkv.view(shape[0], shape[1], 3, heads, size).permute(order).unbind()
+
         inputs = {"query": query, "key": key, "value": value}
         widths = (self.embed_dim, self.kdim, self.vdim)
         for (name, x), width in zip(inputs.items(), widths, strict=True):
@@ -137,24 +153,25 @@ class MultiheadAttention(nn.MultiheadAttention):
                     f"MultiheadAttention: {name} has shape {list(x.shape)}; expected 2 or 3 axes, "
                     f"as many as query, of which the last has size {width}"
                 )
-        if query is key and key is value and self._qkv_same_embed_dim:
+        if is_self:
             projected = F.linear(query, self.in_proj_weight, self.in_proj_bias).chunk(3, -1)
         else:
+            packed, bias = self.in_proj_weight, self.in_proj_bias
             separate = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
-            matrices = self.in_proj_weight.chunk(3) if self._qkv_same_embed_dim else separate
-            biases = (None,) * 3 if self.in_proj_bias is None else self.in_proj_bias.chunk(3)
+            matrices = packed.chunk(3) if self._qkv_same_embed_dim else separate
+            biases = (None,) * 3 if bias is None else bias.chunk(3)
             projected = tuple(map(F.linear, inputs.values(), matrices, biases))
 
-        order = (0, 2, 1, 3) if self.batch_first or query.ndim == 2 else (1, 2, 0, 3)
+        axes = (0, 2, 1, 3) if self.batch_first or query.ndim == 2 else (1, 2, 0, 3)
         batched = (x if x.ndim == 3 else x[None] for x in projected)
-        q, k, v = (x.unflatten(2, (self.num_heads, self.head_dim)).permute(order) for x in batched)
+        q, k, v = (x.unflatten(2, (heads, size)).permute(axes) for x in batched)
         if q.shape[0] != k.shape[0] or k.shape != v.shape:
             raise ValueError(
                 f"MultiheadAttention: query, key and value have shapes {list(query.shape)}, "
                 f"{list(key.shape)} and {list(value.shape)}; expected one batch size, and as many "
                 "values as keys"
             )
-        return [q, k, v]
+        return q, k, v
 
     def _extend(self, x: Tensor, learned: Tensor | None) -> Tensor:
         """Appends the tokens of `add_bias_kv` and `add_zero_attn`."""
@@ -168,7 +185,7 @@ class MultiheadAttention(nn.MultiheadAttention):
     ) -> tuple[Tensor | None, Tensor | None]:
         """What is visible and what is added to the logits, each broadcast to [B, H, Nq, Nk]."""
         if padding is not None:
-            padding = padding[:, None, None]
+            padding = padding.view(padding.shape[0], 1, 1, padding.shape[1])
         if pairs is not None and pairs.ndim == 3:
             pairs = pairs.unflatten(0, (pairs.shape[0] // self.num_heads, self.num_heads))
         visible = bias = None
@@ -200,11 +217,16 @@ def _attend(
     """The heads and the weights."""
     (q, k, v), weights = qkv, None
     if need_weights:
-        weights = F.dropout(attention_weights(q, k, mask=mask, bias=bias).to(q.dtype), dropout)
-    if weights is not None and (dropout or not weights.requires_grad):
-        return weights @ v, weights
-    visibility = {"causal": causal, "top_left": True, "mask": mask, "bias": bias}
-    return attention_op(q=q, k=k, v=v, dropout=dropout, **visibility)[0], weights
+        weights = attention_weights(q, k, mask=mask, bias=bias, causal=causal)
+        weights = weights if weights.dtype is q.dtype else weights.to(q.dtype)
+        # On few pairs, a second pass is quicker than the copies around this product.
+        if dropout or not (weights.requires_grad or _are_few(weights)):
+            weights = F.dropout(weights, dropout) if dropout else weights
+            return weights @ v, weights
+    out = attention_op(
+        q=q, k=k, v=v, mask=mask, bias=bias, dropout=dropout, causal=causal, top_left=True
+    )
+    return out[0], weights
 
 
 def _attend_in_pytorch(
@@ -216,7 +238,7 @@ def _attend_in_pytorch(
     need_weights: bool,
 ) -> tuple[Tensor, Tensor | None]:
     q, k, v = qkv
-    if causal and (mask is not None or bias is not None):
+    if causal and (need_weights or mask is not None or bias is not None):
         earlier = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril()
         mask, causal = earlier if mask is None else mask & earlier, False
     if mask is not None:
@@ -235,6 +257,15 @@ def _insist_on_being_called(module: nn.Module, arguments: Any) -> None:
     """In inference nn.TransformerEncoderLayer skips its attention module unless that has a hook."""
 
 
+def _are_few(weights: Tensor) -> bool:
+    return is_readable(weights) and weights.numel() <= _FEW_PAIRS
+
+
+def _is_small_and_causal(mask: Tensor) -> bool:
+    hidden = True if mask.dtype is torch.bool else -torch.inf
+    return mask.ndim == 2 and not mask.requires_grad and is_small_triangle(mask, hidden, False)
+
+
 def _is_causal(mask: Tensor) -> bool:
     """Whether the mask is constant along each diagonal, and hides just those above the main one."""
     if torch.compiler.is_compiling() or mask.requires_grad or mask.numel() == 0:
@@ -244,11 +275,10 @@ def _is_causal(mask: Tensor) -> bool:
     return has_causal_edges and torch.equal(mask[..., 1:, 1:], mask[..., :-1, :-1])
 
 
-def _check_mask(name: str, mask: Tensor | None, *shapes: tuple[int, ...]) -> None:
-    if mask is None:
-        return
+def _check_mask(name: str, mask: Tensor, *shapes: tuple[int, ...]) -> None:
     # A comparison with a shape of another rank would tie an exported graph to some batch sizes.
-    fits = any(len(shape) == mask.ndim and shape == mask.shape for shape in shapes)
+    shape = shapes[0 if mask.ndim == 2 else -1]
+    fits = len(shape) == mask.ndim and shape == mask.shape
     if not fits or not (mask.dtype is torch.bool or mask.is_floating_point()):
         raise ValueError(
             f"MultiheadAttention: {name} is {mask.dtype} of shape {list(mask.shape)}; expected "

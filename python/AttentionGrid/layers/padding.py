@@ -1,6 +1,7 @@
 """What a mask [B, N], False for padding, says about where the tokens are."""
 
 from collections.abc import Callable
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -10,7 +11,16 @@ from ..ops.internals import is_observed
 
 def without_padding(x: Tensor, mask: Tensor | None) -> Tensor:
     """[B, N, C] with zeros where `mask` is False, so that a NaN there reaches no gradient."""
-    return x if mask is None else x.where(mask.unsqueeze(-1), 0)
+    if mask is None:
+        return x
+    return x.where(mask.unsqueeze(-1), _zero(x.dtype) if is_readable(x) else 0)
+
+
+@cache
+def _zero(dtype: torch.dtype) -> Tensor:
+    """Making it from a number takes as long as a small `where`."""
+    with torch.inference_mode(False):
+        return torch.zeros((), dtype=dtype, device="cpu")
 
 
 def leading_padding(mask: Tensor) -> Tensor:

@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from .. import patterns
 from ..checks import check_switch
 from ..ops.attention import attention
-from ..ops.internals import is_observed
+from ..ops.tensors import accumulator_dtype
 from ..patterns import Pattern
 from .base import HeadOptions, ProjectedAttention, ProjectionOptions
 from .cache import AttendingCache, Cache, KVCache
 from .checks import check_takes_int8
+from .padding import is_readable
 
 
 class LogitOptions(HeadOptions, total=False):
@@ -37,10 +38,10 @@ def alibi_slopes(num_heads: int, device: torch.device | None = None) -> Tensor:
 
 
 @functools.cache
-def _kept_slopes(num_heads: int) -> Tensor:
+def _kept_slopes(num_heads: int, dtype: torch.dtype) -> Tensor:
     """On the CPU, where computing them takes longer than the attention of a small call."""
     with torch.inference_mode(False):
-        return alibi_slopes(num_heads, torch.device("cpu"))
+        return alibi_slopes(num_heads, torch.device("cpu")).to(accumulator_dtype(dtype))
 
 
 _kept_pattern = functools.lru_cache(256, typed=True)(lambda rule, *numbers: rule(*numbers))
@@ -109,7 +110,8 @@ class SelfAttention(ProjectedAttention):
         *,
         pattern: Pattern | None = None,
     ) -> Tensor:
-        return self.attend_within(both(pattern, self.pattern(key_mask)), q, k, v, key_mask)
+        own = self.pattern(key_mask)
+        return self.attend_within(own if pattern is None else both(pattern, own), q, k, v, key_mask)
 
     def attend_within(
         self, pattern: Pattern | None, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None
@@ -156,14 +158,16 @@ class SelfAttention(ProjectedAttention):
         """The pattern and the keywords that `attend_within` gives to `attention`."""
         if key_mask is not None:
             pattern = both(pattern, patterns.padding(key_mask))
-        options: dict[str, Any] = {"causal": self.causal, "softcap": self.softcap}
-        options["sinks"] = self.sink_logits
+        options: dict[str, Any] = {"causal": self.causal}
+        if self.softcap is not None or self.sink_logits is not None:
+            options |= {"softcap": self.softcap, "sinks": self.sink_logits}
         if self.alibi:
             # Not a buffer, which casting the model to 16 bits would round.
-            plain, heads = q.is_cpu and not is_observed(), self.num_heads
-            options["alibi_slopes"] = (
-                _kept_slopes(heads) if plain else alibi_slopes(heads, q.device)
+            heads = self.num_heads
+            slopes = (
+                _kept_slopes(heads, q.dtype) if is_readable(q) else alibi_slopes(heads, q.device)
             )
+            options["alibi_slopes"] = slopes
         if self.training and self.dropout:
             options["dropout"] = self.dropout
         return pattern, options

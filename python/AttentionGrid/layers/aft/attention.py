@@ -28,8 +28,7 @@ class AFTAttention(TokenMixer):
         return self.layer.causal
 
     def new_cache(self, capacity: int | None = None) -> AFTState:
-        """Its size does not depend on `capacity`."""
-        return AFTState()
+        return AFTState(capacity=capacity)
 
     def _mix(self, x: Tensor, mask: Tensor | None, cache: Any, **per_token: Any) -> Tensor:
         x, batch_first = without_padding(x, mask), self.layer.batch_first

@@ -2,12 +2,13 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
+from torch.nn.functional import linear, pad
 
 from ...checks import check_count
 from ...ops.aft import aft, aft_decode
 from ..cache import AFTState, atomic
-from ..checks import check_cache, check_tensor
+from ..checks import check_cache, check_tensor, check_tokens
+from ..fusing import plain_weights
 from ..padding import is_readable, up_to_last_token
 from .masks import Visibility, recognise, skipped_slots
 
@@ -97,11 +98,20 @@ class AFTLayer(nn.Module):
     def _attend(
         self, query: Tensor, key: Tensor, value: Tensor, visible: Visibility, cache: AFTState | None
     ) -> Tensor:
-        q, k, v = self.query(query), self.key(key), self.value(value)
+        weights = plain_weights(self, ("query", "key", "value", "output"))
+        if weights is None:
+            q, k, v = self.query(query), self.key(key), self.value(value)
+        else:
+            q, k, v = (
+                linear(query, *weights[0]),
+                linear(key, *weights[1]),
+                linear(value, *weights[2]),
+            )
         if not self.batch_first:
             q, k, v = q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1)
         out = self._mix(q, k, v, visible) if cache is None else self._step(q, k, v, visible, cache)
-        return self.output(out if self.batch_first else out.transpose(0, 1))
+        out = out if self.batch_first else out.transpose(0, 1)
+        return self.output(out) if weights is None else linear(out, *weights[3])
 
     def _mix(self, q: Tensor, k: Tensor, v: Tensor, visible: Visibility) -> Tensor:
         (batch, length, _), limit = q.shape, self.seq_len
@@ -150,28 +160,26 @@ class AFTLayer(nn.Module):
             )
 
     def _check(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> None:
-        owner = type(self).__name__
-        layout = "B, T" if self.batch_first else "T, B"
-        for name, x in (("query", query), ("key", key), ("value", value)):
-            check_tensor(self, name, x)
-            if x.ndim != 3 or x.shape != (*query.shape[:2], self.d_model):
-                raise ValueError(
-                    f"{owner}: {name} has shape {list(x.shape)}; "
-                    f"expected [{layout}, {self.d_model}], the same for query, key and value"
-                )
-        batch, length = query.shape[:2] if self.batch_first else query.shape[1::-1]
+        axes = "B, T" if self.batch_first else "T, B"
+        check_tokens(self, "query", query, self.d_model, axes)
+        for name, x in (("key", key), ("value", value)):
+            if x is not query:
+                check_tensor(self, name, x)
+                if x.shape != query.shape:
+                    raise ValueError(
+                        f"{type(self).__name__}: {name} has shape {list(x.shape)}; "
+                        f"expected [{axes}, {self.d_model}], the same as query"
+                    )
         if mask is None:
             return
         check_tensor(self, "mask", mask)
-        if not (
-            mask.dtype is torch.bool
-            and mask.ndim == 3
-            and (mask.shape[0] == 1 or mask.shape[0] == length)
-            and mask.shape[1] == length
-            and (mask.shape[2] == 1 or mask.shape[2] == batch)
-        ):
+        first, second, _ = query.shape
+        batch, length = (first, second) if self.batch_first else (second, first)
+        rows, columns, sequences = mask.shape if mask.ndim == 3 else (-1, -1, -1)
+        fits = (rows == 1 or rows == length) and (sequences == 1 or sequences == batch)
+        if not (fits and columns == length and mask.dtype is torch.bool):
             raise ValueError(
-                f"{owner}: mask is {mask.dtype} of shape {list(mask.shape)}; "
+                f"{type(self).__name__}: mask is {mask.dtype} of shape {list(mask.shape)}; "
                 f"expected torch.bool of shape [{length} or 1, {length}, {batch} or 1]"
             )
 

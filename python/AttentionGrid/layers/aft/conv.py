@@ -64,8 +64,7 @@ class AFTConv1d(AFTConv, TokenMixer):
         self.causal = causal
 
     def new_cache(self, capacity: int | None = None) -> AFTState:
-        """Its size does not depend on `capacity`."""
-        return AFTState()
+        return AFTState(capacity=capacity)
 
     def _mix(self, x: Tensor, mask: Tensor | None, cache: Any, **per_token: Any) -> Tensor:
         q, k, v = self.project(x, mask)

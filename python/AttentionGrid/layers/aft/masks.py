@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..causal_masks import is_small_triangle
 from ..padding import up_to_last_token
 
 
@@ -41,11 +42,11 @@ def recognise(mask: Tensor | None) -> Visibility:
     """The parts of mask[i, j, b]. A compiler cannot see its values, and takes it pair by pair."""
     if mask is None:
         return Visibility()
-    if len(mask) == 1:
+    if mask.shape[0] == 1:
         return Visibility(keys=mask[0].T)
     if torch.compiler.is_compiling():
         return Visibility(keys=mask.any(0).T, pairs=mask.permute(2, 0, 1))
-    return _inspect(mask)
+    return Visibility(causal=True) if is_small_triangle(mask, False, True) else _inspect(mask)
 
 
 def skipped_slots(keys: Tensor, closes_gaps: bool) -> Tensor:

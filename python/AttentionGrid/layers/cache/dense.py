@@ -1,5 +1,7 @@
 """The keys and values of the tokens that a layer has seen."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -11,7 +13,8 @@ from .dtypes import check_kv_dtype
 from .protocol import Cache, atomic, ordinary_tensors
 
 _LEAST_SLOTS = 16
-_Form = tuple[torch.Size, torch.dtype, torch.device]
+# A piece's sizes before and after its token axis, without the batch, and its dtype and device.
+_Form = tuple[tuple[int, ...], tuple[int, ...], torch.dtype, torch.device]
 
 
 class KVCache(Cache):
@@ -47,7 +50,8 @@ class KVCache(Cache):
         self._begin = self._end = self._room = 0
         self._may_end_in_padding = False
         self._forms: dict[str, _Form] = {}  # Of the pieces as they come.
-        self._checked: tuple[object, ...] = ()  # The shapes and types of the last piece.
+        # What a step has derived from the slots for the next one. Any append or crop drops it.
+        self._derived: Any = None
 
     def __len__(self) -> int:
         """The number of slots in use, padding included."""
@@ -88,18 +92,14 @@ class KVCache(Cache):
         tokens = count if mask is None else mask[:, len(self) - count :].sum(1)
         self.next_position = self.next_position - tokens
         self._end, self._slots = self._end - count, self._slots - count
-        self._may_end_in_padding = mask is not None
+        self._may_end_in_padding, self._derived = mask is not None, None
 
     def _append(
         self, pieces: dict[str, Tensor], mask: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """`append`, within a caller's `atomic`."""
-        kinds = (self._batch, *pieces, *[(x.shape, x.dtype, x.device) for x in pieces.values()])
-        if mask is not None or kinds != self._checked:
-            self._check(pieces, mask)
-            self._checked = kinds
+        batch, count = self._check(pieces, mask)
         k, kept = pieces["k"], self._end - self._begin
-        batch, _, count, _ = k.shape
         if self.window is not None:
             kept = min(kept, self.window)
         if self.capacity is not None and kept + count > self.capacity:
@@ -126,31 +126,37 @@ class KVCache(Cache):
             for name, piece in pieces.items():
                 self._storage[name].narrow(2, self._end, count).copy_(piece)
         self._end += count
-        self._may_end_in_padding = mask is not None
+        self._may_end_in_padding, self._derived = mask is not None, None
         self.advance(batch, count, mask, k.device)
         return self["k"], self["v"], self.key_mask
 
-    def _check(self, pieces: dict[str, Tensor], mask: Tensor | None) -> None:
+    def _check(self, pieces: dict[str, Tensor], mask: Tensor | None) -> tuple[int, int]:
+        """B and n."""
         k = pieces["k"]
         if k.ndim != 4:
             raise ValueError(f"KVCache: k has shape {list(k.shape)}; expected [B, Hkv, n, D]")
         batch, _, count, _ = k.shape
-        check_flags(self, "mask", mask, batch, count)
-        if mask is not None and mask.device != k.device:
-            raise ValueError(f"KVCache: mask is on {mask.device}; expected {k.device}")
-        forms = self._forms or {name: (x.shape, x.dtype, x.device) for name, x in pieces.items()}
+        if mask is not None:
+            check_flags(self, "mask", mask, batch, count)
+            if mask.device != k.device:
+                raise ValueError(f"KVCache: mask is on {mask.device}; expected {k.device}")
+        forms = self._forms or {
+            name: (tuple(x.shape[1:2]), tuple(x.shape[3:]), x.dtype, x.device)
+            for name, x in pieces.items()
+        }
         if forms.keys() != pieces.keys():
             raise ValueError(f"KVCache: got {sorted(pieces)}; expected {sorted(forms)}, as before")
         batch = batch if self._batch is None else self._batch
         for name, piece in pieces.items():
-            sizes, dtype, device = forms[name]
-            shape = (batch, *sizes[1:2], count, *sizes[3:])
-            if (piece.shape, piece.dtype, piece.device) != (shape, dtype, device):
+            heads, rest, dtype, device = forms[name]
+            shape = (batch, *heads, count, *rest)
+            if piece.shape != shape or piece.dtype is not dtype or piece.device != device:
                 raise ValueError(
                     f"KVCache: {name} is {piece.dtype} of shape {list(piece.shape)} on "
                     f"{piece.device}; expected {dtype} of shape {list(shape)} on {device}"
                 )
         self._forms = forms
+        return batch, count
 
     def _keep(self, indices: Tensor) -> None:
         """Copies the slots in use, and leaves the rest of the room untouched."""

@@ -9,30 +9,16 @@ from .dense import KVCache
 class GlobalCache(KVCache):
     """Beside all keys and values, knows the slots of the global ones, whose mark is "is_global"."""
 
-    def clear(self) -> None:
-        super().clear()
-        self._global_slots: Tensor | None = None  # [B, G], with -1 where a sequence has fewer.
-
-    def crop(self, count: int) -> None:
-        super().crop(count)
-        self._global_slots = None
-
-    def _append(
-        self, pieces: dict[str, Tensor], mask: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
-        self._global_slots = None
-        return super()._append(pieces, mask)
-
     def append_local(self, k: Tensor, v: Tensor, window: int) -> dict[str, Tensor]:
         """Appends tokens that are not global, and returns the slots that they can see.
 
         The earlier global tokens come first and then the window, in "k", "v", "is_global", "mask".
         """
         count = k.shape[2]
-        known = None if self._may_end_in_padding else self._global_slots
+        known = None if self._may_end_in_padding else self._derived
         is_global = k.new_zeros(len(k), 1, count, dtype=torch.bool)
         self._append({"k": k, "v": v, "is_global": is_global}, None)
-        self._global_slots = slots = self._find_global_slots() if known is None else known
+        self._derived = slots = self._find_global_slots() if known is None else known
 
         first = max(len(self) - count - window, 0)
         near = torch.arange(first, len(self), device=k.device).expand(len(k), -1)
@@ -42,7 +28,10 @@ class GlobalCache(KVCache):
         return seen | {"mask": seen.get("mask", True) & (slots >= 0)[:, None]}
 
     def _find_global_slots(self) -> Tensor:
-        """This waits for the device, once after each piece that had a mask or global tokens."""
+        """[B, G], with -1 where a sequence has fewer.
+
+        This waits for the device, once after each piece that had a mask or global tokens.
+        """
         flags = self["is_global"][:, 0]
         slots = torch.arange(len(self), device=flags.device).where(flags, -1)
         return slots.topk(int(flags.sum(1).max())).values.flip(1)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -61,8 +62,9 @@ class PagedKVCache(AttendingCache, JoinableCache):
         super().clear()
         self._pools: tuple[Tensor, ...] = ()  # Keys and values, [P, Hkv, S, D].
         # Pages are handed out on the host, so that a step reads nothing back from a device.
-        self._lengths = torch.zeros(0, dtype=torch.int64)
-        self._table = torch.zeros(0, 0, dtype=torch.int64)
+        self._lengths = torch.zeros(0, dtype=torch.int64, device="cpu")
+        self._table = self._lengths.new_zeros(0, 0)
+        self._may_share = False  # Whether copies of a sequence may still have one last page.
         self._room = 0  # Every sequence can take this many tokens without a new page.
 
     def __len__(self) -> int:
@@ -97,9 +99,8 @@ class PagedKVCache(AttendingCache, JoinableCache):
             pools, table, lengths = self._pools, self._table, self._lengths + count
             room = self._room - count
         else:
-            added = torch.full((batch,), count) if mask is None else mask.sum(1).cpu()
-            pools, table, lengths = self._extended(added, k, v)
-            room = int((-lengths % self.page_size).min()) if batch else 0
+            added = numpy.full(batch, count) if mask is None else mask.sum(1).numpy(force=True)
+            pools, table, lengths, room = self._extended(added, k, v)
 
         if mask is not None:
             # The engine puts the last query at the last key, so the tokens move behind the padding.
@@ -124,23 +125,24 @@ class PagedKVCache(AttendingCache, JoinableCache):
             if not self._batch:
                 self.next_position = 0
             self._pools, self._table, self._lengths, self._room = pools, table, lengths, room
+            self._may_share = False
             self.advance(batch, count, mask, q.device)
         return out
 
     def _add(self, count: int) -> None:
         super()._add(count)
         self._lengths = pad(self._lengths, (0, count))
-        self._table = torch.cat([self._table, torch.full((count, self._table.shape[1]), _NO_PAGE)])
+        self._table = pad(self._table, (0, 0, 0, count), value=_NO_PAGE)
         self._room = 0
 
     def _keep(self, indices: Tensor) -> None:
         """Copies of a sequence share its pages, and the pages of those that leave are free."""
         super()._keep(indices)
-        self._room = 0
+        self._room, self._may_share = 0, True
 
     def _check(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[int, int]:
         """B and n. `paged_attention` checks the other axes."""
-        batch, count = self._batch or len(q), q.shape[2] if q.ndim == 4 else -1
+        batch, count = self._batch or q.shape[0], q.shape[2] if q.ndim == 4 else -1
         for name, shape in (("q", q.shape), ("k", k.shape), ("v", v.shape)):
             if len(shape) != 4 or shape[0] != batch or shape[2] != count:
                 raise ValueError(
@@ -151,32 +153,31 @@ class PagedKVCache(AttendingCache, JoinableCache):
         return batch, count
 
     def _extended(
-        self, added: Tensor, k: Tensor, v: Tensor
-    ) -> tuple[tuple[Tensor, ...], Tensor, Tensor]:
-        """The pools, table and lengths once each sequence has pages for `added` more tokens."""
-        lengths = self._lengths + added if len(self._lengths) else added
-        table = self._table if len(self._lengths) else self._table.new_zeros(len(added), 0)
+        self, added: numpy.ndarray, k: Tensor, v: Tensor
+    ) -> tuple[tuple[Tensor, ...], Tensor, Tensor, int]:
+        """The pools, table, lengths and room once each sequence has pages for `added` more tokens.
+
+        This is NumPy's work, whose calls on a few numbers take a third of the time of PyTorch's.
+        """
+        size, old_lengths, old_table = self.page_size, self._lengths.numpy(), self._table.numpy()
+        lengths = old_lengths + added if len(old_lengths) else added
         pools = self._pools or tuple(self._new_pool(x, self.num_pages or 0) for x in (k, v))
-
-        pages = (lengths + self.page_size - 1) // self.page_size
-        columns = int(pages.max()) if len(added) else 0
-        table = pad(table, (0, columns - table.shape[1]), value=_NO_PAGE)
-        wanted = (torch.arange(columns) < pages[:, None]) & (table < 0)
-        shared = self._shared_last_pages()
-        wanted[shared] = True
-        sources = table[shared]
+        table = numpy.full((len(added), -(-int(lengths.max(initial=0)) // size)), _NO_PAGE)
+        table[: len(old_table), : old_table.shape[1]] = old_table[:, : table.shape[1]]
+        wanted = (numpy.arange(0, table.shape[1] * size, size) < lengths[:, None]) & (table < 0)
+        if self._may_share:
+            # Of the sequences that fill the same last page, all but the first need a copy.
+            rows = (old_lengths % size).nonzero()[0]
+            columns = old_lengths[rows] // size
+            firsts = numpy.unique(table[rows, columns], return_index=True)[1]
+            shared = numpy.delete(rows, firsts), numpy.delete(columns, firsts)
+            wanted[shared], sources = True, torch.from_numpy(table[shared])
         pools = self._assign(table, wanted, pools)
-        for pool in pools if len(sources) else ():
-            pool[table[shared]] = pool[sources]
-        return pools, table, lengths
-
-    def _shared_last_pages(self) -> tuple[Tensor, Tensor]:
-        """The entries of the table that need a copy, as another sequence fills the same page."""
-        rows = (self._lengths % self.page_size).nonzero()[:, 0]
-        columns = self._lengths[rows] // self.page_size
-        unfilled, order = self._table[rows, columns].sort()
-        repeats = order[1:][unfilled[1:] == unfilled[:-1]]
-        return rows[repeats], columns[repeats]
+        if self._may_share and len(sources):
+            for pool in pools:
+                pool[torch.from_numpy(table[shared])] = pool[sources]
+        room = int((-lengths % size).min(initial=size)) if len(added) else 0
+        return pools, torch.from_numpy(table), torch.from_numpy(lengths), room
 
     def _new_pool(self, like: Tensor, pages: int) -> Tensor:
         """Heads lie outermost, so that a head's rows in neighbouring pages form one stream."""
@@ -185,14 +186,15 @@ class PagedKVCache(AttendingCache, JoinableCache):
             return like.new_empty(heads, pages, self.page_size, head_dim).transpose(0, 1)
 
     def _assign(
-        self, table: Tensor, wanted: Tensor, pools: tuple[Tensor, ...]
+        self, table: numpy.ndarray, wanted: numpy.ndarray, pools: tuple[Tensor, ...]
     ) -> tuple[Tensor, ...]:
         """Puts free pages into the wanted entries of `table`, and returns pools that have them."""
-        count, size = int(wanted.sum()), len(pools[0])
+        count, size = int(numpy.count_nonzero(wanted)), pools[0].shape[0]
         if count == 0:
             return pools
-        users = table[table != _NO_PAGE].bincount(minlength=size + count)
-        table[wanted] = chosen = (users == 0).nonzero()[:count, 0]
+        is_free = numpy.ones(size + count + 1, dtype=bool)  # The last entry is that of _NO_PAGE.
+        is_free[table] = False
+        table[wanted] = chosen = is_free.nonzero()[0][:count]
         needed = int(chosen[-1]) + 1
         if needed <= size:
             return pools

@@ -21,22 +21,22 @@ class PooledCache(KVCache):
 
     def clear(self) -> None:
         super().clear()
-        self._pooled_for = (0, 0)  # The block size and the length at which the means were read.
         self._means: list[Tensor] = []  # Of k and v [B, Hkv, rows, D], and log(count).
         self._origins: Tensor | int = 0  # The slot of each sequence's first token.
         self._distinct_origins = {0}
 
-    def attend_newest(self, q: Tensor, block_size: int) -> Tensor:
-        """The attention [B, H, 1, D] of the last slot, which holds a token in every sequence."""
-        pair_size = 2 * block_size
-        if self._pooled_for != (block_size, len(self) - 1):
+    def step(self, q: Tensor, k: Tensor, v: Tensor, block_size: int) -> Tensor:
+        """Appends one token to every sequence, and returns its attention [B, H, 1, D]."""
+        pair_size, pooled_block_size = 2 * block_size, self._derived
+        self._append({"k": k, "v": v}, None)
+        if pooled_block_size != block_size:
             self._find_origins()
             self._pool(block_size, ((len(self) - 1) // pair_size).bit_length(), [])
         else:
             places = (divmod(len(self) - 1 - x, pair_size) for x in self._distinct_origins)
             if bits := max((p & -p).bit_length() * (offset == 0) for p, offset in places):
                 self._pool(block_size, bits, self._means)
-        self._pooled_for = block_size, len(self)
+        self._derived = block_size
 
         newest = self._newest(q.device)
         k, v, own_pair = self._tail(pair_size, newest - newest % pair_size, newest + 1, newest)

@@ -143,10 +143,11 @@ def ordinary_tensors() -> Iterator[None]:
 
 class _Step:
     def __init__(self, cache: Cache) -> None:
-        caches = [cache]
-        for outer in caches:
-            caches += [part for part in outer.parts if isinstance(part, Cache)]
-        self.before = [(x, x.__dict__.copy()) for x in caches]
+        self.before = [(cache, cache.__dict__.copy())]
+        for outer, _ in self.before:
+            for part in outer.parts:
+                if isinstance(part, Cache):
+                    self.before.append((part, part.__dict__.copy()))
 
     def __enter__(self) -> None:
         pass
