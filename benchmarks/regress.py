@@ -7,15 +7,13 @@ library. The exit status is 1 if a row is slower or fails.
 import argparse
 import importlib.util
 import json
-import pkgutil
 import statistics
 import subprocess
 import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -30,7 +28,7 @@ for name in ("reference", "bench") if "--serve" in sys.argv else ():
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[spec.name])
 
-from AttentionGrid.bench import families, runner, timing  # noqa: E402
+from AttentionGrid.bench import runner, timing  # noqa: E402
 from AttentionGrid.bench.compare import explain  # noqa: E402
 
 SLOWEST = 1.03
@@ -49,13 +47,6 @@ def serve(seed: int) -> None:
     """Answers a row's name by preparing it, and a number with the seconds of so many calls."""
     answers, sys.stdout = sys.stdout, sys.stderr
     print("timing", Path(AttentionGrid.__file__).parent)
-    for module in pkgutil.iter_modules(families.__path__):
-        name = f"{families.__name__}.{module.name}"
-        try:
-            importlib.import_module(name)
-        except (AttributeError, ImportError) as error:  # An older library lacks what they time.
-            print(f"leaving out the rows of {module.name}: {error}")
-            sys.modules[name] = cast(ModuleType, SimpleNamespace(FAMILIES=[]))
     cases = {case.name: case for case in runner.fixed_cases("cpu", seed, runner.Filters())}
     for request in map(json.loads, sys.stdin):
         try:
@@ -75,9 +66,9 @@ def ask(servers: list[Any], request: str | int = 1) -> float:
     answers = [server.stdout.readline() for server in servers]
     if not all(answers):
         sys.exit("regress.py: an interpreter has ended")
-    for answer in map(json.loads, answers):
+    for answer, error in zip(map(json.loads, answers), (RuntimeError, LookupError), strict=False):
         if isinstance(answer, str):
-            raise RuntimeError(answer)
+            raise error(answer)
     return answer
 
 
@@ -115,6 +106,9 @@ def main() -> int:
         for name in names:
             try:
                 results.append(compare([here, there], name))
+            except LookupError as error:  # An older library lacks what the row times.
+                print(f"leaving out {name}, which fails there: {error}", file=sys.stderr)
+                continue
             except RuntimeError as error:
                 results.append((float("inf"), f"failed  {name}: {error}"))
             print(results[-1][1], file=sys.stderr)

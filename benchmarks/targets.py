@@ -9,7 +9,7 @@ import torch
 
 from AttentionGrid.bench.case import BF16, FP16, FP32, Case
 from AttentionGrid.bench.compare import Measurement
-from AttentionGrid.bench.families import loss, neighborhood, structured
+from AttentionGrid.bench.families import loss, structured
 from AttentionGrid.bench.peers import onnx_runtime
 
 
@@ -192,7 +192,7 @@ def _eager(case: Case) -> list[Target]:
             return [share(0.6, "dense"), speedup(3, "gather")]
         case "top-keys":
             return [share(0.7)]
-        case "neighborhood" if shape.length <= neighborhood.LONGEST_MASKED:
+        case "neighborhood" if shape.length <= structured.LONGEST_MASKED:
             return [speedup(2, "ours from_mask"), *[speedup(10, "flex")] * (not case.train)]
         case "neighborhood":
             return [share(0.5, "128x128")]

@@ -12,10 +12,10 @@ from AttentionGrid.bench import families, limits, runner, sweep
 from AttentionGrid.bench.case import Case, Shape
 from AttentionGrid.bench.compare import Measurement, Settings
 from AttentionGrid.bench.families import (
-    colt5,
     decode,
     dense,
     hierarchical,
+    layers,
     memory,
     options,
     reordered,
@@ -87,7 +87,7 @@ def test_filters_narrow_the_rows_and_keep_their_shapes(command):
     assert names("--mechanism", "causal", "--dtype", "bf16") == [
         name for name in everything if name.startswith("causal bf16")
     ]
-    assert names("--match", "tiny train", "memory") == [
+    assert sorted(names("--match", "tiny train", "memory")) == [
         "memory fp32 train B1 H1 N65536 D64",
         "tiny fp32 train B1 H2 N16 D32",
     ]
@@ -148,7 +148,7 @@ TRIALS = {
     "hash": (reordered.hashed, SMALL, True),
     "hierarchical": (partial(hierarchical.trial, causal=False), Shape(1, 2, 256, 8), True),
     "causal hierarchical": (partial(hierarchical.trial, causal=True), Shape(1, 2, 256, 8), True),
-    "colt5": (colt5.trial, SMALL, True),
+    "colt5": (layers.colt5, SMALL, True),
     "qk-drop": (reordered.qk_drop, Shape(2, 4, 300, 16), True),
     "dilated": (reordered.dilated, SMALL, True),
     **{name: (structured.trial, Shape(1, 2, 1024, 8), True) for name in structured.MECHANISMS},
@@ -171,7 +171,7 @@ def test_we_and_the_peers_compute_what_the_reference_does(monkeypatch, family):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_the_memory_row_counts_the_results_and_not_the_parent():
-    case = Case("memory", memory.causal, torch.float32, Shape(64, 4, 256, 64), True, isolated=True)
+    case = Case("memory", memory.weighed, torch.float32, Shape(64, 4, 256, 64), True, isolated=True)
     result = runner.run(case, Settings()).measurement
     assert result.error < TOLERANCES[torch.float32]
     assert 1.6 < result.memory < 3  # The output and four gradients are 5/3.

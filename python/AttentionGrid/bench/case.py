@@ -1,6 +1,6 @@
 """A row of the benchmark, as plain data. Nothing is allocated until it is run."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -40,6 +40,11 @@ class Shape:
     @property
     def d_model(self) -> int:
         return self.heads * self.head_dim
+
+    def one_head(self) -> tuple[slice, slice]:
+        """The place of a random head of the first sequence."""
+        head = int(torch.randint(self.heads, ()))
+        return slice(1), slice(head, head + 1)
 
 
 # The shape of most sparse rows on CUDA.
@@ -101,3 +106,19 @@ class Case:
 
     def having(self, label: str = "", **options: Any) -> "Case":
         return replace(self, label=label, options=options)
+
+    def but(self, **changes: Any) -> "Case":
+        """With other fields, or other sizes of its shape."""
+        sizes = {name: changes.pop(name) for name in changes.keys() & vars(self.shape)}
+        return replace(self, **{"shape": replace(self.shape, **sizes), **changes})
+
+    def on_cuda(self, shape: Shape = GPU_SHAPE) -> "Case":
+        return replace(self, device="cuda", dtype=BF16, shape=shape, quick=False)
+
+    def everywhere(self, drawn: Shape | None = None) -> list["Case"]:
+        """Forward and in training: as it is, on CUDA, and in bf16 on the `drawn` shape."""
+        narrow = [replace(self, dtype=BF16, shape=drawn, quick=False)] if drawn else []
+        return [each for case in (self, *narrow, self.on_cuda()) for each in case.both()]
+
+
+Cases = Iterator[Case]

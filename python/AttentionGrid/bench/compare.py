@@ -44,7 +44,7 @@ class Trial:
     work: float = 0
     limits: Mapping[str, Limit] = field(default_factory=dict)
     unit: Literal["FLOP", "B"] = "FLOP"
-    own_threads: bool = False  # Ours has a thread pool other than torch's.
+    input_bytes: int = 0
     # The names of the contenders that were timed -> more fields of the measurement.
     figures: Callable[[list[str]], dict[str, Any]] = lambda _: {}
 
@@ -91,7 +91,7 @@ def _ready(peer: Peer, trial: Trial) -> Call:
 
 def compare(trial: Trial, case: Case, settings: Settings) -> Measurement:
     if case.interface == "cpp":
-        trial = replace(trial, ours=InCpp(trial.ours, warm=trial.unit != "B"), own_threads=True)
+        trial = replace(trial, ours=InCpp(trial.ours))
     measurement = Measurement(error=trial.error(trial.ours()), work=trial.work, unit=trial.unit)
 
     peers: dict[str, Call] = {}
@@ -110,7 +110,7 @@ def compare(trial: Trial, case: Case, settings: Settings) -> Measurement:
     for call in limits.values():
         call()
     own_threads = [peer.name for peer in trial.peers if peer.own_threads]
-    own_threads += ["ours"] * trial.own_threads
+    own_threads += ["ours"] * (case.interface in ("cpp", "jax"))
     pace = Pace.of(case, settings.quick)
     samples = time_in_turn({**limits, "ours": trial.ours, **peers}, pace, own_threads)
 

@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from random import Random
 from typing import Literal, NamedTuple
 
 import torch
@@ -50,12 +49,7 @@ class Filters:
 
 
 def fixed_cases(device: str, seed: int, filters: Filters) -> list[Case]:
-    """A family's random shapes depend on the seed and on its name alone."""
-    cases = [
-        replace(case, device=device)
-        for family in families.find()
-        for case in family.rows(device, Random(f"{seed} {family.name}"))
-    ]
+    cases = [x for rows in families.find("rows") for x in rows(seed) if x.device == device]
     filters.check({case.mechanism for case in cases})
     return list(filter(filters, cases))
 

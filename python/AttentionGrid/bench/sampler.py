@@ -59,17 +59,33 @@ class CaseSampler:
         slowdown = HALF_COST[self.case.train] if self.case.dtype.itemsize == 2 else 1
         return operations * slowdown * (3.5 if self.case.train else 1) <= self.budget
 
-    def shape(self, least: int = 1, most: int = LONGEST, grouped: bool = False) -> Shape:
-        """Of any size. One in five has a single head, which all threads must share."""
+    def shape(
+        self, least: int = 1, most: int = LONGEST, grouped: bool = False, most_queries: int = 0
+    ) -> Shape:
+        """Of any size. One in five has a single head, which all threads must share.
+
+        `most_queries` is for cross attention.
+        """
         length, head_dim = self.length(least, most), self.head_dim()
-        if self.chance(0.2):
-            return Shape(1, 1, length, head_dim)
-        batch, heads = self.size(1, 16), self.size(2, 32)
-        if grouped and self.chance(0.4):
-            group = self.rng.choice((2, 3, 4, 7, 8))
-            kv_heads = -(-heads // group)
-            return Shape(batch, kv_heads * group, length, head_dim, kv_heads)
-        return Shape(batch, heads, length, head_dim)
+        batch, heads, kv_heads = 1, 1, None
+        if not self.chance(0.2):
+            batch, heads = self.size(1, 16), self.size(2, 32)
+            if grouped and self.chance(0.4):
+                group = self.rng.choice((2, 3, 4, 7, 8))
+                kv_heads = -(-heads // group)
+                heads = kv_heads * group
+        queries = self.size(2, most_queries) if self.case.mechanism == "cross" else None
+        return Shape(batch, heads, length, head_dim, kv_heads, queries)
+
+    def cache(self, queries: int = 1) -> Shape:
+        """Of a step of decoding."""
+        group, kv_heads = self.rng.choice((1, 1, 2, 3, 4, 4, 7, 8, 16)), self.size(1, 8)
+        length, batch = self.length(1 if queries == 1 else 512), self.size(1, 8)
+        return Shape(batch, group * kv_heads, length, self.head_dim(), kv_heads, queries)
+
+    def kv_dtype(self, case: Case) -> str:
+        fits = case.shape.head_dim % 8 == 0 and case.layout != "transposed"
+        return "int8" if fits and self.chance(0.35) else ""
 
     def fit(
         self,
@@ -103,6 +119,16 @@ class CaseSampler:
         shape = next(each for each, slack in candidates() if fits(each, slack))
         layout = self.rng.choice(layouts) if layouts and self.chance(0.35) else "contiguous"
         return replace(self.case, shape=shape, layout=layout)
+
+    def fit_layer(self, draw: Callable[[], Shape], heads_by: int = 1) -> Case:
+        """A whole layer runs in float64 too, and PyTorch's 16-bit projections can be far slower."""
+        slowdown = 4 if self.case.dtype.itemsize > 2 else 24
+
+        def keys(shape: Shape) -> float:
+            projected = shape.length / shape.q[2] if self.case.mechanism == "cross" else 1
+            return 4 * shape.length + slowdown * projected * shape.d_model
+
+        return self.fit(draw, keys, heads_by, layouts=())
 
 
 def _halved(shape: Shape, heads_by: int) -> Shape | None:

@@ -3,9 +3,9 @@
 import importlib.util
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from AttentionGrid import attention
 
@@ -26,35 +26,29 @@ FORMATS = (".png", ".svg", ".pdf")
 LONGEST_SECONDS = 0.8
 
 
-@dataclass(frozen=True)
-class Point:
+class Point(NamedTuple):
     length: int
     seconds: float
     peak_bytes: int  # With the inputs.
 
 
-def _case(length: int) -> Case:
-    return Case("plot", _curve, FP32, Shape(1, HEADS, length, HEAD_DIM), train=True)
-
-
 def _work(length: int, visible: Visibility | None = None) -> Workload:
-    return Workload.random(_case(length), visible=visible)
-
-
-def _ours(form: Form, length: int) -> Call:
-    return _work(length).step(form)
+    case = Case("plot", _curve, FP32, Shape(1, HEADS, length, HEAD_DIM), train=True)
+    return Workload.random(case, visible=visible)
 
 
 def _aft(length: int) -> Call:
     spec = Aft("local", (1, length, HEADS * HEAD_DIM), True, 32)
-    return spec.workload(_case(length)).step(spec.ours())
+    return spec.workload(_work(1).case).step(spec.ours)
 
 
-STEPS: dict[str, Callable[[int], Call]] = {
+FORMS: dict[str, Form] = {"causal": partial(attention, causal=True)} | {
+    name: x[0] for name, x in LINEAR.items()
+}
+STEPS: dict[str, Callable[..., Call]] = {
     "SDPA, window mask": lambda length: sdpa.masked(_work(length, softmax.window(256)))[0].build(),
     "SDPA, causal": lambda length: sdpa.automatic(_work(length), is_causal=True)[0].build(),
-    "causal": partial(_ours, partial(attention, causal=True)),
-    **{name: partial(_ours, form) for name, (form, _, _) in LINEAR.items()},
+    **{name: lambda length, form=form: _work(length).step(form) for name, form in FORMS.items()},
     "AFT-local": _aft,
 }
 
@@ -103,11 +97,9 @@ def draw(curves: dict[str, list[Point]], hardware: str, path: Path) -> None:
     peers = iter(("0.6", "0.15"))
     for name, points in curves.items():
         style = {"linestyle": "--", "color": next(peers)} if name.startswith("SDPA") else {}
-        lengths = [point.length for point in points]
-        time.plot(
-            lengths, [point.seconds * 1e3 for point in points], marker=".", label=name, **style
-        )
-        memory.plot(lengths, [point.peak_bytes / 2**20 for point in points], marker=".", **style)
+        lengths, seconds, peaks = zip(*points, strict=True)
+        time.plot(lengths, [x * 1e3 for x in seconds], marker=".", label=name, **style)
+        memory.plot(lengths, [x / 2**20 for x in peaks], marker=".", **style)
     for axes, label in ((time, "Time, ms"), (memory, "Peak memory with the inputs, MiB")):
         axes.set(xscale="log", yscale="log", xlabel="Tokens", ylabel=label)
         axes.set_xticks(LENGTHS, [f"{length // 1024}k" for length in LENGTHS])

@@ -120,9 +120,8 @@ def beside_dense(common: Trial, case: Case) -> Trial:
     """On the CPU, adds the rate of our dense attention as a limit."""
     if case.device == "cuda":
         return common
-    shape = replace(case.shape, length=1024)
     if case.swept:
-        shape = replace(shape, batch=1, heads=min(shape.batch * shape.heads, 2))
-    dense = Workload.random(replace(case, shape=shape, interface="function"))
+        case = case.but(batch=1, heads=min(case.shape.batch * case.shape.heads, 2), kv_heads=None)
+    dense = Workload.random(case.but(length=1024, interface="function"))
     limits = {**common.limits, "dense": Limit(dense.step(attention), flops(dense))}
     return replace(common, limits=limits)

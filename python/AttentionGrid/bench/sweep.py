@@ -37,7 +37,7 @@ PATIENCE = 50_000
 
 @cache
 def sources() -> list[Source]:
-    swept = [each for family in families.find() for each in family.swept]
+    swept = [each for listed in families.find("SWEPT") for each in listed]
     return [(each, interface) for each in swept for interface in each.interfaces]
 
 

@@ -3,9 +3,10 @@
 import math
 import statistics
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -22,19 +23,28 @@ Clock = Callable[[Call, int], float]
 SPIN_SECONDS = 0.025
 
 
+class InTurns:
+    """A call that goes round several, each on a copy of the inputs."""
+
+    def __init__(self, calls: Iterable[Call]) -> None:
+        self._turns = cycle(list(calls))
+
+    def __call__(self) -> Any:
+        return next(self._turns)()
+
+
 @dataclass(frozen=True)
 class InCpp:
     """A call of which only our ops count, run as a C++ program runs them: in a loop in C++, with
     the library's own threads, into results that exist."""
 
     call: Call
-    warm: bool = True  # False if the call goes round copies of its inputs, and so must be repeated.
 
     def __call__(self) -> Any:
         return _native.time_ops(self.call, 1)[0]
 
     def seconds(self, repeats: int) -> float:
-        calls, each = (1, repeats) if self.warm else (repeats, 1)
+        calls, each = (repeats, 1) if isinstance(self.call, InTurns) else (1, repeats)
         return sum(_native.time_ops(self.call, each)[1] for _ in range(calls))
 
 

@@ -97,10 +97,16 @@ class Workload:
         inputs = [draw(size) for size in sizes or (case.shape.q, case.shape.kv, case.shape.kv)]
         return Workload(case, inputs, draw(inputs[0].shape) if case.train else None, visible)
 
+    def on(self, *inputs: Tensor) -> "Workload":
+        return replace(self, inputs=inputs)
+
     def step(self, form: Form) -> Step:
         form = in_fp32(form) if self.in_fp32 else form
         form = torch.compile(form, dynamic=False) if self.case.compiled else form
         return step(form, self.inputs, self.dout)
+
+    def peer(self, name: str, form: Form) -> Peer:
+        return Peer(name, lambda: self.step(form))
 
     def peers(self, form: Form, name: str = "pytorch", **flags: bool) -> list[Peer]:
         return self.built_peers(lambda _: form, name, **flags)
@@ -129,10 +135,10 @@ class Workload:
         return check(exact, [places[0], *places])
 
     def one_head_against(self, formula: Form) -> Check:
-        head = int(torch.randint(self.case.shape.heads, ()))
-        return self.against(formula, [(slice(1), slice(head, head + 1))] * 3)
+        return self.against(formula, [self.case.shape.one_head()] * 3)
 
     def trial(self, ours: Form, peers: Sequence[Peer], error: Check, flops: float) -> Trial:
         """A trial whose limit is the machine's arithmetic."""
         peak = limits.arithmetic(self.case.device, self.case.dtype)
-        return Trial(self.step(ours), peers, error, flops, {"peak": peak})
+        size = sum(x.nbytes for x in self.inputs)
+        return Trial(self.step(ours), peers, error, flops, {"peak": peak}, input_bytes=size)

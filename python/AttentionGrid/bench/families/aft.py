@@ -1,6 +1,5 @@
 """The Attention Free Transformer beside its forms in plain PyTorch."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
@@ -14,13 +13,12 @@ from torch.nn.functional import pad
 from AttentionGrid import aft, aft_conv
 
 from .. import limits
-from ..case import FP32, Case, Shape
+from ..case import FP32, Case, Cases, Shape
 from ..compare import Peer, Trial
 from ..peers import aft as plain
 from ..processes import memory_meter
 from ..sampler import BARE, MOST_ELEMENTS, CaseSampler, Swept
 from ..workload import Check, Form, Step, Workload, check, step
-from . import Family
 
 # The reference covers the weights of a few queries among this many first tokens.
 CHECKED_TOKENS = 4096
@@ -36,12 +34,10 @@ class Aft:
 
     def fill(self, case: Case) -> Case:
         batch, *tokens, channels = self.shape
+        windowed = self.form == "local"
         label = f"{case.mode} B{batch} T{'x'.join(map(str, tokens))} C{channels}"
-        label += {"local": f" s{self.size}", "conv": f" H{self.heads} k{self.size}"}.get(
-            self.form, ""
-        )
-        shape = Shape(batch, 1, prod(tokens), channels)
-        case = replace(case, mechanism=f"aft-{self.form}", shape=shape)
+        label += f" H{self.heads} k{self.size}" if self.heads else f" s{self.size}" * windowed
+        case = case.but(mechanism=f"aft-{self.form}", shape=Shape(batch, 1, prod(tokens), channels))
         return case.having(label + " causal" * self.causal, spec=self)
 
     @property
@@ -68,13 +64,10 @@ class Aft:
         keys = (*self.shape[:-1], self.heads or self.shape[-1])
         return Workload.random(case, self.shape, keys, self.shape, *filter(None, [self.weights]))
 
-    def ours(self) -> Form:
-        name = "band" if self.form == "local" else "bias"
-
-        def call(q: Tensor, k: Tensor, v: Tensor, w: Tensor | None = None) -> Tensor:
-            return aft(q, k, v, causal=self.causal, **{name: w})
-
-        return aft_conv if self.form == "conv" else call
+    def ours(self, q: Tensor, k: Tensor, v: Tensor, w: Any = None) -> Tensor:
+        if self.form == "conv":
+            return aft_conv(q, k, v, w)
+        return aft(q, k, v, causal=self.causal, **{"band" if self.form == "local" else "bias": w})
 
     def dense_rows(self, w: Tensor, length: int, rows: Tensor | None = None) -> Tensor:
         """[len(w), length] from a band or a bias, or from these `rows` of it."""
@@ -118,10 +111,8 @@ def _check(spec: Aft, work: Workload) -> Check:
 
     def exact() -> list[Tensor]:
         q, k, v, d = (x[:, :length].transpose(0, 1).double() for x in (*work.inputs[:3], dout))
-        attend = partial(plain.dense, q[rows].contiguous(), k, v)
-        train = step(
-            lambda x: attend(spec.dense_rows(x, length, rows)), [w[rows].double()], d[rows]
-        )
+        attend, some = partial(plain.dense, q[rows].contiguous(), k, v), w[rows].double()
+        train = step(lambda x: attend(spec.dense_rows(x, length, rows)), [some], d[rows])
         return [train()[1]]
 
     weights = check(exact, [rows])
@@ -130,7 +121,7 @@ def _check(spec: Aft, work: Workload) -> Check:
 
 def trial(case: Case, spec: Aft) -> Trial:
     work = spec.workload(case)
-    ours = work.step(spec.ours())
+    ours = work.step(spec.ours)
     wide = replace(work, in_fp32=case.dtype.itemsize == 2)  # Sums are far off in 16 bits.
     banded = partial(wide.step, spec.formula)
     peers = [Peer("pytorch", partial(_dense_peer, spec, wide) if spec.dense else banded)]
@@ -155,24 +146,23 @@ def trial(case: Case, spec: Aft) -> Trial:
 def long(case: Case, spec: Aft) -> Trial:
     """The memory of a step, and its rate beside that on 64k tokens."""
     short = replace(spec, shape=(1, 1 << 16, spec.shape[2]))
-    limit = limits.Limit(short.workload(case).step(short.ours()), short.flops(case.train))
+    limit = limits.Limit(short.workload(case).step(short.ours), short.flops(case.train))
     limit.call()
     work = spec.workload(case)
-    ours, added = work.step(spec.ours()), memory_meter()
+    ours, added = work.step(spec.ours), memory_meter()
     ours()
     memory = {"memory": added() / (3 * work.inputs[0].nbytes)}
     flops = spec.flops(case.train)
     return Trial(ours, [], _check(spec, work), flops, {"T=64k": limit}, figures=lambda _: memory)
 
 
-def rows(device: str, rng: Random) -> Iterator[Case]:
-    case = Case("aft", trial, FP32, train=True)
-    if device == "cuda":
-        for batch, causal in ((4, False), (4, True), (1, True)):
-            yield Aft("local", (batch, 4096, 256), causal, 32).fill(replace(case, quick=causal))
-        return
+def rows(seed: int) -> Cases:
+    rng, case = Random(f"{seed} aft"), Case("aft", trial, FP32, train=True)
+    cuda = case.but(device="cuda")
+    for batch, causal in ((4, False), (4, True), (1, True)):
+        yield Aft("local", (batch, 4096, 256), causal, 32).fill(cuda.but(quick=causal))
     for causal in (False, True):
-        yield Aft("local", (32, 256, 128), causal, 32).fill(replace(case, quick=causal))
+        yield Aft("local", (32, 256, 128), causal, 32).fill(case.but(quick=causal))
         yield Aft("local", (4, 256, 256), causal, 32).fill(case)
         yield Aft("local", (4, 4096, 256), causal, 32).fill(case)
         yield Aft("simple", (4, rng.randrange(1000, 4097), 256), causal).fill(case)
@@ -180,7 +170,7 @@ def rows(device: str, rng: Random) -> Iterator[Case]:
     yield Aft("conv", (4, 2048, 256), size=31, heads=32).fill(case)
     yield Aft("conv", (16, 14, 14, 384), size=11, heads=384).fill(case)
     yield Aft("conv", (4, 56, 56, 128), size=7, heads=16).fill(case)
-    yield Aft("local", (1, 1 << 20, 32), True, 32).fill(replace(case, prepare=long, isolated=True))
+    yield Aft("local", (1, 1 << 20, 32), True, 32).fill(case.but(prepare=long, isolated=True))
 
 
 def _drawn(sampler: CaseSampler, form: str) -> Aft:
@@ -199,7 +189,7 @@ def _drawn(sampler: CaseSampler, form: str) -> Aft:
 
 def draw(form: str, sampler: CaseSampler) -> Case:
     """The peers of 16-bit cases work in fp32, so they cost no more."""
-    in_fp32 = replace(sampler, case=replace(sampler.case, dtype=FP32))
+    in_fp32 = replace(sampler, case=sampler.case.but(dtype=FP32))
     while True:
         spec = _drawn(sampler, form)
         elements, length = prod(spec.shape), spec.shape[1]
@@ -217,4 +207,3 @@ SWEPT = [
     Swept(f"aft-{form}", trial, partial(draw, form), BARE, weight=0.8, train_share=0.7)
     for form in ("local", "simple", "full", "conv")
 ]
-FAMILIES = [Family("aft", rows, SWEPT)]

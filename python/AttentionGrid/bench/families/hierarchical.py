@@ -1,6 +1,5 @@
 """Hierarchical attention beside a level-by-level PyTorch form and `h-transformer-1d`."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from random import Random
@@ -11,12 +10,11 @@ from torch import Tensor, nn
 from AttentionGrid import hierarchical_attention
 
 from .. import softmax
-from ..case import BF16, FP32, GPU_SHAPE, Case, Shape
+from ..case import FP32, Case, Cases, Shape
 from ..compare import Peer, Trial
 from ..peers.plain import padded
 from ..sampler import BARE, CaseSampler, Swept
 from ..workload import Form, Step, Workload, step
-from . import Family
 
 BLOCK = 16
 
@@ -99,13 +97,11 @@ def trial(case: Case, causal: bool = False) -> Trial:
     return Trial(ours, peers, work.one_head_against(formula), flops)
 
 
-def rows(device: str, rng: Random) -> Iterator[Case]:
+def rows(seed: int) -> Cases:
+    rng = Random(f"{seed} hierarchical")
     drawn = Shape(rng.randint(1, 2), rng.randint(2, 6), 1024 << rng.randint(1, 3), 64)
-    on_cpu = [(FP32, Shape(1, 4, 8192, 64)), (BF16, drawn)]
-    for dtype, shape in on_cpu if device == "cpu" else [(BF16, GPU_SHAPE)]:
-        cases = Case("hierarchical", trial, dtype, shape).both()
-        yield from cases
-        yield from (case.having(f"causal {case.detail}", causal=True) for case in cases)
+    for case in Case("hierarchical", trial, FP32, Shape(1, 4, 8192, 64)).everywhere(drawn):
+        yield from (case, case.having(f"causal {case.detail}", causal=True))
 
 
 def draw(sampler: CaseSampler) -> Case:
@@ -119,4 +115,4 @@ def draw(sampler: CaseSampler) -> Case:
     return sampler.fit(shape, lambda shape: 1200 if causal else 400).having(causal=causal)
 
 
-FAMILIES = [Family("hierarchical", rows, [Swept("hierarchical", trial, draw, BARE)])]
+SWEPT = [Swept("hierarchical", trial, draw, BARE)]

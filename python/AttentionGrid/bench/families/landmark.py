@@ -1,7 +1,6 @@
 """Landmark attention with regular blocks, over all of them or over each query's best few."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from random import Random
@@ -12,13 +11,13 @@ from torch import Tensor
 from AttentionGrid import fused_landmark_attention
 
 from .. import softmax
-from ..case import BF16, FP32, Case, Shape
+from ..case import FP32, Case, Cases, Shape
 from ..compare import Trial
 from ..peers import compiled
 from ..peers.plain import padded, round_up, take
 from ..sampler import BARE, CaseSampler, Swept
 from ..workload import Form, Workload
-from . import Family, reordered
+from . import reordered
 
 BLOCK = 64
 TOP_K = 4
@@ -94,7 +93,7 @@ def trial(case: Case, retrieves: bool = False) -> Trial:
     form: Form = padded(partial(plain, run=run, best_only=retrieves), round_up(length, BLOCK))
     if retrieves:
         q, k, v = work.inputs
-        work = replace(work, inputs=[(q * 8).round() / 8, (k * 8).round() / 8, v])
+        work = work.on((q * 8).round() / 8, (k * 8).round() / 8, v)
         # At the length of the prefill row, masking all blocks is quicker than gathering the best.
         form = partial(plain_retrieval, run=run) if case.shape.queries else form
     peers = work.peers(form, on_request=False)
@@ -106,12 +105,13 @@ def trial(case: Case, retrieves: bool = False) -> Trial:
     return common if retrieves else softmax.beside_dense(common, case)
 
 
-def rows(device: str, rng: Random) -> Iterator[Case]:
-    yield from reordered.rows("landmark", trial, device, rng)
+def rows(seed: int) -> Cases:
+    yield from reordered.rows_of("landmark", trial, Random(f"{seed} landmark"))
     shapes = {"prefill": Shape(1, 4, 4096, 64), "decode": Shape(1, 8, 32768, 64, queries=1)}
     for phase, shape in shapes.items():
-        case = Case("landmark", trial, BF16 if device == "cuda" else FP32, shape)
-        yield case.having(f"top-{TOP_K} {phase} {shape}", retrieves=True)
+        case = Case("landmark", trial, FP32, shape, options={"retrieves": True})
+        case = case.but(label=f"top-{TOP_K} {phase} {shape}")
+        yield from (case, case.on_cuda(shape))
 
 
 def draw(sampler: CaseSampler) -> Case:
@@ -128,4 +128,4 @@ def draw(sampler: CaseSampler) -> Case:
     return case.having(f"{case.detail} top-{TOP_K} {phase}", retrieves=True)
 
 
-FAMILIES = [Family("landmark", rows, [Swept("landmark", trial, draw, BARE, train_share=0.4)])]
+SWEPT = [Swept("landmark", trial, draw, BARE, train_share=0.4)]

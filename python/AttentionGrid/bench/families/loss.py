@@ -3,7 +3,7 @@
 The shape's length is the number of tokens, and its head width that of the model.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from random import Random
@@ -16,12 +16,11 @@ from torch.utils.checkpoint import checkpoint
 
 from AttentionGrid import linear_cross_entropy, reference
 
-from ..case import BF16, FP16, FP32, Case, Shape
+from ..case import BF16, FP16, FP32, Case, Cases, Shape
 from ..compare import Peer, Trial
 from ..processes import in_new_process, memory_meter
 from ..sampler import CaseSampler, Swept
 from ..workload import Form, Step, Workload
-from . import Family
 
 CHECKED_ROWS = 256
 
@@ -32,19 +31,17 @@ def _eager(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
 
 def _exact(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     """The reference, a few rows at a time."""
-    total = partial(
-        checkpoint, reference.linear_cross_entropy, reduction="sum", use_reentrant=False
-    )
+    total = partial(reference.linear_cross_entropy, reduction="sum")
     chunks = zip(hidden.split(CHECKED_ROWS), targets.split(CHECKED_ROWS), strict=True)
-    return torch.stack([total(rows, weight, wanted) for rows, wanted in chunks]).sum() / len(hidden)
+    sums = [checkpoint(total, rows, weight, wanted, use_reentrant=False) for rows, wanted in chunks]
+    return torch.stack(sums).sum() / len(hidden)
 
 
 def _workload(case: Case, classes: int) -> tuple[Workload, Callable[[Form], Form]]:
     """The hidden states and the weight, and a function that gives a loss its targets."""
     rows, d_model = case.shape.length, case.shape.d_model
-    hidden, weight = Workload.random(
-        replace(case, train=False), (rows, d_model), (classes, d_model)
-    ).inputs
+    sizes = (rows, d_model), (classes, d_model)
+    hidden, weight = Workload.random(case.but(train=False), *sizes).inputs
     targets = torch.randint(classes, (rows,), device=case.device)
     # float16 trains under a loss scale.
     dout = hidden.new_tensor(rows if case.dtype is FP16 else 1) if case.train else None
@@ -54,8 +51,8 @@ def _workload(case: Case, classes: int) -> tuple[Workload, Callable[[Form], Form
 
 def _memory_ratio(case: Case, classes: int) -> float:
     """Of what a step adds at its peak, gradients included. Ours, the lower, goes first."""
-    small = replace(case, shape=replace(case.shape, length=64))
-    for each, size in ((small, 256), (case, classes)):  # The first starts the code and the threads.
+    # The first starts the code and the threads.
+    for each, size in ((case.but(length=64), 256), (case, classes)):
         work, with_targets = _workload(each, size)
         added, peaks = memory_meter(case.device), []
         for loss in (linear_cross_entropy, _eager):
@@ -85,7 +82,7 @@ def trial(case: Case, classes: int) -> Trial:
             return {}
         return {"memory_ratios": {"eager": in_new_process(_memory_ratio, case, classes)}}
 
-    peers = [Peer("eager", partial(work.step, with_targets(_eager)))]
+    peers = [work.peer("eager", with_targets(_eager))]
     if hasattr(torch.nn, "LinearCrossEntropyOptions"):
         peers.append(Peer("chunked", chunked))
     flops = (6 if case.train else 2) * rows * classes * d_model
@@ -93,25 +90,20 @@ def trial(case: Case, classes: int) -> Trial:
     return replace(work.trial(ours, peers, error, flops), figures=figures)
 
 
-def rows(device: str, rng: Random) -> Iterator[Case]:
-    def row(
-        dtype: torch.dtype, length: int, d_model: int, classes: int, train: bool = True
-    ) -> Case:
-        case = Case("loss", trial, dtype, Shape(1, 1, length, d_model), train)
+def rows(seed: int) -> Cases:
+    def row(dtype: torch.dtype, length: int, d_model: int, classes: int, **fields: Any) -> Case:
+        case = Case("loss", trial, dtype, Shape(1, 1, length, d_model), train=True).but(**fields)
         return case.having(f"{case.mode} N{length} C{d_model} V{classes}", classes=classes)
 
-    if device == "cuda":
-        yield row(BF16, 16384, 768, 50257)
-        yield row(BF16, 32768, 2048, 128256)
-        return
-    yield row(FP32, 32, 64, 256)
-    yield row(FP32, 4096, 128, 256)
-    yield row(FP32, 512, 768, 50257)
-    yield row(FP32, 4096, 128, 32000)
+    rng = Random(f"{seed} loss")
+    for sizes in ((32, 64, 256), (4096, 128, 256), (512, 768, 50257), (4096, 128, 32000)):
+        yield row(FP32, *sizes)
     yield row(FP32, 4096, 768, 16000)
     yield row(FP32, 4096, 256, 32000, train=False)
     yield row(BF16, 2048, 64, 8192)
     yield row(FP32, rng.randint(100, 3000), 256, rng.randint(1000, 20000))
+    yield row(BF16, 16384, 768, 50257, device="cuda")
+    yield row(BF16, 32768, 2048, 128256, device="cuda")
 
 
 def draw(sampler: CaseSampler) -> Case:
@@ -121,8 +113,8 @@ def draw(sampler: CaseSampler) -> Case:
         length, d_model = sampler.length(most=16384), sampler.size(16, 2048)
         classes = sampler.length(2, 1 << 17)
         if sampler.fits(2 * slowdown * max(length, 64) * (d_model + 64) * classes):
-            case = replace(sampler.case, shape=Shape(1, 1, length, d_model))
+            case = sampler.case.but(shape=Shape(1, 1, length, d_model))
             return case.having(f"{case.detail} V{classes}", classes=classes)
 
 
-FAMILIES = [Family("loss", rows, [Swept("loss", trial, draw, ["function"], 0.5, train_share=0.8)])]
+SWEPT = [Swept("loss", trial, draw, ["function"], 0.5, train_share=0.8)]

@@ -5,22 +5,20 @@ padded on the left.
 """
 
 import copy
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterable
 from functools import cache, partial
-from random import Random
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from AttentionGrid import dequantize_kv, reference, swap_attention
+import AttentionGrid as ag
+from AttentionGrid import reference
 
-from ..case import BF16, FP32, Case, Shape
+from ..case import BF16, FP32, Case, Cases, Shape
 from ..compare import Peer, Trial
 from ..sampler import CaseSampler, Swept
 from ..stopwatch import Stopwatch
-from . import Family
 
 
 def sized(
@@ -37,7 +35,7 @@ def sized(
     shape = Shape(batch, 9, length, 64, kv_heads=3, queries=1 if phase == "decode" else None)
     if train:
         shape = Shape(batch, heads, length, 64)
-    case = replace(case, mechanism="gpt2" if train else "smollm2", shape=shape, train=train)
+    case = case.but(mechanism="gpt2" if train else "smollm2", shape=shape, train=train)
     return case.having(label, layers=layers, **more)
 
 
@@ -84,18 +82,26 @@ def _step(case: Case, layers: int, model: Any) -> Callable[[], Tensor]:
         prefill = torch.no_grad()(lambda: model(ids, mask, logits_to_keep=1).logits)
         return train if case.train else prefill
 
-    with torch.no_grad():
-        name, past = list(model(ids[:, :1], use_cache=True).items())[-1]  # The model's own kind.
-        past.reset()
-        for layer in range(layers):
-            shape = (2, batch, kv_heads, length - 1, head_dim)
-            past.update(*torch.randn(shape, dtype=model.dtype, **random), layer)
+    size = (2, batch, kv_heads, length - 1, head_dim)
+    earlier = (torch.randn(size, dtype=model.dtype, **random) for _ in range(layers))
+    return decoding(model, ids[:, :1], mask, earlier)
+
+
+@torch.no_grad()
+def decoding(
+    model: Any, ids: Tensor, mask: Tensor | None, earlier: Iterable[Any]
+) -> Callable[[], Tensor]:
+    """A step from the model's own kind of cache, which holds the `earlier` rows of each layer."""
+    name, past = list(model(ids, use_cache=True).items())[-1]
+    past.reset()
+    for layer, cached in enumerate(earlier):
+        past.update(*cached, layer)
 
     @torch.no_grad()
     def decode() -> Tensor:
-        logits = model(ids[:, :1], mask, **{name: past}).logits
+        out = model(ids, mask, **{name: past})[0]
         past.crop(-1)
-        return logits
+        return out
 
     return decode
 
@@ -110,7 +116,7 @@ def _flops(case: Case, layers: int, model: Any) -> float:
 
 def _attention_error(q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> float:
     """Of the last rows of a causal call, against float64."""
-    k, v = dequantize_kv(k, v) if k.dtype is torch.int8 else (k, v)
+    k, v = ag.dequantize_kv(k, v) if k.dtype is torch.int8 else (k, v)
     q, k, v = (x.cpu().double() for x in (q[:1, :, -32:], k[:1], v[:1]))
     exact = reference.attention(q, k, v, causal=True)
     return reference.relative_error(out[:1, -32:].transpose(1, 2), exact)
@@ -134,7 +140,7 @@ def trial(case: Case, layers: int, precision: str = "highest", kv_dtype: str = "
         AttentionMaskInterface.register(f"timed_{name}", AttentionMaskInterface()[source])
         models[name].config._attn_implementation = f"timed_{name}"
         watches[name].start_step()
-    swap_attention(models["ours"], kv_dtype=getattr(torch, kv_dtype) if kv_dtype else None)
+    ag.swap_attention(models["ours"], kv_dtype=getattr(torch, kv_dtype) if kv_dtype else None)
     steps = {name: _step(case, layers, x) for name, x in models.items()}
 
     def run(name: str) -> tuple[Tensor, list[Tensor]]:
@@ -160,20 +166,16 @@ def trial(case: Case, layers: int, precision: str = "highest", kv_dtype: str = "
     return Trial(partial(run, "ours"), peers, error, _flops(case, layers, model), figures=figures)
 
 
-def rows(device: str, rng: Random) -> Iterator[Case]:
-    on_cpu = device == "cpu"
-    for dtype in (FP32, BF16) if on_cpu else (BF16,):
-        row = partial(sized, Case("model", trial, dtype))
-        yield row("prefill", 8000, 1 if on_cpu else 30)
-        if on_cpu and dtype is FP32:
-            yield row("prefill", 8000, 1, precision="high")
+def rows(seed: int) -> Cases:
+    fp32, bf16 = (partial(sized, Case("model", trial, dtype)) for dtype in (FP32, BF16))
+    cuda = partial(sized, Case("model", trial, BF16, device="cuda"))
+    for row in (fp32, bf16, cuda):
+        yield row("prefill", 8000, 30 if row is cuda else 1)
         yield row("decode", 8000, 30)
         yield row("decode", 8000, 30, kv_dtype="int8")
-        if on_cpu and dtype is BF16:
-            # Without bf16 hardware, PyTorch takes half a minute for one GPT-2 layer of full width.
-            yield row("train", 1024, 1, heads=3)
-        else:
-            yield row("train", 1024, 2 if on_cpu else 12)
+    yield fp32("prefill", 8000, 1, precision="high")
+    # Without bf16 hardware, PyTorch takes half a minute for one GPT-2 layer of full width.
+    yield from (fp32("train", 1024, 2), bf16("train", 1024, 1, heads=3), cuda("train", 1024, 12))
 
 
 def draw(sampler: CaseSampler) -> Case:
@@ -184,7 +186,7 @@ def draw(sampler: CaseSampler) -> Case:
     if case.train:
         return sized(case, "train", sampler.length(2, min(most, 1024)), 1, heads=sampler.size(1, 4))
     if sampler.chance(0.5):
-        more = {"precision": "high"} if case.dtype is FP32 and sampler.chance(0.3) else {}
+        more: Any = {"precision": "high"} if case.dtype is FP32 and sampler.chance(0.3) else {}
         return sized(case, "prefill", sampler.length(1, most), 1, batch=batch, **more)
     more = {"kv_dtype": "int8"} if sampler.chance(0.3) else {}
     return sized(case, "decode", sampler.length(2, 8192), 1, batch=batch, **more)
@@ -194,4 +196,3 @@ SWEPT = [
     Swept("gpt2", trial, draw, ["transformers"], weight=0.5, train_share=1),
     Swept("smollm2", trial, draw, ["transformers"], train_share=0),
 ]
-FAMILIES = [Family("models", rows, SWEPT)]

@@ -1,7 +1,5 @@
 """Dense attention with a learned bias, with dropout and under a boolean mask."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from random import Random
 
@@ -12,12 +10,12 @@ from torch.nn.functional import scaled_dot_product_attention
 import AttentionGrid as ag
 
 from .. import softmax
-from ..case import BF16, FP32, Case, Shape
+from ..case import BF16, FP32, Case, Cases, Shape
 from ..compare import Trial
+from ..layer import key_mask
 from ..peers import sdpa
 from ..sampler import BARE, LONGEST, CaseSampler, Swept
 from ..workload import Visibility, Workload
-from . import Family
 
 DROPOUT = 0.1
 WIDEST_VALUE = 512
@@ -28,7 +26,7 @@ def bias(case: Case) -> Trial:
     """A learned bias for every head and pair."""
     work, size = Workload.random(case), (*case.shape.q[:3], case.shape.length)
     learned = torch.randn(size, dtype=case.dtype, device=case.device)
-    work = replace(work, inputs=[*work.inputs, learned])
+    work = work.on(*work.inputs, learned)
     peers = sdpa.automatic(work)
     return softmax.trial(work, lambda q, k, v, bias: ag.attention(q, k, v, bias=bias), peers)
 
@@ -57,9 +55,10 @@ def dropout(case: Case) -> Trial:
     return softmax.trial(work, ours, work.peers(theirs, "sdpa", checked=False), gains)
 
 
-def visibility(case: Case, kind: str) -> Visibility:
-    batch, length = case.shape.batch, case.shape.length
-    last = torch.randint(length // 2, length, (batch,))
+def visibility(case: Case, kind: str) -> Visibility | None:
+    if kind not in MASKS:
+        return softmax.causal if kind == "causal" else None
+    length, last = case.shape.length, key_mask(case).sum(1) - 1
     if kind == "padding":
         return lambda b, h, i, j: j <= last[b]
     if kind == "causal-padding":
@@ -76,14 +75,12 @@ def masked(case: Case, kind: str) -> Trial:
     return softmax.trial(work, ours, sdpa.masked(work))
 
 
-def rows(prepare: Callable[[Case], Trial], device: str, rng: Random) -> Iterator[Case]:
-    if device == "cpu":
-        case = Case(prepare.__name__, prepare, FP32, Shape(1, 8, 2048, 64), train=True)
-        drawn = Shape(1, rng.randint(2, 4), rng.randint(2048, 2560), 64)
-        yield case
-        yield replace(case, shape=drawn, quick=True)
-        if prepare is dropout:
-            yield replace(case, dtype=BF16, shape=Shape(1, 4, 2048, 64))
+def rows(seed: int) -> Cases:
+    for prepare in (bias, dropout):
+        rng = Random(f"{seed} {prepare.__name__}")
+        yield (case := Case(prepare.__name__, prepare, FP32, Shape(1, 8, 2048, 64), train=True))
+        yield case.but(heads=rng.randint(2, 4), length=rng.randint(2048, 2560), quick=True)
+    yield case.but(dtype=BF16, heads=4)
 
 
 def draw(sampler: CaseSampler, most: int = LONGEST) -> Case:
@@ -95,12 +92,8 @@ def draw_masked(sampler: CaseSampler) -> Case:
     return sampler.fit(lambda: sampler.shape(most=4096, grouped=True)).having(kind=kind)
 
 
-FAMILIES = [
-    Family("bias", partial(rows, bias), [Swept("bias", bias, draw)]),
-    Family(
-        "dropout",
-        partial(rows, dropout),
-        [Swept("dropout", dropout, partial(draw, most=2560), BARE, weight=0.7, train_share=1)],
-    ),
-    Family("masks", swept=[Swept("mask", masked, draw_masked, weight=1.5)]),
+SWEPT = [
+    Swept("bias", bias, draw),
+    Swept("dropout", dropout, partial(draw, most=2560), BARE, weight=0.7, train_share=1),
+    Swept("mask", masked, draw_masked, weight=1.5),
 ]

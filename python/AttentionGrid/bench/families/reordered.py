@@ -14,14 +14,13 @@ from torch.nn.functional import scaled_dot_product_attention
 from AttentionGrid import Pattern, attention, patterns
 
 from .. import softmax
-from ..case import BF16, FP32, GPU_SHAPE, Case, Shape
-from ..compare import Peer, Trial
+from ..case import FP32, Case, Cases, Shape
+from ..compare import Trial
 from ..peers import sdpa
 from ..peers.compiled import flex_with_new_mask, plain_form
 from ..peers.plain import padded, put, round_up, take
 from ..sampler import BARE, CaseSampler, Swept
 from ..workload import Form, Visibility, Workload
-from . import Family
 
 # Up to this length a dense mask can be quicker than moving the tokens.
 SHORT = 512
@@ -37,7 +36,7 @@ def _trial(
     if case.shape.length <= SHORT:
         peers += work.peers(partial(sdpa.with_new_mask, visible=visible), "sdpa")
     if case.device == "cuda":
-        peers += [plain_form(work, plain), Peer("flex", partial(work.step, flex))]
+        peers += [plain_form(work, plain), work.peer("flex", flex)]
     common = softmax.trial(work, lambda q, k, v: attention(q, k, v, pattern(), causal=True), peers)
     return softmax.beside_dense(common, case)
 
@@ -70,7 +69,7 @@ def hashed(case: Case, buckets: int | None = None) -> Trial:
 
 def _kept_first(keep: Tensor) -> Tensor:
     """The kept positions in order, then dropped ones up to whole tiles of 128."""
-    count = -(-int(keep.sum(2).max()) // 128) * 128
+    count = round_up(int(keep.sum(2).max()), 128)
     return keep.logical_not().to(torch.uint8).argsort(stable=True)[:, :, :count]
 
 
@@ -170,23 +169,22 @@ def longnet(case: Case, thinned: int = 512) -> Trial:
     return work.trial(ours, work.peers(form(fused=not case.train)), work.against(form()), flops)
 
 
-def rows(mechanism: str, prepare: Callable[..., Trial], device: str, rng: Random) -> list[Case]:
+def rows_of(mechanism: str, prepare: Callable[..., Trial], rng: Random) -> list[Case]:
     """Lengths are multiples of 1,024 and head counts multiples of 4."""
-    if device == "cuda":
-        return Case(mechanism, prepare, BF16, GPU_SHAPE).both()
-    cases = Case(mechanism, prepare, FP32, Shape(1, 4, 4096, 64), quick=prepare != longnet).both()
     drawn = Shape(1, 4, 1024 * rng.randint(4, 6), rng.choice((64, 128)))
-    return cases if prepare is longnet else cases + Case(mechanism, prepare, BF16, drawn).both()
+    return Case(mechanism, prepare, FP32, Shape(1, 4, 4096, 64), quick=True).everywhere(drawn)
+
+
+def rows(seed: int) -> Cases:
+    for mechanism, prepare in (("hash", hashed), ("qk-drop", qk_drop), ("dilated", dilated)):
+        yield from rows_of(mechanism, prepare, Random(f"{seed} {mechanism.replace('-', '_')}"))
+    yield from Case("longnet", longnet, FP32, Shape(1, 4, 4096, 64)).everywhere()
 
 
 def draw_hashed(sampler: CaseSampler) -> Case:
     buckets = sampler.size(2, 64)
     case = sampler.fit(sampler.shape, lambda shape: shape.length / buckets + 4 * buckets)
     return case.having(buckets=buckets)
-
-
-def draw_qk_drop(sampler: CaseSampler) -> Case:
-    return sampler.fit(sampler.shape, lambda shape: shape.length / 2)
 
 
 def draw_dilated(sampler: CaseSampler) -> Case:
@@ -201,10 +199,9 @@ def draw_longnet(sampler: CaseSampler) -> Case:
     return case.having(thinned=thinned)
 
 
-SWEPT = {
-    "hash": Swept("hash", hashed, draw_hashed, BARE),
-    "qk_drop": Swept("qk-drop", qk_drop, draw_qk_drop, BARE),
-    "dilated": Swept("dilated", dilated, draw_dilated, BARE),
-    "longnet": Swept("longnet", longnet, draw_longnet, BARE, weight=0.7),
-}
-FAMILIES = [Family(name, partial(rows, s.mechanism, s.prepare), [s]) for name, s in SWEPT.items()]
+SWEPT = [
+    Swept("hash", hashed, draw_hashed, BARE),
+    Swept("qk-drop", qk_drop, lambda it: it.fit(it.shape, lambda shape: shape.length / 2), BARE),
+    Swept("dilated", dilated, draw_dilated, BARE),
+    Swept("longnet", longnet, draw_longnet, BARE, weight=0.7),
+]

@@ -1,22 +1,20 @@
 """Top-k attention: `selected` beside gathering in PyTorch, and `top_keys` beside `topk`."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import cache, partial
-from random import Random
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from AttentionGrid import attention, patterns, reference, top_keys
+import AttentionGrid as ag
+from AttentionGrid import reference
 
 from .. import softmax
-from ..case import BF16, FP32, Case, Shape
+from ..case import BF16, FP32, Case, Cases, Shape
 from ..compare import Trial
 from ..sampler import BARE, CaseSampler, Swept
 from ..workload import Workload
-from . import Family
 
 # PyTorch takes so many queries at a time, or what it gathers would not stay in cache.
 QUERIES_AT_ONCE = 16
@@ -26,9 +24,8 @@ CHECKED_ROWS = 64
 def _gathered(q: Tensor, k: Tensor, v: Tensor, indices: Tensor, block: int) -> Tensor:
     """For one sequence. The heads of a group are the rows of one query's small problem."""
     kv_heads, width = k.shape[1], k.shape[3]
-    rows = indices[0] + torch.arange(kv_heads, device=q.device)[:, None, None] * (
-        k.shape[2] // block
-    )
+    starts = torch.arange(kv_heads, device=q.device) * (k.shape[2] // block)
+    rows = indices[0] + starts[:, None, None]
     grouped = q[0].unflatten(0, (kv_heads, -1)).transpose(1, 2)
     k, v = (x.reshape(-1, block * width) for x in (k, v))
     pieces = []
@@ -49,15 +46,15 @@ def trial(case: Case, top_k: int, block: int = 1) -> Trial:
     group = case.shape.heads // kv_heads
     work = Workload.random(case, visible=lambda b, h, i, j: chosen[b, h // group, i, j // block])
     for_each_head = indices.repeat_interleave(group if kv_heads > 1 else 1, 1)
-    ours = partial(attention, pattern=patterns.selected(for_each_head, block))
+    ours = partial(ag.attention, pattern=ag.patterns.selected(for_each_head, block))
     gathered = partial(_gathered, indices=indices, block=block)
     # Training keeps all that it has gathered, which for the blocks of each head is gigabytes.
     peers = [] if case.train and group == 1 else work.peers(gathered, "gather")
     if case.swept:
 
-        def masked(*qkv: Tensor) -> Tensor:
+        def masked(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             mask = reference.selected_mask(for_each_head, keys, block)
-            return scaled_dot_product_attention(*qkv, mask, enable_gqa=True)
+            return scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
 
         peers += work.peers(masked, "sdpa")
     return softmax.beside_dense(softmax.trial(work, ours, peers), case)
@@ -94,18 +91,17 @@ def indexer(case: Case, top_k: int) -> Trial:
     # A query that sees at most top_k keys needs no scores.
     seen = range(max(keys - queries, top_k) + 1, keys + 1)
     flops = 2.0 * batch * heads * width * sum(seen)
-    return work.trial(partial(top_keys, top_k=top_k), work.peers(plain), error, flops)
+    return work.trial(partial(ag.top_keys, top_k=top_k), work.peers(plain), error, flops)
 
 
-def rows(device: str, rng: Random) -> Iterator[Case]:
-    for dtype in (FP32, BF16) if device == "cpu" else (BF16,):
-        shared = Case("selected", trial, dtype, Shape(1, 16, 4096, 128, 1, 512)).having(top_k=512)
-        blocks = replace(shared, shape=Shape(1, 4, 4096, 128)).having(top_k=8, block=64)
-        for case in (shared, blocks):
-            yield from case.both() if dtype is FP32 else [case]
-        yield Case("top-keys", indexer, dtype, Shape(1, 16, 4096, 128)).having(top_k=512)
-    if device == "cpu":
-        yield Case("top-keys", indexer, FP32, Shape(1, 64, 8192, 128, None, 512)).having(top_k=2048)
+def rows(seed: int) -> Cases:
+    shared = Case("selected", trial, FP32, Shape(1, 16, 4096, 128, 1, 512)).having(top_k=512)
+    blocks = shared.but(shape=Shape(1, 4, 4096, 128)).having(top_k=8, block=64)
+    best = Case("top-keys", indexer, FP32, Shape(1, 16, 4096, 128)).having(top_k=512)
+    for case in (shared, blocks, best):
+        yield from (case, case.but(dtype=BF16), case.on_cuda(case.shape))
+    yield from (case.but(train=True) for case in (shared, blocks))
+    yield best.but(heads=64, length=8192, queries=512).having(top_k=2048)
 
 
 def draw(sampler: CaseSampler) -> Case:
@@ -121,12 +117,11 @@ def draw(sampler: CaseSampler) -> Case:
         return Shape(1, heads, keys, sampler.head_dim(), 1 if shared else None, queries)
 
     case = sampler.fit(shape, lambda s: s.length + 8 * top_k * block * selects, layouts=())
-    case = case.having(top_k=top_k, **{"block": block} if block > 1 else {})
-    return replace(case, label=case.detail + " decode" * (case.shape.queries == 1))
+    case = case.having(top_k=top_k, block=block) if block > 1 else case.having(top_k=top_k)
+    return case.but(label=case.detail + " decode" * (case.shape.queries == 1))
 
 
 SWEPT = [
     Swept("selected", trial, draw, BARE),
     Swept("top-keys", indexer, draw, BARE, train_share=0),
 ]
-FAMILIES = [Family("selected", rows, SWEPT)]

@@ -51,6 +51,5 @@ def conv(q: Tensor, k: Tensor, v: Tensor, kernel: Tensor) -> Tensor:
     heads, taps, keys = len(kernel), kernel.expm1(), _shifted_exp(k, (1, 2))
     weighted = (keys[..., None] * v.unflatten(3, (heads, -1))).flatten(3)
     values = total(weighted, taps.repeat_interleave(q.shape[3] // heads, 0))
-    return q.sigmoid() * (values.unflatten(3, (heads, -1)) / total(keys, taps)[..., None]).flatten(
-        3
-    )
+    means = values.unflatten(3, (heads, -1)) / total(keys, taps)[..., None]
+    return q.sigmoid() * means.flatten(3)

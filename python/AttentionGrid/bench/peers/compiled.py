@@ -28,12 +28,8 @@ def flex(work: Workload, on_request: bool = False) -> Peer:
     """With a block mask that is made once and shared by all sequences and heads."""
 
     def build() -> Step:
-        block_mask = None
-        if work.visible is not None:
-            sizes = (work.case.shape.q[2], work.case.shape.length)
-            block_mask = create_block_mask(
-                work.visible, None, None, *sizes, device=work.case.device
-            )
+        sizes = None, None, work.case.shape.q[2], work.case.shape.length, work.case.device
+        block_mask = work.visible and create_block_mask(work.visible, *sizes)
         return work.step(partial(_compiled(flex_attention), block_mask=block_mask))
 
     return Peer("flex", build, on_request=on_request)
@@ -43,8 +39,7 @@ def flex_with_new_mask(q: Tensor, k: Tensor, v: Tensor, visible: Visibility) -> 
     """For a pattern that changes from call to call and from head to head."""
     sizes = (*q.shape[:3], k.shape[2])
     block_mask = _compiled(create_block_mask, False)(visible, *sizes, device=q.device)
-    out: Tensor = _compiled(flex_attention)(q, k, v, block_mask=block_mask)
-    return out
+    return _compiled(flex_attention)(q, k, v, block_mask=block_mask)
 
 
 def plain_form(work: Workload, form: Form) -> Peer:

@@ -1,13 +1,12 @@
 """What the models of transformers run on a CPU in place of their linear-attention kernels."""
 
 from collections.abc import Callable
+from functools import cache
 from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
-
-from ..workload import Form
 
 _DELTA = {  # By whether the decay is per channel: the model, its chunked form and its step.
     False: ("qwen3_5", "torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"),
@@ -15,30 +14,23 @@ _DELTA = {  # By whether the decay is per channel: the model, its chunked form a
 }
 
 
+@cache
 def _function(model: str, name: str) -> Callable[..., Any]:
     return getattr(import_module(f"transformers.models.{model}.modeling_{model}"), name)
 
 
-def delta_rule(per_channel: bool, chunk_size: int, state: Tensor | None) -> Form:
-    """Of q, k, v, decay and beta with their heads first. With a `state` it is the step."""
-    model, chunked, recurrent = _DELTA[per_channel]
-    function = _function(model, chunked if state is None else recurrent)
-    options = {"chunk_size": chunk_size, "initial_state": state, "output_final_state": True}
-    return lambda *inputs: function(*(x.transpose(1, 2) for x in inputs), **options)[0].transpose(
-        1, 2
-    )
-
-
-def mamba2(chunk_size: int) -> Form:
-    """Of q, k, v and decay. With A = -1 its steps are -decay, by which it multiplies x."""
-    scan = _function("mamba2", "mamba2_chunk_scan")
-
-    def form(q: Tensor, k: Tensor, v: Tensor, decay: Tensor) -> Tensor:
-        c, b, x = (y.transpose(1, 2) for y in (q, k, v / -decay[..., None]))
-        out = scan(x, -decay.mT, -decay.new_ones(decay.shape[1]), b, c, chunk_size)
-        return (out if isinstance(out, Tensor) else out[0]).transpose(1, 2)
-
-    return form
+def recurrence(chunk_size: int, state: Tensor | None, *inputs: Tensor) -> Tensor:
+    """Of q, k, v, decay and perhaps beta, with their heads first. With a `state` it is the step."""
+    q, k, v, decay, *beta = (x.transpose(1, 2) for x in inputs)
+    if beta:
+        model, chunked, recurrent = _DELTA[decay.ndim == 4]
+        options = {"chunk_size": chunk_size, "initial_state": state, "output_final_state": True}
+        function = _function(model, chunked if state is None else recurrent)
+        out = function(q, k, v, decay, *beta, **options)
+    else:  # Mamba-2 with A = -1. Its steps are -decay, by which it multiplies x.
+        scan, rates = _function("mamba2", "mamba2_chunk_scan"), -decay.new_ones(decay.shape[2])
+        out = scan(v / -decay[..., None], -decay, rates, k, q, chunk_size)
+    return (out if isinstance(out, Tensor) else out[0]).transpose(1, 2)
 
 
 def qwen_layer(layer: Any) -> torch.nn.Module:

@@ -38,8 +38,6 @@ def take(x: Tensor, index: Tensor) -> Tensor:
 
 def put(x: Tensor, index: Tensor, length: int) -> Tensor:
     """The reverse of `take`: heads of `length` tokens, with zeros where no index points."""
-    batch, heads, _, head_dim = x.shape
-    rows = x.new_zeros(batch * heads * length, head_dim)
-    return rows.index_copy_(0, _flat(index, length), x.flatten(0, 2)).view(
-        batch, heads, -1, head_dim
-    )
+    rows = x.new_zeros(len(x) * x.shape[1] * length, x.shape[3])
+    rows.index_copy_(0, _flat(index, length), x.flatten(0, 2))
+    return rows.view(*x.shape[:2], length, -1)

@@ -39,12 +39,16 @@ def masked(work: Workload) -> list[Peer]:
     return work.built_peers(lambda dtype: _form(work, attn_mask=additive(mask(), dtype)), "sdpa")
 
 
-def cuda_backends(**options: Any) -> dict[str, Form]:
-    def attend(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def held_to(backend: SDPBackend, **options: Any) -> Form:
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         with sdpa_kernel(backend):
             return scaled_dot_product_attention(q, k, v, **options)
 
-    return {name: partial(attend, backend) for name, backend in CUDA_BACKENDS.items()}
+    return attend
+
+
+def cuda_backends(**options: Any) -> dict[str, Form]:
+    return {name: held_to(backend, **options) for name, backend in CUDA_BACKENDS.items()}
 
 
 def additive(mask: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
