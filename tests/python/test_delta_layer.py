@@ -25,13 +25,26 @@ def formula(layer, x):
 @pytest.mark.parametrize("per_channel", [False, True])
 def test_the_layer_is_its_formula(per_channel):
     layer = ag.GatedDeltaNet(20, 3, head_dim=5, conv_size=3, per_channel_decay=per_channel).double()
-    torch.nn.init.normal_(layer.norm.weight)
+    for parameter in (layer.norm.weight, layer.A_log, layer.dt_bias):
+        torch.nn.init.normal_(parameter)
     x, upstream = torch.randn(2, 2, 37, 20, dtype=torch.float64)
     leaves = [x.requires_grad_(), *layer.parameters()]
     ours, exact = (
         [y, *torch.autograd.grad(y, leaves, upstream)] for y in (layer(x), formula(layer, x))
     )
     assert_close(ours, exact)
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+@pytest.mark.parametrize("heads", [1, 4])
+def test_a_new_layer_remembers_for_thousands_of_tokens(heads, per_channel):
+    """Without that, a model gets no gradient from which to learn to recall."""
+    torch.manual_seed(0)
+    layer = ag.GatedDeltaNet(32, heads, per_channel_decay=per_channel)
+    x = torch.zeros(2, 5000, 32)
+    x[0, 0], x[:, -1] = torch.randn(2, 32)
+    with_first, without = layer(x)[:, -1]
+    assert (with_first - without).norm() > 0.01 * without.norm()
 
 
 def test_a_hybrid_gives_its_positions_to_the_softmax_layers(on_device):

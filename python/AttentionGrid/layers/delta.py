@@ -1,6 +1,5 @@
 """Gated DeltaNet (Yang et al., arXiv 2412.06464)."""
 
-import math
 from typing import Any
 
 import torch
@@ -82,10 +81,11 @@ class GatedDeltaNet(TokenMixer):
             self.decay_proj = nn.Sequential(*pair)
         else:
             self.decay_proj = nn.Linear(d_model, num_heads, bias=False)
-        # As in Mamba-2: rates from 1 to 16, times steps from 0.001 to 0.1.
-        self.A_log = nn.Parameter((1 + 15 * torch.rand(num_heads)).log())
-        steps = (torch.rand(decays) * math.log(100) + math.log(1e-3)).exp()
-        self.dt_bias = nn.Parameter(steps.expm1().log())
+        # The heads, or each head's channels, start with memories of 10,000 tokens down to one. What
+        # no head remembers gives no gradient, so random rates can leave a layer unable to learn it.
+        rates = torch.logspace(-4, 0, head_dim if per_channel_decay else num_heads)
+        self.A_log = nn.Parameter(torch.zeros(num_heads))
+        self.dt_bias = nn.Parameter(rates.expm1().log().repeat(decays // len(rates)))
         self.gate_proj = nn.Linear(d_model, width, bias=False)
         self.norm = nn.RMSNorm(head_dim, eps=1e-6)
         self.out_proj = nn.Linear(width, d_model, bias=False)
