@@ -13,7 +13,7 @@ from AttentionGrid.reference import DTYPES, assert_matches
 @settings(max_examples=30)
 @given(
     shape=st.tuples(st.integers(1, 3), st.integers(1, 5), st.integers(1, 70)),
-    pairs=st.sampled_from([0, 1, 3, 8, 11, 32, 250]),
+    pairs=st.sampled_from([0, 1, 3, 8, 11, 32, 40, 250]),
     rest=st.sampled_from([0, 0, 1, 12]),
     interleaved=st.booleans(),
     base=st.sampled_from([1.0, 100.0, 10000.0, 1e6]),
@@ -40,7 +40,7 @@ def test_matches_the_formula(
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("pairs", "width"), [(16, 32), (5, 13), (16, 48)])
+@pytest.mark.parametrize(("pairs", "width"), [(16, 32), (5, 13), (16, 48), (19, 54)])
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_tables_give_the_angles(pairs, width, interleaved, dtype, backend):
     angles = torch.arange(90.0).double()[:, None] * 7.0 ** -(torch.arange(pairs).double() / pairs)

@@ -39,8 +39,9 @@ class Rotator {
         channels_(channels),
         width_(static_cast<int>(r.extents.columns)),
         stride_(round_up(width_, kLanes)),
-        whole_vectors_(r.x.column == 1 && r.out.column == 1 && width_ == stride_ &&
-                       (r.interleaved ? 2 * r.pairs : r.pairs) % kLanes == 0),
+        whole_vectors_(r.x.column == 1 && r.out.column == 1 &&
+                       (width_ - 2 * r.pairs) % kLanes == 0 &&
+                       (r.interleaved ? width_ == stride_ : r.pairs >= kLanes)),
         b_(first_row / r.extents.heads / r.extents.rows),
         i_(first_row / r.extents.heads % r.extents.rows),
         h_(first_row % r.extents.heads) {}
@@ -107,8 +108,7 @@ class Rotator {
   }
 
   void compute_angles(Position<Real> position) {
-    const int rotated =
-        whole_vectors_ && !r_.interleaved ? r_.pairs : round_up(2 * r_.pairs, kLanes);
+    const int rotated = round_up((whole_vectors_ && !r_.interleaved ? 1 : 2) * r_.pairs, kLanes);
     Int phases[kMaxRotaryDim];
 #pragma GCC unroll 4
     for (int c = 0; c < rotated; ++c)
@@ -134,14 +134,17 @@ class Rotator {
         write(out + c, fma(own, load(cosines_ + c), partner * load(sines_ + c)));
       }
     } else {
-      for (int c = 0; c < pairs; c += kLanes) {
-        const Vec first = read(x + c);
-        const Vec second = read(x + c + pairs);
+      const auto turn = [&](int c, Vec first, Vec second) {
         const Vec cosine = load(cosines_ + c);
         const Vec sine = load(sines_ + c);
         write(out + c, fma(first, cosine, second * sine));
         write(out + c + pairs, fma(second, cosine, -first * sine));
-      }
+      };
+      // The last vector may overlap the one before it, and `out` may be `x`.
+      const int last = pairs - kLanes;
+      const Vec ends[] = {read(x + last), read(x + last + pairs)};
+      for (int c = 0; c < last; c += kLanes) turn(c, read(x + c), read(x + c + pairs));
+      turn(last, ends[0], ends[1]);
     }
     for (int c = 2 * pairs; c < width; c += kLanes) write(out + c, read(x + c));
   }
