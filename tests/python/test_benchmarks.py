@@ -103,7 +103,7 @@ def test_the_census_divides_the_work_for_its_workers_and_changes_no_result():
     q, k, v = torch.randn(3, 1, 4, 256, 64)
     results = []
     census = many_cores.Census.take(lambda: results.append(ag.linear_attention(q, k, v)), 8)
-    (loop,) = census.loops
+    loop = census.loops[-1]
     assert (loop.workers, len(loop.tasks)) == (8, 8)
     assert min(loop.tasks) > 0
     assert 0 < census.serial < census.work

@@ -85,11 +85,8 @@ class Local {
     problem.plan.key_counts.data = &problem.plan.keys;
     problem.plan.spans.data = spans_;
     problem.plan.has_fixed_spans = true;
-  }
-
-  /// Fills the tables that all chunks share.
-  void prepare() const {
-    const Pyramid& shape = chains_.shape;
+    if (key_rows_ == nullptr) return;
+    const Pyramid& shape = chains.shape;
     for (int slot = 0; slot < near_; ++slot) key_rows_[slot] = chunk.size() + slot;
     for (int slot = 0; slot < shape.slots; ++slot) {
       key_rows_[near_ + slot] = greater(shape.node_in(slot), 0);
@@ -269,7 +266,6 @@ class Backward {
 template <class Worker>
 Worker* start(const Chains& chains, int workers, bool training, Call& call, const auto&... more) {
   auto* team = make_workers<Worker>(call, workers, chains, more...);
-  for (int i = 0; i < workers; ++i) team[i].local.prepare();
   const int32_t seen = chains.chunks - 1;
   if (seen == 0) return team;
   call.for_each(workers, chains.count * seen, [=](int worker, int64_t task) {

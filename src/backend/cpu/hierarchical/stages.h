@@ -79,7 +79,6 @@ struct Stages {
     const int64_t chains = given.batch * given.kv_heads;
     const int workers = call.workers_for(chains * stages[0].chunks, cost);
     auto* team = make_workers<Worker>(call, workers, *this);
-    for (int i = 0; i < workers; ++i) team[i].prepare();
     for (int step = -last; step <= last; ++step) {
       const bool lifts = step < 0;
       const Stage* stage = stages + last - (lifts ? -step : step);
@@ -126,12 +125,9 @@ class StageWorker {
     problem_.kv.v = as_tensor(v_);
     problem_.mods.bias = as_tensor({biases_, 0});
     problem_.stats = {stats_.data, kRealDType, 0, 0, 1, stats_.stride};
-  }
-
-  /// Fills the table that all chunks share.
-  void prepare() const {
-    for (int node = 0; node < chunk_.summit(); ++node)
+    for (int node = 0; seen_ != nullptr && node < chunk_.summit(); ++node) {
       seen_[node] = chunk_.shape.spans_of(node).near;
+    }
   }
 
   void enter(const Stage* stage, const Site& site) {

@@ -50,9 +50,16 @@ template <class T, class... Arguments>
 AG_INLINE T* make_workers(Call& call, int64_t count, const Arguments&... arguments) {
   Arena sizes;
   [[maybe_unused]] const T measured(sizes, arguments...);
-  Arena arena(call.allocate<char>(count * (sizes.used() + round_up<int64_t>(sizeof(T), 64))));
-  T* workers = arena.take<T>(count);
-  for (int64_t i = 0; i < count; ++i) ::new (workers + i) T(arena, arguments...);
+  const int64_t each = sizes.used();
+  Arena block(call.allocate<char>(count * (each + round_up<int64_t>(sizeof(T), 64))));
+  T* workers = block.take<T>(count);
+  char* scratch = block.take<char>(count * each);
+  // A constructor's first write may have to clear a huge page, which is worth a thread.
+  const int builders = call.workers_for(lesser(count, count * each >> 22), 1e9);
+  call.for_each(builders, count, [&](int /*builder*/, int64_t i) {
+    Arena arena(scratch + i * each);
+    ::new (workers + i) T(arena, arguments...);
+  });
   return workers;
 }
 
