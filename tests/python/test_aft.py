@@ -231,12 +231,12 @@ def test_threads_do_not_change_a_bit(form, spread):
     tensors, dout = moved(tensors, "cpu"), torch.randn(tensors["q"].shape)
     threads, results = torch.get_num_threads(), []
     try:
-        for count in (1, 3):
+        for count in (1, 3, 24):
             torch.set_num_threads(count)
             results.append(step(aft, tensors, options, dout))
     finally:
         torch.set_num_threads(threads)
-    assert_close(*results, rtol=0, atol=0)
+    assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("size", ["batch", "length", "width"])

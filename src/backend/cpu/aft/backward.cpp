@@ -2,6 +2,7 @@
 #include "backend/cpu/aft/entry.h"
 #include "backend/cpu/aft/gather.h"
 #include "backend/cpu/aft/slabs.h"
+#include "core/pages.h"
 
 namespace attention_grid::cpu::AG_TARGET::aft {
 namespace {
@@ -223,7 +224,9 @@ class Worker {
 }  // namespace
 
 void backward(const AftProblem& p, const AftResults& gradients, Call& call) {
-  const Tiling tiling(p, true);
+  const Tiling tiling(p, true, call);
+  const Strided outputs[] = {gradients.q, gradients.k, gradients.v};
+  touch_pages(outputs, 3, {p.batch, 1, p.length}, tiling.workers, call);
   const Slabs slabs(tiling, gradients.weights, call);
   if (p.form == AftForm::kernel) {
     run_pass<Worker<KernelMixer>>(tiling, call, gradients, slabs);

@@ -1,5 +1,6 @@
 #include "backend/cpu/aft/entry.h"
 #include "backend/cpu/aft/gather.h"
+#include "core/pages.h"
 
 namespace attention_grid::cpu::AG_TARGET::aft {
 namespace {
@@ -151,7 +152,9 @@ class Worker {
 }  // namespace
 
 void forward(const AftProblem& p, Call& call) {
-  const Tiling tiling(p, false);
+  const Tiling tiling(p, false, call);
+  const Strided outputs[] = {p.out, p.row_max, p.scale};
+  touch_pages(outputs, 3, {p.batch, 1, p.length}, tiling.workers, call);
   if (p.form == AftForm::kernel) return run_pass<Worker<KernelMixer>>(tiling, call);
   run_pass<Worker<BandMixer>>(tiling, call);
 }

@@ -237,7 +237,7 @@ class Gatherer {
 /// Runs a pass. A Worker has a `gatherer`, and run(task, carries).
 template <class Worker, class... Arguments>
 AG_INLINE void run_pass(const Tiling& tiling, Call& call, const Arguments&... arguments) {
-  const int count = call.workers_for(tiling.tasks(), tiling.cost);
+  const int count = tiling.workers;
   Worker* workers = make_workers<Worker>(call, count, tiling, arguments...);
   const Carries carries(tiling, call);
   decltype(workers->gatherer)::carry(

@@ -7,6 +7,7 @@ namespace {
 
 constexpr int32_t kChunk = 128;
 constexpr int32_t kFullChunk = 96;  // Whole register blocks, both as rows and as columns.
+constexpr int32_t kLeastFullChunk = 32;
 
 // With this many blocks to share out, a short sequence is one chunk, which needs no carries.
 constexpr int64_t kFewBlocks = 4;
@@ -41,7 +42,7 @@ int32_t spare_rows(const Tiling& t, const Strided& tensor, int head_dim) {
 
 }  // namespace
 
-Tiling::Tiling(const AftProblem& problem, bool is_backward)
+Tiling::Tiling(const AftProblem& problem, bool is_backward, const Call& call)
     : p(problem), backward(is_backward), reach(p.reach(backward)) {
   const bool dense = p.form == AftForm::dense;
   const bool full = dense && !p.causal;
@@ -64,7 +65,18 @@ Tiling::Tiling(const AftProblem& problem, bool is_backward)
   shared = whole && chunks > 1;
   groups = count_groups(*this);
   const double taps = (p.left + p.right + 1.0) * (2 * p.lines + 1);
-  cost = static_cast<double>(p.batch) * p.length * p.channels * (2 * taps + 50);
+  const double cost = static_cast<double>(p.batch) * p.length * p.channels * (2 * taps + 50);
+  workers = call.workers_for(INT32_MAX, cost);
+
+  // So far the shape alone has decided. More workers get only divisions that change no result.
+  if (!backward && p.weight_extents.batch == 1) {
+    groups = greater(groups, lesser(ceil_div<int64_t>(workers, chunks), blocks));
+  }
+  if (shared && p.weight_extents.rows > 1 && 2 * tasks() <= workers) {
+    chunk = kLeastFullChunk;
+    chunks = ceil_div(p.length, chunk);
+  }
+  workers = static_cast<int>(lesser<int64_t>(workers, tasks()));
 }
 
 Block Tiling::block_at(int64_t index) const {

@@ -1,4 +1,4 @@
-// How AFT is cut into tasks, by the shape alone, and how a task reaches its part of a tensor.
+// How AFT is cut into tasks, and how a task reaches its part of a tensor.
 //
 // Channels lie across the lanes. A task takes one chunk of targets through a group of blocks, so it
 // exponentiates the chunk's weights once, and is the only one to add to their gradient in its slab.
@@ -50,7 +50,7 @@ struct Block {
 };
 
 struct Tiling {
-  Tiling(const AftProblem& problem, bool is_backward);
+  Tiling(const AftProblem& problem, bool is_backward, const Call& call);
 
   AG_INLINE int64_t tasks() const { return chunks * groups; }
   AG_INLINE Tokens chunk_at(int64_t index) const {
@@ -78,7 +78,7 @@ struct Tiling {
   int64_t chunks;
   int64_t blocks;
   int64_t groups;
-  double cost;
+  int workers;
   bool whole;   ///< Each window is the whole sequence, so there are no carries.
   bool shared;  ///< Several chunks have that window, and its terms are scaled once for all.
 };
