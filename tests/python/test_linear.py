@@ -168,6 +168,27 @@ def test_threads_change_no_bit(heads):
     assert_close(*(with_threads(x, whole, inputs) for x in (1, 5)), atol=0, rtol=0)
 
 
+@each_setting
+@pytest.mark.parametrize("heads", [(1, 1), (1, 2)])
+def test_cutting_sequences_for_many_threads_changes_no_bit(decay, delta, heads):
+    """Among them are an empty one, and one with fewer chunks than cuts."""
+    inputs = draw(decay, delta, 500, batch=1, heads=heads, widths=(40, 56), states=3)
+    options = {"offsets": torch.tensor([0, 20, 20, 490]), "key_mask": torch.rand(1, 500) < 0.9}
+    function = partial(whole, normalize_qk=True, **options)
+    assert_close(*(with_threads(x, function, inputs) for x in (1, 24)), atol=0, rtol=0)
+
+
+@each_setting
+@pytest.mark.parametrize("threads", [1, 2, 7])
+def test_rows_that_are_read_in_place(decay, delta, threads):
+    """Whole vectors of heads that lie side by side, in teams of unequal size."""
+    inputs = draw(decay, delta, 50, batch=3, heads=(5, 5), widths=(32, 48))
+    by_token = {x: inputs[x].transpose(1, 2).contiguous().transpose(1, 2) for x in "qkv"}
+    copied = {x: inputs[x].mT.contiguous().mT for x in "qkv"}
+    results = (with_threads(threads, whole, inputs | x) for x in (by_token, copied))
+    assert_close(*results, atol=0, rtol=0)
+
+
 def test_training_saves_only_the_inputs():
     inputs = {name: x.requires_grad_() for name, x in draw("head", True).items()}
     saved = []
@@ -194,6 +215,13 @@ def draw_taps(length, channels, taps, states=2):
 @pytest.mark.parametrize("activation", [None, "silu"])
 def test_convolution(backend, length, taps, activation):
     check(to(draw_taps(length, 77, taps), backend), CONVOLUTIONS, activation=activation)
+
+
+def test_threads_change_no_bit_of_a_large_convolution():
+    inputs = draw_taps(600, 1100, 4)
+    options = {"key_mask": torch.rand(2, 600) < 0.9, "activation": "silu", "return_state": True}
+    function = partial(ag.causal_conv1d, **options)
+    assert_close(*(with_threads(x, function, inputs) for x in (1, 24)), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=dtype_name)

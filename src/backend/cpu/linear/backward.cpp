@@ -2,8 +2,8 @@
 // Then, from the last span to the first, it finds the state of each chunk and goes back through
 // them.
 #include "backend/cpu/linear/gradient.h"
-#include "core/scratch.h"
-#include "problem/attention/problem.h"
+#include "backend/cpu/linear/terms.h"
+#include "core/pages.h"
 
 namespace attention_grid::cpu::AG_TARGET::linear {
 namespace {
@@ -16,6 +16,9 @@ constexpr int64_t kSpanBytes = 4 << 20;
 constexpr int kTasksByHeads = 16;
 constexpr int kTasksByColumns = 8;
 constexpr int kSliceColumns = 64;
+
+/// The fewest chunks in a segment of the longest sequence.
+constexpr int kSegmentChunks = 4;
 
 /// How the work is cut up.
 struct Division {
@@ -37,113 +40,122 @@ struct Division {
   }
 };
 
-/// A gradient of which several tasks each find a term. It is where they put them.
-class Terms {
+/// With twice as many workers as tasks, each sequence is cut into *segments* of whole chunks. Two
+/// light passes first find the state and its gradient at the cuts. They do the arithmetic that a
+/// single task would, so no result depends on the number of segments.
+class Segments {
  public:
-  /// Each head of `sum` has `count` terms. With `adds`, a task comes back to its term.
-  Terms(const LinearProblem& p, const Strided& sum, int32_t heads, int width, int32_t count,
-        bool adds, Call& call)
-      : tensor(sum), sum_(sum), heads_(heads), width_(width), count_(count) {
-    if (sum && (count > 1 || (adds && sum.dtype != kRealDType))) {
-      tensor = allocate_tensor(kRealDType, p.tokens(int64_t{heads} * count, width), call);
-    }
+  Segments(const LinearProblem& p, int32_t count, Call& call)
+      : count(count), size_(p.sequences.count() * p.heads * p.head_dim * p.value_dim) {
+    if (count == 1) return;
+    first_ = row_major(call.allocate<Real>(2 * size_ * (count - 1)), kRealDType,
+                       {p.sequences.count(), p.heads, p.head_dim, p.value_dim});
   }
 
-  /// Adds them up in order, for the visible tokens.
-  void finish(const LinearProblem& p, Call& call) const {
-    if (tensor.data == sum_.data) return;
-    const int64_t tasks = p.sequences.count() * heads_;
-    const double cost =
-        16.0 * static_cast<double>(p.tokens(heads_, 1).row_count()) * count_ * width_;
-    const int32_t runs = greater(1, lesser(p.sequences.longest / kRun, kMostRuns));
-    call.for_each(call.workers_for(tasks * runs, cost), tasks * runs, [&](int, int64_t task) {
-      const Sequence s = p.sequences[task / runs / heads_];
-      const int64_t head = task / runs % heads_;
-      const int64_t length = s.end - s.begin;
-      const int64_t run = task % runs;
-      for (int64_t t = length * run / runs; t < length * (run + 1) / runs; ++t) {
-        const auto token = static_cast<int32_t>(s.begin + t);
-        if (p.sequences.is_visible(s.b, token)) add_up(s.b, head, token);
-      }
-    });
+  int32_t first_chunk(int32_t segment, int64_t chunks) const {
+    return static_cast<int32_t>(chunks * segment / count);
   }
 
-  Strided tensor;
+  /// Before a segment other than the first.
+  Strided states(int32_t segment) const { return tensor(2 * segment - 2); }
+  Strided d_states(int32_t segment) const { return tensor(2 * segment - 1); }
+
+  int32_t count;
 
  private:
-  static constexpr int32_t kRun = 128;
-  static constexpr int32_t kMostRuns = 64;
-
-  void add_up(int64_t b, int64_t head, int32_t token) const {
-    Real total[kMaxHeadDim];
-    const int width = width_;
-    for (int32_t i = 0; i < count_; ++i) {
-      const Real* term = tensor.at<Real>(b, head * count_ + i, token);
-      int c = 0;
-      for (; c + kLanes <= width; c += kLanes) {
-        store(total + c, i == 0 ? load(term + c) : load(total + c) + load(term + c));
-      }
-      for (; c < width; ++c) total[c] = i == 0 ? term[c] : total[c] + term[c];
-    }
-    const int64_t offset = sum_.offset(b, head, token);
-    store_rows({total, 0}, {sum_, &offset, 1, width});
+  Strided tensor(int64_t index) const {
+    Strided own = first_;
+    own.data = static_cast<Real*>(first_.data) + index * size_;
+    return own;
   }
 
-  Strided sum_;
-  int32_t heads_;
-  int width_;
-  int32_t count_;
+  int64_t size_;
+  Strided first_;
 };
 
 class alignas(kCacheLine) Worker {
  public:
   /// `gradients` has the tensors of the Terms.
   Worker(Arena& arena, const LinearProblem& p, const LinearTensors& gradients,
-         const Division& division)
+         const Division& division, const Segments& segments)
       : chunk_(arena, p, division.columns),
         gradient_(arena, chunk_, division.columns),
         g_(gradients),
         division_(division),
+        segments_(segments),
         span_states_(arena.tile(ceil_div(division.chunks, division.span) * int64_t{p.head_dim},
                                 division.columns)),
         states_(arena.tile(division.span * int64_t{p.head_dim}, division.columns)),
         values_(arena.tile(division.span * int64_t{kChunk}, division.columns)),
         starts_(arena.take<int32_t>(division.chunks + 1)) {}
 
-  void run(const Part& part) {
-    const LinearProblem& p = chunk_.p;
+  void find_states(const Part& part) {
+    const int32_t chunks = start(part);
+    const Tile state = span_states_;
+    chunk_.load_state(chunk_.p.state, state);
+    for (int32_t s = 1, i = 0; s < segments_.count; ++s) {
+      for (; i < segments_.first_chunk(s, chunks); ++i) {
+        chunk_.advance(state, replay(i, state, values_), state);
+      }
+      chunk_.store_state(state, segments_.states(s));
+    }
+  }
+
+  void find_state_gradients(const Part& part) {
+    const int32_t chunks = start(part);
+    chunk_.load_state(g_.next_state, gradient_.d_state);
+    for (int32_t s = segments_.count - 1, i = chunks; s > 0; --s) {
+      while (i > segments_.first_chunk(s, chunks)) {
+        revisit(--i);
+        gradient_.pass_over(g_);
+      }
+      chunk_.store_state(gradient_.d_state, segments_.d_states(s));
+    }
+  }
+
+  void run(const Part& part, int32_t segment) {
+    const int32_t chunks = start(part);
+    const int32_t begin = segments_.first_chunk(segment, chunks);
+    const int32_t end = segments_.first_chunk(segment + 1, chunks);
     const int32_t span = division_.span;
+    const int32_t spans = ceil_div(end - begin, span);
+    chunk_.load_state(begin == 0 ? chunk_.p.state : segments_.states(segment), span_states_);
+    for (int32_t i = 0; i < (spans - 1) * span; ++i) {
+      const Tile to = state(span_states_, i / span + 1);
+      const Tile from = i % span == 0 ? state(span_states_, i / span) : to;
+      chunk_.advance(from, replay(begin + i, from, values_), to);
+    }
+    chunk_.load_state(end == chunks ? g_.next_state : segments_.d_states(segment + 1),
+                      gradient_.d_state);
+    for (int32_t s = spans - 1; s >= 0; --s) {
+      const int32_t first = begin + s * span;
+      const int32_t count = lesser(span, end - first);
+      const auto before = [&](int32_t i) {
+        return i == 0 ? state(span_states_, s) : state(states_, i);
+      };
+      for (int32_t i = 0; i < count; ++i) {
+        const Tile written = replay(first + i, before(i), values_.from(i * kChunk));
+        if (i + 1 < count) chunk_.advance(before(i), written, before(i + 1));
+      }
+      for (int32_t i = count - 1; i >= 0; --i) {
+        go_back(first + i, before(i), values_.from(i * kChunk));
+      }
+    }
+    if (segment == 0) chunk_.store_state(gradient_.d_state, g_.state);
+  }
+
+ private:
+  /// Fills `starts_`, and returns the number of chunks.
+  int32_t start(const Part& part) {
     chunk_.part = part;
     int32_t chunks = 0;
     starts_[0] = part.sequence.begin;
     for (int32_t next = chunk_.take(starts_[0]); chunk_.count > 0; next = chunk_.take(next)) {
       starts_[++chunks] = next;
     }
-    const int32_t spans = ceil_div(chunks, span);
-    chunk_.load_state(p.state, span_states_);
-    for (int32_t i = 0; i < (spans - 1) * span; ++i) {
-      const Tile to = state(span_states_, i / span + 1);
-      const Tile from = i % span == 0 ? state(span_states_, i / span) : to;
-      chunk_.advance(from, replay(i, from, values_), to);
-    }
-    chunk_.load_state(g_.next_state, gradient_.d_state);
-    for (int32_t s = spans - 1; s >= 0; --s) {
-      const int32_t count = lesser(span, chunks - s * span);
-      const auto before = [&](int32_t i) {
-        return i == 0 ? state(span_states_, s) : state(states_, i);
-      };
-      for (int32_t i = 0; i < count; ++i) {
-        const Tile written = replay(s * span + i, before(i), values_.from(i * kChunk));
-        if (i + 1 < count) chunk_.advance(before(i), written, before(i + 1));
-      }
-      for (int32_t i = count - 1; i >= 0; --i) {
-        go_back(s * span + i, before(i), values_.from(i * kChunk));
-      }
-    }
-    chunk_.store_state(gradient_.d_state, g_.state);
+    return chunks;
   }
 
- private:
   Tile state(Tile states, int64_t index) const { return states.from(index * chunk_.p.head_dim); }
 
   /// Returns what the chunk writes to the state.
@@ -154,7 +166,18 @@ class alignas(kCacheLine) Worker {
     chunk_.read_tokens(false);
     load_rows(chunk_.value_rows(chunk_.p.v), values);
     chunk_.weigh(false);
-    return chunk_.solve(state, values, false);
+    return chunk_.solve_keys(state, values);
+  }
+
+  /// Takes and weighs a chunk on the way back, and returns the place of the one before it.
+  Place revisit(int32_t index) {
+    chunk_.take(starts_[index]);
+    const Place earlier = {chunk_.part.head, starts_[greater(index - 1, 0)]};
+    chunk_.expect(earlier, true);
+    chunk_.expect_values(g_.out, earlier);
+    chunk_.read_tokens(true, true);
+    chunk_.weigh(true);
+    return earlier;
   }
 
   void go_back(int32_t index, Tile state, Tile values) {
@@ -163,16 +186,10 @@ class alignas(kCacheLine) Worker {
     const int32_t slice = part.first_column / division_.columns;
     const int64_t key_term = int64_t{part.head / division_.heads} * division_.slices + slice;
     const int64_t gate_term = int64_t{part.head} * division_.slices + slice;
-    chunk_.take(starts_[index]);
-    const Place earlier = {part.head, starts_[greater(index - 1, 0)]};
-    chunk_.expect(earlier, true);
-    chunk_.expect_values(g_.out, earlier);
-    chunk_.expect_values(g_.v, earlier);
+    chunk_.expect_values(g_.v, revisit(index));
     const int64_t b = part.sequence.b;
     chunk_.ahead.push(g_.q, b, key_term, nullptr, starts_[index], chunk_.count, p.head_dim);
     chunk_.ahead.push(g_.k, b, key_term, nullptr, starts_[index], chunk_.count, p.head_dim);
-    chunk_.read_tokens(true);
-    chunk_.weigh(true);
     gradient_.run(state, values, g_);
 
     const auto put = [&](Tile from, const Strided& to) {
@@ -193,6 +210,7 @@ class alignas(kCacheLine) Worker {
   ChunkGradient gradient_;
   const LinearTensors& g_;
   const Division& division_;
+  const Segments& segments_;
   Tile span_states_;
   Tile states_;
   Tile values_;
@@ -217,19 +235,30 @@ void backward(const LinearProblem& p, const LinearTensors& gradients, Call& call
   g.decay = terms[2].tensor;
   g.beta = terms[3].tensor;
 
-  const int32_t per_sequence = p.heads / division.heads;
-  const int64_t tasks = p.sequences.count() * per_sequence * division.slices;
+  const int64_t heads = p.sequences.count() * p.heads;
+  const int64_t tasks = heads / division.heads * division.slices;
   const auto rows = static_cast<double>(p.tokens(p.heads, 1).row_count());
-  const int workers = call.workers_for(tasks, 10 * rows * p.head_dim * p.value_dim);
-  Worker* own = make_workers<Worker>(call, workers, p, g, division);
-  call.for_each(workers, tasks, [&](int worker, int64_t task) {
+  const int workers = call.workers_for(tasks * greater(division.chunks / kSegmentChunks, 1),
+                                       10 * rows * p.head_dim * p.value_dim);
+  const Segments segments(p, static_cast<int32_t>(greater<int64_t>(workers / tasks, 1)), call);
+  const Strided outputs[] = {g.q, g.k, g.v, g.decay};
+  touch_pages(outputs, 4, p.tokens(p.heads, 1), workers, call);
+  Worker* own = make_workers<Worker>(call, workers, p, g, division, segments);
+  if (segments.count > 1) {
+    const int columns = lesser(slice_columns(p, ceil_div(workers, 2)), division.columns);
+    const int slices = ceil_div(p.value_dim, columns);
+    call.for_each(workers, 2 * heads * slices, [&](int worker, int64_t task) {
+      [[maybe_unused]] const FlushToZero flush;
+      const Part part = part_of(p, task / 2 / slices, task / 2 % slices, columns);
+      task % 2 == 0 ? own[worker].find_states(part) : own[worker].find_state_gradients(part);
+    });
+  }
+  call.for_each(workers, tasks * segments.count, [&](int worker, int64_t task) {
     [[maybe_unused]] const FlushToZero flush;
-    const auto first = static_cast<int32_t>(task % division.slices * division.columns);
-    const int64_t index = task / division.slices;
-    const auto head = static_cast<int32_t>(index % per_sequence * division.heads);
-    for (int32_t h = head; h < head + division.heads; ++h) {
-      own[worker].run({p.sequences[index / per_sequence], h, first,
-                       lesser(division.columns, p.value_dim - first)});
+    const int64_t first = task % tasks / division.slices * division.heads;
+    for (int64_t head = first; head < first + division.heads; ++head) {
+      own[worker].run(part_of(p, head, task % division.slices, division.columns),
+                      static_cast<int32_t>(task / tasks));
     }
   });
   for (const Terms& each : terms) each.finish(p, call);

@@ -42,6 +42,13 @@ void Chunk::expect(Place place, bool with_queries) {
     ahead.push(p.q, b, place.head / p.group, nullptr, place.token, tokens, p.head_dim);
   ahead.push(p.k, b, place.head / p.group, nullptr, place.token, tokens, p.head_dim);
   if (p.per_channel) ahead.push(p.decay, b, place.head, nullptr, place.token, tokens, p.head_dim);
+  const auto fetch = [&](const Strided& gate) {
+    for (int t = 0; t < tokens && gate; ++t) {
+      prefetch(reinterpret_cast<intptr_t>(gate.at<Real>(b, place.head, place.token + t)));
+    }
+  };
+  if (!p.per_channel) fetch(p.decay);
+  fetch(p.beta);
 }
 
 void Chunk::expect_values(const Strided& tensor, Place place) {
@@ -61,6 +68,21 @@ Rows Chunk::value_rows(const Strided& tensor) {
   return rows(tensor, part.head, part.columns, part.first_column);
 }
 
+Tile Chunk::in_place(const Rows& rows, Tile spare) const {
+  const Strided& x = rows.tensor;
+  // Transposing reads a whole number of vectors in both directions.
+  const bool is_tile = x.dtype == kRealDType && x.column == 1 && rows.width % kLanes == 0 &&
+                       count == kChunk && tokens_[kChunk - 1] - tokens_[0] == kChunk - 1;
+  return is_tile ? Tile{static_cast<Real*>(x.data) + rows.offsets[0] + rows.first_column, x.row}
+                 : spare;
+}
+
+Tile Chunk::view(const Rows& rows, Tile spare) const {
+  const Tile tile = in_place(rows, spare);
+  if (tile.data == spare.data) load_rows(rows, spare);
+  return tile;
+}
+
 Rows Chunk::state_rows(const Strided& states) {
   for (int d = 0; d < p.head_dim; ++d) {
     offsets_[d] = states.offset(part.sequence.index, part.head, d);
@@ -77,12 +99,16 @@ void Chunk::store_state(Tile from, const Strided& states) {
   if (states) store_rows(from, state_rows(states));
 }
 
-void Chunk::read_tokens(bool with_queries) {
-  const int64_t key_head = part.head / p.group;
-  if (with_queries) load_rows(rows(p.q, key_head, p.head_dim), inputs);
-  load_rows(rows(p.k, key_head, p.head_dim), keys());
-  if (p.normalizes && with_queries) normalize(0, count);
-  if (p.normalizes) normalize(count, count);
+void Chunk::read_tokens(bool with_queries, bool copies) {
+  const auto read = [&](const Strided& tensor, int first) {
+    const Rows own = rows(tensor, part.head / p.group, p.head_dim);
+    if (!copies && !p.normalizes) return view(own, inputs.from(first));
+    load_rows(own, inputs.from(first));
+    if (p.normalizes) normalize(first, count);
+    return inputs.from(first);
+  };
+  if (with_queries) queries = read(p.q, 0);
+  keys = read(p.k, count);
   load_factors();
   for (int t = 0; t < count && p.beta; ++t) {
     betas[t] = *p.beta.at<Real>(part.sequence.b, part.head, tokens_[t]);
@@ -93,9 +119,9 @@ void Chunk::load_factors() {
   const int width = p.head_dim;
   const Tile to = factors;
   if (p.per_channel) {
-    load_rows(rows(p.decay, part.head, width), to);
+    const Tile from = view(rows(p.decay, part.head, width), to);
     for (int t = 0; t < count; ++t) {
-      for (int c = 0; c < width; c += kLanes) store(to[t] + c, factor_of(load(to[t] + c)));
+      for (int c = 0; c < width; c += kLanes) store(to[t] + c, factor_of(load(from[t] + c)));
     }
     return;
   }

@@ -29,6 +29,23 @@ struct Part {
   int columns;
 };
 
+/// Slice number `slice` of `head`, which counts the heads of all sequences.
+AG_INLINE Part part_of(const LinearProblem& p, int64_t head, int64_t slice, int columns) {
+  const auto first = static_cast<int32_t>(slice * columns);
+  return {p.sequences[head / p.heads], static_cast<int32_t>(head % p.heads), first,
+          lesser(columns, p.value_dim - first)};
+}
+
+/// Each slice of a head's columns repeats the work on q and k, which costs about as much as these.
+inline constexpr int kLeastColumns = 32;
+
+/// The width of the slices that give each worker one. No state depends on it.
+AG_INLINE int slice_columns(const LinearProblem& p, int workers) {
+  const auto wanted = static_cast<int>(ceil_div<int64_t>(workers, p.sequences.count() * p.heads));
+  return round_up(ceil_div(p.value_dim, lesser(wanted, ceil_div(p.value_dim, kLeastColumns))),
+                  kLanes);
+}
+
 /// Where a chunk of a part's sequence starts.
 struct Place {
   int32_t head;
@@ -89,12 +106,19 @@ class Chunk {
   Rows rows(const Strided& tensor, int64_t head, int width, int32_t first_column = 0);
   Rows value_rows(const Strided& tensor);
 
+  /// The rows as a tile: where they lie if they are laid out like one, and else `spare`.
+  Tile in_place(const Rows& rows, Tile spare) const;
+
+  /// The same, after loading them if they are not in place.
+  Tile view(const Rows& rows, Tile spare) const;
+
   /// The part's rows of a tensor of states, or zeros if that is absent.
   void load_state(const Strided& states, Tile to);
   void store_state(Tile from, const Strided& states);
 
-  /// Fills `inputs`, `factors`, `betas` and `inverse_norms`.
-  void read_tokens(bool with_queries);
+  /// Sets `queries` and `keys`, and fills `factors`, `betas` and `inverse_norms`. With `copies`, or
+  /// if they are normalised, the rows are those of `inputs`.
+  void read_tokens(bool with_queries, bool copies = false);
 
   /// Fills `pairs`, `last_keys`, `last_factors` and `read_factors`, and `weighted` if the decay is
   /// per channel.
@@ -103,14 +127,15 @@ class Chunk {
   /// Fills `weighted` and `last_factors`.
   void weigh_inputs(bool with_queries);
 
-  /// Returns u. With queries it fills `outputs`, and u replaces the `values` v. Without, u / beta
-  /// replaces them, for the backward pass.
-  Tile solve(Tile state, Tile values, bool with_queries);
+  /// Writes the rows of `out`, which may be `outputs`, and leaves u in `updates`.
+  void solve(Tile state, Tile values, Tile out);
+
+  /// The same with no queries, for the backward pass. It returns u, and u / beta replaces v.
+  Tile solve_keys(Tile state, Tile values);
 
   /// `to` may be `from`.
   void advance(Tile from, Tile written, Tile to);
 
-  AG_INLINE Tile keys() const { return inputs.from(count); }
   AG_INLINE Tile key_pairs() const { return pairs.from(count); }
 
   /// The vector of a from a channel on, for each token.
@@ -123,13 +148,15 @@ class Chunk {
   int count = 0;
   PrefetchQueue ahead;
 
-  Tile inputs;         ///< The rows of q, then those of k.
+  Tile queries = {};
+  Tile keys = {};
+  Tile inputs;         ///< Room for the rows of q, then those of k.
   Tile factors;        ///< a. A head's one decay fills one vector.
-  Tile weighted;       ///< `inputs` times w(t).
+  Tile weighted;       ///< The rows of q, then those of k, times w(t).
   Tile pairs;          ///< q[t] . w(j, t) k[j] at [t][j] for j <= t. key_pairs() has k[t] for q[t].
   Tile last_keys;      ///< w(j, last) k[j] in column j.
-  Tile outputs;        ///< The rows of out, then scratch.
-  Tile updates;        ///< u under the delta rule.
+  Tile outputs;        ///< The products of the state with q, then those with k.
+  Tile updates;        ///< u.
   Real* last_factors;  ///< w(last).
   Real betas[kChunk];
   Real read_factors[kChunk];  ///< w(t) if it is one number, which can wait until after S^T; else 1.
@@ -139,6 +166,7 @@ class Chunk {
   Rows state_rows(const Strided& states);
   void load_factors();
   void weigh_by_head(bool with_queries);
+  void read_state(Tile state, bool with_queries);
   void normalize(int first, int rows);
 
   int32_t tokens_[kChunk];

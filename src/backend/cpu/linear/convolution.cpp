@@ -1,15 +1,20 @@
 // A task takes a block of channels along the tokens, with the last few rows in a ring.
 #include "backend/cpu/linear/chunk.h"
 #include "backend/cpu/simd/math.h"
+#include "core/pages.h"
 
 namespace attention_grid::cpu::AG_TARGET::linear {
 namespace {
 
+// The most that a task takes. No result depends on these sizes, so they shrink for many workers.
 constexpr int32_t kForwardChannels = 1024;
 constexpr int32_t kForwardTokens = 256;
 
 /// The backward pass sums over all tokens, so only the channels make its tasks.
 constexpr int32_t kBackwardChannels = 256;
+
+/// And the fewest tokens or channels that it takes.
+constexpr int32_t kLeastShare = 32;
 
 /// A sum over tokens moves into the total after this many, which keeps long ones exact.
 constexpr int kSumTokens = 256;
@@ -151,8 +156,9 @@ class Forward : Block {
 /// It also goes forward in time: a row's gradient is whole when the row leaves the ring.
 class Backward : Block {
  public:
-  Backward(Arena& arena, const ConvolutionProblem& p, const ConvolutionTensors& gradients)
-      : Block(arena, p, kBackwardChannels),
+  Backward(Arena& arena, const ConvolutionProblem& p, const ConvolutionTensors& gradients,
+           int32_t channels)
+      : Block(arena, p, channels),
         g_(gradients),
         d_inputs_(arena.tile(p.taps, most_channels_)),
         recent_(arena.tile(p.taps + 1, most_channels_)),
@@ -247,6 +253,11 @@ class Backward : Block {
   int summed_ = 0;
 };
 
+int32_t share(int64_t total, int64_t tasks, int32_t most) {
+  return static_cast<int32_t>(
+      lesser<int64_t>(round_up<int64_t>(ceil_div(total, tasks), kLeastShare), most));
+}
+
 double cost_of(const ConvolutionProblem& p) {
   return 32.0 * static_cast<double>(p.sequences.batch) * (p.sequences.length + p.taps) * p.channels;
 }
@@ -255,16 +266,18 @@ double cost_of(const ConvolutionProblem& p) {
 
 void convolve(const ConvolutionProblem& p, Call& call) {
   const int64_t blocks = ceil_div(p.channels, kForwardChannels);
-  const int64_t runs = greater(ceil_div(p.sequences.longest, kForwardTokens), 1);
-  const int64_t tasks = p.sequences.count() * runs * blocks;
-  const int workers = call.workers_for(tasks, cost_of(p));
+  const int64_t tokens = p.sequences.count() * blocks * greater(p.sequences.longest, kLeastShare);
+  const int workers = call.workers_for(tokens / kLeastShare, cost_of(p));
+  const int32_t run = share(tokens, 2 * workers, kForwardTokens);
+  const int64_t runs = greater(ceil_div(p.sequences.longest, run), 1);
+  touch_pages(&p.out, 1, {p.sequences.batch, 1, p.sequences.length}, workers, call);
   Forward* own = make_workers<Forward>(call, workers, p);
-  call.for_each(workers, tasks, [&](int worker, int64_t task) {
+  call.for_each(workers, p.sequences.count() * runs * blocks, [&](int worker, int64_t task) {
     [[maybe_unused]] const FlushToZero flush;
     const Sequence s = p.sequences[task / runs % p.sequences.count()];
-    const auto begin = static_cast<int32_t>(s.begin + task % runs * kForwardTokens);
+    const auto begin = static_cast<int32_t>(s.begin + task % runs * run);
     if (begin >= s.end && begin > s.begin) return;
-    const int32_t end = lesser(begin + kForwardTokens, s.end);
+    const int32_t end = lesser(begin + run, s.end);
     const auto first = static_cast<int32_t>(task / runs / p.sequences.count() * kForwardChannels);
     own[worker].run(s, first, begin, end, end == s.end);
   });
@@ -272,12 +285,13 @@ void convolve(const ConvolutionProblem& p, Call& call) {
 
 void convolve_backward(const ConvolutionProblem& p, const ConvolutionTensors& gradients,
                        Call& call) {
-  const int64_t tasks = ceil_div(p.channels, kBackwardChannels);
-  const int workers = call.workers_for(tasks, 2 * cost_of(p));
-  Backward* own = make_workers<Backward>(call, workers, p, gradients);
-  call.for_each(workers, tasks, [&](int worker, int64_t task) {
+  const int workers = call.workers_for(ceil_div(p.channels, kLeastShare), 2 * cost_of(p));
+  const int32_t channels = share(p.channels, workers, kBackwardChannels);
+  touch_pages(&gradients.x, 1, {p.sequences.batch, 1, p.sequences.length}, workers, call);
+  Backward* own = make_workers<Backward>(call, workers, p, gradients, channels);
+  call.for_each(workers, ceil_div(p.channels, channels), [&](int worker, int64_t task) {
     [[maybe_unused]] const FlushToZero flush;
-    own[worker].run(static_cast<int32_t>(task * kBackwardChannels));
+    own[worker].run(static_cast<int32_t>(task * channels));
   });
 }
 

@@ -1,15 +1,13 @@
 // A task takes a few heads, or some value columns of one, through a sequence.
 #include "backend/cpu/linear/chunk.h"
+#include "core/pages.h"
 
 namespace attention_grid::cpu::AG_TARGET::linear {
 namespace {
 
-/// Each slice of a head's columns repeats the work on q and k, which costs about as much as these.
-constexpr int kLeastColumns = 32;
-
 /// A task's states take at most this much, so that they stay in the second-level cache.
 constexpr int64_t kStateBytes = 300 << 10;
-constexpr int kMostHeads = 8;
+constexpr int kMostHeads = 32;
 
 class alignas(kCacheLine) Worker {
  public:
@@ -48,11 +46,13 @@ class alignas(kCacheLine) Worker {
  private:
   void take_chunk(Tile state, bool advances) {
     chunk_.read_tokens(true);
-    load_rows(chunk_.value_rows(chunk_.p.v), values_);
     chunk_.weigh(true);
-    const Tile written = chunk_.solve(state, values_, true);
-    store_rows(chunk_.outputs, chunk_.value_rows(chunk_.p.out));
-    if (advances) chunk_.advance(state, written, state);
+    const Tile values = chunk_.view(chunk_.value_rows(chunk_.p.v), values_);
+    const Rows rows = chunk_.value_rows(chunk_.p.out);
+    const Tile out = chunk_.in_place(rows, chunk_.outputs);
+    chunk_.solve(state, values, out);
+    if (out.data == chunk_.outputs.data) store_rows(out, rows);
+    if (advances) chunk_.advance(state, chunk_.updates, state);
   }
 
   /// Whether the rows of both states are whole vectors where they lie.
@@ -76,8 +76,8 @@ class alignas(kCacheLine) Worker {
     const Tile from = in_place(p.state);
     const Tile to = in_place(p.next_state);
     const int width = p.head_dim;
-    const Real* q = chunk_.inputs[0];
-    const Real* k = chunk_.inputs[1];
+    const Real* q = chunk_.queries[0];
+    const Real* k = chunk_.keys[0];
     const Real* a = chunk_.factors[0];
     const int a_step = p.per_channel ? 1 : 0;
     for_each_strip<2 * kStripVectors>(chunk_.part.columns, [&]<int Vectors>(int column) {
@@ -118,29 +118,27 @@ void forward(const LinearProblem& p, Call& call) {
   const double tokens = static_cast<double>(p.sequences.batch) * p.sequences.length +
                         8.0 * static_cast<double>(p.sequences.count());
   const double cost = 3 * tokens * p.heads * p.head_dim * p.value_dim;
-  const int most_slices = ceil_div(p.value_dim, kLeastColumns);
-  const int workers = call.workers_for(heads * most_slices, cost);
-  // No result depends on the slices, so they may follow the number of workers.
-  const auto wanted = static_cast<int>(ceil_div<int64_t>(workers, heads));
-  const int columns = round_up(ceil_div(p.value_dim, wanted), kLanes);
+  const int workers = call.workers_for(heads * ceil_div(p.value_dim, kLeastColumns), cost);
+  const int columns = slice_columns(p, workers);
   const int slices = ceil_div(p.value_dim, columns);
   const int64_t bytes = p.head_dim * tile_stride(columns) * int64_t{sizeof(Real)};
-  int together = p.v.head < p.v.row && p.sequences.longest > 1 ? kMostHeads : 1;
-  // Fewer and larger tasks must still come out even.
-  const auto is_even = [&](int64_t tasks) { return tasks % workers == 0 || tasks >= 8 * workers; };
-  while (together > 1 && (together * bytes > kStateBytes || p.heads % together != 0 ||
-                          !is_even(heads / together))) {
-    --together;
+  const bool side_by_side = p.v.head < p.v.row && p.sequences.longest > 1;
+  const int64_t most = side_by_side ? clamped<int64_t>(kStateBytes / bytes, 1, kMostHeads) : 1;
+  // Each sequence's heads form so many teams. Fewer and larger tasks must still come out even.
+  auto teams = ceil_div<int64_t>(p.heads, most);
+  const auto largest = [&] { return static_cast<int>(ceil_div<int64_t>(p.heads, teams)); };
+  const auto tasks = [&] { return p.sequences.count() * teams * slices; };
+  while (largest() > 1 &&
+         round_up<int64_t>(tasks(), workers) * largest() * 14 > heads * slices * 15) {
+    ++teams;
   }
-  const int64_t tasks = heads / together * slices;
-  Worker* own = make_workers<Worker>(call, workers, p, columns, together);
-  call.for_each(workers, tasks, [&](int worker, int64_t task) {
+  touch_pages(&p.out, 1, p.tokens(p.heads, 1), workers, call);
+  Worker* own = make_workers<Worker>(call, workers, p, columns, largest());
+  call.for_each(workers, tasks(), [&](int worker, int64_t task) {
     [[maybe_unused]] const FlushToZero flush;
-    const auto first = static_cast<int32_t>(task % slices * columns);
-    const int64_t head = task / slices * together;
-    const Part part = {p.sequences[head / p.heads], static_cast<int32_t>(head % p.heads), first,
-                       lesser(columns, p.value_dim - first)};
-    own[worker].run(part, together);
+    const int64_t head = task / slices * p.heads / teams;
+    const int64_t end = (task / slices + 1) * p.heads / teams;
+    own[worker].run(part_of(p, head, task % slices, columns), static_cast<int>(end - head));
   });
 }
 

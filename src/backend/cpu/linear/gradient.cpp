@@ -18,13 +18,7 @@ ChunkGradient::ChunkGradient(Arena& arena, Chunk& chunk, int columns)
 void ChunkGradient::run(Tile state, Tile values, const LinearTensors& gradients) {
   const LinearProblem& p = chunk_.p;
   const int n = chunk_.count;
-  const int columns = chunk_.part.columns;
-  if (!p.per_channel) chunk_.weigh_inputs(true);
-  load_rows(chunk_.value_rows(gradients.out), d_reads_);
-  // The chunk's outputs are not needed, and make room for the gradient of u and then of v.
-  multiply(by_columns(chunk_.last_keys), d_state, chunk_.outputs,
-           {n, columns, p.head_dim, &chunk_.ahead});
-  p.beta ? substitute_back<true>(values) : substitute_back<false>(values);
+  find_reads(values, gradients.out);
   store_rows(chunk_.outputs, chunk_.value_rows(gradients.v));
   through_state(state, p.beta ? chunk_.updates : values);
   p.beta ? through_decay<true>() : through_decay<false>();
@@ -34,6 +28,35 @@ void ChunkGradient::run(Tile state, Tile values, const LinearTensors& gradients)
     sum_rows(n, p.head_dim, sums, [x = d_decay](int t, int c) { return load(x[t] + c); });
     for (int t = 0; t < n; ++t) d_decay[t][0] = sums[t];
   }
+}
+
+void ChunkGradient::pass_over(const LinearTensors& gradients) {
+  find_reads(kZeros, gradients.out);
+  for (int d = 0; d < chunk_.p.head_dim; ++d) {
+    const Vec factor = splat(chunk_.last_factors[d]);
+    Real* const row = d_state[d];
+    for (int c = 0, end = chunk_.part.columns; c < end; c += kLanes) {
+      store(row + c, load(row + c) * factor);
+    }
+  }
+  add_reads();
+}
+
+/// Fills `d_reads_`. The chunk's outputs are not needed, and make room for the gradient of u and
+/// then of v.
+void ChunkGradient::find_reads(Tile values, const Strided& d_out) {
+  const LinearProblem& p = chunk_.p;
+  if (!p.per_channel) chunk_.weigh_inputs(true);
+  load_rows(chunk_.value_rows(d_out), d_reads_);
+  multiply(by_columns(chunk_.last_keys), d_state, chunk_.outputs,
+           {chunk_.count, chunk_.part.columns, p.head_dim, &chunk_.ahead});
+  p.beta ? substitute_back<true>(values) : substitute_back<false>(values);
+}
+
+void ChunkGradient::add_reads() {
+  const int reads = chunk_.p.beta ? 2 * chunk_.count : chunk_.count;
+  multiply_add(by_columns(chunk_.weighted), d_reads_, d_state,
+               {chunk_.p.head_dim, chunk_.part.columns, reads, &chunk_.ahead});
 }
 
 template <bool kDelta>
@@ -101,7 +124,7 @@ void ChunkGradient::through_state(Tile state, Tile written) {
              store(to[d] + c, after * factors[d]);
              return after * load(state[d] + c);
            });
-  multiply_add(by_columns(chunk_.weighted), d_reads_, d_state, {width, columns, reads, ahead});
+  add_reads();
 }
 
 /// For a vector of channels at a time. `d_inputs` comes as the gradient of `weighted`.

@@ -15,12 +15,17 @@ class ChunkGradient {
   /// It takes `d_state` from after the chunk to before it, and writes the gradient of v.
   void run(Tile state, Tile values, const LinearTensors& gradients);
 
+  /// Only takes `d_state` back, with the same result.
+  void pass_over(const LinearTensors& gradients);
+
   Tile d_state;
   Tile d_inputs;  ///< Of q, then of k.
   Tile d_decay;   ///< For each channel, or their sum in column 0.
   Real d_betas[kChunk];
 
  private:
+  void find_reads(Tile values, const Strided& d_out);
+  void add_reads();
   template <bool kDelta>
   void substitute_back(Tile values);
   void through_state(Tile state, Tile written);

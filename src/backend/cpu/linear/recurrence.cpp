@@ -45,14 +45,14 @@ void pair_up(const Chunk& chunk, const Tile (&sources)[Sources], const Tile (&re
 
 /// The sums over j, which find u by forward substitution.
 template <bool kQueries, bool kDelta>
-void substitute(const Chunk& chunk, Tile values) {
+void substitute(const Chunk& chunk, Tile values, Tile results) {
   const int count = chunk.count;
   const Tile pairs = chunk.pairs;
   const Tile key_pairs = chunk.key_pairs();
   const auto scale = static_cast<Real>(chunk.p.scale);
   for_each_strip<4>(chunk.part.columns, [&]<int Vectors>(int column) {
     const Tile v = values.from(0, column);
-    const Tile u = kDelta && !kQueries ? chunk.updates.from(0, column) : v;
+    const Tile u = chunk.updates.from(0, column);
     const Tile outputs = chunk.outputs.from(0, column);
     for (int t = 0; t < count; ++t) {
       Vec out[Vectors] = {};
@@ -72,11 +72,11 @@ void substitute(const Chunk& chunk, Tile values) {
           own -= fma(load(outputs[count + t] + c), w, recalled[i]);
           if (!kQueries) store(v[t] + c, own);
           own *= chunk.betas[t];
-          store(u[t] + c, own);
         }
+        store(u[t] + c, own);
         if (kQueries) {
           const Vec within = fma(splat(pairs[t][t]), own, out[i]);
-          store(outputs[t] + c, fma(load(outputs[t] + c), w, within) * scale);
+          store(results[t] + column + c, fma(load(outputs[t] + c), w, within) * scale);
         }
       }
     }
@@ -104,7 +104,8 @@ void Chunk::weigh_inputs(bool with_queries) {
   const bool with_keys = static_cast<bool>(p.beta);
   const int step = p.per_channel ? kLanes : 0;
   const Tile a = factors;
-  const Tile from = inputs;
+  const Tile q = queries;
+  const Tile k = keys;
   const Tile to = weighted;
   Real* const w = last_factors;
   const int width = p.head_dim;
@@ -114,19 +115,19 @@ void Chunk::weigh_inputs(bool with_queries) {
     for (int c = 0; c < width; c += kLanes, factor += step) {
       const Vec own = load(w + c) * load(factor);
       store(w + c, own);
-      if (with_queries) store(to[t] + c, load(from[t] + c) * own);
-      if (with_keys) store(to[n + t] + c, load(from[n + t] + c) * own);
+      if (with_queries) store(to[t] + c, load(q[t] + c) * own);
+      if (with_keys) store(to[n + t] + c, load(k[t] + c) * own);
     }
   }
 }
 
 void Chunk::weigh(bool with_queries) {
-  transpose(keys(), last_keys, count, p.head_dim);
+  transpose(keys, last_keys, count, p.head_dim);
   if (!p.per_channel) return weigh_by_head(with_queries);
   fill(read_factors, kChunk, 1);
   weigh_inputs(with_queries);
-  if (with_queries && p.beta) return pair_up(*this, {inputs, keys()}, {pairs, key_pairs()});
-  pair_up(*this, {with_queries ? inputs : keys()}, {with_queries ? pairs : key_pairs()});
+  if (with_queries && p.beta) return pair_up(*this, {queries, keys}, {pairs, key_pairs()});
+  pair_up(*this, {with_queries ? queries : keys}, {with_queries ? pairs : key_pairs()});
 }
 
 /// One decay for all channels can be applied after the products.
@@ -135,7 +136,8 @@ void Chunk::weigh_by_head(bool with_queries) {
   const int width = p.head_dim;
   const int first = with_queries ? 0 : n;
   const int end = p.beta ? 2 * n : n;
-  multiply(by_rows(inputs.from(first)), last_keys, pairs.from(first), {end - first, n, width});
+  if (with_queries) multiply(by_rows(queries), last_keys, pairs, {n, n, width});
+  if (p.beta) multiply(by_rows(keys), last_keys, key_pairs(), {n, n, width});
   for (int j = 0; j < n; j += kLanes) {
     const Tile own = pairs.from(0, j);
     const Tile last = last_keys.from(0, j);
@@ -151,18 +153,30 @@ void Chunk::weigh_by_head(bool with_queries) {
   fill(last_factors, width, w);
 }
 
-Tile Chunk::solve(Tile state, Tile values, bool with_queries) {
-  const int first = with_queries ? 0 : count;
-  const int end = p.beta ? 2 * count : count;
-  if (first == end) return values;
-  multiply(by_rows((p.per_channel ? weighted : inputs).from(first)), state, outputs.from(first),
-           {end - first, part.columns, p.head_dim, &ahead});
-  if (!with_queries) {
-    substitute<false, true>(*this, values);
-    return updates;
+/// Fills `outputs`. Both products take a strip of the state while it is in the first-level cache.
+void Chunk::read_state(Tile state, bool with_queries) {
+  constexpr int kStrip = kStripVectors * kLanes;
+  for (int column = 0; column < part.columns; column += kStrip) {
+    const auto read = [&](Tile rows, int first) {
+      multiply(by_rows(p.per_channel ? weighted.from(first) : rows), state.from(0, column),
+               outputs.from(first, column),
+               {count, lesser(kStrip, part.columns - column), p.head_dim, &ahead});
+    };
+    if (p.beta) read(keys, count);
+    if (with_queries) read(queries, 0);
   }
-  p.beta ? substitute<true, true>(*this, values) : substitute<true, false>(*this, values);
-  return values;
+}
+
+void Chunk::solve(Tile state, Tile values, Tile out) {
+  read_state(state, true);
+  p.beta ? substitute<true, true>(*this, values, out) : substitute<true, false>(*this, values, out);
+}
+
+Tile Chunk::solve_keys(Tile state, Tile values) {
+  if (!p.beta) return values;
+  read_state(state, false);
+  substitute<false, true>(*this, values, {});
+  return updates;
 }
 
 void Chunk::advance(Tile from, Tile written, Tile to) {
