@@ -1,7 +1,7 @@
 """The base of the mechanisms that have queries, keys and values in heads."""
 
 from abc import abstractmethod
-from typing import Any, TypedDict
+from typing import Any, ClassVar, TypedDict
 
 import torch
 from torch import Tensor, nn
@@ -51,6 +51,8 @@ class ProjectedAttention(TokenMixer):
 
     reach: int | None = None
     """How many earlier tokens a query can see, if that is bounded. The cache forgets the rest."""
+    _cache_kind: ClassVar[type[Cache]] = KVCache
+    _shown: ClassVar[tuple[str, ...]] = ("num_heads", "causal", "dropout")
 
     def __init__(
         self,
@@ -128,13 +130,6 @@ class ProjectedAttention(TokenMixer):
             out = out.view(batch, length, out.shape[1])
         return out if mask is None else without_padding(out, mask)
 
-    def extra_repr(self) -> str:
-        return f"num_heads={self.num_heads}, causal={self.causal}, dropout={self.dropout}"
-
-    @property
-    def _cache_kinds(self) -> tuple[type[Cache], ...]:
-        return (KVCache,)
-
     def _mix(self, x: Tensor, mask: Tensor | None, cache: Any, **per_token: Any) -> Tensor:
         """`attend` gets each of `per_token` for all keys, as [B, 1, Nk]."""
         x = x if mask is None else without_padding(x, mask)
@@ -145,7 +140,7 @@ class ProjectedAttention(TokenMixer):
         for name, y in per_token.items():
             per_token[name] = y if name == "pattern" else y.unsqueeze(1)
         if cache is not None:
-            return self.output(self._attend_cached(q, k, v, mask, cache, per_token), mask)
+            return self.output(self._attend_cached(q, k, v, mask, cache, **per_token), mask)
         return self.output(self.attend(q, k, v, mask, **per_token), mask)
 
     def _positions(self, x: Tensor, mask: Tensor | None, cache: Any, pattern: Any) -> Tensor | int:
@@ -179,13 +174,7 @@ class ProjectedAttention(TokenMixer):
         return heads
 
     def _attend_cached(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        mask: Tensor | None,
-        cache: Any,
-        marks: dict[str, Tensor],
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, cache: Any, **marks: Tensor
     ) -> Tensor:
         """`attend` of new tokens. Their `marks` [B, heads or 1, N, ...] are cached with them."""
         k, v, key_mask = self._append(cache, {"k": k, "v": v, **marks}, mask)

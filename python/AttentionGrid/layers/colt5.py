@@ -118,18 +118,12 @@ class RoutedAttention(ProjectedAttention):
         return attention(q, k, v, pattern, dropout=self.active_dropout)
 
     def _attend_cached(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        mask: Tensor | None,
-        cache: Any,
-        marks: dict[str, Tensor],
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, cache: Any, **marks: Tensor
     ) -> Tensor:
         """Single tokens share the choice of their run, which only the first of them makes."""
         is_step = mask is None and q.shape[2] == 1 and len(q) > 0
         if not is_step or torch.compiler.is_compiling():
-            return super()._attend_cached(q, k, v, mask, cache, marks)
+            return super()._attend_cached(q, k, v, mask, cache, **marks)
         settings = self.run, self.kv_router.count, self.training
         chosen_for, steps_left, chosen = cache._derived or (None, 0, [])
         k, v, key_mask = self._append(cache, {"k": k, "v": v, **marks}, None)
@@ -174,7 +168,7 @@ class Colt5Attention(TokenMixer):
         dropout: the probability of dropping an attention weight in training.
     """
 
-    _cache_kinds = (Colt5Cache,)
+    _cache_kind = Colt5Cache
 
     def __init__(
         self,

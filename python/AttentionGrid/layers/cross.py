@@ -1,6 +1,6 @@
 """Attention from one sequence to another."""
 
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 import torch
 from torch import Tensor, nn
@@ -17,21 +17,6 @@ _INPUTS = ("q_proj", "k_proj", "v_proj")
 
 class ContextAttention(SelfAttention):
     """What `CrossAttention` and `Attention` share: keys and values may come from a context."""
-
-    def __init__(
-        self,
-        d_model: int,
-        num_heads: int,
-        context_dim: int | None,
-        causal: bool,
-        dropout: float,
-        bias: bool,
-        **options: Unpack[SoftmaxOptions],
-    ) -> None:
-        super().__init__(
-            d_model, num_heads, causal, dropout, bias, context_dim=context_dim, **options
-        )
-        self.register_load_state_dict_pre_hook(_rename_torch_weights)
 
     def _run_with_context(
         self,
@@ -75,6 +60,17 @@ class ContextAttention(SelfAttention):
             (q,) = self._project(x, ("q_proj",))
             return self.output(self.attend(q, k, v, context_mask, **keywords), mask)
 
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """It also takes the names of `torch.nn.MultiheadAttention`."""
+        for kind in ("weight", "bias"):
+            if (packed := state.pop(f"{prefix}in_proj_{kind}", None)) is not None:
+                for name, part in zip(_INPUTS, packed.chunk(3), strict=True):
+                    state[f"{prefix}{name}.{kind}"] = part
+        for name in _INPUTS:
+            if (weight := state.pop(f"{prefix}{name}_weight", None)) is not None:
+                state[f"{prefix}{name}.weight"] = weight
+        super()._load_from_state_dict(state, prefix, *rest)
+
 
 class CrossAttention(ContextAttention):
     """Queries come from `x`, and keys and values from a context, which is `x` by default.
@@ -87,6 +83,10 @@ class CrossAttention(ContextAttention):
         add_bias_kv: adds one learned key and value, `bias_k` and `bias_v`, that every query sees.
     """
 
+    takes_pages = cast(bool, property(lambda self: self.bias_k is None))
+    takes_int8 = packs_in_place = takes_pages
+    _ignores_gaps = SelfAttention._ignores_gaps
+
     def __init__(
         self,
         d_model: int,
@@ -98,7 +98,9 @@ class CrossAttention(ContextAttention):
         bias: bool = True,
         **options: Unpack[SoftmaxOptions],
     ) -> None:
-        super().__init__(d_model, num_heads, context_dim, causal, dropout, bias, **options)
+        super().__init__(
+            d_model, num_heads, causal, dropout, bias, context_dim=context_dim, **options
+        )
         self.bias_k = self._learned_token() if add_bias_kv else None
         self.bias_v = self._learned_token() if add_bias_kv else None
 
@@ -144,20 +146,6 @@ class CrossAttention(ContextAttention):
                 key_mask = nn.functional.pad(key_mask, (1, 0), value=True)
         return super().attend(q, k, v, key_mask, pattern=pattern)
 
-    @property
-    def takes_pages(self) -> bool:
-        return self.bias_k is None
-
-    @property
-    def takes_int8(self) -> bool:
-        return self.bias_k is None
-
-    @property
-    def packs_in_place(self) -> bool:
-        return self.bias_k is None
-
-    _ignores_gaps = SelfAttention._ignores_gaps
-
     def use_alibi(self) -> None:
         if self.bias_k is not None:
             raise NotImplementedError(
@@ -170,13 +158,3 @@ class CrossAttention(ContextAttention):
 
     def _prepend(self, token: Tensor, x: Tensor) -> Tensor:
         return torch.cat((self.split_heads(token).to(x.dtype).expand(len(x), -1, -1, -1), x), 2)
-
-
-def _rename_torch_weights(_: nn.Module, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
-    for kind in ("weight", "bias"):
-        if (packed := state.pop(f"{prefix}in_proj_{kind}", None)) is not None:
-            for name, part in zip(_INPUTS, packed.chunk(3), strict=True):
-                state[f"{prefix}{name}.{kind}"] = part
-    for name in _INPUTS:
-        if (weight := state.pop(f"{prefix}{name}_weight", None)) is not None:
-            state[f"{prefix}{name}.weight"] = weight

@@ -12,6 +12,7 @@ from ..ops.linear import causal_conv1d, linear_attention
 from ..ops.tensors import accumulator_dtype
 from ..patterns import Pattern
 from .cache import Cache, LinearState
+from .checks import refusal
 from .mixer import TokenMixer
 from .packing import check_offsets, find_documents, only_packs
 from .padding import without_padding
@@ -42,7 +43,8 @@ class GatedDeltaNet(TokenMixer):
 
     causal = True
     is_recurrent = True
-    _cache_kinds = (LinearState,)
+    _cache_kind = LinearState
+    _shown = ("num_heads", "head_dim")
 
     def __init__(
         self,
@@ -58,9 +60,7 @@ class GatedDeltaNet(TokenMixer):
         if not check_switch(self, "causal", causal):
             raise ValueError("GatedDeltaNet: causal is False; expected True, as in a Decoder")
         if check_count(self, "conv_size", conv_size) > _MOST_TAPS:
-            raise ValueError(
-                f"GatedDeltaNet: conv_size is {conv_size}; expected at most {_MOST_TAPS}"
-            )
+            raise refusal(self, "conv_size", conv_size, f"at most {_MOST_TAPS}")
         if head_dim is None:
             head_dim = check_divides(self, "num_heads", num_heads, "d_model", d_model)
         self.d_model = check_count(self, "d_model", d_model)
@@ -147,6 +147,3 @@ class GatedDeltaNet(TokenMixer):
         offsets = pad((documents.offsets + rows).flatten(), (1, 0))
         row, row_mask = x.flatten(0, 1)[None], documents.mask.flatten()[None]
         return self._mix(row, row_mask, None, offsets=offsets).view(x.shape)
-
-    def extra_repr(self) -> str:
-        return f"num_heads={self.num_heads}, head_dim={self.head_dim}"

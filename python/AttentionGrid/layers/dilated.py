@@ -47,6 +47,7 @@ class LongNet(SelfAttention):
     """
 
     takes_pages = takes_int8 = packs_in_place = True
+    _shown = ("dilation_rates", "segment_lengths", *SelfAttention._shown)
 
     def __init__(
         self,
@@ -84,19 +85,13 @@ class LongNet(SelfAttention):
         return self.attend_within(both(pattern, own), q, k, v, key_mask)
 
     def _attend_cached(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        mask: Tensor | None,
-        cache: Any,
-        marks: dict[str, Tensor],
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, cache: Any, **marks: Tensor
     ) -> Tensor:
         """Leaves out the keys that lie more than the longest segment before the first query."""
         lengths, rates = _branches(self, lengths=self.segment_lengths, rates=self.dilation_rates)
         reach, kind = max(lengths), type(self)
         if len(cache) <= reach or (kind.attend, kind.pattern) != (LongNet.attend, LongNet.pattern):
-            return super()._attend_cached(q, k, v, mask, cache, marks)
+            return super()._attend_cached(q, k, v, mask, cache, **marks)
 
         def from_origins(origins: Tensor) -> Pattern:
             """A sequence that began before the first key still has its segments where they were."""
@@ -114,7 +109,7 @@ class LongNet(SelfAttention):
             pattern, options = self._paged_arguments(from_origins(origins), q, cache)
             return cache.attend(q, k, v, mask, pattern, skipped_pages=skipped, **options)
         if not isinstance(cache, KVCache):
-            return super()._attend_cached(q, k, v, mask, cache, marks)
+            return super()._attend_cached(q, k, v, mask, cache, **marks)
         k, v, key_mask = self._append(cache, {"k": k, "v": v}, mask)
         kept = reach + q.shape[2]
         key_mask = None if key_mask is None else key_mask[:, -kept:]
@@ -133,10 +128,6 @@ class LongNet(SelfAttention):
             segments = patterns.documents(starts + positions - offsets)
             branches.append(segments & patterns.keep(chosen, chosen))
         return reduce(partial(join, kind="branches"), branches)
-
-    def extra_repr(self) -> str:
-        branches = f"dilation_rates={self.dilation_rates}, segment_lengths={self.segment_lengths}"
-        return f"{branches}, {super().extra_repr()}"
 
 
 class DilatedAttention(LongNet):

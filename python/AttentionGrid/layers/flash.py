@@ -7,7 +7,8 @@ from .. import patterns
 from ..checks import check_divides, check_probability
 from ..ops.attention import attention
 from ..ops.weights import attention_weights
-from .checks import check_flags, check_tensor, check_tokens
+from .checks import check_flags, check_tensor, check_tokens, wrong_shape
+from .plain import both
 
 
 class FlashAttention(nn.Module):
@@ -49,9 +50,7 @@ class FlashAttention(nn.Module):
         packed = cu_seqlens is not None
         if qkv.ndim != (4 if packed else 5) or qkv.shape[-3] != 3:
             expected = "[total, 3, H, D] with cu_seqlens" if packed else "[B, N, 3, H, D]"
-            raise ValueError(
-                f"FlashAttention: qkv has shape {list(qkv.shape)}; expected {expected}"
-            )
+            raise wrong_shape(self, "qkv", qkv, expected)
         if packed:
             qkv = qkv[None]
             key_padding_mask = None if key_padding_mask is None else key_padding_mask[None]
@@ -60,7 +59,7 @@ class FlashAttention(nn.Module):
         pattern = None if cu_seqlens is None else patterns.packed(cu_seqlens)
         if key_padding_mask is not None:
             tokens = patterns.keep(key_padding_mask[:, None], key_padding_mask[:, None])
-            pattern = tokens if pattern is None else pattern & tokens
+            pattern = both(pattern, tokens)
         q, k, v = (x.transpose(1, 2) for x in qkv.unbind(2))
         scale, dropout = self.softmax_scale, self.dropout_p if self.training else 0.0
         out = attention(q, k, v, pattern, causal=causal, scale=scale, dropout=dropout)

@@ -21,6 +21,7 @@ class HashAttention(SelfAttention):
 
     directions: Tensor
     packs_in_place = takes_int8 = True
+    _shown = ("num_buckets", *SelfAttention._shown)
 
     def __init__(
         self,
@@ -54,25 +55,14 @@ class HashAttention(SelfAttention):
 
     def buckets(self, x: Tensor) -> Tensor:
         """The bucket [B, H, N] of each row of [B, H, N, D]."""
-        in_memory_order = x.transpose(1, 2)
-        return project_to_buckets(in_memory_order, self.directions, self.num_buckets).transpose(
-            1, 2
-        )
-
-    def extra_repr(self) -> str:
-        return f"num_buckets={self.num_buckets}, {super().extra_repr()}"
+        ids = project_to_buckets(x.transpose(1, 2), self.directions, self.num_buckets)
+        return ids.transpose(1, 2)  # The product reads the tokens in their memory order.
 
     @property
     def _ignores_gaps(self) -> bool:
         return not self.alibi
 
     def _attend_cached(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        mask: Tensor | None,
-        cache: Any,
-        marks: dict[str, Tensor],
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, cache: Any, **marks: Tensor
     ) -> Tensor:
-        return super()._attend_cached(q, k, v, mask, cache, {"k_ids": self.buckets(k)})
+        return super()._attend_cached(q, k, v, mask, cache, k_ids=self.buckets(k))

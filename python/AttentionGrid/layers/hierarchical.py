@@ -17,6 +17,8 @@ class HierarchicalAttention(ProjectedAttention):
     Tokens share the weights of pooled keys, so `dropout` acts on the heads' outputs.
     """
 
+    _shown = ("block_size", *ProjectedAttention._shown)
+
     def __init__(
         self,
         d_model: int,
@@ -39,19 +41,10 @@ class HierarchicalAttention(ProjectedAttention):
         )
         return drop(heads, self.dropout, self.training)
 
-    def extra_repr(self) -> str:
-        return f"block_size={self.block_size}, {super().extra_repr()}"
-
     def _attend_cached(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        mask: Tensor | None,
-        cache: Any,
-        marks: dict[str, Tensor],
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, cache: Any, **marks: Tensor
     ) -> Tensor:
         is_step = isinstance(cache, PooledCache) and mask is None and q.shape[2] == 1 and len(q) > 0
         if not is_step or type(self).attend is not HierarchicalAttention.attend:
-            return super()._attend_cached(q, k, v, mask, cache, marks)
+            return super()._attend_cached(q, k, v, mask, cache, **marks)
         return drop(cache.step(q, k, v, self.block_size), self.dropout, self.training)

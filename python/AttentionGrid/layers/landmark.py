@@ -44,7 +44,8 @@ class LandmarkAttention(ProjectedAttention):
     """
 
     _ignores_gaps = True
-    _cache_kinds = (LandmarkCache,)
+    _cache_kind = LandmarkCache
+    _shown = ("num_heads", "block_size", "top_k")
 
     def __init__(
         self,
@@ -103,9 +104,6 @@ class LandmarkAttention(ProjectedAttention):
 
     def new_cache(self, capacity: int | None = None) -> Cache:
         return LandmarkCache([_KeysWithGaps()], capacity)
-
-    def extra_repr(self) -> str:
-        return f"num_heads={self.num_heads}, block_size={self.block_size}, top_k={self.top_k}"
 
     def _mix(self, x: Tensor, mask: Tensor | None, cache: Any, **per_token: Any) -> Tensor:
         keys = None

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from ..checks import check_count
-from .checks import check_flags, check_tensor
+from .checks import check_flags, check_tensor, refusal
 from .padding import without_padding
 
 
@@ -95,9 +95,7 @@ def insert_landmarks(
     op = "insert_landmarks"
     check_tensor(op, "ids", ids)
     if ids.ndim != 2 or ids.is_floating_point() or ids.dtype is torch.bool:
-        raise ValueError(
-            f"{op}: ids is {ids.dtype} of shape {list(ids.shape)}; expected integers [B, N]"
-        )
+        raise refusal(op, "ids", ids, "integers [B, N]")
     if not (landmark_id == int(landmark_id) and landmark_id <= torch.iinfo(ids.dtype).max):
         raise ValueError(f"{op}: landmark_id is {landmark_id}; expected one that fits {ids.dtype}")
     check_flags(op, "mask", mask, *ids.shape)

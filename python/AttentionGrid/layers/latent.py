@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ..checks import check_count
 from ..patterns import Pattern
 from .absorbing import absorb_queries, by_head, is_cheaper_absorbed, matrix_of
+from .checks import refusal
 from .padding import without_padding
 from .plain import SelfAttention
 from .rotary import Rotary
@@ -36,6 +37,7 @@ class LatentAttention(SelfAttention):
     """
 
     takes_pages = False
+    _shown = ("kv_rank", "rotary_dim", *SelfAttention._shown)
 
     def __init__(
         self,
@@ -56,9 +58,7 @@ class LatentAttention(SelfAttention):
         kv_rank = check_count(self, "kv_rank", kv_rank)
         rotary_dim = check_count(self, "rotary_dim", rotary_dim, least=0)
         if rotary_dim % 2:
-            raise ValueError(
-                f"{type(self).__name__}: rotary_dim is {rotary_dim}; expected an even number"
-            )
+            raise refusal(self, "rotary_dim", rotary_dim, "an even number")
         options: Any = {"head_dim": head_dim, "softcap": softcap, "sinks": sinks}
         super().__init__(d_model, num_heads, causal, dropout, bias, context_dim=kv_rank, **options)
         self.kv_rank, self.rotary_dim = kv_rank, rotary_dim
@@ -83,9 +83,6 @@ class LatentAttention(SelfAttention):
                 "expected channels for it to rotate"
             )
         super().use_rotary(rotary)
-
-    def extra_repr(self) -> str:
-        return f"kv_rank={self.kv_rank}, rotary_dim={self.rotary_dim}, {super().extra_repr()}"
 
     def _mix(self, x: Tensor, mask: Tensor | None, cache: Any, **per_token: Any) -> Tensor:
         x = without_padding(x, mask)

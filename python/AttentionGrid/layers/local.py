@@ -18,6 +18,7 @@ class LocalAttention(SelfAttention):
     """Token i sees token j when |i - j| <= `window_size`. Its cache holds only the window."""
 
     packs_in_place = True
+    _shown = ("window_size", *SelfAttention._shown)
 
     def __init__(
         self,
@@ -40,9 +41,6 @@ class LocalAttention(SelfAttention):
     def pattern(self, key_mask: Tensor | None) -> Pattern:
         return static_pattern(patterns.window, self.window_size, self.window_size)
 
-    def extra_repr(self) -> str:
-        return f"window_size={self.window_size}, {super().extra_repr()}"
-
 
 _SHORT_CACHE = 4096  # Up to here, planning over all keys is quicker than gathering those in view.
 
@@ -57,6 +55,7 @@ class GlobalAttention(SelfAttention):
     packs_in_place = True
     takes_int8 = True
     _dense_cache = GlobalCache
+    _shown = ("window_size", *SelfAttention._shown)
 
     def __init__(
         self,
@@ -109,17 +108,8 @@ class GlobalAttention(SelfAttention):
             pattern = both(pattern, near)
         return self.attend_within(pattern, q, k, v, key_mask)
 
-    def extra_repr(self) -> str:
-        return f"window_size={self.window_size}, {super().extra_repr()}"
-
     def _attend_cached(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        mask: Tensor | None,
-        cache: Any,
-        marks: dict[str, Tensor],
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, cache: Any, **marks: Tensor
     ) -> Tensor:
         window = self.window_size
         if (
@@ -133,4 +123,4 @@ class GlobalAttention(SelfAttention):
             seen = cache.append_local(k, v, window)
             return self.attend(q, seen["k"], seen["v"], seen["mask"][:, 0], seen["is_global"])
         marks = marks or {"is_global": q.new_zeros(len(q), 1, q.shape[2], dtype=torch.bool)}
-        return super()._attend_cached(q, k, v, mask, cache, marks)
+        return super()._attend_cached(q, k, v, mask, cache, **marks)

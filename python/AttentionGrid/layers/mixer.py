@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .. import patterns
 from ..checks import name_of
 from ..patterns import Pattern
-from .cache import Cache, atomic
+from .cache import AttendingCache, Cache, atomic
 from .checks import check_cache, check_sequences, check_takes_int8
 from .packing import check_pattern, document_rule, each_document, find_documents, only_packs
 from .padding import in_sorted_order, is_readable, is_sorted
@@ -27,16 +27,10 @@ class AbstractAttention(nn.Module, ABC):
     is_recurrent: ClassVar = False
     """Whether it knows the order of tokens by itself. Beside other layers, a stack then leaves its
     rotary embedding and ALiBi to those."""
-
-    @property
-    def takes_pages(self) -> bool:
-        """Whether `cache` may be a `PagedKVCache`."""
-        return False
-
-    @property
-    def takes_int8(self) -> bool:
-        """Whether `cache` may have `kv_dtype=torch.int8`. `new_cache` then takes that keyword."""
-        return False
+    takes_pages: bool = False
+    """Whether `cache` may be a `PagedKVCache`."""
+    takes_int8: bool = False
+    """Whether `cache` may have `kv_dtype=torch.int8`. `new_cache` then takes that keyword."""
 
     @abstractmethod
     def forward(self, x: Tensor, mask: Tensor | None = None, *, cache: Any = None) -> Tensor:
@@ -73,6 +67,10 @@ class TokenMixer(AbstractAttention):
     """The base of the library's mechanisms. Its `_mix` gets sequences without gaps."""
 
     d_model: int
+    packs_in_place: bool = False
+    """Whether a document may start at any slot. Otherwise each is moved to a row of its own."""
+    _cache_kind: ClassVar[type[Cache]]
+    _shown: ClassVar[tuple[str, ...]] = ()  # The settings in its repr.
     _takes_patterns: ClassVar = False
     _starts_at_slot_0: ClassVar = False
 
@@ -84,18 +82,9 @@ class TokenMixer(AbstractAttention):
                 setattr(cls, name, False)
 
     @property
-    def packs_in_place(self) -> bool:
-        """Whether a document may start at any slot. Otherwise each is moved to a row of its own."""
-        return False
-
-    @property
     def _ignores_gaps(self) -> bool:
         """Whether padding between two tokens changes nothing as it is."""
         return False
-
-    @property
-    @abstractmethod
-    def _cache_kinds(self) -> tuple[type[Cache], ...]: ...
 
     @abstractmethod
     def _mix(self, x: Tensor, mask: Tensor | None, cache: Any, **per_token: Any) -> Tensor:
@@ -112,6 +101,9 @@ class TokenMixer(AbstractAttention):
         """`pattern` hides further keys. Packed documents each give what they give alone."""
         check_sequences(self, x, mask, self.d_model)
         return self._run(x, mask, pattern, cache)
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={getattr(self, name)}" for name in self._shown)
 
     def _run(
         self,
@@ -134,7 +126,9 @@ class TokenMixer(AbstractAttention):
         mix = self._mix if mask is None else self._mix_padded
         if cache is None:
             return mix(x, mask, None, **per_token)
-        check_cache(self, cache, *self._cache_kinds, causal=self.causal)
+        if not (self.causal and isinstance(cache, self._cache_kind)):
+            kind = AttendingCache if self.takes_pages else self._cache_kind
+            check_cache(self, cache, kind, self.causal)
         if cache.kv_dtype is not None:
             check_takes_int8(self)
         with atomic(cache):

@@ -14,6 +14,7 @@ from ..ops.deferral import reason_to_defer
 from ..ops.reporting import count_passed_over
 from ..ops.weights import attention_weights
 from .causal_masks import is_small_triangle
+from .checks import refusal, wrong_shape
 from .fusing import plain_weights
 from .padding import is_readable
 
@@ -149,10 +150,8 @@ class MultiheadAttention(nn.MultiheadAttention):
         widths = (self.embed_dim, self.kdim, self.vdim)
         for (name, x), width in zip(inputs.items(), widths, strict=True):
             if x.ndim not in (2, 3) or x.ndim != query.ndim or x.shape[-1] != width:
-                raise ValueError(
-                    f"MultiheadAttention: {name} has shape {list(x.shape)}; expected 2 or 3 axes, "
-                    f"as many as query, of which the last has size {width}"
-                )
+                expected = f"2 or 3 axes, as many as query, of which the last has size {width}"
+                raise wrong_shape(self, name, x, expected)
         if is_self:
             projected = F.linear(query, self.in_proj_weight, self.in_proj_bias).chunk(3, -1)
         else:
@@ -280,7 +279,7 @@ def _check_mask(name: str, mask: Tensor, *shapes: tuple[int, ...]) -> None:
     shape = shapes[0 if mask.ndim == 2 else -1]
     fits = len(shape) == mask.ndim and shape == mask.shape
     if not fits or not (mask.dtype is torch.bool or mask.is_floating_point()):
-        raise ValueError(
-            f"MultiheadAttention: {name} is {mask.dtype} of shape {list(mask.shape)}; expected "
-            f"bool or floating point of shape {' or '.join(str(list(x)) for x in shapes)}"
+        choices = " or ".join(str(list(x)) for x in shapes)
+        raise refusal(
+            "MultiheadAttention", name, mask, f"bool or floating point of shape {choices}"
         )

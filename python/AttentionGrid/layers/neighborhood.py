@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from .. import patterns
-from ..checks import check_count
-from .checks import check_flags, check_tokens
+from .checks import check_flags, check_pair, check_tokens
 from .plain import SelfAttention
 
 
@@ -36,9 +35,9 @@ class NeighborhoodAttention2d(nn.Module):
         bias: bool = True,
     ) -> None:
         super().__init__()
-        self.kernel_size = self._pair("kernel_size", kernel_size)
-        self.stride = self._pair("stride", stride)
-        self.dilation = self._pair("dilation", dilation)
+        self.kernel_size = check_pair(self, "kernel_size", kernel_size)
+        self.stride = check_pair(self, "stride", stride)
+        self.dilation = check_pair(self, "dilation", dilation)
         self.attention = SelfAttention(d_model, num_heads, dropout=dropout, bias=bias)
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -54,11 +53,3 @@ class NeighborhoodAttention2d(nn.Module):
 
     def extra_repr(self) -> str:
         return f"kernel_size={self.kernel_size}, stride={self.stride}, dilation={self.dilation}"
-
-    def _pair(self, name: str, value: int | Sequence[int]) -> tuple[int, ...]:
-        sizes = value if isinstance(value, Sequence) else (value, value)
-        if len(sizes) != 2:
-            raise ValueError(
-                f"{type(self).__name__}: {name} is {value!r}; expected an integer or a pair"
-            )
-        return tuple(check_count(self, name, size) for size in sizes)

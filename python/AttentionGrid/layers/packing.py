@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 from .._native import PATTERN_KINDS
 from ..checks import name_of
 from ..patterns import Pattern
+from .checks import check_kind
 from .padding import without_padding
 
 _NO_DOCUMENT = torch.iinfo(torch.int64).max
@@ -19,11 +20,8 @@ _MOST_PADDING = 1.5
 
 
 def check_pattern(owner: object, pattern: Pattern) -> Pattern:
-    if not isinstance(pattern, Pattern):
-        raise TypeError(
-            f"{name_of(owner)}: pattern is a {type(pattern).__name__}; "
-            "expected one from AttentionGrid.patterns, such as from_mask(mask)"
-        )
+    expected = "one from AttentionGrid.patterns, such as from_mask(mask)"
+    check_kind(owner, "pattern", pattern, Pattern, expected)
     return pattern
 
 

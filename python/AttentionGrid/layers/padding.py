@@ -28,11 +28,6 @@ def leading_padding(mask: Tensor) -> Tensor:
     return (mask.cumsum(1, dtype=torch.int32) == 0).sum(1)
 
 
-def trailing_padding(mask: Tensor) -> Tensor:
-    """[B]: how many slots come after each sequence's last token; N if it has none."""
-    return leading_padding(mask.flip(1))
-
-
 def up_to_last_token(mask: Tensor) -> Tensor:
     """[B, N], False only for the padding after each sequence's last token."""
     return mask.flip(1).cumsum(1).flip(1) > 0

@@ -15,8 +15,8 @@ from ..ops.attention import attention
 from ..ops.tensors import accumulator_dtype
 from ..patterns import Pattern
 from .base import HeadOptions, ProjectedAttention, ProjectionOptions
-from .cache import AttendingCache, Cache, KVCache
-from .checks import check_takes_int8
+from .cache import Cache, KVCache
+from .checks import check_takes_int8, refusal
 from .padding import is_readable
 
 
@@ -70,6 +70,7 @@ class SelfAttention(ProjectedAttention):
     """
 
     alibi: bool = False
+    takes_pages = takes_int8 = packs_in_place = True
     _takes_patterns = True
     _dense_cache: ClassVar[type[KVCache]] = KVCache
 
@@ -90,9 +91,7 @@ class SelfAttention(ProjectedAttention):
             d_model, num_heads, causal, dropout, bias, context_dim=context_dim, **options
         )
         if not (softcap is None or (isinstance(softcap, Real) and 0 < softcap < math.inf)):
-            raise ValueError(
-                f"{type(self).__name__}: softcap is {softcap!r}; expected a positive number or None"
-            )
+            raise refusal(self, "softcap", repr(softcap), "a positive number or None")
         self.softcap = None if softcap is None else float(softcap)
         has_sinks = check_switch(self, "sinks", sinks)
         self.sink_logits = nn.Parameter(torch.zeros(self.num_heads)) if has_sinks else None
@@ -133,24 +132,8 @@ class SelfAttention(ProjectedAttention):
         self.alibi = True
 
     @property
-    def takes_pages(self) -> bool:
-        return True
-
-    @property
-    def takes_int8(self) -> bool:
-        return True
-
-    @property
-    def packs_in_place(self) -> bool:
-        return True
-
-    @property
     def _ignores_gaps(self) -> bool:
         return not self.alibi and self.reach is None
-
-    @property
-    def _cache_kinds(self) -> tuple[type[Cache], ...]:
-        return (KVCache, AttendingCache) if self.takes_pages else (KVCache,)
 
     def _arguments(
         self, pattern: Pattern | None, key_mask: Tensor | None, q: Tensor
@@ -173,16 +156,10 @@ class SelfAttention(ProjectedAttention):
         return pattern, options
 
     def _attend_cached(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        mask: Tensor | None,
-        cache: Any,
-        marks: dict[str, Tensor],
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, cache: Any, **marks: Tensor
     ) -> Tensor:
         if isinstance(cache, KVCache):
-            return super()._attend_cached(q, k, v, mask, cache, marks)
+            return super()._attend_cached(q, k, v, mask, cache, **marks)
         pattern, options = self._paged_arguments(self.pattern(None), q, cache)
         return cache.attend(q, k, v, mask, pattern, **options)
 

@@ -1,6 +1,6 @@
 """The default attention of a model, with the arguments of x-transformers."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -38,10 +38,9 @@ class Attention(ContextAttention):
         softcap: and `sinks` are those of `SelfAttention`.
     """
 
-    packs_in_place = True
+    takes_pages = cast(bool, property(lambda self: self.mem_k is None))
+    takes_int8 = packs_in_place = True
     _ignores_gaps = SelfAttention._ignores_gaps
-
-    takes_int8 = True
 
     def __init__(
         self,
@@ -65,7 +64,8 @@ class Attention(ContextAttention):
             raise ValueError(f"Attention: kv_heads is {kv_heads}; expected none with one_kv_head")
         kv_heads = 1 if one_kv_head else kv_heads
         super().__init__(
-            *(dim, heads, dim_context, causal, dropout, bias),
+            *(dim, heads, causal, dropout, bias),
+            context_dim=dim_context,
             num_kv_heads=kv_heads,
             head_dim=dim_head,
             softcap=softcap,
@@ -127,10 +127,6 @@ class Attention(ContextAttention):
         pattern, options = self._arguments(pattern, key_mask, q)
         tokens = attention(q, k, v, pattern, return_lse=True, **options)
         return merge_attention([memory[0], tokens[0]], [memory[1], tokens[1]])[0]
-
-    @property
-    def takes_pages(self) -> bool:
-        return self.mem_k is None
 
     def _arguments(
         self, pattern: Pattern | None, key_mask: Tensor | None, q: Tensor

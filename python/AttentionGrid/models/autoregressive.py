@@ -9,6 +9,7 @@ from torch.nn.functional import cross_entropy, pad
 
 from ..checks import check_count
 from ..layers.cache import check_kv_dtype, kv_dtype_keyword
+from ..layers.checks import check_kind
 from ..layers.fusing import is_plain
 from ..layers.packing import find_documents
 from ..ops.loss import linear_cross_entropy
@@ -42,11 +43,8 @@ class AutoregressiveWrapper(Recorded):
         self, net: AbstractTransformer, ignore_index: int = -100, pad_value: int = 0
     ) -> None:
         super().__init__()
-        if not isinstance(net, AbstractTransformer):
-            raise TypeError(
-                f"AutoregressiveWrapper: net is a {type(net).__name__}; "
-                "expected an AbstractTransformer, such as TransformerWrapper"
-            )
+        expected = "an AbstractTransformer, such as TransformerWrapper"
+        check_kind(self, "net", net, AbstractTransformer, expected)
         if not net.causal:
             raise ValueError(
                 "AutoregressiveWrapper: net is not causal, so it would see its targets; "
@@ -152,11 +150,8 @@ class AutoregressiveWrapper(Recorded):
     def _aligned_at_the_end(
         self, prompt: Tensor, mask: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        if not isinstance(prompt, Tensor):
-            raise TypeError(
-                f"generate: prompt is a {type(prompt).__name__}; expected a tensor, "
-                "such as utils.pad_batch makes from prompts of different lengths"
-            )
+        expected = "a tensor, such as utils.pad_batch makes from prompts of different lengths"
+        check_kind("generate", "prompt", prompt, Tensor, expected)
         if prompt.ndim == 1:
             prompt, mask = prompt[None], None if mask is None else mask[None]
         check_ids(self, "prompt", prompt, mask)

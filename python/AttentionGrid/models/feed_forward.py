@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from ..checks import check_count, check_probability
+from ..checks import check_choice, check_count, check_probability
 
 _ACTIVATIONS = {"gelu": nn.GELU, "relu": nn.ReLU, "silu": nn.SiLU}
 
@@ -27,10 +27,7 @@ class FeedForward(nn.Module):
         bias: bool = True,
     ) -> None:
         super().__init__()
-        if activation not in _ACTIVATIONS:
-            raise ValueError(
-                f"FeedForward: activation is {activation!r}; expected one of {list(_ACTIVATIONS)}"
-            )
+        check_choice(self, "activation", activation, _ACTIVATIONS)
         hidden = check_count(self, "dim * mult", round(check_count(self, "dim", dim) * mult))
         self.up = nn.Linear(dim, hidden, bias)
         self.gate = nn.Linear(dim, hidden, bias) if glu else None

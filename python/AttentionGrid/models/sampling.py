@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..checks import check_count
+from ..layers.checks import refusal
 from ..ops.tensors import accumulator_dtype
 
 
@@ -21,8 +22,8 @@ class Sampler:
 
     def __post_init__(self) -> None:
         if self.temperature is None or not 0 <= self.temperature < torch.inf:
-            raise ValueError(
-                f"generate: temperature is {self.temperature}; expected a finite value of 0 or more"
+            raise refusal(
+                "generate", "temperature", self.temperature, "a finite value of 0 or more"
             )
         if self.top_k is not None:
             check_count("generate", "top_k", self.top_k)

@@ -3,6 +3,7 @@
 import inspect
 from contextlib import nullcontext
 from copy import copy
+from functools import partial
 from typing import Any
 
 import torch
@@ -89,8 +90,7 @@ class Stack(AbstractStack):
         elif attention is None:
             cross_attn = {x: y for x, y in attn.items() if x != "max_attend_past"} | cross_attn
 
-        def norm() -> nn.Module:
-            return nn.RMSNorm(dim, eps=1e-6) if use_rmsnorm else nn.LayerNorm(dim)
+        norm = partial(nn.RMSNorm, dim, 1e-6) if use_rmsnorm else partial(nn.LayerNorm, dim)
 
         def residual(layer: nn.Module) -> Residual:
             return Residual(layer, norm(), pre_norm, residual_dropout)
@@ -114,7 +114,10 @@ class Stack(AbstractStack):
             mixer = self._checked_feed_forward(make_feed_forward(dim, **ff))
             self.layers.append(Block(own, cross, residual(mixer)))
         for layer in [x for x in mechanisms if not x.is_recurrent] or mechanisms:
-            _add_positions(layer, rotary_pos_emb, alibi_pos_bias)
+            if rotary_pos_emb:
+                layer.use_rotary(rotary_pos_emb if isinstance(rotary_pos_emb, Rotary) else Rotary())
+            if alibi_pos_bias:
+                layer.use_alibi()
         self.final_norm = norm() if pre_norm else nn.Identity()
 
     def forward(
@@ -214,13 +217,6 @@ def _interpolated(owner: str, rotary: bool | Rotary, factor: float) -> Rotary:
         )
     scaled.scaling = RotaryScaling("linear", factor)
     return scaled
-
-
-def _add_positions(layer: AbstractAttention, rotary: bool | Rotary, alibi: bool) -> None:
-    if rotary:
-        layer.use_rotary(rotary if isinstance(rotary, Rotary) else Rotary())
-    if alibi:
-        layer.use_alibi()
 
 
 class Encoder(Stack, AbstractEncoder):

@@ -1,14 +1,14 @@
 """Embeddings and an output projection around a stack."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from ..checks import check_count, check_probability
+from ..checks import check_choice, check_count, check_probability
 from ..layers.cache import PAGE_SIZE, atomic, kv_dtype_keyword
-from ..layers.checks import check_cache, check_flags, check_tensor
+from ..layers.checks import check_cache, check_flags, check_kind, check_tensor, refusal
 from ..layers.fusing import is_plain
 from ..layers.packing import find_documents
 from ..layers.padding import token_positions
@@ -27,10 +27,7 @@ def check_ids(owner: object, name: str, ids: Tensor, mask: Tensor | None) -> Non
     """`ids` must be integers [B, N], and `mask` None or their flags."""
     check_tensor(owner, name, ids)
     if ids.ndim != 2 or not _is_index(ids):
-        raise ValueError(
-            f"{type(owner).__name__}: {name} is {ids.dtype} of shape {list(ids.shape)}; "
-            "expected torch.int64 or torch.int32 of shape [B, N]"
-        )
+        raise refusal(owner, name, ids, "torch.int64 or torch.int32 of shape [B, N]")
     check_flags(owner, "mask", mask, ids.shape[0], ids.shape[1])
 
 
@@ -80,17 +77,11 @@ class TransformerWrapper(AbstractTransformer):
         logits_bias: bool = False,
     ) -> None:
         super().__init__()
-        if not isinstance(attn_layers, AbstractStack):
-            raise TypeError(
-                f"TransformerWrapper: attn_layers is a {type(attn_layers).__name__}; "
-                "expected an AbstractEncoder or an AbstractDecoder"
-            )
+        expected = "an AbstractEncoder or an AbstractDecoder"
+        check_kind(self, "attn_layers", attn_layers, AbstractStack, expected)
         if pos_emb is None:
             pos_emb = "none" if attn_layers.has_positions else "learned"
-        if pos_emb not in _POSITIONS:
-            raise ValueError(
-                f"TransformerWrapper: pos_emb is {pos_emb!r}; expected one of {list(_POSITIONS)}"
-            )
+        check_choice(self, "pos_emb", pos_emb, _POSITIONS)
         dim = attn_layers.dim
         self.num_tokens = check_count(self, "num_tokens", num_tokens)
         self.max_seq_len = check_count(self, "max_seq_len", max_seq_len)
@@ -201,12 +192,8 @@ class TransformerWrapper(AbstractTransformer):
         return is_own and reach is not None and reach < self.max_seq_len
 
     def _decoder(self) -> AbstractDecoder:
-        if not isinstance(self.attn_layers, AbstractDecoder):
-            raise TypeError(
-                f"TransformerWrapper: attn_layers is a {type(self.attn_layers).__name__}; "
-                "expected a Decoder for a cache"
-            )
-        return self.attn_layers
+        check_kind(self, "attn_layers", self.attn_layers, AbstractDecoder, "a Decoder for a cache")
+        return cast(AbstractDecoder, self.attn_layers)
 
     def _positions(
         self,
@@ -220,10 +207,8 @@ class TransformerWrapper(AbstractTransformer):
         if given is not None:
             check_tensor(self, "positions", given)
             if not _is_index(given) or given.shape not in ((1, length), (batch, length)):
-                raise ValueError(
-                    f"TransformerWrapper: positions is {given.dtype} of shape {list(given.shape)}; "
-                    f"expected torch.int64 or torch.int32 of shape [{batch} or 1, {length}]"
-                )
+                expected = f"torch.int64 or torch.int32 of shape [{batch} or 1, {length}]"
+                raise refusal(self, "positions", given, expected)
             return given
         positions = token_positions(mask, 0 if cache is None else cache.next_position, ids)
         if (documents := find_documents(self, pattern, mask, ids)) is not None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import patterns
 from ..checks import check_count
-from ..layers.checks import check_tensor
+from ..layers.checks import check_tensor, refusal, wrong_shape
 from ..patterns import Pattern
 
 Sequences = Sequence[Tensor | Sequence[Any]]
@@ -48,10 +48,7 @@ def _joined(op: str, sequences: Sequences) -> tuple[Tensor, list[int]]:
 def _check_mask(op: str, mask: Tensor) -> None:
     check_tensor(op, "mask", mask)
     if mask.dtype is not torch.bool or mask.ndim != 2:
-        raise ValueError(
-            f"{op}: mask is {mask.dtype} of shape {list(mask.shape)}; "
-            "expected torch.bool of shape [B, N]"
-        )
+        raise refusal(op, "mask", mask, "torch.bool of shape [B, N]")
 
 
 def _leading(lengths: list[int], width: int, device: torch.device) -> Tensor:
@@ -106,9 +103,7 @@ def unpad(x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     """
     _check_mask("unpad", mask)
     if x.shape[:2] != mask.shape:
-        raise ValueError(
-            f"unpad: x has shape {list(x.shape)}; expected it to start with {list(mask.shape)}"
-        )
+        raise wrong_shape("unpad", "x", x, f"it to start with {list(mask.shape)}")
     return x[mask], torch.nn.functional.pad(mask.sum(1).cumsum(0), (1, 0)).int()
 
 
@@ -117,8 +112,7 @@ def pad(tokens: Tensor, mask: Tensor, pad_value: float = 0) -> Tensor:
     _check_mask("pad", mask)
     places = mask.nonzero(as_tuple=True)
     if tokens.shape[:1] != places[0].shape:
-        raise ValueError(
-            f"pad: tokens has shape {list(tokens.shape)}; "
-            f"expected {len(places[0])} rows, one for each True of mask"
+        raise wrong_shape(
+            "pad", "tokens", tokens, f"{len(places[0])} rows, one for each True of mask"
         )
     return tokens.new_full((*mask.shape, *tokens.shape[1:]), pad_value).index_put_(places, tokens)

@@ -16,7 +16,7 @@ class AFTAttention(TokenMixer):
     Positions count from each sequence's first token, so padding changes nothing.
     """
 
-    _cache_kinds = (AFTState,)
+    _cache_kind = AFTState
 
     def __init__(self, layer: AFTLayer) -> None:
         super().__init__()

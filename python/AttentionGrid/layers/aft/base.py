@@ -7,7 +7,7 @@ from torch.nn.functional import linear, pad
 from ...checks import check_count
 from ...ops.aft import aft, aft_decode
 from ..cache import AFTState, atomic
-from ..checks import check_cache, check_tensor, check_tokens
+from ..checks import check_cache, check_tensor, check_tokens, refusal, wrong_shape
 from ..fusing import plain_weights
 from ..padding import is_readable, up_to_last_token
 from .masks import Visibility, recognise, skipped_slots
@@ -142,11 +142,12 @@ class AFTLayer(nn.Module):
             )
         cache.check_room(batch, length)
         counted = up_to_last_token(keys) if keys is not None and self._has_positions else keys
-        positions = cache.positions(length, q.device)
+        first, positions = cache.next_position, torch.arange(length, device=q.device)
+        positions = positions + (first if isinstance(first, int) else first[:, None])
         if self.seq_len is not None and len(cache) + length > self.seq_len:
             # Padding takes no position, so the sequences may still fit. This waits for the device.
             added = length if counted is None else counted.sum(1)
-            self._check_length(int(torch.as_tensor(cache.next_position + added).max()))
+            self._check_length(int(torch.as_tensor(first + added).max()))
             positions = positions.clamp(max=self.seq_len - 1)
         out, state = aft_decode(q, k, v, cache.tensor, band=self.band_at(positions), key_mask=keys)
         cache.append(state, length, counted)
@@ -163,13 +164,9 @@ class AFTLayer(nn.Module):
         axes = "B, T" if self.batch_first else "T, B"
         check_tokens(self, "query", query, self.d_model, axes)
         for name, x in (("key", key), ("value", value)):
-            if x is not query:
-                check_tensor(self, name, x)
-                if x.shape != query.shape:
-                    raise ValueError(
-                        f"{type(self).__name__}: {name} has shape {list(x.shape)}; "
-                        f"expected [{axes}, {self.d_model}], the same as query"
-                    )
+            check_tensor(self, name, x)
+            if x is not query and x.shape != query.shape:
+                raise wrong_shape(self, name, x, f"[{axes}, {self.d_model}], the same as query")
         if mask is None:
             return
         check_tensor(self, "mask", mask)
@@ -178,10 +175,8 @@ class AFTLayer(nn.Module):
         rows, columns, sequences = mask.shape if mask.ndim == 3 else (-1, -1, -1)
         fits = (rows == 1 or rows == length) and (sequences == 1 or sequences == batch)
         if not (fits and columns == length and mask.dtype is torch.bool):
-            raise ValueError(
-                f"{type(self).__name__}: mask is {mask.dtype} of shape {list(mask.shape)}; "
-                f"expected torch.bool of shape [{length} or 1, {length}, {batch} or 1]"
-            )
+            shape = f"[{length} or 1, {length}, {batch} or 1]"
+            raise refusal(self, "mask", mask, f"torch.bool of shape {shape}")
 
     def extra_repr(self) -> str:
         return f"seq_len={self.seq_len}, causal={self.causal}, batch_first={self.batch_first}"

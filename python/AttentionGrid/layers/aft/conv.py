@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from ...checks import check_count, check_divides
 from ...ops.aft import aft_conv, aft_decode
 from ..cache import AFTState
-from ..checks import check_flags, check_tokens
+from ..checks import check_flags, check_pair, check_tokens, refusal
 from ..mixer import TokenMixer
 from ..padding import without_padding
 
@@ -17,8 +17,13 @@ from ..padding import without_padding
 class AFTConv(nn.Module):
     """The projections, with one key for each head, and a kernel that is standardised by head."""
 
-    def __init__(self, d_model: int, heads: int, sizes: tuple[int, ...], bias: bool) -> None:
+    def __init__(
+        self, d_model: int, heads: int, sizes: tuple[int, ...], centred: bool, bias: bool
+    ) -> None:
         super().__init__()
+        for size in sizes:
+            if check_count(self, "kernel_size", size) % 2 == 0 and centred:
+                raise refusal(self, "kernel_size", size, "an odd number")
         check_divides(self, "heads", heads, "d_model", d_model)
         self.d_model = d_model
         self.heads = heads
@@ -36,16 +41,9 @@ class AFTConv(nn.Module):
         standard = nn.functional.layer_norm(taps, taps.shape[1:])
         return (self.gamma[:, None] * standard + self.beta[:, None]).view_as(self.weight)
 
-    def project(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    def _project(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         x = without_padding(x, mask)
         return self.query(x), self.key(x), self.value(x)
-
-    def check_size(self, size: int, centred: bool) -> int:
-        if check_count(self, "kernel_size", size) % 2 == 0 and centred:
-            raise ValueError(
-                f"{type(self).__name__}: kernel_size is {size}; expected an odd number"
-            )
-        return size
 
     def extra_repr(self) -> str:
         return f"heads={self.heads}, kernel_size={tuple(self.weight.shape[1:])}"
@@ -55,19 +53,19 @@ class AFTConv1d(AFTConv, TokenMixer):
     """AFT-conv on [B, T, C]. The kernel is centred on a token, or if `causal` ends at it."""
 
     _starts_at_slot_0 = True
-    _cache_kinds = (AFTState,)
+    _cache_kind = AFTState
 
     def __init__(
         self, d_model: int, heads: int, kernel_size: int, causal: bool = False, bias: bool = True
     ) -> None:
-        super().__init__(d_model, heads, (self.check_size(kernel_size, not causal),), bias)
+        super().__init__(d_model, heads, (kernel_size,), not causal, bias)
         self.causal = causal
 
     def new_cache(self, capacity: int | None = None) -> AFTState:
         return AFTState(capacity=capacity)
 
     def _mix(self, x: Tensor, mask: Tensor | None, cache: Any, **per_token: Any) -> Tensor:
-        q, k, v = self.project(x, mask)
+        q, k, v = self._project(x, mask)
         if cache is None:
             out = aft_conv(q, k, v, self.kernel(), causal=self.causal, key_mask=mask)
         else:
@@ -107,13 +105,11 @@ class AFTConv2d(AFTConv):
     def __init__(
         self, d_model: int, heads: int, kernel_size: int | tuple[int, int], bias: bool = True
     ) -> None:
-        down, across = kernel_size if isinstance(kernel_size, tuple | list) else [kernel_size] * 2
-        sizes = self.check_size(down, True), self.check_size(across, True)
-        super().__init__(d_model, heads, sizes, bias)
+        super().__init__(d_model, heads, check_pair(self, "kernel_size", kernel_size), True, bias)
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """`mask` is boolean [B, Y, X], False for padding."""
         check_tokens(self, "x", x, self.d_model, "B, Y, X")
         check_flags(self, "mask", mask, *x.shape[:3])
-        out = aft_conv(*self.project(x, mask), self.kernel(), key_mask=mask)
+        out = aft_conv(*self._project(x, mask), self.kernel(), key_mask=mask)
         return without_padding(self.output(out), mask)

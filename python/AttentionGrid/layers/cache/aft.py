@@ -1,6 +1,5 @@
 """What a causal AFT layer remembers of the tokens that it has seen."""
 
-import torch
 from torch import Tensor
 
 from .protocol import Cache
@@ -17,13 +16,6 @@ class AFTState(Cache):
         super().clear()
         self.tensor: Tensor | None = None
         """[B, 2s + 3, C]."""
-
-    def positions(self, count: int, device: torch.device) -> Tensor:
-        """Those of the next `count` tokens: [count] or [B, count]."""
-        first = self.next_position
-        return torch.arange(count, device=device) + (
-            first if isinstance(first, int) else first[:, None]
-        )
 
     def append(self, tensor: Tensor, count: int, key_mask: Tensor | None) -> None:
         """Takes the state that `aft_decode` returned for `count` more tokens."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from ...checks import check_count
 from ...ops.quantize import quantize_kv
 from ..checks import check_flags
-from ..padding import leading_padding, trailing_padding
+from ..padding import leading_padding
 from .dtypes import check_kv_dtype
 from .protocol import Cache, atomic, ordinary_tensors
 
@@ -175,7 +175,7 @@ class KVCache(Cache):
         """[B]: the padding between each sequence's last token and its next; None if all are 0."""
         if not self._closes_gaps or len(self) == 0:
             return None
-        shifts = trailing_padding(self["mask"][:, 0])
+        shifts = leading_padding(self["mask"][:, 0].flip(1))
         moves = shifts < len(self)
         if mask is not None:
             leading = leading_padding(mask)

@@ -11,7 +11,7 @@ from ...checks import check_count
 from ...ops.paged import paged_attention
 from ...ops.quantize import quantize_kv
 from ...patterns import Pattern
-from ..checks import check_flags
+from ..checks import check_flags, wrong_shape
 from .dtypes import check_kv_dtype
 from .protocol import AttendingCache, Cache, atomic, ordinary_tensors
 
@@ -107,18 +107,15 @@ class PagedKVCache(AttendingCache, JoinableCache):
             order = mask.to(torch.uint8).argsort(dim=1, stable=True)[:, None, :, None]
             q, k, v = (x.take_along_dim(order, 2) for x in (q, k, v))
             options["new_lengths"] = mask.sum(1)
-        places = table, lengths
+        pages, keys = table, lengths
         if skipped_pages is not None and batch:
-            left = lengths - skipped_pages * self.page_size
-            columns = skipped_pages[:, None] + torch.arange(-(-int(left.max()) // self.page_size))
-            places = table.gather(1, columns.clamp(max=table.shape[1] - 1)), left
+            keys = lengths - skipped_pages * self.page_size
+            columns = skipped_pages[:, None] + torch.arange(-(-int(keys.max()) // self.page_size))
+            pages = table.gather(1, columns.clamp(max=table.shape[1] - 1))
         if not q.is_cpu:
-            places = (
-                places[0].to(q.device, non_blocking=True),
-                places[1].to(q.device, non_blocking=True),
-            )
+            pages, keys = (x.to(q.device, non_blocking=True) for x in (pages, keys))
         out, _ = paged_attention(
-            q, pools[0], pools[1], *places, pattern, new_k=k, new_v=v, **options
+            q, pools[0], pools[1], pages, keys, pattern, new_k=k, new_v=v, **options
         )
         out = out if mask is None else out.take_along_dim(order.argsort(2), 2)
         with atomic(self):
@@ -143,12 +140,10 @@ class PagedKVCache(AttendingCache, JoinableCache):
     def _check(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[int, int]:
         """B and n. `paged_attention` checks the other axes."""
         batch, count = self._batch or q.shape[0], q.shape[2] if q.ndim == 4 else -1
-        for name, shape in (("q", q.shape), ("k", k.shape), ("v", v.shape)):
-            if len(shape) != 4 or shape[0] != batch or shape[2] != count:
-                raise ValueError(
-                    f"PagedKVCache: {name} has shape {list(shape)}; expected "
-                    f"[{batch}, heads, n, head_dim] with the same n for q, k and v"
-                )
+        for name, x in (("q", q), ("k", k), ("v", v)):
+            if len(shape := x.shape) != 4 or shape[0] != batch or shape[2] != count:
+                expected = f"[{batch}, heads, n, head_dim] with the same n for q, k and v"
+                raise wrong_shape(self, name, x, expected)
         check_flags(self, "mask", mask, batch, count)
         return batch, count
 

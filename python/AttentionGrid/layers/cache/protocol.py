@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...checks import check_count
 from ...patterns import Pattern
+from ..checks import refusal
 
 
 class Cache:
@@ -62,9 +63,7 @@ class Cache:
         device = sequences.device if isinstance(sequences, Tensor) else self._device
         indices = torch.arange(self._batch, device=device)[sequences]
         if indices.ndim != 1:
-            raise ValueError(
-                f"{type(self).__name__}: sequences is {sequences}; expected one axis of indices"
-            )
+            raise refusal(self, "sequences", f"{sequences}", "one axis of indices")
         with atomic(self), ordinary_tensors():
             for index in range(len(self.parts)):
                 self.part(index).select(indices)

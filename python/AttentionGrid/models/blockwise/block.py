@@ -10,13 +10,13 @@ from torch.nn.functional import gelu, relu, silu
 
 from ...checks import check_block, check_choice, check_count, check_probability
 from ...layers.cache import KVCache, atomic
-from ...layers.checks import check_tokens
+from ...layers.checks import check_tokens, refusal
 from ...layers.fusing import is_plain
 from ...ops.rotary import rotary_embedding
 from ...ops.tensors import accumulator_dtype, device_kind
 from ..recorded import Recorded
 from .heads import Mixer, project_and_mix
-from .inputs import read_mask, read_positions, refusal
+from .inputs import read_mask, read_positions
 from .policies import POLICIES, Recomputed
 from .rows import Rows, in_chunks
 
@@ -137,7 +137,8 @@ class BlockwiseParallel(Recorded):
         check_tokens(self, "hidden_states", hidden_states, self.hidden_size)
         if not hidden_states.is_floating_point():
             raise refusal(self, "hidden_states", hidden_states.dtype, "a floating-point dtype")
-        x = hidden_states.to(self._dtype() or hidden_states.dtype)
+        dtypes = [y.dtype for y in self.parameters() if y.is_floating_point()]
+        x = hidden_states.to(dtypes[0]) if dtypes else hidden_states
         batch, length, _ = x.shape
         cache = KVCache(self.max_position_embeddings) if init_cache else self.cache
         past, slots = (0, None) if cache is None else (len(cache), self.max_position_embeddings)
@@ -206,12 +207,6 @@ class BlockwiseParallel(Recorded):
 
     def extra_repr(self) -> str:
         return f"num_heads={self.num_heads}, causal={self.causal}, policy={self.policy}"
-
-    def _dtype(self) -> torch.dtype | None:
-        for x in self.parameters():
-            if x.is_floating_point():
-                return x.dtype
-        return None
 
     def _are_plain(self, kinds: Mapping[str, type[nn.Module]]) -> bool:
         return all(is_plain(getattr(self, name), kind) for name, kind in kinds.items())

@@ -3,9 +3,7 @@
 import torch
 from torch import Tensor
 
-
-def refusal(owner: object, name: str, got: object, expected: str) -> ValueError:
-    return ValueError(f"{type(owner).__name__}: {name} is {got}; expected {expected}")
+from ...layers.checks import refusal
 
 
 def read_mask(
@@ -34,6 +32,5 @@ def read_positions(owner: object, ids: Tensor | None, x: Tensor, past: int) -> T
         return torch.arange(past, past + length, device=x.device)[None]
     fits = ids.ndim == 2 and ids.shape[0] in (1, batch) and ids.shape[1] == length
     if not (fits and ids.dtype in (torch.int32, torch.int64)):
-        got = f"{ids.dtype} of shape {list(ids.shape)}"
-        raise refusal(owner, "position_ids", got, f"integers of shape [1 or {batch}, {length}]")
+        raise refusal(owner, "position_ids", ids, f"integers of shape [1 or {batch}, {length}]")
     return ids
