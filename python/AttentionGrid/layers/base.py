@@ -32,21 +32,32 @@ class ProjectionOptions(HeadOptions, total=False):
 
 
 class ProjectedAttention(TokenMixer):
-    """Projections into heads and back, rotary embedding and the cache, around `attend`.
+    """The base of the mechanisms that have queries, keys and values in heads.
 
-    The parameters are `q_proj`, `k_proj`, `v_proj` and `out_proj`. Padding may hold any values, and
-    its rows of the output are 0.
+    A subclass writes `attend`, and gets the projections, rotary embedding, padding, packed
+    documents and a cache. The projections are `q_proj`, `k_proj`, `v_proj` and `out_proj`, each an
+    `nn.Linear`.
 
     Args:
-        d_model: the width C of a token.
-        num_heads: the number H of query heads.
-        causal: hides later tokens from each token.
-        dropout: the probability of dropping an attention weight in training.
-        bias: whether the projections have a bias.
-        num_kv_heads: the number of key and value heads, a divisor of H; H by default.
-        head_dim: the head dimension D; C / H by default.
-        rotary: rotates queries and keys by their positions.
-        context_dim: the width of the tokens that keys and values come from; C by default.
+        d_model: The width `C` of a token.
+        num_heads: The number `H` of query heads.
+        causal: Whether each token sees only itself and earlier tokens.
+        dropout: The probability of dropping an attention weight in training.
+        bias: Whether the projections have a bias.
+        num_kv_heads: The number `Hkv` of key and value heads, a divisor of `H`. It is `H` by
+            default.
+        head_dim: The head dimension `D`, which is `C / H` by default.
+        rotary: A [`Rotary`][AttentionGrid.Rotary] that rotates queries and keys by their positions.
+        context_dim: The width of the tokens that keys and values come from, which is `C` by
+            default.
+
+    Examples:
+        >>> class Sharp(ag.ProjectedAttention):
+        ...     def attend(self, q, k, v, key_mask):
+        ...         keys = None if key_mask is None else ag.patterns.padding(key_mask)
+        ...         return ag.attention(q, k, v, keys, causal=self.causal, scale=1.0)
+        >>> Sharp(16, 2)(torch.randn(2, 5, 16)).shape
+        torch.Size([2, 5, 16])
     """
 
     reach: int | None = None
@@ -92,13 +103,19 @@ class ProjectedAttention(TokenMixer):
 
     @abstractmethod
     def attend(self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> Tensor:
-        """The mechanism itself: [B, H, Nq, D].
+        """Computes the mechanism itself, between the projections.
+
+        Query `i` sits at position `i + Nk - Nq`. There are fewer queries than keys only with a
+        cache.
 
         Args:
-            q: [B, H, Nq, D]. Query i sits at position i + Nk - Nq; Nq < Nk only with a cache.
-            k: [B, Hkv, Nk, D].
-            v: [B, Hkv, Nk, D].
-            key_mask: boolean [B, Nk], False for padding, or None.
+            q: The queries, `[B, H, Nq, D]`.
+            k: The keys, `[B, Hkv, Nk, D]`.
+            v: The values, `[B, Hkv, Nk, D]`.
+            key_mask: Booleans `[B, Nk]`, False for padding, or None.
+
+        Returns:
+            The outputs of the heads, `[B, H, Nq, D]`.
         """
 
     def new_cache(self, capacity: int | None = None) -> Cache:
@@ -111,16 +128,31 @@ class ProjectedAttention(TokenMixer):
 
     @property
     def active_dropout(self) -> float:
-        """`dropout` in training, else 0."""
+        """The probability of dropout now: `dropout` in training, and 0 in evaluation."""
         return self.dropout if self.training else 0.0
 
     def split_heads(self, x: Tensor) -> Tensor:
-        """[B, N, H * D] as [B, H, N, D]."""
+        """Splits the result of a projection into heads.
+
+        Args:
+            x: A tensor `[B, N, H * D]`.
+
+        Returns:
+            A view `[B, H, N, D]` of it.
+        """
         batch, length, channels = x.shape
         return x.view(batch, length, channels // self.head_dim, self.head_dim).transpose(1, 2)
 
     def output(self, heads: Tensor, mask: Tensor | None) -> Tensor:
-        """[B, H, N, D] projected to [B, N, C]."""
+        """Joins the heads and applies `out_proj`.
+
+        Args:
+            heads: The result of `attend`, `[B, H, N, D]`.
+            mask: Booleans `[B, N]`, False for the rows that become 0, or None.
+
+        Returns:
+            The layer's output, `[B, N, C]`.
+        """
         batch, count, length, head_dim = heads.shape
         tokens = heads if length == 1 else heads.transpose(1, 2)
         if (weights := plain_weights(self, ("out_proj",))) is None:

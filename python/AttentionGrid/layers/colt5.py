@@ -157,15 +157,32 @@ class Colt5Cache(Cache):
 
 
 class Colt5Attention(TokenMixer):
-    """Local attention for every token, plus full attention of routed queries over routed keys.
+    """CoLT5's attention: a window for every token, and full attention for a few routed ones.
+
+    The output is the sum of a light branch, which is local attention, and a heavy branch, in which
+    the routed queries attend to the routed keys. The layer has no normalisation or residual.
+
+    Routing the queries would leak the future. In the causal form every query therefore takes the
+    heavy branch, and each run of `light_window_size` queries routes keys among the tokens before
+    it. A cached step of one token reads its window and the routed keys. The routing scores of the
+    whole past are read once for each run of each sequence, and by every longer or padded piece.
 
     Args:
-        dim: the width C of a token.
-        num_heavy_tokens_q: how many queries are routed. The causal form lets all through.
-        num_heavy_tokens_kv: how many keys are routed.
-        light_window_size: the light branch sees half as many tokens on each side. In the causal
-            form, each run of this many queries has its own choice of keys.
-        dropout: the probability of dropping an attention weight in training.
+        dim: The width `C` of a token.
+        num_heavy_tokens_q: How many queries are routed, unless the layer is causal.
+        num_heavy_tokens_kv: How many keys are routed.
+        light_heads: The number of heads in the light branch.
+        light_dim_head: Their head dimension.
+        light_window_size: The light branch sees half as many tokens on each side.
+        heavy_heads: The number of heads in the heavy branch.
+        heavy_dim_head: Their head dimension.
+        causal: Whether each token sees only itself and earlier tokens.
+        dropout: The probability of dropping an attention weight in training.
+
+    Examples:
+        >>> layer = ag.Colt5Attention(16, num_heavy_tokens_q=4, num_heavy_tokens_kv=8)
+        >>> layer(torch.randn(2, 20, 16)).shape
+        torch.Size([2, 20, 16])
     """
 
     _cache_kind = Colt5Cache
@@ -217,6 +234,16 @@ class Colt5FeedForward(nn.Module):
     """A narrow feed-forward layer for every token, plus a wide one for the routed tokens.
 
     The choice depends on the whole sequence, so this layer has no causal form.
+
+    Args:
+        dim: The width `C` of a token.
+        num_heavy_tokens: How many tokens of a sequence are routed.
+        light_mult: The hidden width of the narrow network, as a multiple of `C`.
+        heavy_mult: The hidden width of the wide network, as a multiple of `C`.
+
+    Examples:
+        >>> ag.Colt5FeedForward(16, num_heavy_tokens=4)(torch.randn(2, 20, 16)).shape
+        torch.Size([2, 20, 16])
     """
 
     causal = False
@@ -237,11 +264,15 @@ class Colt5FeedForward(nn.Module):
     def forward(
         self, x: Tensor, mask: Tensor | None = None, *, pattern: Pattern | None = None
     ) -> Tensor:
-        """
+        """Applies the two networks.
+
         Args:
-            x: [B, N, C].
-            mask: boolean [B, N], False for padding, whose rows are 0.
-            pattern: packed documents, each of which routes its own tokens.
+            x: The tokens, `[B, N, C]`.
+            mask: Booleans `[B, N]`, False for padding.
+            pattern: Packed documents, each of which routes its own tokens.
+
+        Returns:
+            The output, `[B, N, C]`, whose padded rows are 0.
         """
         check_sequences(self, x, mask, self.dim)
         if pattern is None:

@@ -1,6 +1,6 @@
 """Attention from one sequence to another."""
 
-from typing import Any, Unpack, cast
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
@@ -73,18 +73,29 @@ class ContextAttention(SelfAttention):
 
 
 class CrossAttention(ContextAttention):
-    """Queries come from `x`, and keys and values from a context, which is `x` by default.
+    """Attention whose queries come from `x`, and whose keys and values come from a context.
 
-    `load_state_dict` also takes the weights of a `torch.nn.MultiheadAttention`, as in ImageBind.
-    Positions (rotary embedding, ALiBi) and `causal` apply only without a context.
+    Without a context it is self-attention. Rotary embedding, ALiBi and `causal` are for that case
+    only. `load_state_dict` also takes the weights of a `torch.nn.MultiheadAttention`.
 
     Args:
-        context_dim: the width of the context's tokens; `d_model` by default.
-        add_bias_kv: adds one learned key and value, `bias_k` and `bias_v`, that every query sees.
+        d_model: The width `C` of a token.
+        num_heads: The number `H` of query heads.
+        context_dim: The width of the context's tokens, which is `C` by default.
+        add_bias_kv: Whether to add a learned key and value, `bias_k` and `bias_v`, that every query
+            sees, as in ImageBind.
+        causal: Whether each token sees only itself and earlier tokens.
+        dropout: The probability of dropping an attention weight in training.
+        bias: Whether the projections have a bias.
+        **options: `num_kv_heads`, `head_dim`, `rotary`, `softcap` and `sinks`, as in
+            [`SelfAttention`][AttentionGrid.SelfAttention].
+
+    Examples:
+        >>> layer = ag.CrossAttention(16, 2, context_dim=8)
+        >>> layer(torch.randn(2, 5, 16), torch.randn(2, 9, 8)).shape
+        torch.Size([2, 5, 16])
     """
 
-    takes_pages = cast(bool, property(lambda self: self.bias_k is None))
-    takes_int8 = packs_in_place = takes_pages
     _ignores_gaps = SelfAttention._ignores_gaps
 
     def __init__(
@@ -114,13 +125,22 @@ class CrossAttention(ContextAttention):
         pattern: Pattern | None = None,
         cache: KVCache | None = None,
     ) -> Tensor:
-        """
+        """Attends from each token of `x` to the context.
+
         Args:
-            x: [B, N, C].
-            context: [B, M, context_dim].
-            mask: boolean [B, M], False for the padding of the context, which is `x` by default.
-            context_mask: the name that `Attention` has for the mask of a given context.
-            cache: with a context, it keeps the first call's keys, values and mask for later calls.
+            x: The tokens, `[B, N, C]`.
+            context: The tokens `[B, M, context_dim]` that give the keys and values. They are `x` by
+                default.
+            mask: Booleans `[B, M]`, False for the padding of the context.
+            context_mask: Another name for the mask of a given context, as
+                [`Attention`][AttentionGrid.Attention] has it.
+            pattern: A pattern that hides further keys, as in
+                [`SelfAttention`][AttentionGrid.SelfAttention].
+            cache: A cache from `new_cache`. With a context, it keeps the first call's keys, values
+                and mask, and the later calls use those.
+
+        Returns:
+            The output, `[B, N, C]`.
         """
         if context is not None and mask is not None:
             if context_mask is not None:
@@ -145,6 +165,13 @@ class CrossAttention(ContextAttention):
             if key_mask is not None:
                 key_mask = nn.functional.pad(key_mask, (1, 0), value=True)
         return super().attend(q, k, v, key_mask, pattern=pattern)
+
+    @property
+    def takes_pages(self) -> bool:  # type: ignore[override]
+        """True unless the layer has `add_bias_kv`, whose key and value belong to no token."""
+        return self.bias_k is None
+
+    takes_int8 = packs_in_place = takes_pages  # type: ignore[assignment]
 
     def use_alibi(self) -> None:
         if self.bias_k is not None:

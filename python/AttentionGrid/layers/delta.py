@@ -21,24 +21,26 @@ _MOST_TAPS = 16
 
 
 class GatedDeltaNet(TokenMixer):
-    """Linear attention with the gated delta rule. It is always causal, and its cache never grows.
+    """Linear attention with the gated delta rule, which is always causal.
 
-    q, k and v go through a short convolution and SiLU, and q and k are normalised. Each head's
-    output is RMS-normalised and gated before the last projection.
+    The queries, keys and values go through a short convolution and SiLU, and queries and keys are
+    normalised. Each head's output is RMS-normalised and gated before the last projection. Time is
+    linear in the length, and the cache never grows.
 
     Args:
-        d_model: the width C of a token.
-        head_dim: the width of q, k and v in a head; `d_model / num_heads` by default.
-        conv_size: the taps of the convolution, at most 16.
-        per_channel_decay: gives each key channel its own decay, as KDA does.
-        causal: must be True. A stack passes it to every mechanism.
+        d_model: The width `C` of a token.
+        num_heads: The number `H` of heads.
+        head_dim: The width of a query, key and value, which is `C / H` by default.
+        conv_size: The number of taps in the convolution, at most 16.
+        per_channel_decay: Whether each key channel has its own decay, as in KDA.
+        causal: It must be True. A stack passes it to every mechanism.
 
-    Example:
-        >>> layer = GatedDeltaNet(256, 4)
+    Examples:
+        >>> layer = ag.GatedDeltaNet(16, 2)
         >>> cache = layer.new_cache()
-        >>> prompt = layer(torch.randn(2, 100, 256), cache=cache)
-        >>> layer(torch.randn(2, 1, 256), cache=cache).shape
-        torch.Size([2, 1, 256])
+        >>> prompt = layer(torch.randn(2, 10, 16), cache=cache)
+        >>> layer(torch.randn(2, 1, 16), cache=cache).shape
+        torch.Size([2, 1, 16])
     """
 
     causal = True

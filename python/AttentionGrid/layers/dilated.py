@@ -36,14 +36,27 @@ def _hashable(x: int | Sequence[int]) -> int | tuple[int, ...]:
 
 
 class LongNet(SelfAttention):
-    """Several dilated branches that share q, k, v and one softmax.
+    """Dilated attention in several branches that share q, k, v and one softmax.
 
-    A branch cuts the sequence into segments of w tokens, counted from its first valid token. Head h
-    takes every r-th token of a segment from offset h mod r, and these attend to each other.
+    A branch cuts the sequence into segments of `w` tokens, counted from its first token. Head `h`
+    takes every `r`-th token of a segment from offset `h mod r`, and these tokens attend to each
+    other. The cache keeps every token, but a step reads no further back than the longest segment.
 
     Args:
-        dilation_rates: r for each branch.
-        segment_lengths: w for each branch.
+        d_model: The width `C` of a token.
+        num_heads: The number `H` of query heads.
+        dilation_rates: `r` for each branch, or one for all.
+        segment_lengths: `w` for each branch, or one for all.
+        causal: Whether each token sees only itself and earlier tokens.
+        dropout: The probability of dropping an attention weight in training.
+        bias: Whether the projections have a bias.
+        **options: `num_kv_heads`, `head_dim`, `rotary`, `softcap` and `sinks`, as in
+            [`SelfAttention`][AttentionGrid.SelfAttention].
+
+    Examples:
+        >>> layer = ag.LongNet(16, 2, dilation_rates=[1, 2], segment_lengths=[4, 16])
+        >>> layer(torch.randn(2, 20, 16)).shape
+        torch.Size([2, 20, 16])
     """
 
     takes_pages = takes_int8 = packs_in_place = True
@@ -131,12 +144,24 @@ class LongNet(SelfAttention):
 
 
 class DilatedAttention(LongNet):
-    """`LongNet` with segments that are measured after thinning, and dropout on its output.
+    """[`LongNet`][AttentionGrid.LongNet] with segments that are measured after dilation.
 
     Args:
-        dilation_rate: r, or a list with one for each branch.
-        segment_size: how many tokens a head takes from a segment, so that w = segment_size * r.
-        dropout: the probability of dropping an element of the output in training.
+        d_model: The width `C` of a token.
+        num_heads: The number `H` of query heads.
+        dilation_rate: A head takes every `r`-th token. A list gives one rate for each branch.
+        segment_size: How many tokens a head takes from a segment, whose length is thus
+            `segment_size * r`. A list gives one size for each branch.
+        dropout: The probability of dropping an element of the layer's output in training.
+        causal: Whether each token sees only itself and earlier tokens.
+        bias: Whether the projections have a bias.
+        **options: `num_kv_heads`, `head_dim`, `rotary`, `softcap` and `sinks`, as in
+            [`SelfAttention`][AttentionGrid.SelfAttention].
+
+    Examples:
+        >>> layer = ag.DilatedAttention(16, 2, dilation_rate=2, segment_size=4)
+        >>> layer(torch.randn(2, 20, 16)).shape
+        torch.Size([2, 20, 16])
     """
 
     def __init__(

@@ -12,11 +12,16 @@ from .plain import both
 
 
 class FlashAttention(nn.Module):
-    """Softmax attention on packed queries, keys and values.
+    """FlashAttention 1's module for attention on packed queries, keys and values.
 
     Args:
-        softmax_scale: multiplies q·k; 1 / sqrt(D) by default.
-        attention_dropout: the probability of dropping a weight in training.
+        softmax_scale: What multiplies the products of queries and keys, `1 / sqrt(D)` by default.
+        attention_dropout: The probability of dropping a weight in training.
+
+    Examples:
+        >>> out, weights = ag.FlashAttention()(torch.randn(2, 5, 3, 4, 8), causal=True)
+        >>> out.shape
+        torch.Size([2, 5, 4, 8])
     """
 
     def __init__(self, softmax_scale: float | None = None, attention_dropout: float = 0.0) -> None:
@@ -33,18 +38,22 @@ class FlashAttention(nn.Module):
         max_s: int | None = None,
         need_weights: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        """
+        """Computes self-attention.
+
         Args:
-            qkv: [B, N, 3, H, D], or [total, 3, H, D] with `cu_seqlens`.
-            key_padding_mask: boolean [B, N], or [total]; False for padding, whose rows are 0.
-            causal: hides later tokens from each token.
-            cu_seqlens: [S + 1]: where each packed sequence starts, and where the last one ends.
-            max_s: the longest sequence, which the kernels do not need to be told.
-            need_weights: also returns the weights before dropout, [B, H, N, N] or
-                [H, total, total].
+            qkv: Queries, keys and values as `[B, N, 3, H, D]`, or as `[total, 3, H, D]` with
+                `cu_seqlens`.
+            key_padding_mask: Booleans `[B, N]` or `[total]`, False for padding, whose rows of the
+                output are 0.
+            causal: Whether each token sees only itself and earlier tokens.
+            cu_seqlens: Integers `[S + 1]`: where each packed sequence starts, and where the last
+                one ends.
+            max_s: The length of the longest sequence, which the kernels do not need to be told.
+            need_weights: Whether to return the weights too, which takes quadratic memory.
 
         Returns:
-            The output [B, N, H, D] or [total, H, D], and the weights or None.
+            The output, `[B, N, H, D]` or `[total, H, D]`, and None or the weights before dropout,
+                `[B, H, N, N]` or `[H, total, total]`.
         """
         check_tensor(self, "qkv", qkv)
         packed = cu_seqlens is not None
@@ -71,7 +80,23 @@ class FlashAttention(nn.Module):
 
 
 class FlashMHA(nn.Module):
-    """Self-attention with one projection `Wqkv` into `FlashAttention` and `out_proj` out of it."""
+    """FlashAttention 1's self-attention layer, with the projections `Wqkv` and `out_proj`.
+
+    Args:
+        embed_dim: The width `C` of a token.
+        num_heads: The number `H` of heads, a divisor of `C`.
+        bias: Whether the projections have a bias.
+        batch_first: Whether tokens come and go as `[B, N, C]`, and not as `[N, B, C]`.
+        attention_dropout: The probability of dropping a weight in training.
+        causal: Whether each token sees only itself and earlier tokens.
+        device: The device of the parameters.
+        dtype: The dtype of the parameters.
+
+    Examples:
+        >>> out, weights = ag.FlashMHA(16, 2, causal=True)(torch.randn(2, 5, 16))
+        >>> out.shape
+        torch.Size([2, 5, 16])
+    """
 
     def __init__(
         self,
@@ -95,7 +120,16 @@ class FlashMHA(nn.Module):
     def forward(
         self, x: Tensor, key_padding_mask: Tensor | None = None, need_weights: bool = False
     ) -> tuple[Tensor, Tensor | None]:
-        """`x` is [B, N, C], or [N, B, C] unless `batch_first`. See `FlashAttention`."""
+        """Computes self-attention.
+
+        Args:
+            x: The tokens, `[B, N, C]`, or `[N, B, C]` unless `batch_first`.
+            key_padding_mask: Booleans `[B, N]`, False for padding.
+            need_weights: Whether to return the weights too, which takes quadratic memory.
+
+        Returns:
+            The output in the shape of `x`, and None or the weights before dropout, `[B, H, N, N]`.
+        """
         check_tokens(self, "x", x, self.embed_dim, "B, N" if self.batch_first else "N, B")
         qkv = self.Wqkv(x).unflatten(2, (3, self.num_heads, self.head_dim))
         if not self.batch_first:

@@ -13,10 +13,28 @@ from .plain import SelfAttention, SoftmaxOptions, both
 
 
 class HashAttention(SelfAttention):
-    """A query sees the keys that `lsh_buckets` puts in its bucket, and gives 0 if there are none.
+    """Attention within buckets of similar queries and keys.
 
-    The hash's random directions are drawn once and saved as the buffer `directions`. The cost is
-    that of dense attention over `num_buckets` when the buckets are even.
+    A query sees the keys that [`lsh_buckets`][AttentionGrid.lsh_buckets] puts into its bucket, and
+    gives 0 if there are none. The hash's random directions are drawn once, and saved as the buffer
+    `directions`.
+
+    With even buckets the cost is that of dense attention divided by `num_buckets`, which is still
+    quadratic in the length. A cached step reads the bucket number of every earlier token.
+
+    Args:
+        d_model: The width `C` of a token.
+        num_heads: The number `H` of query heads.
+        num_buckets: The number of buckets in each head.
+        causal: Whether each token sees only itself and earlier tokens.
+        dropout: The probability of dropping an attention weight in training.
+        bias: Whether the projections have a bias.
+        **options: `num_kv_heads`, `head_dim`, `rotary`, `softcap` and `sinks`, as in
+            [`SelfAttention`][AttentionGrid.SelfAttention].
+
+    Examples:
+        >>> ag.HashAttention(16, 2, num_buckets=4)(torch.randn(2, 10, 16)).shape
+        torch.Size([2, 10, 16])
     """
 
     directions: Tensor
@@ -54,7 +72,14 @@ class HashAttention(SelfAttention):
         return self.attend_within(pattern, q, k, v, key_mask)
 
     def buckets(self, x: Tensor) -> Tensor:
-        """The bucket [B, H, N] of each row of [B, H, N, D]."""
+        """Hashes queries or keys with the layer's directions.
+
+        Args:
+            x: The queries or keys, `[B, H, N, D]`.
+
+        Returns:
+            The bucket of each row, as integers `[B, H, N]`.
+        """
         ids = project_to_buckets(x.transpose(1, 2), self.directions, self.num_buckets)
         return ids.transpose(1, 2)  # The product reads the tokens in their memory order.
 

@@ -12,9 +12,26 @@ from .cache import PooledCache
 
 
 class HierarchicalAttention(ProjectedAttention):
-    """Sees near tokens exactly and far ones ever more coarsely, in nearly linear time.
+    """Attention that sees near tokens exactly, and far ones ever more coarsely.
 
-    Tokens share the weights of pooled keys, so `dropout` acts on the heads' outputs.
+    It runs [`hierarchical_attention`][AttentionGrid.hierarchical_attention], in nearly linear time.
+    A cached step of one token takes O(log N) time on average. A piece of several tokens, or one
+    with padding, pools the whole past again, as does the step after it.
+
+    Args:
+        d_model: The width `C` of a token.
+        num_heads: The number `H` of query heads.
+        block_size: The number of rows in a block, at every level of pooling.
+        causal: Whether each token sees only itself and earlier tokens.
+        dropout: The probability of dropping an element of the heads' outputs in training. Tokens
+            share the weights of pooled keys, so the weights are not dropped.
+        bias: Whether the projections have a bias.
+        **options: `num_kv_heads`, `head_dim` and `rotary`, as in
+            [`ProjectedAttention`][AttentionGrid.ProjectedAttention].
+
+    Examples:
+        >>> ag.HierarchicalAttention(16, 2, block_size=4)(torch.randn(2, 40, 16)).shape
+        torch.Size([2, 40, 16])
     """
 
     _shown = ("block_size", *ProjectedAttention._shown)

@@ -32,15 +32,26 @@ class LandmarkCache(Cache):
 class LandmarkAttention(ProjectedAttention):
     """Causal attention that reaches each earlier block of tokens through its landmark.
 
+    Without `top_k` it costs what dense attention costs. With `top_k`, a cached step reads the
+    chosen blocks and one landmark for every earlier block. Landmarks take up rotary positions, and
+    the layer has no ALiBi.
+
     Args:
-        d_model: the width C of a token.
-        num_heads: the number of query heads.
-        block_size: the length of a block with its landmark.
-        top_k: each query and head reads only this many earlier blocks, those whose landmarks it
-            scores highest. It may be changed at any time, such as between training and inference.
-        causal: must be True.
-        dropout: the probability of dropping an element of the heads' outputs in training.
-        bias: whether the projections have a bias.
+        d_model: The width `C` of a token.
+        num_heads: The number `H` of query heads.
+        block_size: The length of a block with its landmark.
+        top_k: If given, each query and head reads only this many earlier blocks, those whose
+            landmarks it scores highest. You may change the attribute at any time, such as between
+            training and inference.
+        causal: It must be True.
+        dropout: The probability of dropping an element of the heads' outputs in training.
+        bias: Whether the projections have a bias.
+        **options: `num_kv_heads`, `head_dim` and `rotary`, as in
+            [`ProjectedAttention`][AttentionGrid.ProjectedAttention].
+
+    Examples:
+        >>> ag.LandmarkAttention(16, 2, block_size=4, top_k=2)(torch.randn(2, 20, 16)).shape
+        torch.Size([2, 20, 16])
     """
 
     _ignores_gaps = True
@@ -75,15 +86,20 @@ class LandmarkAttention(ProjectedAttention):
         *,
         pattern: Pattern | None = None,
     ) -> Tensor:
-        """
+        """Mixes the tokens of each sequence.
+
         Args:
-            x: [B, N, C].
-            mask: boolean [B, N], False for padding.
-            is_mem: boolean [N] or [B, N], True for the tokens of `x` that are landmarks. Without it
-                the layer inserts one after every `block_size - 1` tokens, their mean plus the
-                parameter `landmark`, and leaves it out of the result.
-            cache: from `new_cache`; it is updated in place.
-            pattern: packed documents, each of which gives what it gives alone.
+            x: The tokens, `[B, N, C]`.
+            mask: Booleans `[B, N]`, False for padding.
+            is_mem: Booleans `[N]` or `[B, N]`, True for the tokens of `x` that are landmarks.
+                Without it, the layer inserts a landmark after every `block_size - 1` tokens and
+                leaves it out of the result. That landmark is their mean plus the parameter
+                `landmark`.
+            cache: A cache from `new_cache`, which is updated in place.
+            pattern: Packed documents, each of which gives what it gives alone.
+
+        Returns:
+            The output, `[B, N, C]`, whose padded rows are 0.
         """
         check_sequences(self, x, mask, self.d_model)
         if is_mem is None:

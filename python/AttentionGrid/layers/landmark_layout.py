@@ -80,17 +80,23 @@ class LandmarkLayout:
 def insert_landmarks(
     ids: Tensor, landmark_id: int, block_size: int = 64, mask: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Inserts `landmark_id` after every `block_size - 1` tokens, for a model that embeds it.
+    """Inserts a landmark token after every `block_size - 1` tokens, for a model that embeds it.
 
     Args:
-        ids: integers [B, N].
-        landmark_id: an id that the vocabulary keeps for landmarks.
-        block_size: the length of a block with its landmark.
-        mask: boolean [B, N], False for padding, which does not count. It moves to the front and
-            gets the id 0.
+        ids: Integers `[B, N]`.
+        landmark_id: An id that the vocabulary keeps for landmarks.
+        block_size: The length of a block with its landmark.
+        mask: Booleans `[B, N]`, False for padding. Padding does not count towards a block. It moves
+            to the front and gets the id 0.
 
     Returns:
-        (ids, is_mem, mask), each [B, N + N // (block_size - 1)]; no mask gives None.
+        `(ids, is_mem, mask)`, each `[B, N + N // (block_size - 1)]`. `is_mem` is True for the
+            landmarks, and `mask` is None if none was given.
+
+    Examples:
+        >>> ids, is_mem, _ = ag.insert_landmarks(torch.tensor([[1, 2, 3, 4, 5]]), 9, block_size=3)
+        >>> ids
+        tensor([[1, 2, 9, 3, 4, 9, 5]])
     """
     op = "insert_landmarks"
     check_tensor(op, "ids", ids)

@@ -15,25 +15,37 @@ from .rotary import Rotary
 
 
 class LatentAttention(SelfAttention):
-    """DeepSeek-V2's attention, whose cache holds kv_rank + rotary_dim numbers for each token.
+    """DeepSeek-V2's attention, whose cache holds `kv_rank + rotary_dim` numbers for each token.
 
-    Head h's key is [k_proj_h(c), r] and its value v_proj_h(c), where `kv_down` gives each token a
-    latent c and a rotary key r that the heads share. A pass over a whole sequence expands c. A few
-    tokens that follow a cache attend to the latents themselves, with `k_proj` folded into the
-    queries and `v_proj` into the output. The other arguments are those of `SelfAttention`.
+    `kv_down` gives each token a latent `c`, which `kv_norm` normalises, and a rotary key `r` that
+    the heads share. The key of head `h` is `[k_proj_h(c), r]` and its value is `v_proj_h(c)`. The
+    other parameters are `q_proj` and `out_proj`.
+
+    A pass over a whole sequence expands the latents. A few tokens that follow a cache attend to the
+    latents themselves, with `k_proj` folded into the queries and `v_proj` into the output. If those
+    two are hooked, wrapped or quantised, every step expands the whole cache, unless the wrapper is
+    peft's plain LoRA in fp32. The cache cannot be paged or kept in int8.
 
     Args:
-        kv_rank: the width of the latent.
-        rotary_dim: the width of the rotary key, an even number. 0 leaves positions out.
-        head_dim: that of a value, and of a key without its rotary part; C / H by default.
-        q_rank: makes the queries from a latent of this width too, which saves parameters.
-        bias: whether the projections have one. `k_proj` and `v_proj` never do.
-        rotary: rotates the `rotary_dim` channels; `Rotary()` by default.
+        d_model: The width `C` of a token.
+        num_heads: The number `H` of query heads.
+        kv_rank: The width of the latent.
+        rotary_dim: The width of the rotary key, an even number. With 0 the layer has no positions.
+        head_dim: The width of a value, and of a key without its rotary part. It is `C / H` by
+            default.
+        q_rank: If given, the queries come from a latent of this width too, through `q_down` and
+            `q_norm`. That saves parameters.
+        causal: Whether each token sees only itself and earlier tokens.
+        dropout: The probability of dropping an attention weight in training.
+        bias: Whether the projections have a bias. `k_proj` and `v_proj` never have one.
+        rotary: What rotates the `rotary_dim` channels, which is `Rotary()` by default.
+        softcap: As in [`SelfAttention`][AttentionGrid.SelfAttention].
+        sinks: As in [`SelfAttention`][AttentionGrid.SelfAttention].
 
-    Example:
-        >>> layer = LatentAttention(256, 8, kv_rank=64, rotary_dim=16, causal=True)
-        >>> layer(torch.randn(2, 100, 256), cache=layer.new_cache()).shape
-        torch.Size([2, 100, 256])
+    Examples:
+        >>> layer = ag.LatentAttention(16, 2, kv_rank=8, rotary_dim=4, causal=True)
+        >>> layer(torch.randn(2, 5, 16), cache=layer.new_cache()).shape
+        torch.Size([2, 5, 16])
     """
 
     takes_pages = False

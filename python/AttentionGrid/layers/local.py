@@ -15,7 +15,25 @@ from .plain import SelfAttention, SoftmaxOptions, both, static_pattern
 
 
 class LocalAttention(SelfAttention):
-    """Token i sees token j when |i - j| <= `window_size`. Its cache holds only the window."""
+    """Sliding-window attention, whose time is linear in the length.
+
+    Its cache holds only the window, so a step costs the same at any position.
+
+    Args:
+        d_model: The width `C` of a token.
+        num_heads: The number `H` of query heads.
+        window_size: Token `i` sees token `j` when `|i - j| <= window_size`.
+        causal: Whether each token sees only itself and earlier tokens.
+        dropout: The probability of dropping an attention weight in training.
+        bias: Whether the projections have a bias.
+        **options: `num_kv_heads`, `head_dim`, `rotary`, `softcap` and `sinks`, as in
+            [`SelfAttention`][AttentionGrid.SelfAttention].
+
+    Examples:
+        >>> layer = ag.LocalAttention(16, 2, window_size=3, causal=True)
+        >>> layer(torch.randn(2, 10, 16)).shape
+        torch.Size([2, 10, 16])
+    """
 
     packs_in_place = True
     _shown = ("window_size", *SelfAttention._shown)
@@ -48,8 +66,26 @@ _SHORT_CACHE = 4096  # Up to here, planning over all keys is quicker than gather
 class GlobalAttention(SelfAttention):
     """Longformer's attention: a window, and global tokens that see all and are seen by all.
 
+    The cache keeps every token, but a step reads only its window and the global tokens. A step
+    passes over the whole past if the layer has ALiBi, or if it or the step before it has padding or
+    a global token.
+
     Args:
-        window_size: token i sees token j when |i - j| <= window_size. With None it sees all.
+        d_model: The width `C` of a token.
+        num_heads: The number `H` of query heads.
+        window_size: Token `i` sees token `j` when `|i - j| <= window_size`. With None it sees every
+            token, and time is quadratic in the length.
+        causal: Whether each token sees only itself and earlier tokens.
+        dropout: The probability of dropping an attention weight in training.
+        bias: Whether the projections have a bias.
+        **options: `num_kv_heads`, `head_dim`, `rotary`, `softcap` and `sinks`, as in
+            [`SelfAttention`][AttentionGrid.SelfAttention].
+
+    Examples:
+        >>> layer = ag.GlobalAttention(16, 2, window_size=3)
+        >>> is_first = (torch.arange(10) == 0).expand(2, 10)
+        >>> layer(torch.randn(2, 10, 16), global_mask=is_first).shape
+        torch.Size([2, 10, 16])
     """
 
     packs_in_place = True
@@ -81,7 +117,19 @@ class GlobalAttention(SelfAttention):
         pattern: Pattern | None = None,
         cache: Cache | None = None,
     ) -> Tensor:
-        """`global_mask` is boolean [B, N], True for the global tokens, if there are any."""
+        """Mixes the tokens of each sequence.
+
+        Args:
+            x: The tokens, `[B, N, C]`.
+            mask: Booleans `[B, N]`, False for padding.
+            global_mask: Booleans `[B, N]`, True for the global tokens. By default there are none.
+            pattern: A pattern that hides further keys, as in
+                [`SelfAttention`][AttentionGrid.SelfAttention].
+            cache: A cache from `new_cache`, which is updated in place. It needs a causal layer.
+
+        Returns:
+            The output, `[B, N, C]`, whose padded rows are 0.
+        """
         check_sequences(self, x, mask, self.d_model)
         batch, length, _ = x.shape
         check_flags(self, "global_mask", global_mask, batch, length)

@@ -17,10 +17,21 @@ from .rotary import Rotary
 
 
 class AbstractAttention(nn.Module, ABC):
-    """A mechanism as a model sees it: a map from [B, N, C] to [B, N, C].
+    """The interface that a model expects of a mechanism: a map from `[B, N, C]` to `[B, N, C]`.
 
-    A causal layer that is given a cache continues the sequences that the cache has seen, and its
-    outputs equal those of one pass over the whole.
+    Derive from it and write `forward` to put a mechanism of your own into any stack. To decode from
+    a cache, also write `new_cache`. A causal layer that is given a cache continues the sequences
+    that the cache has seen, and its outputs equal those of one pass over the whole.
+
+    Examples:
+        >>> class Mean(ag.AbstractAttention):
+        ...     def __init__(self, d_model, num_heads, causal):
+        ...         super().__init__()
+        ...
+        ...     def forward(self, x, mask=None, *, cache=None):
+        ...         return x.mean(1, keepdim=True).expand_as(x)
+        >>> ag.Encoder(16, 1, attention=Mean)(torch.randn(2, 5, 16)).shape
+        torch.Size([2, 5, 16])
     """
 
     causal: bool = False
@@ -34,23 +45,48 @@ class AbstractAttention(nn.Module, ABC):
 
     @abstractmethod
     def forward(self, x: Tensor, mask: Tensor | None = None, *, cache: Any = None) -> Tensor:
-        """
+        """Mixes the tokens of each sequence.
+
         Args:
-            x: [B, N, C].
-            mask: boolean [B, N], False for padding. It covers `x` alone, not what is cached.
-            cache: from `new_cache`; it is updated in place.
+            x: The tokens, `[B, N, C]`.
+            mask: Booleans `[B, N]`, False for padding. It covers `x` alone, and not what is cached.
+            cache: A cache from `new_cache`, which is updated in place. It needs a causal layer.
+
+        Returns:
+            The output, `[B, N, C]`.
         """
 
     def new_cache(self, capacity: int | None = None) -> Cache:
-        """An empty state for incremental decoding of at most `capacity` tokens, or any number."""
+        """Makes an empty cache for incremental decoding.
+
+        Args:
+            capacity: The most tokens that it takes, padding included. By default there is no limit.
+
+        Returns:
+            The state to pass as `cache` with each piece of the sequences.
+
+        Raises:
+            NotImplementedError: If the layer cannot decode from a cache.
+        """
         raise NotImplementedError(f"{type(self).__name__} cannot decode from a cache")
 
     def use_rotary(self, rotary: Rotary) -> None:
-        """Makes the layer rotate its queries and keys by their positions."""
+        """Makes the layer rotate its queries and keys by their positions.
+
+        Args:
+            rotary: The embedding, which layers may share.
+
+        Raises:
+            NotImplementedError: If the mechanism has no queries and keys to rotate.
+        """
         raise NotImplementedError(f"{type(self).__name__} cannot use a rotary embedding")
 
     def use_alibi(self) -> None:
-        """Makes the layer subtract a multiple of the distance, fixed per head, from its logits."""
+        """Adds ALiBi: each head subtracts a fixed multiple of the distance from its logits.
+
+        Raises:
+            NotImplementedError: If the mechanism cannot take ALiBi.
+        """
         raise NotImplementedError(f"{type(self).__name__} cannot use ALiBi")
 
 
@@ -98,7 +134,22 @@ class TokenMixer(AbstractAttention):
         pattern: Pattern | None = None,
         cache: Cache | None = None,
     ) -> Tensor:
-        """`pattern` hides further keys. Packed documents each give what they give alone."""
+        """Mixes the tokens of each sequence.
+
+        A padded sequence gives what it gives alone, wherever its padding lies. Padding may hold any
+        values, and its rows of the output are 0.
+
+        Args:
+            x: The tokens, `[B, N, C]`.
+            mask: Booleans `[B, N]`, False for padding. It covers `x` alone, and not what is cached.
+            pattern: With `patterns.packed` or `patterns.documents`, each document gives what it
+                gives alone. [`SelfAttention`][AttentionGrid.SelfAttention] and its subclasses also
+                take any other pattern, which hides further keys. A call with a cache takes none.
+            cache: A cache from `new_cache`, which is updated in place. It needs a causal layer.
+
+        Returns:
+            The output, `[B, N, C]`.
+        """
         check_sequences(self, x, mask, self.d_model)
         return self._run(x, mask, pattern, cache)
 

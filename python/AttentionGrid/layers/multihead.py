@@ -22,10 +22,18 @@ _FEW_PAIRS = 2048
 
 
 class MultiheadAttention(nn.MultiheadAttention):
-    """PyTorch's module, with its arguments, masks (True hides) and parameters, on our kernels.
+    """A drop-in for `torch.nn.MultiheadAttention`, with its arguments, masks and parameters.
 
-    `need_weights=True`, the default, forms all the weights: pass False for speed and linear memory.
     A query that sees nothing attends to nothing, where PyTorch can give NaN.
+
+    Args:
+        *args: Those of PyTorch's module, starting with `embed_dim` and `num_heads`.
+        **kwargs: Those of PyTorch's module, such as `batch_first`.
+
+    Examples:
+        >>> layer, x = ag.MultiheadAttention(16, 2, batch_first=True), torch.randn(2, 5, 16)
+        >>> layer(x, x, x, need_weights=False)[0].shape
+        torch.Size([2, 5, 16])
     """
 
     _may_defer = False
@@ -46,6 +54,25 @@ class MultiheadAttention(nn.MultiheadAttention):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
+        """Computes attention as PyTorch's module does.
+
+        In a boolean mask True hides a key, and a floating-point mask is added to the logits.
+
+        Args:
+            query: `[Nq, B, C]`, or `[B, Nq, C]` if `batch_first`, or `[Nq, C]`, or a nested tensor.
+            key: The `Nk` tokens that give the keys, in the same layout.
+            value: The `Nk` tokens that give the values, in the same layout.
+            key_padding_mask: A mask `[B, Nk]`, or `[Nk]` without a batch.
+            need_weights: Whether to return the weights, which takes quadratic memory. Pass False
+                for speed.
+            attn_mask: A mask `[Nq, Nk]` or `[B * H, Nq, Nk]`.
+            average_attn_weights: Whether the returned weights are averaged over the heads.
+            is_causal: A promise that `attn_mask` is the causal mask, which may then be left out.
+
+        Returns:
+            The output in the shape of `query`, and None or the weights, `[B, Nq, Nk]` or
+                `[B, H, Nq, Nk]`.
+        """
         if query.is_nested or key.is_nested or value.is_nested:
             unsupported = {
                 "key_padding_mask": key_padding_mask is not None,

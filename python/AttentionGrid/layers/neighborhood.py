@@ -10,17 +10,24 @@ from .plain import SelfAttention
 
 
 class NeighborhoodAttention2d(nn.Module):
-    """Each pixel of [B, Y, X, C] attends to the window that `patterns.neighborhood` gives it.
+    """Attention in which each pixel of an image sees a window around it.
 
-    One layer serves images of any size of at least `kernel_size * dilation`. The parameters are
-    those of its `attention`, a `SelfAttention`.
+    The window is that of [`patterns.neighborhood`][AttentionGrid.patterns.neighborhood]. One layer
+    serves images of any size of at least `kernel_size * dilation`. The parameters are those of its
+    submodule `attention`, a [`SelfAttention`][AttentionGrid.SelfAttention].
 
     Args:
-        kernel_size: one size, or a pair (along Y, along X), as are `stride` and `dilation`.
+        d_model: The width `C` of a pixel.
+        num_heads: The number of heads.
+        kernel_size: The size of the window: one number, or a pair (along Y, along X).
+        stride: How many neighbouring pixels share a window, as one number or a pair.
+        dilation: The distance between the pixels of a window, as one number or a pair.
+        dropout: The probability of dropping an attention weight in training.
+        bias: Whether the projections have a bias.
 
-    Example:
-        >>> NeighborhoodAttention2d(128, 4, 7)(torch.randn(2, 56, 56, 128)).shape
-        torch.Size([2, 56, 56, 128])
+    Examples:
+        >>> ag.NeighborhoodAttention2d(16, 2, 3)(torch.randn(2, 6, 8, 16)).shape
+        torch.Size([2, 6, 8, 16])
     """
 
     def __init__(
@@ -41,7 +48,15 @@ class NeighborhoodAttention2d(nn.Module):
         self.attention = SelfAttention(d_model, num_heads, dropout=dropout, bias=bias)
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        """`mask` is boolean [B, Y, X]. False hides a pixel, and does not move any window."""
+        """Mixes the pixels of each image.
+
+        Args:
+            x: The images, `[B, Y, X, C]`.
+            mask: Booleans `[B, Y, X]`. False hides a pixel, and does not move any window.
+
+        Returns:
+            The output, `[B, Y, X, C]`, which is 0 at hidden pixels.
+        """
         check_tokens(self, "x", x, self.attention.d_model, "B, Y, X")
         check_flags(self, "mask", mask, *x.shape[:3])
         pattern = patterns.neighborhood(

@@ -60,13 +60,31 @@ def both(first: Pattern | None, second: Pattern | None) -> Pattern | None:
 
 
 class SelfAttention(ProjectedAttention):
-    """Each token attends to all tokens. The other arguments are those of `ProjectedAttention`.
+    """Multi-head attention in which each token attends to all tokens of its sequence.
 
-    A subclass becomes a sparse mechanism by overriding `pattern`.
+    Time is quadratic in the length and memory is linear. A cached step reads every earlier token.
+    The projections are `q_proj`, `k_proj`, `v_proj` and `out_proj`. A subclass becomes a sparse
+    mechanism by overriding `pattern`.
 
     Args:
-        softcap: turns each score s into softcap * tanh(s / softcap).
-        sinks: adds the parameter `sink_logits` [H], one more logit in each row's denominator.
+        d_model: The width `C` of a token.
+        num_heads: The number `H` of query heads.
+        causal: Whether each token sees only itself and earlier tokens.
+        dropout: The probability of dropping an attention weight in training.
+        bias: Whether the projections have a bias.
+        softcap: If given, each score `s` becomes `softcap * tanh(s / softcap)`, as in Gemma 2.
+        sinks: Whether to add the parameter `sink_logits` `[H]`, as in GPT-OSS. It is one more logit
+            in each row's denominator, and starts at 0.
+        context_dim: The width of the tokens that keys and values come from, for a subclass that has
+            a context. It is `C` by default.
+        **options: `num_kv_heads`, the number of key and value heads, which divides `H` and is `H`
+            by default; `head_dim`, which is `C / H` by default; and `rotary`, a
+            [`Rotary`][AttentionGrid.Rotary].
+
+    Examples:
+        >>> layer = ag.SelfAttention(16, 2, causal=True, rotary=ag.Rotary())
+        >>> layer(torch.randn(2, 5, 16)).shape
+        torch.Size([2, 5, 16])
     """
 
     alibi: bool = False
@@ -97,7 +115,14 @@ class SelfAttention(ProjectedAttention):
         self.sink_logits = nn.Parameter(torch.zeros(self.num_heads)) if has_sinks else None
 
     def pattern(self, key_mask: Tensor | None) -> Pattern | None:
-        """The keys that each query may see, before causality and padding; None for all."""
+        """Says which keys each query may see, before causality and padding are applied.
+
+        Args:
+            key_mask: Booleans `[B, Nk]`, False for padding, or None.
+
+        Returns:
+            A pattern, or None if every key may be seen.
+        """
         return None
 
     def attend(
@@ -115,14 +140,39 @@ class SelfAttention(ProjectedAttention):
     def attend_within(
         self, pattern: Pattern | None, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None
     ) -> Tensor:
-        """`attention` under `pattern`, with the layer's causality, padding, dropout and logits."""
+        """Calls [`attention`][AttentionGrid.attention] with the layer's own settings.
+
+        These are its causality, dropout, ALiBi, `softcap` and sinks. Use it in an `attend` of your
+        own whose pattern depends on the lengths or the contents.
+
+        Args:
+            pattern: The keys that each query may see, or None for all.
+            q: The queries, `[B, H, Nq, D]`.
+            k: The keys, `[B, Hkv, Nk, D]`.
+            v: The values, `[B, Hkv, Nk, D]`.
+            key_mask: Booleans `[B, Nk]`, False for padding, or None.
+
+        Returns:
+            The outputs of the heads, `[B, H, Nq, D]`.
+        """
         pattern, options = self._arguments(pattern, key_mask, q)
         return attention(q, k, v, pattern, **options)
 
     def new_cache(
         self, capacity: int | None = None, *, kv_dtype: torch.dtype | None = None
     ) -> Cache:
-        """With `kv_dtype=torch.int8` it takes little more than half the memory of 16 bits."""
+        """Makes an empty cache for incremental decoding.
+
+        Args:
+            capacity: The most slots that it holds, which are then allocated at once. By default the
+                storage doubles whenever it is full.
+            kv_dtype: With `torch.int8`, keys and values are kept in int8, which takes little more
+                than half the memory of 16 bits.
+
+        Returns:
+            A [`KVCache`][AttentionGrid.KVCache] to pass as `cache` with each piece of the
+                sequences.
+        """
         cache = self._dense_cache(capacity, self.reach, kv_dtype=kv_dtype)
         if kv_dtype is not None:
             check_takes_int8(self)
@@ -176,10 +226,25 @@ class SelfAttention(ProjectedAttention):
 
 
 class MultiQueryAttention(SelfAttention):
-    """Groups of query heads share a key and value head, which shrinks the cache.
+    """Self-attention in which groups of query heads share a key and value head.
+
+    The cache shrinks by the size of a group.
 
     Args:
-        num_kv_heads: a divisor of `num_heads`; 1 is multi-query attention, more is grouped-query.
+        d_model: The width `C` of a token.
+        num_heads: The number `H` of query heads.
+        num_kv_heads: A divisor of `H`. One is multi-query attention, and more are grouped-query
+            attention.
+        causal: Whether each token sees only itself and earlier tokens.
+        dropout: The probability of dropping an attention weight in training.
+        bias: Whether the projections have a bias.
+        **options: `head_dim`, `rotary`, `softcap` and `sinks`, as in
+            [`SelfAttention`][AttentionGrid.SelfAttention].
+
+    Examples:
+        >>> layer = ag.MultiQueryAttention(16, 4, num_kv_heads=2)
+        >>> layer(torch.randn(2, 5, 16)).shape, layer.k_proj.out_features
+        (torch.Size([2, 5, 16]), 8)
     """
 
     def __init__(

@@ -7,13 +7,21 @@ from ..rotary_scaling import RotaryScaling, check_scaling
 
 
 class Rotary(nn.Module):
-    """`rotary_embedding` with fixed settings. It has no parameters, so layers may share one.
+    """[`rotary_embedding`][AttentionGrid.rotary_embedding] as a module with fixed settings.
+
+    It has no parameters, so layers may share one.
 
     Args:
-        rotary_dim: how many leading channels are rotated; all by default.
-        base: pair p turns by position * base^(-2p / rotary_dim).
-        interleaved: pairs channel 2p with 2p + 1 (GPT-J), not p with p + rotary_dim / 2 (Llama).
-        scaling: stretches the embedding over a longer context.
+        rotary_dim: How many leading channels of a head are rotated. By default all are.
+        base: Pair `p` turns by the angle `position * base^(-2p / rotary_dim)`.
+        interleaved: Whether channel `2p` is paired with `2p + 1`, as in GPT-J. Otherwise `p` is
+            paired with `p + rotary_dim / 2`, as in Llama.
+        scaling: A [`RotaryScaling`][AttentionGrid.RotaryScaling] that stretches the embedding over
+            a longer context.
+
+    Examples:
+        >>> ag.Rotary()(torch.tensor([1.0, 0.0]).view(1, 1, 1, 2), positions=1)
+        tensor([[[[0.5403, 0.8415]]]])
     """
 
     scaling: RotaryScaling | None = None
@@ -32,7 +40,15 @@ class Rotary(nn.Module):
             self.scaling = scaling
 
     def forward(self, x: Tensor, positions: Tensor | int = 0) -> Tensor:
-        """`x` is [B, H, N, D]; `positions` is [B or 1, N], or the position of the first row."""
+        """Rotates each row by its position.
+
+        Args:
+            x: The queries or keys, `[B, H, N, D]`.
+            positions: The position of the first row, or that of each as `[B or 1, N]`.
+
+        Returns:
+            The rotated tensor, in the shape and dtype of `x`.
+        """
         return rotary_embedding(
             x,
             positions,

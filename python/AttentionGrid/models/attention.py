@@ -1,6 +1,6 @@
 """The default attention of a model, with the arguments of x-transformers."""
 
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,22 +23,35 @@ def _unit_rms(x: Tensor) -> Tensor:
 
 
 class Attention(ContextAttention):
-    """Softmax attention of `x` over itself or over a context.
+    """The default attention of a stack, with the arguments of x-transformers.
+
+    It attends from `x` to itself or to a context. Its time is quadratic in the length, unless it is
+    causal and has `max_attend_past`.
 
     Args:
-        dim: the width C of a token.
-        dim_head: the head dimension, whatever `dim` is.
-        one_kv_head: short for kv_heads=1.
-        kv_heads: the number of key and value heads, a divisor of `heads`.
-        num_mem_kv: adds this many learned keys and values, which every query sees.
-        qk_norm: makes a logit ten times the cosine of its query and key.
-        max_attend_past: hides the keys that lie more than this many tokens back.
-        dim_context: the width of the context's tokens; `dim` by default.
-        bias: whether the projections have a bias.
-        softcap: and `sinks` are those of `SelfAttention`.
+        dim: The width `C` of a token.
+        dim_head: The head dimension. Its product with `heads` need not be `C`.
+        heads: The number of query heads.
+        causal: Whether each token sees only itself and earlier tokens.
+        dropout: The probability of dropping an attention weight in training.
+        one_kv_head: Short for `kv_heads=1`.
+        kv_heads: The number of key and value heads, a divisor of `heads`, which is the default.
+        num_mem_kv: The number of learned keys and values that have no position, and that every
+            query sees.
+        qk_norm: Whether a logit is ten times the cosine of its query and key.
+        max_attend_past: If given, the keys that lie more than this many tokens back are hidden, and
+            the cache forgets them.
+        dim_context: The width of the context's tokens, which is `C` by default.
+        bias: Whether the projections have a bias.
+        softcap: As in [`SelfAttention`][AttentionGrid.SelfAttention].
+        sinks: As in [`SelfAttention`][AttentionGrid.SelfAttention].
+
+    Examples:
+        >>> layer = ag.Attention(16, dim_head=8, heads=4, kv_heads=2, causal=True)
+        >>> layer(torch.randn(2, 5, 16)).shape
+        torch.Size([2, 5, 16])
     """
 
-    takes_pages = cast(bool, property(lambda self: self.mem_k is None))
     takes_int8 = packs_in_place = True
     _ignores_gaps = SelfAttention._ignores_gaps
 
@@ -89,15 +102,21 @@ class Attention(ContextAttention):
         pattern: Pattern | None = None,
         cache: KVCache | None = None,
     ) -> Tensor:
-        """
+        """Attends from each token of `x` to the context, or to `x` itself.
+
         Args:
-            x: [B, N, C].
-            context: [B, M, dim_context]; `x` by default.
-            mask: boolean [B, N], False for the padding of `x`.
-            context_mask: boolean [B, M], False for the padding of `context`.
-            attn_mask: boolean, broadcast to [B, heads, N, M]; True is visible.
-            pattern: what `attn_mask` says, with no N x M tensor.
-            cache: from `new_cache`. With a context, it keeps the first call's keys and values.
+            x: The tokens, `[B, N, C]`.
+            context: The tokens `[B, M, dim_context]` that give the keys and values. They are `x` by
+                default.
+            mask: Booleans `[B, N]`, False for the padding of `x`.
+            context_mask: Booleans `[B, M]`, False for the padding of `context`.
+            attn_mask: Booleans that broadcast to `[B, heads, N, M]`, True for the visible pairs.
+            pattern: A pattern, which says the same as `attn_mask` with no N × M tensor.
+            cache: A cache from `new_cache`. With a context, it keeps the first call's keys, values
+                and mask, and the later calls use those.
+
+        Returns:
+            The output, `[B, N, C]`, whose padded rows are 0.
         """
         if attn_mask is not None:
             pattern = both(pattern, patterns.from_mask(attn_mask))
@@ -127,6 +146,11 @@ class Attention(ContextAttention):
         pattern, options = self._arguments(pattern, key_mask, q)
         tokens = attention(q, k, v, pattern, return_lse=True, **options)
         return merge_attention([memory[0], tokens[0]], [memory[1], tokens[1]])[0]
+
+    @property
+    def takes_pages(self) -> bool:  # type: ignore[override]
+        """Whether `cache` may be a `PagedKVCache`, which it may without `num_mem_kv`."""
+        return self.mem_k is None
 
     def _arguments(
         self, pattern: Pattern | None, key_mask: Tensor | None, q: Tensor

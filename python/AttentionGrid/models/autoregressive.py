@@ -31,12 +31,22 @@ def _mean_cross_entropy(logits: Tensor, targets: Tensor, ignore_index: int) -> T
 
 
 class AutoregressiveWrapper(Recorded):
-    """Trains `net` to predict each next token, and generates from it.
+    """A language model: it trains `net` to predict each next token, and generates from it.
 
     Args:
-        net: a `TransformerWrapper` around a `Decoder`, or a causal transformer of your own.
-        ignore_index: an id that is never a target. As an input it is read as `pad_value`.
-        pad_value: also what `generate` puts after `eos_token`.
+        net: A [`TransformerWrapper`][AttentionGrid.TransformerWrapper] around a
+            [`Decoder`][AttentionGrid.Decoder], or a causal transformer of your own.
+        ignore_index: An id that is never a target. As an input it is read as `pad_value`.
+        pad_value: The id that stands in for `ignore_index`, and that `generate` puts after
+            `eos_token`.
+
+    Examples:
+        >>> decoder = ag.Decoder(16, depth=1, heads=2)
+        >>> net = ag.TransformerWrapper(num_tokens=50, max_seq_len=8, attn_layers=decoder)
+        >>> model, ids = ag.AutoregressiveWrapper(net), torch.tensor([[1, 2, 3, 4]])
+        >>> model(ids).backward()
+        >>> model.generate(ids, 3, top_k=5).shape
+        torch.Size([1, 3])
     """
 
     def __init__(
@@ -54,16 +64,25 @@ class AutoregressiveWrapper(Recorded):
 
     @property
     def max_seq_len(self) -> int:
+        """The most tokens that the net sees at once."""
         return self.net.max_seq_len
 
     def forward(self, ids: Tensor, mask: Tensor | None = None, **options: Any) -> Tensor:
-        """The mean cross entropy, in nats, of each token given the earlier ones; 0 for no target.
+        """Computes the mean cross entropy of each token given the earlier ones.
+
+        With a plain `nn.Linear` head it uses
+        [`linear_cross_entropy`][AttentionGrid.linear_cross_entropy], and so never holds all the
+        logits.
 
         Args:
-            ids: integers [B, N].
-            mask: boolean [B, N], False for padding.
-            options: for `net`. The first token of a packed document is no target, nor is one whose
-                entry in `positions` is 0.
+            ids: Integers `[B, N]`. `N` may be `max_seq_len + 1`, unless a keyword such as `pattern`
+                describes the tokens.
+            mask: Booleans `[B, N]`, False for padding.
+            **options: The keywords of `net`. The first token of a packed document is no target, nor
+                is one whose entry in `positions` is 0.
+
+        Returns:
+            The loss in nats, a scalar. It is 0 if there is no target.
         """
         check_ids(self, "ids", ids, mask)
         targets = ids[:, 1:].long()
@@ -106,22 +125,30 @@ class AutoregressiveWrapper(Recorded):
         kv_dtype: torch.dtype | None = None,
         generator: torch.Generator | None = None,
     ) -> Tensor:
-        """The new tokens, [B, seq_len], or fewer once every sequence has ended.
+        """Continues each prompt, in evaluation mode and without gradients.
 
         The net sees the last `max_seq_len` tokens. Once there are more, every step is a whole pass
         over them, unless the net has no position embedding and the windows of its layers add up to
-        less than `max_seq_len`. Then the cache gives the same logits, and serves for any length.
+        less than `max_seq_len`. The cache then gives the same logits, and serves for any length.
 
         Args:
-            prompt: integers [B, N], or [N] for a result without B.
-            eos_token: an id, or several, that end a sequence; `pad_value` follows it.
-            temperature: divides the logits; 0 takes the likeliest token.
-            top_k: keeps this many of the likeliest tokens.
-            top_p: keeps the fewest of those whose probabilities add up to more than this.
-            mask: boolean, as `prompt`; False for padding, on either side.
-            context: [B, M, C] for cross attention, with `context_mask` [B, M].
-            use_cache: False makes every step a whole pass, for a layer that has no cache.
-            kv_dtype: torch.int8 keeps the cache in int8.
+            prompt: Integers `[B, N]`, or `[N]` for a result without a batch axis.
+            seq_len: The number of tokens to generate.
+            eos_token: An id, or several, that end a sequence. `pad_value` follows it.
+            temperature: What divides the logits. With 0 the likeliest token is taken.
+            top_k: If given, only this many of the likeliest tokens are kept.
+            top_p: If given, only the fewest of those whose probabilities add up to more than this
+                are kept.
+            mask: Booleans in the shape of `prompt`, False for padding on either side.
+            context: The tokens `[B, M, C]` that cross attention reads.
+            context_mask: Booleans `[B, M]`, False for the padding of `context`.
+            use_cache: With False every step is a whole pass, which serves a layer that has no
+                cache.
+            kv_dtype: With `torch.int8`, the cache is kept in int8.
+            generator: The source of the random draws.
+
+        Returns:
+            The new tokens, `[B, seq_len]`, or fewer once every sequence has ended.
         """
         sample = Sampler(temperature, top_k, top_p, generator)
         check_count(self, "seq_len", seq_len, least=0)

@@ -8,13 +8,20 @@ _ACTIVATIONS = {"gelu": nn.GELU, "relu": nn.ReLU, "silu": nn.SiLU}
 
 
 class FeedForward(nn.Module):
-    """Two linear maps around an activation, for each token alone.
+    """The default feed-forward layer of a stack: two linear maps around an activation.
 
     Args:
-        mult: the hidden width over `dim`.
-        glu: multiplies the activation by another linear map of the input; with "silu", SwiGLU.
-        dropout: the probability of dropping a hidden value in training.
-        activation: "gelu", "relu" or "silu".
+        dim: The width `C` of a token.
+        mult: The hidden width, as a multiple of `C`.
+        glu: Whether the activation is multiplied by another linear map of the input. With `"silu"`
+            that is SwiGLU.
+        dropout: The probability of dropping a hidden value in training.
+        activation: `"gelu"`, `"relu"` or `"silu"`.
+        bias: Whether the linear maps have a bias.
+
+    Examples:
+        >>> ag.FeedForward(16, glu=True, activation="silu")(torch.randn(2, 5, 16)).shape
+        torch.Size([2, 5, 16])
     """
 
     def __init__(
@@ -36,6 +43,14 @@ class FeedForward(nn.Module):
         self.down = nn.Linear(hidden, dim, bias)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Applies the network to each token alone.
+
+        Args:
+            x: The tokens, `[..., C]`.
+
+        Returns:
+            The output, in the same shape.
+        """
         hidden = self.up(x)
         if self.gate is None:
             return self.down(self.dropout(self.activation(hidden)))

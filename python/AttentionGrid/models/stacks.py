@@ -30,22 +30,7 @@ _FOR_EVERY_LAYER = ("attn_mask", "pattern")
 
 
 class Stack(AbstractStack):
-    """`depth` blocks of attention and a feed-forward layer. Padded rows of the output are 0.
-
-    Args:
-        dim: the width of a token.
-        cross_attend: adds to each block an `Attention` over a context.
-        pre_norm: normalises each sublayer's input and the last output; otherwise each sum.
-        use_rmsnorm: RMSNorm in place of LayerNorm.
-        rotary_pos_emb: rotates queries and keys, half-split; a `Rotary` gives other settings.
-        alibi_pos_bias: adds ALiBi.
-        attention: what makes each block's mechanism, or a list with an entry for each block. It is
-            called as `attention(dim, heads, causal=...)`; every mechanism's class will do.
-        feed_forward: the same for the feed-forward layers, called as `feed_forward(dim)`.
-        residual_dropout: the probability of dropping an element of a sublayer's output.
-        rotary_interpolation_factor: divides the positions of the rotary embedding.
-        keywords: those that start with `attn_`, `cross_attn_` or `ff_` go to the sublayers.
-    """
+    """Blocks of attention and a feed-forward layer. `Encoder` describes the arguments."""
 
     only_cross = False
 
@@ -131,7 +116,24 @@ class Stack(AbstractStack):
         cache: ModelCache | None = None,
         **options: Any,
     ) -> Tensor:
-        """`attn_mask` and `options`, such as `pattern` or `global_mask`, go to self-attention."""
+        """Passes the tokens through all blocks.
+
+        Args:
+            x: The tokens, `[B, N, C]`.
+            context: The tokens `[B, M, C]` that cross attention reads.
+            mask: Booleans `[B, N]`, False for padding.
+            context_mask: Booleans `[B, M]`, False for the padding of `context`.
+            attn_mask: Booleans that broadcast to `[B, heads, N, N]`, True for the pairs that
+                self-attention sees. Every layer must take it.
+            cache: In a decoder, a cache from `new_cache` or `new_paged_cache`, which is updated in
+                place.
+            **options: Keywords such as `global_mask` or `is_mem`, which go to the self-attention
+                layers that take them. A `pattern` goes to every layer, and all of them take packed
+                documents.
+
+        Returns:
+            The output, `[B, N, C]`, whose padded rows are 0.
+        """
         options = {x: y for x, y in {**options, "attn_mask": attn_mask}.items() if y is not None}
         self._check(x, context, mask, context_mask, options)
         batch, length, _ = x.shape
@@ -220,11 +222,67 @@ def _interpolated(owner: str, rotary: bool | Rotary, factor: float) -> Rotary:
 
 
 class Encoder(Stack, AbstractEncoder):
-    """A `Stack` of attention that looks both ways."""
+    """A stack of blocks, each of bidirectional attention and a feed-forward layer.
+
+    Args:
+        dim: The width `C` of a token.
+        depth: The number of blocks.
+        heads: The number of attention heads.
+        cross_attend: Whether each block also has an [`Attention`][AttentionGrid.Attention] over a
+            context.
+        pre_norm: Whether each sublayer's input and the last output are normalised. Otherwise each
+            residual sum is.
+        use_rmsnorm: Whether to use RMSNorm in place of LayerNorm.
+        rotary_pos_emb: True rotates whole queries and keys, as Llama does. A
+            [`Rotary`][AttentionGrid.Rotary] gives other settings.
+        alibi_pos_bias: Whether to add ALiBi, with the published slopes.
+        attention: What makes each block's mechanism, which is
+            [`Attention`][AttentionGrid.Attention] by default. It is called as
+            `attention(dim, heads, causal=...)`, and any mechanism's class or a `functools.partial`
+            of one will do. A list has an entry for each block, with None for the default.
+        feed_forward: The same for the feed-forward layers, called as `feed_forward(dim)`. The
+            default is [`FeedForward`][AttentionGrid.FeedForward].
+        residual_dropout: The probability of dropping an element of a sublayer's output in training.
+        rotary_interpolation_factor: What divides the positions of the rotary embedding.
+        **keywords: Those that start with `attn_`, `cross_attn_` or `ff_` go to those sublayers,
+            without the prefix. With the default attention, `attn_` reaches cross attention too.
+
+    Examples:
+        >>> from functools import partial
+        >>> local = partial(ag.LocalAttention, window_size=2)
+        >>> encoder = ag.Encoder(16, depth=2, heads=2, attention=[local, None], ff_mult=2)
+        >>> encoder(torch.randn(2, 5, 16)).shape
+        torch.Size([2, 5, 16])
+    """
 
 
 class Decoder(Stack, AbstractDecoder):
-    """A `Stack` of causal attention, which can decode from a cache."""
+    """A stack of causal blocks, which can decode from a cache.
+
+    It takes the arguments of [`Encoder`][AttentionGrid.Encoder], which describes them in full.
+
+    Args:
+        dim: The width `C` of a token.
+        depth: The number of blocks.
+        heads: The number of attention heads.
+        cross_attend: Whether each block also attends to a context.
+        pre_norm: Whether to normalise the sublayers' inputs, and not the residual sums.
+        use_rmsnorm: Whether to use RMSNorm in place of LayerNorm.
+        rotary_pos_emb: True or a [`Rotary`][AttentionGrid.Rotary], for rotary embedding.
+        alibi_pos_bias: Whether to add ALiBi.
+        attention: What makes each block's mechanism, which must be causal.
+        feed_forward: What makes each block's feed-forward layer, which must be causal.
+        residual_dropout: The probability of dropping an element of a sublayer's output in training.
+        rotary_interpolation_factor: What divides the positions of the rotary embedding.
+        **keywords: Those that start with `attn_`, `cross_attn_` or `ff_` go to those sublayers.
+
+    Examples:
+        >>> decoder = ag.Decoder(16, depth=2, heads=2, rotary_pos_emb=True)
+        >>> cache = decoder.new_cache()
+        >>> prompt = decoder(torch.randn(2, 5, 16), cache=cache)
+        >>> decoder(torch.randn(2, 1, 16), cache=cache).shape
+        torch.Size([2, 1, 16])
+    """
 
     @property
     def reach(self) -> int | None:
@@ -235,7 +293,16 @@ class Decoder(Stack, AbstractDecoder):
     def new_cache(
         self, capacity: int | None = None, *, kv_dtype: torch.dtype | None = None
     ) -> ModelCache:
-        """With `kv_dtype=torch.int8` each layer keeps its keys and values in int8."""
+        """Makes an empty cache for incremental decoding.
+
+        Args:
+            capacity: The most tokens that it takes, padding included. By default there is no limit.
+            kv_dtype: With `torch.int8`, keys and values are kept in int8, which takes little more
+                than half the memory of 16 bits.
+
+        Returns:
+            The state to pass as `cache` with each piece of the sequences.
+        """
         check_kv_dtype(self, kv_dtype)
         blocks: Any = self.layers
         return ModelCache(
@@ -249,6 +316,22 @@ class Decoder(Stack, AbstractDecoder):
         *,
         kv_dtype: torch.dtype | None = None,
     ) -> PagedModelCache:
+        """Makes an empty cache with a `PagedKVCache` for each layer.
+
+        Args:
+            num_pages: The number of pages in each layer's pool. By default a pool doubles whenever
+                it is full.
+            page_size: The number of tokens in a page.
+            kv_dtype: With `torch.int8`, keys and values are kept in int8, which takes little more
+                than half the memory of 16 bits.
+
+        Returns:
+            The state to pass as `cache`. It also has the `add` and `pages_in_use` of a
+                [`PagedKVCache`][AttentionGrid.PagedKVCache].
+
+        Raises:
+            ValueError: If the decoder has cross attention, or a layer cannot read pages.
+        """
         blocks: Any = self.layers
         if self.cross_attend:
             raise ValueError("Decoder: cross_attend is True; expected False for a paged cache")
@@ -264,6 +347,30 @@ class Decoder(Stack, AbstractDecoder):
 
 
 class CrossAttender(Stack, AbstractEncoder):
-    """A `Stack` with no self-attention. `attention` makes the layers that read the context."""
+    """A stack of blocks that attend to a context, and have no self-attention.
+
+    It takes the arguments of [`Encoder`][AttentionGrid.Encoder], which describes them in full.
+
+    Args:
+        dim: The width `C` of a token.
+        depth: The number of blocks.
+        heads: The number of attention heads.
+        cross_attend: Every block attends to the context, whatever this says.
+        pre_norm: Whether to normalise the sublayers' inputs, and not the residual sums.
+        use_rmsnorm: Whether to use RMSNorm in place of LayerNorm.
+        rotary_pos_emb: It must be False, since two sequences share no positions.
+        alibi_pos_bias: It must be False too.
+        attention: What makes the layers that read the context, such as
+            [`CrossAttention`][AttentionGrid.CrossAttention].
+        feed_forward: What makes each block's feed-forward layer.
+        residual_dropout: The probability of dropping an element of a sublayer's output in training.
+        rotary_interpolation_factor: It must be 1.
+        **keywords: Those that start with `attn_`, `cross_attn_` or `ff_` go to the sublayers.
+
+    Examples:
+        >>> stack = ag.CrossAttender(16, depth=1, heads=2)
+        >>> stack(torch.randn(2, 5, 16), context=torch.randn(2, 9, 16)).shape
+        torch.Size([2, 5, 16])
+    """
 
     only_cross = True

@@ -51,17 +51,26 @@ def sinusoids(positions: Tensor, dim: int) -> Tensor:
 
 
 class TransformerWrapper(AbstractTransformer):
-    """Token ids [B, N] to logits [B, N, num_tokens].
+    """Embeddings and an output projection around a stack, which map token ids to logits.
 
     Args:
-        max_seq_len: the number of learned positions, and the most tokens that `generate` shows.
-        attn_layers: an `Encoder`, a `Decoder` or a stack of your own.
-        emb_dropout: the probability of dropping an element of the embeddings in training.
-        tie_embedding: uses the token embedding as the output projection.
-        pos_emb: "learned", "sinusoidal" or "none". By default learned, or none if the stack has
-            rotary embedding or ALiBi.
-        emb_scale: multiplies the token embedding, whose rows start with a length of about 1.
-        logits_bias: whether the output projection has a bias.
+        num_tokens: The size of the vocabulary.
+        max_seq_len: The number of learned positions, and the most tokens that `generate` shows the
+            model.
+        attn_layers: An [`Encoder`][AttentionGrid.Encoder], a [`Decoder`][AttentionGrid.Decoder] or
+            a stack of your own.
+        emb_dropout: The probability of dropping an element of the embeddings in training.
+        tie_embedding: Whether the token embedding also serves as the output projection.
+        pos_emb: The position embedding: `"learned"`, `"sinusoidal"` or `"none"`. The default is
+            `"learned"`, or `"none"` if the stack has rotary embedding or ALiBi.
+        emb_scale: What multiplies the token embedding, whose rows start with a length of about 1.
+        logits_bias: Whether the output projection has a bias.
+
+    Examples:
+        >>> decoder = ag.Decoder(16, depth=1, heads=2)
+        >>> net = ag.TransformerWrapper(num_tokens=50, max_seq_len=8, attn_layers=decoder)
+        >>> net(torch.tensor([[1, 2, 3]])).shape
+        torch.Size([1, 3, 50])
     """
 
     def __init__(
@@ -108,14 +117,19 @@ class TransformerWrapper(AbstractTransformer):
         cache: ModelCache | None = None,
         **options: Any,
     ) -> Tensor:
-        """
+        """Computes everything before the output projection.
+
         Args:
-            ids: integers [B, N]. Padding may hold any number.
-            mask: boolean [B, N], False for padding, which takes no position.
-            positions: integers [B or 1, N] for the position embedding; by default they count up
-                in each sequence or packed document.
-            cache: from `new_cache`; it is updated in place.
-            options: for the stack, such as `context` and `context_mask`.
+            ids: Integers `[B, N]`. Padding may hold any number.
+            mask: Booleans `[B, N]`, False for padding, which takes no position.
+            positions: Integers `[B or 1, N]` for the learned or sinusoidal embedding. By default
+                they count up in each sequence or packed document, as those of rotary embedding and
+                ALiBi always do.
+            cache: A cache from `new_cache` or `new_paged_cache`, which is updated in place.
+            **options: The keywords of the stack, such as `context`, `context_mask` and `pattern`.
+
+        Returns:
+            The hidden states, `[B, N, C]`.
         """
         check_ids(self, "ids", ids, mask)
         check_cache(self, cache, ModelCache)
@@ -169,7 +183,16 @@ class TransformerWrapper(AbstractTransformer):
     def new_cache(
         self, capacity: int | None = None, *, kv_dtype: torch.dtype | None = None
     ) -> ModelCache:
-        """With `kv_dtype=torch.int8` each layer keeps its keys and values in int8."""
+        """Makes an empty cache for incremental decoding, which needs a decoder.
+
+        Args:
+            capacity: The most tokens that it takes, padding included. By default there is no limit.
+            kv_dtype: With `torch.int8`, keys and values are kept in int8, which takes little more
+                than half the memory of 16 bits.
+
+        Returns:
+            The state to pass as `cache` with each piece of the sequences.
+        """
         part = self._decoder().new_cache(capacity, **kv_dtype_keyword(kv_dtype))
         return ModelCache([part], capacity)
 
@@ -180,7 +203,19 @@ class TransformerWrapper(AbstractTransformer):
         *,
         kv_dtype: torch.dtype | None = None,
     ) -> PagedModelCache:
-        """A cache with a `PagedKVCache` of these settings for each layer."""
+        """Makes an empty cache with a `PagedKVCache` for each layer.
+
+        Args:
+            num_pages: The number of pages in each layer's pool. By default a pool doubles whenever
+                it is full.
+            page_size: The number of tokens in a page.
+            kv_dtype: With `torch.int8`, keys and values are kept in int8, which takes little more
+                than half the memory of 16 bits.
+
+        Returns:
+            The state to pass as `cache`. It also has the `add` and `pages_in_use` of a
+                [`PagedKVCache`][AttentionGrid.PagedKVCache].
+        """
         part = self._decoder().new_paged_cache(num_pages, page_size, **kv_dtype_keyword(kv_dtype))
         return PagedModelCache([part])
 

@@ -15,16 +15,25 @@ Sequences = Sequence[Tensor | Sequence[Any]]
 
 
 class Packed(NamedTuple):
-    """Rows of documents. The fields are keywords of a model: `model(**packed._asdict())`."""
+    """Rows of documents, as `pack_documents` makes them.
+
+    The fields are keywords of a model, so `model(**packed._asdict())` trains on them.
+
+    Attributes:
+        ids: The tokens, `[B, N, ...]`.
+        mask: Booleans `[B, N]`, False after a row's last document.
+        positions: Integers `[B, N]` that count from 0 in each document.
+        pattern: A pattern that lets a token see only its own document.
+
+    Examples:
+        >>> ag.utils.pack_documents([[7, 8], [9]]).positions
+        tensor([[0, 1, 0]])
+    """
 
     ids: Tensor
-    """[B, N, ...]."""
     mask: Tensor
-    """Boolean [B, N], False after a row's last document."""
     positions: Tensor
-    """[B, N], from 0 in each document."""
     pattern: Pattern
-    """Lets a token see its own document only."""
 
 
 def _joined(op: str, sequences: Sequences) -> tuple[Tensor, list[int]]:
@@ -58,9 +67,22 @@ def _leading(lengths: list[int], width: int, device: torch.device) -> Tensor:
 def pad_batch(
     sequences: Sequences, pad_value: float = 0, side: str = "right"
 ) -> tuple[Tensor, Tensor]:
-    """Tensors [N_b, ...] or lists as (x [B, N, ...], mask [B, N]), padded on the given `side`.
+    """Pads sequences of different lengths into one batch.
 
-    The mask is True for tokens. Models take it as it is, and `attention` as `patterns.padding`.
+    Args:
+        sequences: Tensors `[N_b, ...]` or lists, all of one dtype and on one device.
+        pad_value: What the padding holds.
+        side: Where the padding goes, `"left"` or `"right"`.
+
+    Returns:
+        The batch, `[B, N, ...]`, and its mask, `[B, N]`, which is True for tokens. Layers and
+            models take the mask as it is, and [`attention`][AttentionGrid.attention] as
+            `patterns.padding(mask)`.
+
+    Examples:
+        >>> ids, mask = ag.utils.pad_batch([[1, 2, 3], [4]], side="left")
+        >>> ids.tolist(), mask.tolist()
+        ([[1, 2, 3], [0, 0, 4]], [[True, True, True], [False, False, True]])
     """
     if side not in ("left", "right"):
         raise ValueError(f"pad_batch: side is {side!r}; expected 'left' or 'right'")
@@ -71,9 +93,24 @@ def pad_batch(
 
 
 def pack_documents(documents: Sequences, length: int | None = None, pad_value: float = 0) -> Packed:
-    """Puts documents one after another into rows of `length`, or into one row that holds all.
+    """Puts documents one after another into rows.
 
     They keep their order, and one that does not fit starts the next row.
+
+    Args:
+        documents: Tensors `[N_d, ...]` or lists, all of one dtype and on one device.
+        length: The length of a row. By default there is one row that holds all documents.
+        pad_value: What follows a row's last document.
+
+    Returns:
+        The rows, with their mask, positions and pattern.
+
+    Raises:
+        ValueError: If a document is longer than a row.
+
+    Examples:
+        >>> ag.utils.pack_documents([[1, 2], [3], [4, 5]], length=4).ids.tolist()
+        [[1, 2, 3, 0], [4, 5, 0, 0]]
     """
     tokens, lengths = _joined("pack_documents", documents)
     length = len(tokens) if length is None else check_count("pack_documents", "length", length, 0)
@@ -97,9 +134,19 @@ def pack_documents(documents: Sequences, length: int | None = None, pad_value: f
 
 
 def unpad(x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-    """x [B, N, ...] as (tokens [total, ...], offsets [B + 1]), where `mask` [B, N] is True.
+    """Takes the tokens out of a padded batch.
 
-    The offsets are int32: `cu_seqlens`, and the argument of `patterns.packed`.
+    Args:
+        x: The batch, `[B, N, ...]`.
+        mask: Booleans `[B, N]`, False for padding.
+
+    Returns:
+        The tokens, `[total, ...]`, and int32 offsets `[B + 1]`. These serve as `cu_seqlens`, and as
+            the argument of `patterns.packed`.
+
+    Examples:
+        >>> ag.utils.unpad(*ag.utils.pad_batch([[1, 2, 3], [4]]))
+        (tensor([1, 2, 3, 4]), tensor([0, 3, 4], dtype=torch.int32))
     """
     _check_mask("unpad", mask)
     if x.shape[:2] != mask.shape:
@@ -108,7 +155,21 @@ def unpad(x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def pad(tokens: Tensor, mask: Tensor, pad_value: float = 0) -> Tensor:
-    """Undoes `unpad`: tokens [total, ...] as [B, N, ...], with `pad_value` where mask is False."""
+    """Puts tokens back into a padded batch, which undoes `unpad`.
+
+    Args:
+        tokens: One row for each True of `mask`, `[total, ...]`.
+        mask: Booleans `[B, N]`, False for padding.
+        pad_value: What the padding holds.
+
+    Returns:
+        The batch, `[B, N, ...]`.
+
+    Examples:
+        >>> mask = torch.tensor([[True, True], [True, False]])
+        >>> ag.utils.pad(torch.tensor([1, 2, 3]), mask).tolist()
+        [[1, 2], [3, 0]]
+    """
     _check_mask("pad", mask)
     places = mask.nonzero(as_tuple=True)
     if tokens.shape[:1] != places[0].shape:

@@ -17,13 +17,24 @@ from .structure import TENSOR, Structure, attributes, uncompiled, weights
 
 
 def save_model(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Writes the weights of `model`, the arguments that built it and its settings to one file.
+    """Writes a model's weights, the arguments that built it and its settings to one file.
 
-    The file appears whole or not at all: an interruption leaves an earlier one as it was.
+    The file is in the safetensors format. It appears whole or not at all, so an interruption leaves
+    an earlier one as it was.
+
+    Args:
+        model: Any module. `load_model` can build the library's models again by itself, and fills
+            others through `into`.
+        path: The file to write. Missing folders are made.
 
     Raises:
-        TypeError: for a weight that is no dense tensor, such as a quantised one.
-        PermissionError: if `path` is a read-only file.
+        TypeError: If a weight is no dense tensor, such as a quantised one.
+        PermissionError: If `path` is a read-only file.
+
+    Examples:
+        >>> ag.utils.save_model(ag.Decoder(16, depth=2, heads=2), "decoder.safetensors")
+        >>> ag.utils.load_model("decoder.safetensors").depth
+        2
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"save_model: model is a {type(model).__name__}; expected an nn.Module")
@@ -116,15 +127,25 @@ def load_model(
     """Builds the model that `save_model` wrote, in evaluation mode and in its saved dtypes.
 
     Args:
-        device: where to put it; the CPU by default.
-        custom: the classes and functions of your own that built it. The file holds only their
+        path: The file to read.
+        device: Where to put the model. A new one is on the CPU by default.
+        custom: The classes and functions of your own that built it. The file holds only their
             names, and nothing is imported for a name.
-        into: a model to fill instead, which keeps its dtypes, its mode and what it has frozen. This
+        into: A model to fill instead, which keeps its dtypes, its mode and what it has frozen. This
             serves any module, such as one that was built from a lambda.
         strict: False accepts a model whose classes, hooks, settings or ties are not the file's.
 
+    Returns:
+        The new model, or `into`.
+
     Raises:
-        ValueError: for a file that is damaged, newer or another model's. `into` is then unchanged.
+        ValueError: If the file is damaged, newer than this version, or another model's. `into` is
+            then unchanged.
+
+    Examples:
+        >>> ag.utils.save_model(torch.nn.Linear(4, 2), "head.safetensors")
+        >>> ag.utils.load_model("head.safetensors", into=torch.nn.Linear(4, 2))
+        Linear(in_features=4, out_features=2, bias=True)
     """
     if isinstance(device, nn.Module) or not (into is None or isinstance(into, nn.Module)):
         raise TypeError("load_model: a model to fill must be an nn.Module, given as into=")

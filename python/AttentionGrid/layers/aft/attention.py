@@ -11,9 +11,17 @@ from .base import AFTLayer
 
 
 class AFTAttention(TokenMixer):
-    """Gives an AFTSimple, AFTLocal or AFTFull the interface of the other attention layers.
+    """Gives an AFT layer the interface of the other attention layers, on `[B, N, C]`.
 
-    Positions count from each sequence's first token, so padding changes nothing.
+    A stack wraps an AFT layer in it by itself.
+
+    Args:
+        layer: An [`AFTSimple`][AttentionGrid.AFTSimple], [`AFTLocal`][AttentionGrid.AFTLocal] or
+            [`AFTFull`][AttentionGrid.AFTFull], in either layout.
+
+    Examples:
+        >>> ag.AFTAttention(ag.AFTSimple(16, causal=True))(torch.randn(2, 5, 16)).shape
+        torch.Size([2, 5, 16])
     """
 
     _cache_kind = AFTState
@@ -25,6 +33,7 @@ class AFTAttention(TokenMixer):
 
     @property
     def causal(self) -> bool:  # type: ignore[override]
+        """Whether the wrapped layer is causal."""
         return self.layer.causal
 
     def new_cache(self, capacity: int | None = None) -> AFTState:

@@ -22,15 +22,7 @@ def band_to_dense(band: Tensor, length: int) -> Tensor:
 
 
 class AFTLayer(nn.Module):
-    """The projections `query`, `key`, `value` and `output`, around the weights of a subclass.
-
-    Args:
-        d_model: the width C of a token.
-        seq_len: the most tokens in a sequence, or None for any number.
-        bias: whether `query`, `key` and `value` have a bias.
-        causal: hides later tokens from each token, with no mask.
-        batch_first: takes and returns [B, T, C] in place of [T, B, C]. Masks stay as they are.
-    """
+    """The projections `query`, `key`, `value` and `output`, around the weights of a subclass."""
 
     _has_positions = True
 
@@ -48,10 +40,17 @@ class AFTLayer(nn.Module):
         self.output = nn.Linear(d_model, d_model)
 
     def weights(self, length: int) -> tuple[Tensor | None, Tensor | None]:
-        """The `bias` and the `band` of `aft` for the first `length` tokens."""
+        """Gives the position weights of the first tokens, as `aft` takes them.
+
+        Args:
+            length: The number `T` of tokens.
+
+        Returns:
+            The `bias` `[T, T]` or None, and the `band` `[T or 1, 2s - 1]` or None.
+        """
         return None, None
 
-    def band_at(self, positions: Tensor) -> Tensor | None:
+    def _band_at(self, positions: Tensor) -> Tensor | None:
         """The `band` of `aft_decode` for tokens at these positions."""
         return None
 
@@ -64,12 +63,28 @@ class AFTLayer(nn.Module):
         mask: Tensor | None = None,
         cache: AFTState | None = None,
     ) -> Tensor:
-        """
+        """Mixes the tokens of each sequence.
+
+        Padding takes no position, and does not count towards `seq_len`. A mask `[1, T, B]` marks
+        padding, which may lie anywhere. Under a mask `[T, T, B]`, positions count from the first
+        token that any query sees, and later hidden tokens keep their places. In a layer with
+        position weights, the rows that were skipped are 0.
+
+        Causal masks, padding masks and their intersections take linear time. Any other mask takes
+        O(T² C) time, as does every mask `[T, T, B]` under `torch.compile`.
+
         Args:
-            query, key, value: [T, B, C].
-            mask: boolean [T or 1, T, B or 1]; mask[i, j, b] says whether token i sees token j.
-            cache: makes these tokens continue the ones that it has seen, and is updated in place.
-                The layer or the mask must then be causal, and the mask covers the new tokens alone.
+            query: The tokens that give the queries, `[T, B, C]`, or `[B, T, C]` if `batch_first`.
+            key: The tokens that give the keys, in the same shape.
+            value: The tokens that give the values, in the same shape.
+            mask: Booleans `[T or 1, T, B or 1]`, in which `mask[i, j, b]` says whether token `i`
+                sees token `j`.
+            cache: An [`AFTState`][AttentionGrid.AFTState], which is updated in place. These tokens
+                then continue the ones that it has seen. The layer or the mask must be causal, and
+                the mask covers the new tokens alone.
+
+        Returns:
+            The output, in the shape of `query`.
         """
         check_cache(self, cache, AFTState)
         self._check(query, key, value, mask)
@@ -149,7 +164,7 @@ class AFTLayer(nn.Module):
             added = length if counted is None else counted.sum(1)
             self._check_length(int(torch.as_tensor(first + added).max()))
             positions = positions.clamp(max=self.seq_len - 1)
-        out, state = aft_decode(q, k, v, cache.tensor, band=self.band_at(positions), key_mask=keys)
+        out, state = aft_decode(q, k, v, cache.tensor, band=self._band_at(positions), key_mask=keys)
         cache.append(state, length, counted)
         return out
 

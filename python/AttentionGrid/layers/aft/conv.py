@@ -36,7 +36,14 @@ class AFTConv(nn.Module):
         self.beta = nn.Parameter(torch.zeros(heads))
 
     def kernel(self) -> Tensor:
-        """gamma * (weight - mean) / sqrt(variance + 1e-5) + beta, by head."""
+        """Computes the position weights from the parameters `weight`, `gamma` and `beta`.
+
+        For each head they are `gamma * (weight - mean) / sqrt(variance + 1e-5) + beta`. Both
+        `gamma` and `beta` start at 0.
+
+        Returns:
+            The kernel, `[H, taps]`, or `[H, taps along Y, taps along X]` for images.
+        """
         taps = self.weight.flatten(1)
         standard = nn.functional.layer_norm(taps, taps.shape[1:])
         return (self.gamma[:, None] * standard + self.beta[:, None]).view_as(self.weight)
@@ -50,7 +57,25 @@ class AFTConv(nn.Module):
 
 
 class AFTConv1d(AFTConv, TokenMixer):
-    """AFT-conv on [B, T, C]. The kernel is centred on a token, or if `causal` ends at it."""
+    """AFT-conv on sequences `[B, N, C]`, with the interface of the other attention layers.
+
+    Each head has one key for a token, and a kernel of position weights over the offset between two
+    tokens. Keys outside the kernel have the weight 0, and still count. A token takes
+    O(`kernel_size` C) time, also from a cache. The projections are `query`, `key`, `value` and
+    `output`.
+
+    Args:
+        d_model: The width `C` of a token.
+        heads: The number `H` of heads, a divisor of `C`.
+        kernel_size: The number of taps. It must be odd, unless the layer is causal.
+        causal: Whether each token sees only itself and earlier tokens. The kernel then ends at the
+            token, and is not centred on it.
+        bias: Whether `query`, `key` and `value` have a bias.
+
+    Examples:
+        >>> ag.AFTConv1d(16, heads=4, kernel_size=3)(torch.randn(2, 5, 16)).shape
+        torch.Size([2, 5, 16])
+    """
 
     _starts_at_slot_0 = True
     _cache_kind = AFTState
@@ -100,7 +125,18 @@ class AFTConv1d(AFTConv, TokenMixer):
 
 
 class AFTConv2d(AFTConv):
-    """AFT-conv on [B, Y, X, C], with a kernel of one odd size or of a pair (along Y, along X)."""
+    """AFT-conv on images: [`AFTConv1d`][AttentionGrid.AFTConv1d] with a kernel on two axes.
+
+    Args:
+        d_model: The width `C` of a pixel.
+        heads: The number `H` of heads, a divisor of `C`.
+        kernel_size: One odd size, or a pair (along Y, along X).
+        bias: Whether `query`, `key` and `value` have a bias.
+
+    Examples:
+        >>> ag.AFTConv2d(16, heads=4, kernel_size=3)(torch.randn(2, 6, 8, 16)).shape
+        torch.Size([2, 6, 8, 16])
+    """
 
     def __init__(
         self, d_model: int, heads: int, kernel_size: int | tuple[int, int], bias: bool = True
@@ -108,7 +144,15 @@ class AFTConv2d(AFTConv):
         super().__init__(d_model, heads, check_pair(self, "kernel_size", kernel_size), True, bias)
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        """`mask` is boolean [B, Y, X], False for padding."""
+        """Mixes the pixels of each image.
+
+        Args:
+            x: The images, `[B, Y, X, C]`.
+            mask: Booleans `[B, Y, X]`, False for padding.
+
+        Returns:
+            The output, `[B, Y, X, C]`, which is 0 at the padding.
+        """
         check_tokens(self, "x", x, self.d_model, "B, Y, X")
         check_flags(self, "mask", mask, *x.shape[:3])
         out = aft_conv(*self._project(x, mask), self.kernel(), key_mask=mask)

@@ -1,4 +1,4 @@
-"""AFT-simple, AFT-local and AFT-full. See `AFTLayer` for the arguments that they share."""
+"""AFT-simple, AFT-local and AFT-full."""
 
 from typing import Any
 
@@ -49,7 +49,23 @@ def _recent(positions: Tensor, window: int) -> Tensor:
 
 
 class AFTSimple(AFTLayer):
-    """No position weights: O(T C) time, for any length."""
+    """The Attention Free Transformer without position weights, for sequences of any length.
+
+    It takes O(T C) time, and a cached step O(C). The projections are `query`, `key`, `value` and
+    `output`.
+
+    Args:
+        d_model: The width `C` of a token.
+        bias: Whether `query`, `key` and `value` have a bias.
+        causal: Whether each token sees only itself and earlier tokens.
+        batch_first: Whether tokens come and go as `[B, T, C]` in place of `[T, B, C]`. The mask
+            keeps its layout.
+
+    Examples:
+        >>> x = torch.randn(5, 2, 16)
+        >>> ag.AFTSimple(16)(query=x, key=x, value=x).shape
+        torch.Size([5, 2, 16])
+    """
 
     _has_positions = False
 
@@ -60,15 +76,31 @@ class AFTSimple(AFTLayer):
 
 
 class AFTLocal(AFTLayer):
-    """Learned weights for |t - j| < s, and 0 for farther keys, which still count: O(T s C) time.
+    """The Attention Free Transformer with learned position weights for near tokens.
 
-    The weights are `band` [seq_len, 2s - 1]. `load_state_dict` also takes a checkpoint of labml's
-    AFTLocal, which has the whole matrix.
+    A pair with `|t - j| < s` has a learned weight. Farther keys have the weight 0, and still count.
+    It takes O(T s C) time, and a cached step O(s C).
+
+    The projections are `query`, `key`, `value` and `output`, and the weights are `band`,
+    `[seq_len, 2s - 1]`. The constructor and the call are those of labml's layer, and
+    `load_state_dict` also takes its checkpoints, which hold the whole matrix.
 
     Args:
-        seq_len: None shares one row of the band among all positions, for any length.
-        local_window_size: s.
-        bias_rank: makes the weights products of two vectors of this size, `factors.u` and `.v`.
+        d_model: The width `C` of a token.
+        seq_len: The most tokens in a sequence. With None, all positions share one row of the band,
+            and a sequence may have any length.
+        local_window_size: The reach `s` of the learned weights.
+        bias: Whether `query`, `key` and `value` have a bias.
+        causal: Whether each token sees only itself and earlier tokens.
+        batch_first: Whether tokens come and go as `[B, T, C]` in place of `[T, B, C]`. The mask
+            keeps its layout.
+        bias_rank: If given, the weight of a pair is the product of two learned vectors of this
+            size, which are rows of `factors.u` and `factors.v`.
+
+    Examples:
+        >>> layer, x = ag.AFTLocal(16, seq_len=32, local_window_size=4), torch.randn(5, 2, 16)
+        >>> layer(query=x, key=x, value=x).shape
+        torch.Size([5, 2, 16])
     """
 
     def __init__(
@@ -94,7 +126,15 @@ class AFTLocal(AFTLayer):
 
     @staticmethod
     def create_local_mask(seq_len: int, local_window_size: int) -> Tensor:
-        """Boolean [seq_len, seq_len], True where |t - j| < local_window_size."""
+        """Makes the mask of the pairs that have a learned weight, as labml's layer does.
+
+        Args:
+            seq_len: The number of tokens.
+            local_window_size: The reach of the learned weights.
+
+        Returns:
+            Booleans `[seq_len, seq_len]`, True where `|t - j| < local_window_size`.
+        """
         tokens = torch.arange(seq_len)
         return (tokens[:, None] - tokens).abs() < local_window_size
 
@@ -104,7 +144,7 @@ class AFTLocal(AFTLayer):
         whole = self.seq_len is None or length == self.seq_len
         return None, self.band if whole else self.band[:length]
 
-    def band_at(self, positions: Tensor) -> Tensor | None:
+    def _band_at(self, positions: Tensor) -> Tensor | None:
         window = self.local_window_size
         if self.factors is not None:
             return pad(self.factors.pairs(positions, _recent(positions, window)), (0, window - 1))
@@ -131,10 +171,26 @@ class AFTLocal(AFTLayer):
 
 
 class AFTFull(AFTLayer):
-    """A learned weight for every pair, `pos_bias` [seq_len, seq_len]: O(T T C) time.
+    """The Attention Free Transformer with a learned position weight for every pair.
+
+    It takes O(T² C) time. The cache has room for `seq_len` tokens from the start, so a step takes
+    O(`seq_len` C) time at any position. The projections are `query`, `key`, `value` and `output`,
+    and the weights are `pos_bias`, `[seq_len, seq_len]`.
 
     Args:
-        bias_rank: makes the weights products of two vectors of this size, `factors.u` and `.v`.
+        d_model: The width `C` of a token.
+        seq_len: The most tokens in a sequence.
+        bias: Whether `query`, `key` and `value` have a bias.
+        causal: Whether each token sees only itself and earlier tokens.
+        batch_first: Whether tokens come and go as `[B, T, C]` in place of `[T, B, C]`. The mask
+            keeps its layout.
+        bias_rank: If given, the weight of a pair is the product of two learned vectors of this
+            size, which are rows of `factors.u` and `factors.v`.
+
+    Examples:
+        >>> x = torch.randn(5, 2, 16)
+        >>> ag.AFTFull(16, seq_len=32)(query=x, key=x, value=x).shape
+        torch.Size([5, 2, 16])
     """
 
     seq_len: int
@@ -161,7 +217,7 @@ class AFTFull(AFTLayer):
             return self.factors.dense(length), None
         return self.pos_bias if length == self.seq_len else self.pos_bias[:length, :length], None
 
-    def band_at(self, positions: Tensor) -> Tensor | None:
+    def _band_at(self, positions: Tensor) -> Tensor | None:
         """As AFT-local with a window of the whole sequence."""
         keys = _recent(positions, self.seq_len)
         if self.factors is None:

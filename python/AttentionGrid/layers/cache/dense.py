@@ -18,17 +18,30 @@ _Form = tuple[tuple[int, ...], tuple[int, ...], torch.dtype, torch.device]
 
 
 class KVCache(Cache):
-    """Holds keys and values for incremental decoding. Get one from a layer's `new_cache()`.
+    """The keys and values of the tokens that a layer has seen, for incremental decoding.
+
+    Get one from a layer's `new_cache()`, or fill one yourself with `append`. It is written in
+    place, and is meant for inference.
 
     Sequences may differ in length. The new tokens always take the last slots, and each sequence's
-    earlier tokens move up to them, so that no padding between two pieces counts as distance.
+    earlier tokens move up to them, so that no padding between two pieces counts as distance. Such a
+    move copies the cache.
 
     Args:
-        capacity: the most slots to hold. Appending past it raises and changes nothing. By default
+        capacity: The most slots to hold. Appending past it raises and changes nothing. By default
             the storage doubles whenever it is full.
-        window: how many earlier tokens a query can see. Older ones are forgotten, so any number of
+        window: How many earlier tokens a query can see. Older ones are forgotten, so any number of
             tokens can pass through a bounded storage.
-        kv_dtype: torch.int8 keeps and returns the rows of `quantize_kv`, which `attention` reads.
+        kv_dtype: With `torch.int8`, the cache keeps and returns the rows of
+            [`quantize_kv`][AttentionGrid.quantize_kv], which [`attention`][AttentionGrid.attention]
+            reads as they are.
+
+    Examples:
+        >>> cache, x = ag.KVCache(), torch.randn(1, 2, 5, 8)
+        >>> _ = cache.append(x[:, :, :4], x[:, :, :4])
+        >>> k, v, key_mask = cache.append(x[:, :, 4:], x[:, :, 4:])
+        >>> len(cache), ag.attention(x[:, :, 4:], k, v, causal=True).shape
+        (5, torch.Size([1, 2, 1, 8]))
     """
 
     _closes_gaps = True
@@ -63,25 +76,40 @@ class KVCache(Cache):
 
     @property
     def key_mask(self) -> Tensor | None:
-        """[B, len(self)], True for tokens; None if no mask was ever given."""
+        """Booleans `[B, len(self)]`, False for padding. It may be None if there is no padding."""
         return self["mask"][:, 0] if "mask" in self._storage else None
 
     def append(
         self, k: Tensor, v: Tensor, mask: Tensor | None = None, **marks: Tensor
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Adds n slots, and returns (k, v, key_mask) of all: views that last until the next call.
+        """Adds `n` slots to each sequence.
 
         Args:
-            k: [B, Hkv, n, D].
-            v: [B, Hkv, n, Dv].
-            mask: boolean [B, n], False for padding.
-            marks: anything else to keep for each token, each [B, heads or 1, n, ...].
+            k: The new keys, `[B, Hkv, n, D]`.
+            v: The new values, `[B, Hkv, n, Dv]`.
+            mask: Booleans `[B, n]`, False for padding.
+            **marks: Anything else to keep for each token, each `[B, heads or 1, n, ...]`. Read it
+                back as `cache[name]`.
+
+        Returns:
+            `(k, v, key_mask)` of all slots in use. They are views that last until the next call.
+
+        Raises:
+            ValueError: If the piece exceeds the capacity, or differs from the earlier ones in
+                anything but its length.
         """
         with atomic(self):
             return self._append({"k": k, "v": v, **marks}, mask)
 
     def crop(self, count: int) -> None:
-        """Takes back the last `count` slots, as when drafted tokens are rejected."""
+        """Takes back the last slots, as when drafted tokens are rejected.
+
+        Args:
+            count: The number of slots to take back.
+
+        Raises:
+            ValueError: If that would bring forgotten tokens back into the window.
+        """
         check_count(self, "count", count, least=0)
         # With a window, the tokens that would come back into view may be forgotten.
         has_forgotten = self.window is not None and len(self) < self._slots

@@ -23,7 +23,11 @@ class JoinableCache(Cache):
     """A cache whose batch sequences may join as well as leave."""
 
     def add(self, count: int = 1) -> None:
-        """Adds empty sequences to the end of the batch."""
+        """Adds empty sequences to the end of the batch.
+
+        Args:
+            count: How many to add.
+        """
         count = check_count(self, "count", count)
         with atomic(self):
             for part in self.parts:
@@ -37,13 +41,25 @@ class JoinableCache(Cache):
 
 
 class PagedKVCache(AttendingCache, JoinableCache):
-    """Keys and values in a pool of pages that the sequences of a batch share. It stores no padding.
+    """Keys and values in a pool of pages that the sequences of a batch share.
+
+    It stores no padding, sequences may join and leave, and copies of a sequence share its pages.
+    Pass it as `cache` to a layer whose `takes_pages` is true, with gradients switched off.
 
     Args:
-        num_pages: the size of the pool. Appending past it raises and changes nothing. By default
+        num_pages: The size of the pool. Appending past it raises and changes nothing. By default
             the pool doubles whenever it is full.
-        page_size: the tokens in a page. The default is a whole number of every kernel's key blocks.
-        kv_dtype: torch.int8 keeps the rows of `quantize_kv`.
+        page_size: The number of tokens in a page. The default is a whole number of every kernel's
+            key blocks.
+        kv_dtype: With `torch.int8`, the pages hold the rows of
+            [`quantize_kv`][AttentionGrid.quantize_kv].
+
+    Examples:
+        >>> layer, cache = ag.SelfAttention(16, 2, causal=True), ag.PagedKVCache(page_size=4)
+        >>> with torch.no_grad():
+        ...     out = layer(torch.randn(2, 5, 16), cache=cache)
+        >>> cache.pages_in_use
+        4
     """
 
     def __init__(
@@ -73,10 +89,18 @@ class PagedKVCache(AttendingCache, JoinableCache):
 
     @property
     def pages_in_use(self) -> int:
+        """The number of pages that hold tokens."""
         return len(self._table[self._table != _NO_PAGE].unique())
 
     def pages_before(self, reach: int) -> Tensor:
-        """[B]: how many whole pages of each sequence precede its last `reach` tokens."""
+        """Counts the pages that a step with a bounded reach need not read.
+
+        Args:
+            reach: How many of each sequence's last tokens the step may see.
+
+        Returns:
+            The number of whole pages before those tokens, as integers `[B]` on the CPU.
+        """
         return (self._lengths - reach).clamp(min=0) // self.page_size
 
     def attend(
@@ -90,7 +114,22 @@ class PagedKVCache(AttendingCache, JoinableCache):
         skipped_pages: Tensor | None = None,
         **options: Any,
     ) -> Tensor:
-        """With the result of `pages_before` as `skipped_pages`, keys count from the next page."""
+        """Appends `n` tokens to each sequence, and computes their attention over it.
+
+        Args:
+            q: The new queries, `[B, H, n, D]`.
+            k: The new keys, `[B, Hkv, n, D]`.
+            v: The new values, `[B, Hkv, n, Dv]`.
+            mask: Booleans `[B, n]`, False for padding, whose rows of the result mean nothing.
+            pattern: The keys that each query sees.
+            skipped_pages: A result of `pages_before`. These pages are not read, and the positions
+                of `pattern` count from the page after them.
+            **options: `causal` and the score options of
+                [`paged_attention`][AttentionGrid.paged_attention].
+
+        Returns:
+            The output, `[B, H, n, Dv]`.
+        """
         batch, count = self._check(q, k, v, mask)
         if self.kv_dtype is not None:
             k, v = quantize_kv(k, v)

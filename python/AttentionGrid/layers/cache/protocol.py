@@ -14,19 +14,31 @@ from ..checks import refusal
 
 
 class Cache:
-    """Where the sequences of a batch stand, and what a layer or a model keeps of them.
+    """The base of every cache: where the sequences of a batch stand, and what is kept of them.
 
-    A subclass keeps its state in attributes, which it sets in `clear`. Two rules give it `select`
-    and `atomic`: a tensor, also one in a list or dict, has the sequences on its first axis; and a
-    step replaces attributes, and writes in place only where the state before it reads nothing.
+    A step happens whole or not at all. After an error or Ctrl-C inside it, the cache is as it was.
+
+    A subclass keeps its state in attributes, which it sets in `clear`. It gets `select` and whole
+    steps from two rules. Every tensor, also one in a list or dict, has the sequences on its first
+    axis. And a step replaces attributes, and writes in place only where the state before it reads
+    nothing.
 
     Args:
-        parts: the caches within this one, such as those of a model's layers.
-        capacity: the most tokens to take, padding included; any number by default.
+        parts: The caches within this one, such as those of a model's layers.
+        capacity: The most tokens that it takes, padding included. By default there is no limit.
+
+    Examples:
+        >>> layer = ag.SelfAttention(16, 2, causal=True)
+        >>> cache = layer.new_cache()
+        >>> mask = torch.tensor([[True, True, True], [False, True, True]])
+        >>> out = layer(torch.randn(2, 3, 16), mask, cache=cache)
+        >>> cache.select([1, 1, 0])
+        >>> cache.lengths
+        tensor([2, 2, 3])
     """
 
     kv_dtype: torch.dtype | None = None
-    """torch.int8 in a cache that rounds the keys and values that it is given."""
+    """It is `torch.int8` in a cache that rounds the keys and values that it is given."""
 
     def __init__(self, parts: Iterable[Any] = (), capacity: int | None = None) -> None:
         self.capacity = None if capacity is None else check_count(self, "capacity", capacity)
@@ -39,7 +51,7 @@ class Cache:
         for part in self.parts:
             part.clear()
         self.next_position: Tensor | int = 0
-        """The position of the next token: one number while the sequences agree, else [B]."""
+        """The position of the next token: one integer until a piece has padding, then `[B]`."""
         self._slots = 0
         self._batch: int | None = None
         self._device: torch.device | None = None
@@ -52,12 +64,17 @@ class Cache:
 
     @property
     def lengths(self) -> Tensor:
-        """[B]: how many tokens each sequence has had, forgotten ones included and padding not."""
+        """How many tokens each sequence has had, `[B]`, with forgotten ones and without padding."""
         zeros = torch.zeros(self._batch or 0, dtype=torch.int64, device=self._device)
         return zeros + self.next_position
 
     def select(self, sequences: Tensor | Sequence[int]) -> None:
-        """Keeps the sequences with these indices, in this order, or those whose flag is True."""
+        """Keeps, reorders or repeats sequences, as beam search does.
+
+        Args:
+            sequences: The indices of the sequences to keep, in their new order, or booleans `[B]`
+                that are True for those to keep.
+        """
         if self._batch is None:
             return
         device = sequences.device if isinstance(sequences, Tensor) else self._device
@@ -71,14 +88,32 @@ class Cache:
             self._batch = len(indices)
 
     def part(self, index: int) -> Any:
-        """One of `parts`, for a step that may change it."""
+        """Hands out one of `parts` for a step that may change it.
+
+        A part that is no `Cache` cannot be put back. If the step then fails, this cache refuses
+        further steps until it is cleared.
+
+        Args:
+            index: Its place in `parts`.
+
+        Returns:
+            The part.
+        """
         part = self.parts[index]
         if not isinstance(part, Cache):
             self._foreign_uses += 1
         return part
 
     def check_room(self, batch: int, count: int) -> None:
-        """Raises unless `batch` sequences of `count` more tokens can follow those that are here."""
+        """Checks that a piece can follow the tokens that the cache has seen.
+
+        Args:
+            batch: The number of sequences in the piece.
+            count: The number of tokens in each, padding included.
+
+        Raises:
+            ValueError: If the piece exceeds the capacity or has another batch size.
+        """
         name = type(self).__name__
         if self._is_torn:
             raise ValueError(
@@ -94,7 +129,14 @@ class Cache:
             raise ValueError(f"{name}: got {batch} sequences; expected {self._batch}, as before")
 
     def advance(self, batch: int, count: int, mask: Tensor | None, device: torch.device) -> None:
-        """Counts a step of `count` tokens, whose `mask` [B, count] is False for padding."""
+        """Counts a piece, which updates `len()`, `lengths` and `next_position`.
+
+        Args:
+            batch: The number of sequences in the piece.
+            count: The number of tokens in each, padding included.
+            mask: Booleans `[batch, count]`, False for padding, or None.
+            device: The device of the piece.
+        """
         self._slots, self._batch, self._device = self._slots + count, batch, device
         self.next_position = self.next_position + (count if mask is None else mask.sum(1))
 

@@ -50,23 +50,47 @@ _AFTER_ATTENTION = {
 
 
 class BlockwiseParallel(Recorded):
-    """The block of Liu and Abbeel's blockwise parallel transformer:
+    """The block of Liu and Abbeel's blockwise parallel transformer, which trains in little memory.
 
-        h = x + out_proj(attention(rope(q_proj(a)), rope(k_proj(a)), v_proj(a))),  a = attn_norm(x)
+    It holds neither its attention scores nor its whole feed-forward activation. In the names of its
+    submodules, with `a = attn_norm(x)`, it computes:
+
+        h = x + out_proj(attention(rope(q_proj(a)), rope(k_proj(a)), v_proj(a)))
         y = h + fc_out(activation(fc_in(ffn_norm(h))))
 
+    Memory is linear in the length, and time is quadratic.
+
     Args:
-        q_chunk_size: chunks hold a multiple of this many tokens.
-        k_chunk_size: has no effect, since the attention kernel chooses its own tiles.
-        rotary_dim: how many leading channels of a head are rotated, in interleaved pairs; None for
-            all.
-        attn_pdrop: the probability of dropping an attention weight.
-        resid_pdrop: the same for an output of `out_proj` or `fc_out`.
-        max_position_embeddings: the number of slots in the cache.
-        dtype: that of the parameters, to which the input is converted.
-        policy: what is kept for the backward pass, by the name of JAX's policy.
-        prevent_cse: has no effect outside JAX.
-        float32_logits: converts 16-bit q, k and v to float32. Logits are summed in it either way.
+        q_chunk_size: A chunk holds a multiple of this many tokens of the batch. It also holds at
+            least 1,024 of them (4,096 on CUDA) and at least 1/32, since smaller chunks would cost
+            time and save little.
+        k_chunk_size: It has no effect, since the attention kernel chooses its own tiles.
+        hidden_size: The width `C` of a token.
+        num_heads: The number of heads, a divisor of `C`.
+        rotary_dim: How many leading channels of a head are rotated, in interleaved pairs with base
+            10000. With None all are.
+        intermediate_size: The width of the feed-forward activation.
+        layer_norm_epsilon: The epsilon of both layer norms.
+        activation_function: `"gelu"`, its tanh form `"gelu_new"`, `"quick_gelu"`, `"relu"`, or
+            `"silu"`, which is also called `"swish"`.
+        attn_pdrop: The probability of dropping an attention weight.
+        resid_pdrop: The probability of dropping an output of `out_proj` or `fc_out`.
+        max_position_embeddings: The number of slots in the cache. It does not limit a call without
+            one.
+        dtype: The dtype of the parameters, to which the input is converted.
+        causal: Whether each token sees only itself and earlier tokens.
+        policy: What is kept for the backward pass, by the name of JAX's policy:
+            `"nothing_saveable"`, `"dots_saveable"`, `"dots_with_no_batch_dims_saveable"` or
+            `"everything_saveable"`.
+        prevent_cse: It has no effect outside JAX.
+        float32_logits: Whether 16-bit queries, keys and values are converted to float32. The logits
+            are summed in float32 either way.
+
+    Examples:
+        >>> sizes = dict(hidden_size=16, num_heads=2, rotary_dim=4, intermediate_size=64)
+        >>> block = ag.BlockwiseParallel(q_chunk_size=64, k_chunk_size=64, **sizes)
+        >>> block(torch.randn(2, 5, 16)).shape
+        torch.Size([2, 5, 16])
     """
 
     def __init__(
@@ -125,14 +149,21 @@ class BlockwiseParallel(Recorded):
         deterministic: bool = True,
         init_cache: bool = False,
     ) -> Tensor:
-        """[B, N, C] for `hidden_states` of that shape.
+        """Applies the block.
 
         Args:
-            attention_mask: [B, K], [B, 1, 1, K] or [B, 1, N, K]; a key is visible where it is over
-                0. K is N, or with a cache also the number of its slots, in use or in all.
-            position_ids: integers [1 or B, N]. By default they count on from the cache.
-            deterministic: False turns dropout on, unless the block is in `eval()` mode.
-            init_cache: starts a cache with this input. Later calls add to it until `clear_cache()`.
+            hidden_states: The tokens, `[B, N, C]`.
+            attention_mask: `[B, K]`, `[B, 1, 1, K]` or `[B, 1, N, K]`, over 0 where a key is
+                visible. `K` is `N`. With a cache it may also be the number of its slots, in use or
+                in all.
+            position_ids: Integers `[1 or B, N]`. By default they count the slots, padding included,
+                on from the cache.
+            deterministic: False turns dropout on, unless the block is in evaluation mode.
+            init_cache: True starts a cache with this input. Later calls add to it, until
+                `clear_cache()`.
+
+        Returns:
+            The output, `[B, N, C]`.
         """
         check_tokens(self, "hidden_states", hidden_states, self.hidden_size)
         if not hidden_states.is_floating_point():
