@@ -9,6 +9,7 @@
 
 #include "core/huge_pages.h"
 #include "core/portable.h"
+#include "host_scratch.h"
 #include "module.h"
 #include "reader.h"
 
@@ -182,7 +183,11 @@ TorchResources::TorchResources(Device device) {
   const Torch& api = torch();
   context_.executor = &executor;
   context_.plans = &shared_plans();
-  if (device.kind == DeviceKind::cpu) return;
+  if (device.kind == DeviceKind::cpu) {
+    thread_local HostScratch scratch;
+    context_.allocator = &scratch;
+    return;
+  }
   if (api.exchange->current_stream(dlpack::kCuda, device.index, &context_.stream) != 0) {
     throw nb::python_error();
   }

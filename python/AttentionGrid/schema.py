@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from enum import IntFlag
 from typing import Any, NamedTuple, Self, TypeAlias
 
 from . import _native
@@ -11,8 +10,12 @@ from .patterns import Pattern
 Items: TypeAlias = tuple[Any, ...]
 Bound: TypeAlias = tuple[Items, Items]
 """The tensors and the options of a call, each in the schema's order."""
-Trait = IntFlag("Trait", "OPTIONAL WIDENED OR_ALIKE UNSAVED DIFFERENTIABLE WRITTEN")
-"""As in C++."""
+
+
+class Trait:
+    """The bits of `traits`, as in C++."""
+
+    OPTIONAL, WIDENED, OR_ALIKE, UNSAVED, DIFFERENTIABLE, WRITTEN = (1 << bit for bit in range(6))
 
 
 class Operand(NamedTuple):

@@ -19,6 +19,7 @@ from .tensors import accumulator_dtype, autocast, cast, draw_seed
 _LIBRARY = torch.library.Library("attentiongrid", "DEF")
 # The strides of a result follow those of an input, so a compiler must not change them.
 _TAGS = (torch.Tag.needs_exact_strides,)
+_MOST_SELECTIONS = 256  # An op with any number of inputs could have any number of them.
 
 
 class Operator(Signature):
@@ -192,7 +193,7 @@ class Operator(Signature):
 
     def _select(self, needed: tuple[bool, ...]) -> list[int]:
         selected = self.select_gradients(needed)
-        if len(needed) <= len(self.tensor_names):  # So there are only so many to keep.
+        if len(self._selections) < _MOST_SELECTIONS:
             self._selections[needed] = selected
         return selected
 
