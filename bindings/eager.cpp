@@ -84,17 +84,17 @@ class TorchCall : public schema::Arguments {
     upstream = std::move(upstream_views);
   }
 
-  /// After begin_backward(): a gradient for each selected input, and None for the others.
-  nb::tuple differentiate(const nb::list& selected) {
-    nb::tuple made = nones(inputs.size());
+  /// After begin_backward(): a tuple of `skipped` Nones, and then a gradient for each input that
+  /// `is_selected` and None for each other.
+  template <class IsSelected>
+  nb::tuple differentiate(std::size_t skipped, const IsSelected& is_selected) {
+    nb::tuple made = nones(skipped + inputs.size());
     gradients.resize(inputs.size());
-    for (const nb::handle number : selected) {
-      const auto index = nb::cast<std::size_t>(number);
-      View gradient = inputs.at(index);
-      if ((schema_.input(index).traits & schema::kWidened) != 0) {
-        gradient.dtype = accumulator_dtype(inputs[0].dtype);
-      }
-      gradients[index] = allocate(gradient, static_cast<int>(index), made, index);
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      if (!is_selected(i)) continue;
+      View gradient = inputs[i];
+      if (schema_.has(i, schema::kWidened)) gradient.dtype = accumulator_dtype(inputs[0].dtype);
+      gradients[i] = allocate(gradient, static_cast<int>(i), made, skipped + i);
     }
     run(schema_);
     return made;
@@ -153,7 +153,7 @@ class Forward final : public TorchCall {
   void note_writes() const {
     nb::list written;
     for (std::size_t i = 0; i < inputs.size(); ++i) {
-      if ((schema_.input(i).traits & schema::kWritten) != 0) written.append(item(tensors_, i));
+      if (schema_.has(i, schema::kWritten)) written.append(item(tensors_, i));
     }
     increment_versions(written);
   }
@@ -180,13 +180,11 @@ nb::tuple forward(const Schema& schema, const nb::tuple& tensors, const nb::tupl
 
 nb::object try_forward(const Schema& schema, const nb::tuple& tensors, const nb::tuple& options,
                        std::size_t count, nb::handle record) {
-  const auto has = [&](std::size_t i, unsigned trait) {
-    return (schema.input(i).traits & trait) != 0;
+  const auto is_left_out = [&](std::size_t i) {
+    return item(tensors, i).is_none() && schema.has(i, schema::kOptional);
   };
   std::size_t given = tensors.size();
-  while (given > 0 && item(tensors, given - 1).is_none() && has(given - 1, schema::kOptional)) {
-    --given;
-  }
+  while (given > 0 && is_left_out(given - 1)) --given;
   std::optional<Views> inputs = read_if_plain(tensors, given);
   if (!inputs) return nb::none();
 
@@ -194,9 +192,9 @@ nb::object try_forward(const Schema& schema, const nb::tuple& tensors, const nb:
   bool records = false;
   for (std::size_t i = 0; i < given; ++i) {
     if (!(*inputs)[i]) {
-      if (!has(i, schema::kOptional)) return nb::none();
+      if (!is_left_out(i)) return nb::none();
     } else if (minds_gradients && requires_grad(item(tensors, i))) {
-      if (!has(i, schema::kDifferentiable)) return nb::none();
+      if (!schema.has(i, schema::kDifferentiable)) return nb::none();
       records = true;
     }
   }
@@ -213,19 +211,28 @@ nb::tuple backward(const Schema& schema, const nb::tuple& tensors, const nb::tup
                    const nb::tuple& results, const nb::tuple& upstream, const nb::list& selected) {
   TorchCall call(schema, tensors, read_inputs(schema, tensors), options);
   call.begin_backward(results, read_upstream(upstream));
-  return call.differentiate(selected);
+  return call.differentiate(0, [&](std::size_t i) {
+    return PySequence_Contains(selected.ptr(), nb::int_(i).ptr()) == 1;
+  });
 }
 
-nb::object try_backward(const Schema& schema, const nb::tuple& tensors, const nb::tuple& options,
-                        const nb::tuple& results, const nb::tuple& upstream,
-                        const nb::list& selected) {
+nb::object try_backward(const Schema& schema, const nb::tuple& saved, const nb::tuple& options,
+                        const nb::tuple& upstream, const nb::tuple& needed) {
+  if (is_grad_enabled() || item(upstream, 0).is_none()) return nb::none();
+  const auto slice = [&](Py_ssize_t begin, Py_ssize_t end) {
+    return nb::borrow<nb::tuple>(checked(PyTuple_GetSlice(saved.ptr(), begin, end)));
+  };
+  const nb::tuple tensors = slice(std::ssize(schema.results), PY_SSIZE_T_MAX);
   // The results are plain if the inputs are.
   std::optional<Views> inputs = read_if_plain(tensors, tensors.size());
   std::optional<Views> upstream_views = read_if_plain(upstream, upstream.size());
   if (!inputs || !upstream_views) return nb::none();
   TorchCall call(schema, tensors, *std::move(inputs), options);
-  call.begin_backward(results, *std::move(upstream_views));
-  return call.differentiate(selected);
+  call.begin_backward(slice(0, std::ssize(schema.results)), *std::move(upstream_views));
+  return call.differentiate(1, [&](std::size_t i) {
+    return schema.has(i, schema::kDifferentiable) &&
+           (!schema.has(i, schema::kOptional) || item(needed, 1 + i).is(Py_True));
+  });
 }
 
 void run_into(const Schema& schema, const nb::tuple& tensors, const nb::tuple& options,

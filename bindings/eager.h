@@ -31,10 +31,12 @@ nb::object try_forward(const schema::Schema& schema, const nb::tuple& tensors,
 nb::tuple backward(const schema::Schema& schema, const nb::tuple& tensors, const nb::tuple& options,
                    const nb::tuple& results, const nb::tuple& upstream, const nb::list& selected);
 
-/// The same, or None unless the tensors are plain.
-nb::object try_backward(const schema::Schema& schema, const nb::tuple& tensors,
-                        const nb::tuple& options, const nb::tuple& results,
-                        const nb::tuple& upstream, const nb::list& selected);
+/// The whole backward function of the node that try_forward() records, from its saved results and
+/// tensors and its `needs_input_grad`. It returns None, having done nothing, unless the tensors are
+/// plain, the first result has a gradient and no graph is being recorded.
+nb::object try_backward(const schema::Schema& schema, const nb::tuple& saved,
+                        const nb::tuple& options, const nb::tuple& upstream,
+                        const nb::tuple& needed);
 
 /// Writes to tensors of the caller: to `gradients` if there are any, and else to `results`.
 void run_into(const schema::Schema& schema, const nb::tuple& tensors, const nb::tuple& options,

@@ -14,6 +14,8 @@ from .. import _native
 from ..derivative import Factors, missing, total
 from ..schema import Items, Trait
 from . import internals
+from .internals import has_tangents, is_observed
+from .reporting import OPEN, count_call
 from .tangents import Derivative, allocate, derive
 
 if TYPE_CHECKING:
@@ -28,6 +30,7 @@ def differentiable(op: "Operator") -> Any:
     """
     visible, result_count = op.differentiable_count, op.result_count
     absent = (None,) * visible
+    is_native = hasattr(op, "native")
     frees_input = op.has(0, Trait.UNSAVED)
 
     def forward(ctx: Any, call: Items, *tensors: Any) -> Items:
@@ -35,7 +38,7 @@ def differentiable(op: "Operator") -> Any:
         # If the gradient needs only the layout of the first tensor, the result stands in for it.
         saved = results + ((results[0], *tensors[1:]) if frees_input else tensors)
         ctx.save_for_backward(*saved)
-        if internals.has_tangents():
+        if has_tangents():
             ctx.count = count
             ctx.save_for_forward(*saved)
             ctx.set_materialize_grads(False)
@@ -46,6 +49,12 @@ def differentiable(op: "Operator") -> Any:
 
     def backward(ctx: Any, *upstream: Tensor | None) -> Items:
         saved = ctx.saved_tensors
+        if is_native and not is_observed():
+            gradients = op.native.try_backward(saved, ctx.options, upstream, ctx.needs_input_grad)
+            if gradients is not None:
+                if OPEN:
+                    count_call(f"{op.name}_backward")
+                return gradients
         results, tensors = saved[:result_count], saved[result_count:]
         if upstream[0] is None:
             upstream = (torch.zeros_like(results[0]), *upstream[1:])
@@ -89,7 +98,7 @@ class _Derivative(internals.SingleLevelFunction):
         )
         if op.schema.has_tangent:
             ctx.save_for_backward(*call.results, *tensors)
-            if internals.has_tangents():
+            if has_tangents():
                 ctx.save_for_forward(*call.results, *tensors)
         ctx.set_materialize_grads(False)
         return values
@@ -185,13 +194,13 @@ def first_derivative_only(name: str) -> Callable[[Callable[..., Items]], Callabl
 
 def _needs_node(tensors: Items) -> bool:
     reverse = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
-    return reverse or internals.has_tangents()
+    return reverse or has_tangents()
 
 
 def _is_plain(tensors: Items) -> bool:
     """Whether a second trip through the dispatcher would only reach the kernel, as it does when a
     compiled graph runs."""
-    return not internals.is_observed() and _native.are_plain(tensors)
+    return not is_observed() and _native.are_plain(tensors)
 
 
 def record_forward(op: "Operator", keys: Any, *arguments: Any) -> list[Tensor]:

@@ -97,12 +97,10 @@ class LinearCrossEntropy(Operator):
             head.run(scale * head.share() if reduction == "mean" else scale, sums)
         return self._rounded(tensors, sums)
 
-    def try_backward(
+    def run_plain_backward(
         self, tensors: Items, options: Items, results: Items, upstream: Items, selected: list[int]
-    ) -> Items | None:
+    ) -> Items:
         """Hands the early gradients over, since a copy of the weight's would double the memory."""
-        if not _native.are_plain(tensors + upstream):
-            return None
         if keeps_graph() or not set(selected) <= set(options[-1]):
             return self.run_backward(tensors, options, results, upstream, selected)
         (scale,) = upstream

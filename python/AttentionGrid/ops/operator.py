@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _native
 from ..derivative import missing
 from ..schema import Bound, Items, Schema, Signature, Trait
 from . import autograd, batching, fake, flops, tangents
@@ -19,7 +20,6 @@ from .tensors import accumulator_dtype, autocast, cast, draw_seed
 _LIBRARY = torch.library.Library("attentiongrid", "DEF")
 # The strides of a result follow those of an input, so a compiler must not change them.
 _TAGS = (torch.Tag.needs_exact_strides,)
-_MOST_SELECTIONS = 256  # An op with any number of inputs could have any number of them.
 
 
 class Operator(Signature):
@@ -41,7 +41,6 @@ class Operator(Signature):
         self._constant = tuple(i for i in range(len(self.tensor_names)) if i not in learned)
         self._seed = self.tensor_names.index("seed") if "seed" in self.tensor_names else None
         self._dropout = None if self._seed is None else self.option_names.index("dropout")
-        self._selections: dict[tuple[bool, ...], list[int]] = {}
         self.record = autograd.differentiable(self).apply
 
         arguments = [
@@ -106,11 +105,10 @@ class Operator(Signature):
         needed: tuple[bool, ...],
     ) -> Items:
         """An item for each tensor: its gradient if it is selected, and else None."""
-        selected = self._selections.get(needed) or self._select(needed)
-        if not (is_observed() or torch.is_grad_enabled()):
-            gradients = self.try_backward(tensors, options, results, upstream, selected)
-            if gradients is not None:
-                return gradients
+        selected = self.select_gradients(needed)
+        # The results are plain if the inputs are.
+        if not (is_observed() or torch.is_grad_enabled()) and _native.are_plain(tensors + upstream):
+            return self.run_plain_backward(tensors, options, results, upstream, selected)
         found = self.backward_op(*results, *upstream, selected, *self.pack(tensors, options))
         return tuple(map(dict(zip(selected, found, strict=True)).get, range(len(tensors))))
 
@@ -128,15 +126,8 @@ class Operator(Signature):
             count_call(f"{self.name}_backward")
         return self.native.backward(tensors, options, results, upstream, selected)
 
-    def try_backward(
-        self, tensors: Items, options: Items, results: Items, upstream: Items, selected: list[int]
-    ) -> Items | None:
-        """The same past the dispatcher, where a gradient may reuse the memory of a result. It
-        returns None unless the tensors are plain."""
-        gradients = self.native.try_backward(tensors, options, results, upstream, selected)
-        if OPEN and gradients is not None:
-            count_call(f"{self.name}_backward")
-        return gradients
+    run_plain_backward = run_backward
+    """Past the dispatcher, where a gradient may reuse the memory of a result."""
 
     fake_results = fake.results
     fake_gradient = fake.gradient
@@ -190,12 +181,6 @@ class Operator(Signature):
                     f"{self.caller}: {self.tensor_names[index]} must be constant, "
                     "got a tensor that requires a gradient (detach it)"
                 )
-
-    def _select(self, needed: tuple[bool, ...]) -> list[int]:
-        selected = self.select_gradients(needed)
-        if len(self._selections) < _MOST_SELECTIONS:
-            self._selections[needed] = selected
-        return selected
 
     def _fake_forward(self, tensors: Items, options: Items, count: int) -> Items:
         self._require_operands(tensors)

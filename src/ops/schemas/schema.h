@@ -63,6 +63,8 @@ struct Schema {
   const Tensor& input(std::size_t index) const {
     return index < inputs.size() ? inputs[index] : more;
   }
+
+  bool has(std::size_t index, Trait trait) const { return (input(index).traits & trait) != 0; }
 };
 
 /// A constant of this type adds an op to schemas().
