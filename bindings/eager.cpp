@@ -188,7 +188,8 @@ nb::object try_forward(const Schema& schema, const nb::tuple& tensors, const nb:
   std::optional<Views> inputs = read_if_plain(tensors, given);
   if (!inputs) return nb::none();
 
-  const bool minds_gradients = (schema.has_backward || schema.writes_if >= 0) && is_grad_enabled();
+  const bool has_node = (schema.results[0].traits & schema::kDifferentiable) != 0;
+  const bool minds_gradients = (has_node || schema.writes_if >= 0) && is_grad_enabled();
   bool records = false;
   for (std::size_t i = 0; i < given; ++i) {
     if (!(*inputs)[i]) {
