@@ -10,16 +10,59 @@ XLA_CPU_HANDLER: Any
 XLA_CUDA_HANDLER: Any
 
 def available_isas() -> list[str]:
-    """The instruction sets that this processor runs."""
+    """Lists the instruction sets that this build has kernels for and this processor can run.
+
+    Returns:
+        Their names, such as `"baseline"`, `"avx2"`, `"avx512"`, `"avx512_bf16"` and `"neon"`.
+
+    Examples:
+        >>> "baseline" in ag.available_isas()
+        True
+    """
 
 def current_isa() -> str:
-    """The instruction set that the CPU kernels use."""
+    """Names the instruction set that the CPU kernels use.
+
+    At first this is the fastest one, unless the environment variable `ATTENTIONGRID_ISA` names
+    another.
+
+    Returns:
+        One of the names from [`available_isas`][AttentionGrid.available_isas].
+
+    Examples:
+        >>> ag.current_isa() in ag.available_isas()
+        True
+    """
 
 def use_isa(name: str) -> None:
-    """Makes the CPU kernels use an available one."""
+    """Makes the CPU kernels of the whole process use another instruction set.
+
+    The backward pass of attention keeps the instruction set of its forward pass.
+
+    Args:
+        name: One of the names from [`available_isas`][AttentionGrid.available_isas].
+
+    Raises:
+        ValueError: The name is not among them.
+
+    Examples:
+        >>> fastest = ag.current_isa()
+        >>> ag.use_isa("baseline")
+        >>> ag.current_isa()
+        'baseline'
+        >>> ag.use_isa(fastest)
+    """
 
 def built_with_cuda() -> bool:
-    """Whether this build has the CUDA kernels."""
+    """Tells whether this build has the CUDA kernels.
+
+    Returns:
+        True if it has them, whether or not a GPU is present.
+
+    Examples:
+        >>> ag.built_with_cuda() in (False, True)
+        True
+    """
 
 def prepare_pages(tensors: _Items, /) -> None:
     """Makes the first writes to large, new tensors on the CPU cheaper. Items may be None."""

@@ -20,15 +20,33 @@ def aft(
     causal: bool = False,
     key_mask: Tensor | None = None,
 ) -> Tensor:
-    """AFT-full with `bias`, AFT-local with `band`, and AFT-simple with neither.
+    """Mixes tokens as the Attention Free Transformer does, with no product of queries and keys.
+
+    For each channel, over the keys j that token t sees:
+
+        out[t] = sigmoid(q[t]) * sum_j softmax_j(k[j] + w(t, j)) * v[j]
+
+    With `bias` this is AFT-full, with `band` AFT-local, and with neither AFT-simple. A weight of
+    -inf hides a key, and a token that sees nothing gives 0.
 
     Args:
-        q, k, v: [B, T, C].
-        bias: w(t, j), [T, T] or [B, T, T]. -inf hides a key.
-        band: [T or 1, 2s - 1], or one for each sequence, with band[t, m] = w(t, t + m - (s - 1)).
-            Keys outside it have w = 0, and still count.
-        causal: hides later tokens from each token.
-        key_mask: boolean [B, T], False for padding.
+        q: The queries, `[B, T, C]`.
+        k: The keys, `[B, T, C]`.
+        v: The values, `[B, T, C]`.
+        bias: The weights w(t, j), `[T, T]` or `[B, T, T]`.
+        band: The weights of near keys, `[T or 1, 2s - 1]` or the same with a batch axis, where
+            `band[t, m]` is `w(t, t + m - (s - 1))`. Keys outside the band have w = 0, and still
+            count.
+        causal: Whether to hide later tokens.
+        key_mask: Booleans `[B, T]` that are False for padding.
+
+    Returns:
+        The output `[B, T, C]`.
+
+    Examples:
+        >>> q, k, v = torch.randn(3, 2, 10, 16)
+        >>> ag.aft(q, k, v, band=torch.randn(10, 5), causal=True).shape
+        torch.Size([2, 10, 16])
     """
     return _aft(q=q, k=k, v=v, bias=bias, band=band, causal=causal, key_mask=key_mask)[0]
 
@@ -42,15 +60,28 @@ def aft_conv(
     causal: bool = False,
     key_mask: Tensor | None = None,
 ) -> Tensor:
-    """AFT-conv: each of H heads has one key for a token, and a kernel of w over the offset j - t.
+    """Computes AFT-conv on sequences or images.
+
+    This is [`aft`][AttentionGrid.aft] with H heads. Each head has one key for a token, and a kernel
+    that gives the weight w for each offset j - t.
 
     Args:
-        q, v: [B, T, C], or [B, Y, X, C] for images.
-        k: [B, T, H] or [B, Y, X, H], where H divides C.
-        kernel: [H, taps] or [H, taps along Y, taps along X], of odd sizes, centred on j = t.
-            A causal kernel has any size and ends at j = t. Keys outside it have w = 0.
-        causal: hides later tokens from each token; for sequences only.
-        key_mask: boolean [B, T] or [B, Y, X], False for padding.
+        q: The queries, `[B, T, C]`, or `[B, Y, X, C]` for images.
+        k: The keys, `[B, T, H]` or `[B, Y, X, H]`, where H divides C.
+        v: The values, with the shape of q.
+        kernel: The weights, `[H, taps]` or `[H, taps along Y, taps along X]`, of odd sizes and
+            centred on j = t. A causal kernel has any size and ends at j = t. Keys outside the
+            kernel have w = 0.
+        causal: Whether to hide later tokens. It is for sequences only.
+        key_mask: Booleans `[B, T]` or `[B, Y, X]` that are False for padding.
+
+    Returns:
+        The output, with the shape of q.
+
+    Examples:
+        >>> q, v = torch.randn(2, 1, 8, 8, 16)
+        >>> ag.aft_conv(q, torch.randn(1, 8, 8, 4), v, torch.randn(4, 3, 3)).shape
+        torch.Size([1, 8, 8, 16])
     """
     require_tensors("aft_conv", q=q, kernel=kernel)
     if kernel.ndim != q.ndim - 1 or q.ndim not in (3, 4):
@@ -83,16 +114,30 @@ def aft_decode(
     band: Tensor | None = None,
     key_mask: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Continues causal AFT-simple or AFT-local by T tokens: (out, the next state). No gradient.
+    """Continues causal AFT-simple or AFT-local by T tokens, from a state of fixed size.
 
-    A token takes O(s C) time at any position.
+    A token takes O(s C) time at any position, where the band is 2s - 1 wide and s is 1 without one.
+    There is no gradient.
 
     Args:
-        q, k, v: [B, T, C] of the new tokens.
-        state: [B, 2s + 3, C] from the call before, which is left as it is; None at the start.
-        band: the band's rows for the new tokens, as for `aft`.
-        key_mask: boolean [B, T], False for padding. Padding after a sequence's last token takes no
-            place in the state.
+        q: The queries of the new tokens, `[B, T, C]`.
+        k: Their keys, `[B, T, C]`.
+        v: Their values, `[B, T, C]`.
+        state: The state `[B, 2s + 3, C]` from the call before, or None at the start. It is not
+            changed.
+        band: The band's rows for the new tokens, as for [`aft`][AttentionGrid.aft].
+        key_mask: Booleans `[B, T]` that are False for padding. Padding after a sequence's last
+            token takes no place in the state.
+
+    Returns:
+        The output `[B, T, C]` and the next state.
+
+    Examples:
+        >>> q, k, v = torch.randn(3, 1, 6, 16)
+        >>> _, state = ag.aft_decode(q[:, :5], k[:, :5], v[:, :5])
+        >>> out, state = ag.aft_decode(q[:, 5:], k[:, 5:], v[:, 5:], state)
+        >>> torch.allclose(out, ag.aft(q, k, v, causal=True)[:, 5:], atol=1e-5)
+        True
     """
     out, state = _decode(2, q=q, k=k, v=v, state=state, band=band, key_mask=key_mask)
     return out, state

@@ -71,32 +71,61 @@ def attention(
     precision: Precision | None = None,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Softmax attention of each query over the keys that it sees.
+    """Computes softmax attention of each query over the keys that it sees.
 
-    Query i sits at position i + Nk - Nq. A query that sees nothing gives 0.
+    Query i sits at position `i + Nk - Nq`, so the last query lines up with the last key, as it does
+    when decoding from a cache. Its logit for key j is
+
+        softcap * tanh(scale * q·k / softcap) + bias + relative bias - slope * |position - j|
+
+    A key is visible when `pattern`, `causal`, `mask` and `kv_lengths` all allow it and its bias is
+    not -inf. A query that sees nothing gives the output 0, the gradient 0 and the log-sum-exp -inf.
+
+    q, k and v share one dtype: float32, bfloat16 or float16, or float64 on the CPU. They may have
+    any strides, and heads of up to 512 channels. The biases, slopes and sinks may have any floating
+    dtype. q, k, v, `bias`, `relative_bias` and `sinks` get gradients.
 
     Args:
-        q: [B, H, Nq, D].
-        k: [B, Hkv, Nk, D]; head h reads KV head h // (H / Hkv).
-        v: [B, Hkv, Nk, Dv]. Without a gradient, k and v may be the results of `quantize_kv`.
-        pattern: which keys each query sees, from `AttentionGrid.patterns`.
-        causal: hides the keys after each query's position.
-        scale: multiplies q·k; 1 / sqrt(D) by default.
-        mask: boolean, broadcast to [B, H, Nq, Nk]; True is visible.
-        bias: added to the logits, broadcast to [B, H, Nq, Nk]; -inf hides a key.
-        relative_bias: [H, 2R + 1]; adds entry R + clamp(j - position, -R, R).
-        alibi_slopes: [H] or [B, H]; subtracts slope * |position - j|.
-        softcap: turns a score s into softcap * tanh(s / softcap), before any bias.
-        sinks: [H]; one more logit in each row's denominator.
-        kv_lengths: integers [B] that replace Nk for each sequence.
-        dropout: the probability of dropping a weight after the softmax.
-        precision: "highest" is fp32 accuracy. "high" allows fp32 inputs the error of TF32 when no
-            gradient follows, and is faster on x86. The default is the setting of
+        q: The queries, `[B, H, Nq, D]`.
+        k: The keys, `[B, Hkv, Nk, D]`. Query head h reads the KV head `h // (H / Hkv)`.
+        v: The values, `[B, Hkv, Nk, Dv]`. If no gradient is needed, k and v may be the results of
+            [`quantize_kv`][AttentionGrid.quantize_kv].
+        pattern: Which keys each query sees, from `AttentionGrid.patterns`.
+        causal: Whether to hide the keys after each query's position.
+        scale: The factor of q·k. The default is `1 / sqrt(D)`.
+        mask: Booleans that broadcast to `[B, H, Nq, Nk]`, in which True is visible.
+        bias: Added to the logits, broadcast to `[B, H, Nq, Nk]`. Only -inf hides a key: any finite
+            value, `finfo.min` too, is an ordinary bias.
+        relative_bias: A table `[H, 2R + 1]`, whose entry `R + clamp(j - position, -R, R)` is added.
+        alibi_slopes: The slopes of ALiBi, `[H]` or `[B, H]`. They must not require a gradient.
+        softcap: A positive bound on the scaled q·k, which applies before any bias.
+        sinks: One more logit for each head, `[H]`, which counts only in the softmax's denominator.
+        kv_lengths: The number of keys of each sequence, `[B]` in int32 or int64. It replaces Nk, in
+            the queries' positions too.
+        dropout: The probability of dropping a weight after the softmax. It acts whenever it is
+            above 0, so pass 0 to evaluate.
+        precision: `"highest"` keeps the accuracy of float32. `"high"` allows float32 inputs the
+            error of TF32 when no gradient follows, and is faster on x86. The default follows
             `torch.set_float32_matmul_precision`.
-        return_lse: also returns the natural log of each row's denominator, [B, H, Nq].
+        return_lse: Whether to also return the natural logarithm of each row's denominator.
 
     Returns:
-        The output [B, H, Nq, Dv], in the memory order of q, or the pair (output, lse).
+        The output `[B, H, Nq, Dv]`, whose axes lie in memory in the order of those of q. With
+        `return_lse`, the pair of the output and the differentiable log-sum-exp `[B, H, Nq]`, which
+        is float32, or float64 for float64 inputs.
+
+    Raises:
+        ValueError: A shape, dtype, device or value is wrong.
+        TypeError: An argument has the wrong type.
+
+    Examples:
+        >>> q = torch.randn(1, 4, 10, 16)
+        >>> k, v = torch.randn(2, 1, 2, 10, 16)
+        >>> ag.attention(q, k, v, causal=True).shape
+        torch.Size([1, 4, 10, 16])
+        >>> out, lse = ag.attention(q, k, v, ag.patterns.window(3), return_lse=True)
+        >>> lse.shape
+        torch.Size([1, 4, 10])
     """
     if return_lse is not False:
         require_flags("attention", return_lse=return_lse)

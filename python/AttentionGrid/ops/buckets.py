@@ -28,18 +28,26 @@ def project_to_buckets(x: Tensor, directions: Tensor, num_buckets: int) -> Tenso
 
 
 def lsh_buckets(x: Tensor, num_buckets: int, generator: torch.Generator | None = None) -> Tensor:
-    """The argmax of [xR, -xR] for a random R: rows at a small angle likely share a bucket.
+    """Hashes vectors so that those at a small angle likely share a bucket.
 
-    Each call draws its own R. To hash queries and keys alike, give both calls generators in the
-    same state, or stack the two.
+    The bucket is the argmax of `[xR, -xR]` for a matrix R of random unit columns. Each call draws
+    its own R. To hash queries and keys alike, give both calls generators in the same state, or
+    stack the two.
 
     Args:
-        x: [..., D], such as [B, N, H, D].
-        num_buckets: R has half as many columns; an odd number leaves out the last of -xR.
-        generator: on any device.
+        x: The vectors, `[..., D]`, such as tokens `[B, N, H, D]`.
+        num_buckets: The number of buckets. R has half as many columns, and an odd number leaves out
+            the last column of -xR.
+        generator: The source of R, which may be on any device.
 
     Returns:
-        int64 [...], each within [0, num_buckets).
+        The int64 buckets `[...]`, from 0 to `num_buckets - 1`.
+
+    Examples:
+        >>> q, k = torch.randn(2, 1, 10, 2, 16)
+        >>> q_buckets, k_buckets = ag.lsh_buckets(torch.stack([q, k]), 4)
+        >>> q_buckets.shape
+        torch.Size([1, 10, 2])
     """
     if type(num_buckets) is not int or not 1 <= num_buckets <= _MOST_BUCKETS:
         raise ValueError(

@@ -36,7 +36,31 @@ def hash_sparse_attention(
     causal: bool = True,
     allow_self: bool = True,
 ) -> Tensor:
-    """Each query attends to the keys in its bucket, and gives 0 if there are none."""
+    """Lets each query attend to the keys in its bucket.
+
+    The tokens are sorted inside the call, so the cost is that of the visible pairs, and buckets may
+    have any sizes. A query that sees no key gives 0.
+
+    Args:
+        q: The queries, `[B, Nq, H, D]`. Note that the tokens come before the heads.
+        k: The keys, `[B, Nk, Hkv, D]`.
+        v: The values, `[B, Nk, Hkv, Dv]`.
+        q_bucket_idx: The bucket of each query, `[B, Nq, H]`, as whole numbers of any dtype.
+            [`lsh_buckets`][AttentionGrid.lsh_buckets] makes such buckets.
+        k_bucket_idx: The bucket of each key, `[B, Nk, Hkv]`.
+        sm_scale: The factor of q·k. The default is `1 / sqrt(D)`.
+        causal: Whether a query sees only the keys up to its original position.
+        allow_self: Whether a query sees the key at its own position.
+
+    Returns:
+        The output `[B, Nq, H, Dv]`.
+
+    Examples:
+        >>> q, k, v = torch.randn(3, 1, 10, 2, 16)
+        >>> buckets = ag.lsh_buckets(torch.stack([q, k]), 4)
+        >>> ag.hash_sparse_attention(q, k, v, *buckets).shape
+        torch.Size([1, 10, 2, 16])
+    """
     pattern = _same_bucket(
         _hashed.caller, q, k, q_bucket_idx=q_bucket_idx, k_bucket_idx=k_bucket_idx
     )
@@ -54,7 +78,29 @@ def qk_sparse_attention(
     causal: bool = True,
     allow_self: bool = True,
 ) -> Tensor:
-    """The kept queries (1) attend to the kept keys, and the dropped ones (0) give 0."""
+    """Lets the kept queries of each head attend to its kept keys.
+
+    The cost is that of the kept pairs. A dropped query gives 0.
+
+    Args:
+        q: The queries, `[B, Nq, H, D]`. Note that the tokens come before the heads.
+        k: The keys, `[B, Nk, Hkv, D]`.
+        v: The values, `[B, Nk, Hkv, Dv]`.
+        q_keep: 1 for a query that is kept and 0 for one that is dropped, `[B, Nq, H]` in any dtype.
+        k_keep: The same for the keys, `[B, Nk, Hkv]`.
+        sm_scale: The factor of q·k. The default is `1 / sqrt(D)`.
+        causal: Whether a query sees only the keys up to its original position.
+        allow_self: Whether a query sees the key at its own position.
+
+    Returns:
+        The output `[B, Nq, H, Dv]`.
+
+    Examples:
+        >>> q, k, v = torch.randn(3, 1, 10, 2, 16)
+        >>> q_keep, k_keep = torch.rand(2, 1, 10, 2) < 0.5
+        >>> ag.qk_sparse_attention(q, k, v, q_keep, k_keep).shape
+        torch.Size([1, 10, 2, 16])
+    """
     pattern = _both_kept(_kept.caller, q, k, q_keep=q_keep, k_keep=k_keep)
     return attend_tokens(_kept, q, k, v, pattern, sm_scale, causal, allow_self)
 
@@ -71,7 +117,32 @@ def dynamic_sparse_attention(
     causal: bool = True,
     allow_self: bool = True,
 ) -> Tensor:
-    """`hash_sparse_attention` in the mode "hash", and `qk_sparse_attention` in the mode "qk"."""
+    """Computes either of the two kinds of dynamic sparse attention.
+
+    Args:
+        q: The queries, `[B, Nq, H, D]`. Note that the tokens come before the heads.
+        k: The keys, `[B, Nk, Hkv, D]`.
+        v: The values, `[B, Nk, Hkv, Dv]`.
+        q_idx: The buckets or the keep flags of the queries, `[B, Nq, H]`.
+        k_idx: Those of the keys, `[B, Nk, Hkv]`.
+        sm_scale: The factor of q·k. The default is `1 / sqrt(D)`.
+        sparsity_mode: `"hash"` for [`hash_sparse_attention`][AttentionGrid.hash_sparse_attention],
+            or `"qk"` for [`qk_sparse_attention`][AttentionGrid.qk_sparse_attention].
+        causal: Whether a query sees only the keys up to its original position.
+        allow_self: Whether a query sees the key at its own position.
+
+    Returns:
+        The output `[B, Nq, H, Dv]`.
+
+    Raises:
+        KeyError: `sparsity_mode` is neither of the two.
+
+    Examples:
+        >>> q, k, v = torch.randn(3, 1, 10, 2, 16)
+        >>> q_keep, k_keep = torch.rand(2, 1, 10, 2) < 0.5
+        >>> ag.dynamic_sparse_attention(q, k, v, q_keep, k_keep, sparsity_mode="qk").shape
+        torch.Size([1, 10, 2, 16])
+    """
     if sparsity_mode not in ("hash", "qk"):
         raise KeyError(
             f"dynamic_sparse_attention: sparsity_mode is {sparsity_mode!r}; expected 'hash' or 'qk'"

@@ -63,36 +63,45 @@ def linear_attention(
     key_mask: Tensor | None = None,
     offsets: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """The recurrence of Gated DeltaNet, KDA, GLA, RetNet and Mamba-2.
+    """Computes the recurrence of Gated DeltaNet, KDA, GLA, RetNet and Mamba-2.
 
-    Each head has a state S [D, Dv], and for each token in turn:
+    Each head has a state S of shape `[D, Dv]`, and does this for each token in turn:
 
         S = diag(exp(decay)) S
         S = S + k vᵀ                    without beta
         S = S + k beta (v - Sᵀk)ᵀ       with beta: the delta rule
         out = scale Sᵀq
 
+    The time is linear in N. q, k, v, `decay`, `beta` and `state` get gradients.
+
     Args:
-        q, k: [B, Hqk, N, D]; head h reads those of head h // (H / Hqk).
-        v: [B, H, N, Dv].
-        decay: a logarithm, from 0 down to -inf. [B, H, N], or [B, H, N, D] for each key channel.
-        beta: [B, H, N], from 0 to 2.
-        scale: 1 / sqrt(D) by default.
-        normalize_qk: first divides q and k by sqrt(sum of their squares + 1e-6).
-        state: [sequences, H, D, Dv], S before the first token, or else 0. It is left as it is.
-        return_state: also returns S after the last token, in float32, or float64 for such inputs.
-        key_mask: boolean [B, N]. A token that is False leaves S as it is, and gives 0.
-        offsets: integers [S + 1] that cut each row into S sequences, with a state each. A token
-            outside them gives 0.
+        q: The queries, `[B, Hqk, N, D]`. Head h reads the queries and keys of head
+            `h // (H / Hqk)`.
+        k: The keys, `[B, Hqk, N, D]`.
+        v: The values, `[B, H, N, Dv]`.
+        decay: The logarithm of the forget gate, from 0 down to -inf. It is `[B, H, N]`, or
+            `[B, H, N, D]` with a gate for each key channel.
+        beta: The step size of the delta rule, `[B, H, N]`, from 0 to 2.
+        scale: The factor of the output. The default is `1 / sqrt(D)`.
+        normalize_qk: Whether to first divide each row of q and k by
+            `sqrt(sum of its squares + 1e-6)`.
+        state: S before the first token, `[sequences, H, D, Dv]`. The default is 0. It is not
+            changed.
+        return_state: Whether to also return S after the last token.
+        key_mask: Booleans `[B, N]`. A token that is False leaves S as it is, and gives 0.
+        offsets: Integers `[n + 1]` that cut each row into n packed sequences, each with a state of
+            its own. A token outside them gives 0.
 
     Returns:
-        The output [B, H, N, Dv], in the memory order of v, or the pair (output, state).
+        The output `[B, H, N, Dv]`, in the memory order of v. With `return_state`, the pair of the
+        output and the state, which is float32, or float64 for float64 inputs.
 
-    Example:
+    Examples:
         >>> q, k, v = torch.randn(3, 1, 4, 100, 32)
-        >>> decay, beta = -torch.rand(1, 4, 100), torch.rand(1, 4, 100)
-        >>> linear_attention(q, k, v, decay=decay, beta=beta, normalize_qk=True).shape
-        torch.Size([1, 4, 100, 32])
+        >>> gates = {"decay": -torch.rand(1, 4, 100), "beta": torch.rand(1, 4, 100)}
+        >>> out, state = ag.linear_attention(q, k, v, **gates, normalize_qk=True, return_state=True)
+        >>> out.shape, state.shape
+        (torch.Size([1, 4, 100, 32]), torch.Size([1, 4, 32, 32]))
     """
     if return_state is not False:
         require_flags("linear_attention", return_state=return_state)
@@ -143,20 +152,25 @@ def causal_conv1d(
     key_mask: Tensor | None = None,
     offsets: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """A convolution of each channel over the current token and the W - 1 before it.
+    """Convolves each channel over the current token and the W - 1 tokens before it.
 
     Args:
-        x: [B, N, C].
-        weight: [C, W], with W up to 16. The last tap is on the current token.
-        bias: [C].
-        activation: None or "silu".
-        state: [sequences, W - 1, C] in the dtype of x: the tokens before the first, or else 0.
-        return_state: also returns the last W - 1 tokens, as the next call's `state`.
-        key_mask: boolean [B, N]. A token that is False is passed over, and gives 0.
-        offsets: as for `linear_attention`.
+        x: The tokens, `[B, N, C]`.
+        weight: The taps, `[C, W]`, with W up to 16. The last tap is on the current token.
+        bias: Added to each channel, `[C]`.
+        activation: None, or `"silu"` to apply that function to the result.
+        state: The tokens before the first, `[sequences, W - 1, C]` in the dtype of x. The default
+            is 0.
+        return_state: Whether to also return the last W - 1 tokens, as the next call's `state`.
+        key_mask: Booleans `[B, N]`. A token that is False is skipped, and gives 0.
+        offsets: The bounds of packed sequences, as for
+            [`linear_attention`][AttentionGrid.linear_attention].
 
-    Example:
-        >>> causal_conv1d(torch.ones(1, 3, 1), torch.tensor([[10.0, 1.0]])).flatten()
+    Returns:
+        The output `[B, N, C]`, or with `return_state` the pair of the output and the state.
+
+    Examples:
+        >>> ag.causal_conv1d(torch.ones(1, 3, 1), torch.tensor([[10.0, 1.0]])).flatten()
         tensor([ 1., 11., 11.])
     """
     if return_state is not False:

@@ -159,22 +159,31 @@ def linear_cross_entropy(
     class_weight: Tensor | None = None,
     softcap: float | None = None,
 ) -> Tensor:
-    """`cross_entropy(linear(hidden, weight, bias), targets)`, a few rows of logits at a time.
+    """Computes `cross_entropy(linear(hidden, weight, bias), targets)` without storing all logits.
+
+    It works through a few rows of logits at a time. `hidden`, `weight` and `bias` get gradients.
 
     Args:
-        hidden: [..., C].
-        weight: [V, C].
-        targets: integers [...], each a class or `ignore_index`.
-        bias: [V]; -inf rules a class out.
-        ignore_index: marks the rows that have no loss. They may hold anything, and get no gradient.
-        reduction: "mean" is over the rows that count, and 0 if there are none. With
-            `class_weight` it divides by the sum of their targets' weights.
-        label_smoothing: the share of each target that is spread evenly over all classes.
-        class_weight: [V], the `weight` of `F.cross_entropy`. It gets no gradient.
-        softcap: turns each logit x, with its bias, into softcap * tanh(x / softcap).
+        hidden: The inputs of the head, `[..., C]`.
+        weight: The head's weight, `[V, C]`.
+        targets: The class of each row or `ignore_index`, `[...]` in int32 or int64.
+        bias: The head's bias, `[V]`. A bias of -inf rules a class out.
+        ignore_index: The target of rows that have no loss. They may hold anything, and get no
+            gradient.
+        reduction: `"mean"`, `"sum"` or `"none"`. The mean is over the rows that count, and is 0 if
+            there are none. With `class_weight` it divides by the sum of their targets' weights.
+        label_smoothing: The share of each target that is spread evenly over all classes.
+        class_weight: The weight of each class, `[V]`, which is `weight` in `F.cross_entropy`. It
+            must not require a gradient.
+        softcap: If given, each logit x, with its bias, becomes `softcap * tanh(x / softcap)`.
 
     Returns:
-        A scalar, or [...] for "none", in float32, or in float64 for float64 inputs.
+        A scalar, or with `"none"` the losses `[...]`, in float32, or in float64 for float64 inputs.
+
+    Examples:
+        >>> hidden, weight = torch.zeros(2, 5, 16), torch.randn(100, 16)
+        >>> ag.linear_cross_entropy(hidden, weight, torch.randint(100, (2, 5)))  # log(100)
+        tensor(4.6052)
     """
     given = {"hidden": hidden, "weight": weight, "targets": targets}
     if bias is not None:

@@ -27,22 +27,39 @@ def paged_attention(
     causal: bool = False,
     **scores: Unpack[ScoreOptions],
 ) -> tuple[Tensor, Tensor]:
-    """`attention` over keys and values that lie in P pages of S tokens. It has no gradient.
+    """Computes [`attention`][AttentionGrid.attention] over keys and values that lie in pages.
+
+    The pool has P pages of S tokens. The call can first write new tokens into them, in place. It
+    has no gradient, so tensors that require one are taken only under `torch.no_grad()`.
 
     Args:
-        q: [B, H, Nq, D].
-        k_pages: [P, Hkv, S, D].
-        v_pages: [P, Hkv, S, Dv]. The pages and the new tokens may be rows from `quantize_kv`.
-        page_table: integers [B, M]. Key j of sequence b is row j % S of page
-            page_table[b, j // S], and Nk = M * S. With None, page b holds all of sequence b.
-        kv_lengths: integers [B], the new tokens included; None is Nk.
-        new_k: [B, Hkv, n, D], written into the pages as the last n keys of each sequence.
-        new_v: [B, Hkv, n, Dv], likewise.
-        new_lengths: integers [B]; only the last so many of the n rows are written.
-        scores: `scale`, `softcap`, `sinks`, `alibi_slopes` and the biases, as for `attention`.
+        q: The queries, `[B, H, Nq, D]`.
+        k_pages: The pool of keys, `[P, Hkv, S, D]`.
+        v_pages: The pool of values, `[P, Hkv, S, Dv]`. The pages and the new tokens may be rows
+            from [`quantize_kv`][AttentionGrid.quantize_kv].
+        page_table: Integers `[B, M]`. Key j of sequence b is row `j % S` of the page
+            `page_table[b, j // S]`, and Nk is `M * S`. With None, page b holds all of sequence b.
+        kv_lengths: The number of keys of each sequence, the new ones included, `[B]`. None stands
+            for Nk.
+        pattern: Which keys each query sees, from `AttentionGrid.patterns`.
+        new_k: Keys `[B, Hkv, n, D]` that are written into the pages as the last n of each sequence.
+        new_v: Their values, `[B, Hkv, n, Dv]`.
+        new_lengths: Integers `[B]`. Of each sequence's n new rows, only the last so many are
+            written.
+        causal: Whether to hide the keys after each query's position.
+        **scores: `scale`, `softcap`, `bias`, `relative_bias`, `alibi_slopes` and `sinks`, as for
+            [`attention`][AttentionGrid.attention].
 
     Returns:
-        The output [B, H, Nq, Dv] and the log-sum-exp [B, H, Nq].
+        The output `[B, H, Nq, Dv]` and the log-sum-exp `[B, H, Nq]`.
+
+    Examples:
+        >>> k_pages, v_pages = torch.zeros(2, 4, 1, 16, 8)
+        >>> table, lengths = torch.tensor([[3, 0]]), torch.tensor([17])
+        >>> q, k, v = torch.ones(3, 1, 1, 1, 8)
+        >>> out, lse = ag.paged_attention(q, k_pages, v_pages, table, lengths, new_k=k, new_v=v)
+        >>> k_pages[0, 0, :2, 0]  # The 17th token is the first of the sequence's second page.
+        tensor([1., 0.])
     """
     arguments = _paged.bind(
         q=q,

@@ -37,10 +37,30 @@ def qk_sparse_attention_kernel(
     causal: bool = True,
     allow_self: bool = True,
 ) -> Tensor:
-    """Attention among tokens that `compact` has already moved.
+    """Computes attention among tokens that [`compact`][AttentionGrid.compact] has already moved.
 
-    `q_idx` and `k_idx` are their original positions, negative for padding. Without them every query
-    sees every key.
+    [`qk_sparse_attention`][AttentionGrid.qk_sparse_attention] does all the steps in one call.
+
+    Args:
+        q: The queries, `[B, Nq, H, D]`. Note that the tokens come before the heads.
+        k: The keys, `[B, Nk, Hkv, D]`.
+        v: The values, `[B, Nk, Hkv, Dv]`.
+        sm_scale: The factor of q·k. The default is `1 / sqrt(D)`.
+        q_idx: The original position of each query, `[B, Nq, H]`. A negative one marks padding.
+        k_idx: That of each key, `[B, Nk, Hkv]`. Without both, no position hides a key, and `causal`
+            and `allow_self` have nothing to act on.
+        causal: Whether a query sees only the keys up to its original position.
+        allow_self: Whether a query sees the key at its own position.
+
+    Returns:
+        The output `[B, Nq, H, Dv]`.
+
+    Examples:
+        >>> x, keep = torch.randn(1, 4, 1, 16), torch.tensor([1, 0, 1, 1]).view(1, 4, 1)
+        >>> kept, index, counts = ag.compact(x, keep)
+        >>> index = ag.pad_index(index, counts)
+        >>> ag.qk_sparse_attention_kernel(kept, kept, kept, q_idx=index, k_idx=index).shape
+        torch.Size([1, 3, 1, 16])
     """
     op = "qk_sparse_attention_kernel"
     return _reordered(op, q, k, v, q_idx, k_idx, None, sm_scale, causal, allow_self)
@@ -59,8 +79,35 @@ def hash_sparse_attention_kernel(
     causal: bool = True,
     allow_self: bool = True,
 ) -> Tensor:
-    """`qk_sparse_attention_kernel` within the buckets `q_hash` and `k_hash`, if they are given, for
-    tokens that `sort_bucketed_attention` has already moved."""
+    """Computes attention within buckets, among tokens that have already been sorted.
+
+    [`sort_bucketed_attention`][AttentionGrid.sort_bucketed_attention] gives the tokens, their
+    buckets and their positions. [`hash_sparse_attention`][AttentionGrid.hash_sparse_attention] does
+    all the steps in one call.
+
+    Args:
+        q: The queries, `[B, Nq, H, D]`. Note that the tokens come before the heads.
+        k: The keys, `[B, Nk, Hkv, D]`.
+        v: The values, `[B, Nk, Hkv, Dv]`.
+        sm_scale: The factor of q·k. The default is `1 / sqrt(D)`.
+        q_idx: The original position of each query, `[B, Nq, H]`. A negative one marks padding.
+        k_idx: That of each key, `[B, Nk, Hkv]`. Without both, no position hides a key, and `causal`
+            and `allow_self` have nothing to act on.
+        q_hash: The bucket of each query, `[B, Nq, H]`.
+        k_hash: The bucket of each key, `[B, Nk, Hkv]`. Without both, all tokens share one bucket.
+        causal: Whether a query sees only the keys up to its original position.
+        allow_self: Whether a query sees the key at its own position.
+
+    Returns:
+        The output `[B, Nq, H, Dv]`.
+
+    Examples:
+        >>> x = torch.randn(1, 10, 2, 16)
+        >>> x, buckets, index = ag.sort_bucketed_attention(x, ag.lsh_buckets(x, 4))
+        >>> labels = {"q_idx": index, "k_idx": index, "q_hash": buckets, "k_hash": buckets}
+        >>> ag.hash_sparse_attention_kernel(x, x, x, **labels).shape
+        torch.Size([1, 10, 2, 16])
+    """
     op = "hash_sparse_attention_kernel"
     ids = (
         None

@@ -39,12 +39,21 @@ class Report:
 
 
 def report() -> Report:
-    """A context manager that counts what runs on our kernels, and what stays with PyTorch and why.
+    """Returns a context manager that counts what runs on our kernels, and what is left to PyTorch.
 
-    Example:
-        >>> with report() as r:
-        ...     model(x)
-        >>> r.calls["attention"], r.passed_over
+    It counts the calls of all threads while it is open.
+
+    Returns:
+        The report. Its counter `calls` says how often each op ran, with a backward pass as
+        `NAME_backward`. Its counter `passed_over` says how many attention calls were left to
+        PyTorch, for each reason. Printing the report lists both.
+
+    Examples:
+        >>> q = torch.randn(1, 2, 10, 16)
+        >>> with ag.report() as ran:
+        ...     out = ag.attention(q, q, q)
+        >>> ran
+        1 on AttentionGrid: attention
     """
     return Report()
 

@@ -23,19 +23,32 @@ def rotary_embedding(
     scaling: RotaryScaling | None = None,
     tables: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
-    """Turns pair p of each row's channels by the angle position * base^(-2p / rotary_dim).
+    """Applies the rotary position embedding to queries or keys.
+
+    Pair p of each row's channels is turned by the angle `position * base ** (-2p / rotary_dim)`.
 
     Args:
-        x: [B, H, N, D].
-        positions: integers or floats, [B or 1, N] or [N], or the whole position of the first row.
-            They get no gradient.
-        rotary_dim: how many leading channels are rotated; all by default.
-        base: at least 1.
-        interleaved: pairs channel 2p with 2p + 1 (GPT-J), not p with p + rotary_dim / 2 (Llama).
-        scaling: stretches the embedding over a longer context.
-        tables: (cos, sin), each [positions, rotary_dim / 2] in float32 or the dtype of x, for
-            angles that follow another formula. They replace `rotary_dim`, `base` and `scaling`,
-            and take integer positions.
+        x: The queries or keys, `[B, H, N, D]`.
+        positions: The position of each row as integers or floats, `[B or 1, N]` or `[N]`, or an int
+            that is the position of the first row. They get no gradient.
+        rotary_dim: How many leading channels are rotated. The default is all of them.
+        base: The base of the frequencies, which is at least 1.
+        interleaved: Whether channel 2p is paired with 2p + 1, as in GPT-J. Otherwise channel p is
+            paired with `p + rotary_dim / 2`, as in Llama.
+        scaling: A [`RotaryScaling`][AttentionGrid.RotaryScaling] that stretches the embedding over
+            a longer context.
+        tables: The pair (cos, sin) for angles that follow another formula, each
+            `[positions, rotary_dim / 2]` in float32 or in the dtype of x. They replace
+            `rotary_dim`, `base` and `scaling`, and need integer positions.
+
+    Returns:
+        The rotated tensor, with the shape and dtype of x.
+
+    Examples:
+        >>> x = torch.tensor([1.0, 0.0]).expand(1, 1, 2, 2)
+        >>> ag.rotary_embedding(x, positions=1)[0, 0]  # Turned by 1 and by 2 radians.
+        tensor([[ 0.5403,  0.8415],
+                [-0.4161,  0.9093]])
     """
     table, offset = (positions, 0) if isinstance(positions, Tensor) else (None, positions)
     if tables is not None:

@@ -14,15 +14,24 @@ _soft_top_k, _route = Operator("soft_top_k"), Operator("route")
 def soft_top_k(
     scores: Tensor, k: float, *, epsilon: float = 1.0, mask: Tensor | None = None
 ) -> Tensor:
-    """Weights in [0, 1] along the last axis that add up to k, with their exact gradient.
+    """Returns weights between 0 and 1 that add up to k along the last axis, as CoLT5's router does.
 
-    Weight i is exp(min(score_i + a, 0) / epsilon), for the one number a that gives that sum.
+    Weight i is `exp(min(score[i] + a, 0) / epsilon)`, for the one number a that gives that sum. It
+    is found exactly, by sorting, and the gradient is exact too.
 
     Args:
-        scores: [..., N]. A score of -inf counts as masked.
-        k: at least 0, and clamped to the number of unmasked scores.
-        epsilon: the smaller, the nearer the weights are to 0 and 1.
-        mask: boolean, broadcast to `scores`; the weight is 0 where it is False.
+        scores: The scores, `[..., N]`. A score of -inf counts as masked.
+        k: The sum of the weights. It is at least 0, and is clamped to the number of unmasked
+            scores.
+        epsilon: The temperature. The smaller it is, the nearer the weights are to 0 and 1.
+        mask: Booleans that broadcast to `scores`. The weight is 0 where they are False.
+
+    Returns:
+        The weights, with the shape of `scores`.
+
+    Examples:
+        >>> ag.soft_top_k(torch.tensor([9.0, 0.0, 0.0]), k=2)
+        tensor([1.0000, 0.5000, 0.5000])
     """
     require_tensors("soft_top_k", scores=scores)
     require_optional_tensors("soft_top_k", mask=mask)

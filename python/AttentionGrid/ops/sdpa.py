@@ -31,9 +31,35 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """PyTorch's function, with its arguments, broadcasting and causal rule, on our kernels.
+    """Replaces `torch.nn.functional.scaled_dot_product_attention`, with the same arguments.
 
-    With `is_causal`, query i sees the keys up to i, however many keys there are.
+    It broadcasts as PyTorch's function does, and has its causal rule. It differs in three ways:
+    `attn_mask` and `is_causal` may be given together, dropout draws other random numbers, and
+    jagged nested tensors work on the CPU too.
+
+    Args:
+        query: The queries, `[..., Nq, D]`.
+        key: The keys, `[..., Nk, D]`.
+        value: The values, `[..., Nk, Dv]`.
+        attn_mask: Booleans in which True is visible, or floats that are added to the logits,
+            broadcast to `[..., Nq, Nk]`. It may also be a `CausalBias` of
+            `torch.nn.attention.bias`.
+        dropout_p: The probability of dropping a weight after the softmax.
+        is_causal: Whether query i sees only the keys up to i, however many keys there are. With
+            `Nq != Nk` this differs from `causal` of [`attention`][AttentionGrid.attention].
+        scale: The factor of q·k. The default is `1 / sqrt(D)`.
+        enable_gqa: Whether groups of query heads share a key and value head. The heads are the
+            third axis from the end.
+
+    Returns:
+        The output `[..., Nq, Dv]`.
+
+    Examples:
+        >>> q, k, v = torch.randn(3, 2, 4, 10, 16)
+        >>> ours = ag.scaled_dot_product_attention(q, k, v, is_causal=True)
+        >>> theirs = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        >>> torch.allclose(ours, theirs, atol=1e-5)
+        True
     """
     top_left = True
     if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":

@@ -34,16 +34,24 @@ def merge_positions(q_positions: Tensor, k_positions: Tensor, keys_first: bool) 
 def compact(
     x: Tensor, keep_tensor: Tensor, index: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Moves the kept tokens of each head to the front, and cuts off what no head needs.
+    """Moves the kept tokens of each head to the front, and cuts off the slots that no head needs.
 
     Args:
-        x: [B, N, H, D].
-        keep_tensor: [B, N, H], 1 for a token that is kept and 0 for one that is dropped.
-        index: the index from an earlier call with the same flags, to order `x` in the same way.
+        x: The tokens, `[B, N, H, D]`.
+        keep_tensor: 1 for a token that is kept and 0 for one that is dropped, `[B, N, H]` in any
+            dtype.
+        index: The positions from an earlier call with the same flags, to order `x` in the same way.
 
     Returns:
-        The tokens [B, M, H, D], their positions [B, M, H] and how many are kept [B, H]. M is the
-        largest count; a head that keeps fewer is filled up with its earliest dropped tokens.
+        The tokens `[B, M, H, D]`, their original positions `[B, M, H]`, and how many each head
+        keeps, `[B, H]`. M is the largest count. A head that keeps fewer is filled up with its
+        earliest dropped tokens.
+
+    Examples:
+        >>> x, keep = torch.randn(1, 4, 1, 8), torch.tensor([0, 1, 0, 1]).view(1, 4, 1)
+        >>> kept, index, counts = ag.compact(x, keep)
+        >>> index.flatten(), counts
+        (tensor([1, 3]), tensor([[2]]))
     """
     check_labels("compact", "keep_tensor", keep_tensor, "x", x)
     order, counts = _compaction_index(2, keep=as_flags("compact", "keep_tensor", keep_tensor))
@@ -54,15 +62,40 @@ def compact(
 
 
 def pad_index(index: Tensor, indices_per_head: Tensor, pad_idx: int = -1) -> Tensor:
-    """A copy of `index` [B, M, H] with `pad_idx` in the slots past each count [B, H]."""
+    """Marks the slots past each head's count as padding.
+
+    Args:
+        index: The positions from [`compact`][AttentionGrid.compact], `[B, M, H]`.
+        indices_per_head: The counts from it, `[B, H]`.
+        pad_idx: The value for the slots past each count.
+
+    Returns:
+        A copy of `index` with those slots replaced.
+
+    Examples:
+        >>> ag.pad_index(torch.tensor([1, 3, 0]).view(1, 3, 1), torch.tensor([[2]])).flatten()
+        tensor([ 1,  3, -1])
+    """
     counts = as_ids("pad_index", "indices_per_head", indices_per_head)
     return _pad_index(index=as_ids("pad_index", "index", index), counts=counts, pad=pad_idx)[0]
 
 
 def sort_bucketed_attention(qkv: Tensor, qkv_bucket_idx: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Sorts the tokens [B, N, H, D] of each head by their buckets [B, N, H], stably.
+    """Sorts the tokens of each head by their buckets, and keeps their order within a bucket.
 
-    Returns the sorted tokens, their buckets and their original positions.
+    Args:
+        qkv: The queries, keys or values, `[B, N, H, D]`.
+        qkv_bucket_idx: Their buckets, `[B, N, H]`, as whole numbers of any dtype.
+
+    Returns:
+        The sorted tokens `[B, N, H, D]`, and their buckets and original positions, `[B, N, H]`
+        each.
+
+    Examples:
+        >>> x, buckets = torch.randn(1, 4, 1, 8), torch.tensor([1, 0, 1, 0]).view(1, 4, 1)
+        >>> x, buckets, index = ag.sort_bucketed_attention(x, buckets)
+        >>> buckets.flatten(), index.flatten()
+        (tensor([0, 0, 1, 1]), tensor([1, 3, 0, 2]))
     """
     op = "sort_bucketed_attention"
     check_labels(op, "qkv_bucket_idx", qkv_bucket_idx, "qkv", qkv)

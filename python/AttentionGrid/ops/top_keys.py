@@ -18,26 +18,31 @@ def top_keys(
     scale: float | None = None,
     key_mask: Tensor | None = None,
 ) -> Tensor:
-    """Each query's best keys by the score sum_h weights * relu(scale * q.k), as in DeepSeek-V3.2.
+    """Chooses each query's best keys, as the indexer of DeepSeek-V3.2 does.
 
-    The scores are never stored, and there is no gradient.
+    A key's score is the sum over the heads of `weights * relu(scale * q·k)`. The scores are never
+    stored all at once, and there is no gradient. `patterns.selected` turns the result into a
+    pattern.
 
     Args:
-        q: [B, H, Nq, D]. Row r sits at position r + Nk - Nq.
-        k: [B, Nk, D], shared by the heads.
-        weights: [B, H, Nq].
-        top_k: how many keys to keep; it may exceed Nk.
-        causal: whether a query sees only the keys up to its position.
-        scale: D ** -0.5 by default.
-        key_mask: boolean [B, Nk]; False hides a key.
+        q: The indexer's queries, `[B, H, Nq, D]`. Row r sits at position `r + Nk - Nq`.
+        k: Its keys, `[B, Nk, D]`, which the heads share.
+        weights: The weight of each head for each query, `[B, H, Nq]`.
+        top_k: How many keys to keep. It may exceed Nk.
+        causal: Whether a query sees only the keys up to its position.
+        scale: The factor of q·k. The default is `1 / sqrt(D)`.
+        key_mask: Booleans `[B, Nk]`, in which False hides a key.
 
     Returns:
-        int32 [B, Nq, top_k]: the best visible keys in rising order, and then -1. Ties go to the
-        lower index, and a NaN counts as the highest score.
+        The int32 indices `[B, Nq, top_k]`: the best visible keys in rising order, and then -1. Ties
+        go to the lower index, and a NaN counts as the highest score.
 
-    Example:
-        >>> indices = top_keys(index_q, index_k, weights, 2048)
-        >>> attention(q, k, v, patterns.selected(indices[:, None]))
+    Examples:
+        >>> q, k = torch.ones(1, 1, 3, 1), torch.tensor([[[2.0], [1.0], [3.0]]])
+        >>> indices = ag.top_keys(q, k, torch.ones(1, 1, 3), top_k=2)
+        >>> indices[0].tolist()
+        [[0, -1], [0, 1], [0, 2]]
+        >>> pattern = ag.patterns.selected(indices[:, None])
     """
     require_tensors("top_keys", q=q, k=k, weights=weights)
     require_optional_tensors("top_keys", key_mask=key_mask)

@@ -21,9 +21,30 @@ def attention_weights(
     kv_lengths: Tensor | None = None,
     **scores: Unpack[ScoreOptions],
 ) -> Tensor:
-    """The probabilities [B, H, Nq, Nk] that `attention` applies to v, given the same arguments.
+    """Returns the probabilities that [`attention`][AttentionGrid.attention] applies to the values.
 
-    They are float32, or float64 for float64 inputs.
+    The result takes memory for every pair of a query and a key. It gives gradients to the same
+    arguments as `attention` does. Where a weight is 0 its own gradient is ignored, so a loss such
+    as the entropy needs no mask.
+
+    Args:
+        q: The queries, `[B, H, Nq, D]`.
+        k: The keys, `[B, Hkv, Nk, D]`.
+        pattern: Which keys each query sees, from `AttentionGrid.patterns`.
+        causal: Whether to hide the keys after each query's position.
+        mask: Booleans that broadcast to `[B, H, Nq, Nk]`, in which True is visible.
+        kv_lengths: The number of keys of each sequence, `[B]`.
+        **scores: `scale`, `softcap`, `bias`, `relative_bias`, `alibi_slopes` and `sinks`, as for
+            [`attention`][AttentionGrid.attention].
+
+    Returns:
+        The weights `[B, H, Nq, Nk]` in float32, or in float64 for float64 inputs.
+
+    Examples:
+        >>> q = k = torch.zeros(1, 1, 2, 8)
+        >>> ag.attention_weights(q, k, causal=True)[0, 0]
+        tensor([[1.0000, 0.0000],
+                [0.5000, 0.5000]])
     """
     visibility = {"pattern": pattern, "causal": causal, "mask": mask, "kv_lengths": kv_lengths}
     return _weights(q=q, k=k, **visibility, **scores)[0]
