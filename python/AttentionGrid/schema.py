@@ -111,6 +111,11 @@ class Signature:
         other.option_names = tuple(names.get(x, x) for x in self.option_names)
         return other
 
+    def named(self, tensors: Items, options: Items) -> dict[str, Any]:
+        """A bound call's declared inputs and its options, under their names in the schema."""
+        inputs = zip((x.name for x in self.schema.inputs), tensors, strict=False)
+        return dict(inputs) | dict(zip((x[0] for x in self.schema.options), options, strict=False))
+
     def name_of(self, index: int) -> str:
         return self.tensor_names[index] if index < len(self.tensor_names) else self._more_name
 

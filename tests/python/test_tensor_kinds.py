@@ -1,6 +1,7 @@
 """DTensors, jagged nested tensors and the FLOP counter, against PyTorch's own attention."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -141,3 +142,44 @@ def test_flops_are_counted_as_pytorch_counts_its_own():
     assert flops(ag.attention_weights, q, k) == flops(torch.matmul, q, k.mT)
     head, targets = leaves((9, 8), (20, 8)), torch.arange(9)
     assert flops(ag.linear_cross_entropy, *head, targets) == flops(F.linear, *head)
+
+
+def test_flops_of_pages_and_int8_rows_are_those_of_the_keys_that_they_hold():
+    q, k, v = torch.randn(2, 4, 3, 16), torch.randn(2, 2, 32, 16), torch.randn(2, 2, 32, 8)
+    expected = flops(ag.attention, q, k, v, trains=False)
+    pages = torch.randn(9, 2, 8, 16), torch.randn(9, 2, 8, 8), torch.arange(8).view(2, 4), None
+    with FlopCounterMode(display=False) as counter:
+        ag.paged_attention(q, *pages)
+        ag.paged_attention(q, k, v, None, None)
+        ag.attention(q, *ag.quantize_kv(k, v))
+    assert counter.get_total_flops() == 3 * expected > 0
+
+
+@pytest.mark.parametrize(("causal", "pairs"), [(True, 32 * 16), (False, 32 * 8 + 16 * 4 + 8 * 4)])
+def test_flops_of_hierarchical_attention_follow_its_levels(causal, pairs):
+    q, k, v = torch.randn(3, 1, 2, 32, 8, requires_grad=True)
+    dense = flops(ag.attention, q, k, v)
+    assert flops(partial(ag.hierarchical_attention, block_size=16, causal=causal), q, k, v) == dense
+    ours = flops(partial(ag.hierarchical_attention, block_size=4, causal=causal), q, k, v)
+    assert ours * 32 * 32 == dense * pairs
+
+
+def test_flops_of_the_other_mixers_are_those_of_their_plain_products():
+    x, w = torch.randn(2, 12, 6, requires_grad=True), torch.randn(12, 12, requires_grad=True)
+    full = flops(lambda x, w: ag.aft(x, x, x, bias=w), x, w)
+    assert full == 2 * flops(torch.matmul, w.expand(2, -1, -1), x)
+    assert flops(lambda x, w: ag.aft(x, x, x, band=w[:, :3]), x, w) == full // 4
+    assert flops(lambda x, w: ag.aft_conv(x, x, x, w[:6, :3]), x, w) == full // 4
+    assert flops(lambda x: ag.aft_decode(x, x, x)[0], x, trains=False) == full // 12 // 3
+
+    taps = torch.randn(6, 4)
+    depthwise = partial(F.conv1d, groups=6)
+    expected = flops(depthwise, torch.randn(2, 6, 15), taps[:, None], trains=False)
+    assert flops(ag.causal_conv1d, x, taps, trains=False) == expected
+
+    q, state = x[:, None], torch.randn(2, 1, 6, 6, requires_grad=True)
+    read = flops(torch.matmul, q, state)
+    assert flops(ag.linear_attention, q, q, q) == 2 * read
+    assert flops(partial(ag.linear_attention, beta=torch.rand(2, 1, 12)), q, q, q) == 3 * read
+    scores = flops(torch.matmul, q, q.mT, trains=False)
+    assert flops(partial(ag.top_keys, top_k=2), q, x, q[..., 0], trains=False) == scores

@@ -17,7 +17,7 @@ _POSITION_FREE = ("q", "k", "v", "sinks", "seed")
 
 def apply(op: "Operator", tensors: Items, options: Items, count: int) -> Sequence[Tensor]:
     """For the op `attention` on q, k and v [B, H, j, D]."""
-    arguments = dict(zip((name for name, *_ in op.schema.options), options, strict=True))
+    arguments = op.named(tensors, options)
     if arguments.pop("pattern"):
         raise ValueError(f"{op.caller}: pattern must be None beside nested tensors, got one")
     for index, (x, declared) in enumerate(zip(tensors, op.schema.inputs, strict=True)):
@@ -30,7 +30,6 @@ def apply(op: "Operator", tensors: Items, options: Items, count: int) -> Sequenc
                 f"{op.caller}: {name} must be a jagged nested tensor [B, H, j, D], as another "
                 f"argument is nested, got {got}"
             )
-        arguments[declared.name] = x
     q, k, v = (x.transpose(1, 2) for x in tensors[:3])
     pattern = pattern_of(op.caller, q, k, v, arguments["causal"], arguments["top_left"])
     rows = {

@@ -18,9 +18,8 @@ if TYPE_CHECKING:
 def apply(op: "Operator", tensors: Items, options: Items, count: int) -> Sequence[Tensor]:
     if op.name not in _FORMULAS:
         raise NotImplementedError(f"{op.caller}: cannot be exported to ONNX")
-    call = SimpleNamespace(op=op.caller, more=tensors[len(op.schema.inputs) :], count=count)
-    vars(call).update(zip((x[0] for x in op.schema.inputs), tensors, strict=False))
-    vars(call).update(zip((x[0] for x in op.schema.options), options, strict=True))
+    more = tensors[len(op.schema.inputs) :]
+    call = SimpleNamespace(op=op.caller, more=more, count=count, **op.named(tensors, options))
     if not torch.jit.is_tracing():  # There, sizes are tensors.
         op.fake_results(tensors, options)  # It checks the arguments.
     return _FORMULAS[op.name](call)
