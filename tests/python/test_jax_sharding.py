@@ -9,10 +9,14 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
+from flax import nnx
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import AttentionGrid.jax as ag
+from AttentionGrid.jax import blockwise
+from AttentionGrid.jax.blockwise import chunks
 
 
 def normal(*shapes):
@@ -33,9 +37,7 @@ def assert_alike(got, expected):
         np.testing.assert_allclose(x, y, rtol=1e-4, atol=1e-4)
 
 
-def on_four_devices():
-    mesh = jax.make_mesh((2, 2), ("data", "model"))
-
+def ops_on(mesh):
     def check(ours, arrays, specs, out_spec, theirs=None, context=True):
         expected = jax.jit(partial(with_gradients, theirs or ours))(*arrays)
         placed = jax.device_put(arrays, [NamedSharding(mesh, x) for x in specs])
@@ -67,6 +69,8 @@ def on_four_devices():
 
     check(with_sinks, qkv, [heads, P("data"), P("data"), P()], heads)
     check(ag.aft, normal(*[(2, 8, 4)] * 3), [P("data")] * 3, P("data"))
+    check(partial(ag.soft_top_k, k=2), normal((2, 8, 4)), [by_token], by_token)
+    check(ag.aft_conv, normal(*[(2, 4, 4, 2)] * 3, (2, 3, 3)), [both] * 3 + [P()], P("data"))
     targets = np.arange(16, dtype=np.int32).reshape(2, 8) % 5
     loss = partial(ag.linear_cross_entropy, targets=targets, label_smoothing=0.1)
     check(loss, normal((2, 8, 4), (6, 4)), [P("data"), P("model")], P())
@@ -78,10 +82,64 @@ def on_four_devices():
         assert "all-gather" not in jax.jit(ag.attention).lower(x, x, x).compile().as_text()
 
 
-def test_explicit_meshes():
+def blockwise_on(mesh):
+    chunks.LEAST_TOKENS = 4
+    (x,) = normal((2, 10, 8))
+    tokens = jnp.arange(20).reshape(2, 10) % 6
+
+    def model(adapted):
+        block = blockwise.BlockwiseParallelJax(4, 4, 8, 2, 2, 16, max_position_embeddings=12)
+        head = blockwise.Blockwise_LM_Head(6, 4, hidden_size=8)
+        if adapted:  # A random stream keeps them out of chunks.
+            dropout = nnx.Dropout(0.5, deterministic=True, rngs=nnx.Rngs(0))
+            block.fc_in = nnx.Sequential(block.fc_in, dropout)
+            head.lm_head = nnx.Sequential(head.lm_head, dropout)
+        return nnx.List([block, head])
+
+    @nnx.jit
+    def run(layers, x, tokens):
+        def loss(layers, x):
+            y = layers[0](x, tokens, tokens)
+            z = blockwise.blockwise_compute_ffn(layers[0], y, 4)
+            logs = layers[1](blockwise.blockwise_compute_ffn(jnp.tanh, z, 4))
+            loss, accuracy = blockwise.blockwise_cross_entropy(logs, tokens, tokens)
+            return loss, (y, loss, accuracy)
+
+        gradients, results = nnx.grad(loss, argnums=(0, 1), has_aux=True)(layers, x)
+        cached = layers[0](x, tokens, init_cache=True), layers[0](x[:, :2])
+        return jax.tree.leaves((results, gradients[::-1], cached))
+
+    for adapted, spec, of_kernels in (
+        (False, P("data"), P("data", "model")),
+        (False, P("data", "model"), P()),
+        (True, P("model", "data"), P()),
+    ):
+        expected = run(model(adapted), x, tokens)
+        with jax.set_mesh(mesh):
+            layers = model(adapted)
+            layers = jax.tree.map(
+                lambda w, split=of_kernels: jax.device_put(w, split if w.ndim == 2 else P()), layers
+            )
+            got = run(layers, *jax.device_put((x, tokens), spec))
+        assert_alike(got, expected)
+        for array in (got[0], got[3]):  # The block's output and the gradient of its input.
+            assert array.sharding.is_equivalent_to(NamedSharding(mesh, spec), 3)
+
+    with jax.set_mesh(mesh):
+        block = blockwise.BlockwiseParallelJax(4, 4, 8, 2, 2, 16, attn_pdrop=0.5, resid_pdrop=0.5)
+        twins = jax.device_put(x[jnp.array([0, 0])], P("data"))
+        assert not np.allclose(*np.asarray(block(twins, deterministic=False)))
+        assert (
+            "all-gather" not in jax.jit(lambda f, x: f(x)).lower(block, twins).compile().as_text()
+        )
+
+
+@pytest.mark.parametrize("check", [ops_on, blockwise_on])
+def test_explicit_meshes(check):
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
     environment["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
-    subprocess.run([sys.executable, __file__], env=environment, check=True, timeout=300)
+    command = [sys.executable, __file__, check.__name__]
+    subprocess.run(command, env=environment, check=True, timeout=300)
 
 
 def test_strict_and_debugging_flags():
@@ -114,4 +172,4 @@ def test_strict_and_debugging_flags():
 
 
 if __name__ == "__main__":
-    on_four_devices()
+    globals()[sys.argv[1]](jax.make_mesh((2, 2), ("data", "model")))

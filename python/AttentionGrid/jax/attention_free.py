@@ -6,6 +6,7 @@ from jax import Array
 
 from .arrays import as_array
 from .operator import Operator
+from .sharding import explicit_mesh, place, spec_of
 
 _aft, _decode = Operator("aft"), Operator("aft_decode")
 _conv = _aft.called("aft_conv")
@@ -51,6 +52,7 @@ def aft_conv(
                 f"aft_conv: {name} must have the image {list(q.shape[1:3])} of q, "
                 f"got shape {list(x.shape)}"
             )
+        x = place(x, explicit_mesh(x), spec_of(x)[:1])
         return x.reshape(x.shape[0], x.shape[1] * x.shape[2], *x.shape[3:])
 
     given = {"q": q, "k": k, "v": v, "key_mask": key_mask}

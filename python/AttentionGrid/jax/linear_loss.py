@@ -10,7 +10,7 @@ from jax import Array
 from ..checks import check_head_shapes, check_loss_options
 from .arrays import accumulator_dtype, as_array, widen
 from .loss import cross_entropy
-from .sharding import on_parts
+from .sharding import by_rows
 
 _OP = "linear_cross_entropy"
 # As under PyTorch: a chunk has at most this many rows, and a quarter of all unless they are few.
@@ -62,11 +62,8 @@ def _loss(
     reduction: str,
     formula: tuple[float, float | None],
 ) -> Array:
-    # Each device takes its own rows through the whole head.
-    rows = jax.typeof(hidden).sharding.spec[:-1]
     run = partial(_each_row, ignore_index=ignore_index, formula=formula)
-    operands = hidden, targets, weight, bias, widen(class_weight, hidden)
-    losses, shares = on_parts(run, operands, (rows, rows, (), (), ()), (rows, rows))
+    losses, shares = by_rows(run, (hidden, targets), weight, bias, widen(class_weight, hidden))
     if reduction == "none":
         return losses
     total = shares.sum() if reduction == "mean" else jnp.ones((), losses.dtype)

@@ -11,6 +11,7 @@ from jax.custom_derivatives import SymbolicZero
 from . import ffi
 from .arrays import Items
 from .operator import Operator
+from .sharding import by_rows
 
 Formula = tuple[float, float | None]
 """label_smoothing and softcap."""
@@ -21,7 +22,12 @@ _op = Operator("cross_entropy")
 
 
 def log_softmax(logits: Array) -> Array:
-    return _log_softmax(logits=logits)[0]
+    """Over the last axis of logits of any rank."""
+
+    def of_rows(x: Array) -> Array:
+        return _log_softmax(logits=x.reshape(-1, x.shape[-1]))[0].reshape(x.shape)
+
+    return by_rows(of_rows, (logits,))
 
 
 def cross_entropy(

@@ -10,6 +10,7 @@ from jax import Array
 from ..rotary_scaling import RotaryScaling, scaled_options
 from .arrays import Layout, accumulator_dtype, as_array
 from .operator import Operator
+from .sharding import by_rows
 
 _by_formula = Operator("rotary_embedding").called("rotary_embedding", offset="positions")
 _scaled = Operator("rotary_scaled").called("rotary_embedding", offset="positions")
@@ -63,14 +64,20 @@ def soft_top_k(
     scores = as_array("soft_top_k", "scores", scores)
     if scores.ndim == 0:
         raise ValueError("soft_top_k: scores must have shape [..., N], got []")
-    rows = (math.prod(scores.shape[:-1]), scores.shape[-1])
     if mask is not None:
         mask = as_array("soft_top_k", "mask", mask)
         try:
-            mask = jnp.broadcast_to(mask, scores.shape).reshape(rows)
+            mask = jnp.broadcast_to(mask, scores.shape)
         except ValueError:
             raise ValueError(
                 f"soft_top_k: mask must broadcast to {list(scores.shape)}, got {list(mask.shape)}"
             ) from None
-    weights = _soft_top_k(scores=scores.reshape(rows), mask=mask, k=k, epsilon=epsilon)[0]
-    return weights.reshape(scores.shape)
+
+    def of_rows(x: Array, mask: Array | None) -> Array:
+        rows = (math.prod(x.shape[:-1]), x.shape[-1])
+        mask = None if mask is None else mask.reshape(rows)
+        return _soft_top_k(scores=x.reshape(rows), mask=mask, k=k, epsilon=epsilon)[0].reshape(
+            x.shape
+        )
+
+    return by_rows(of_rows, (scores, mask))

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.sharding import AxisType, PartitionSpec
 
 from ..partition import split
@@ -16,36 +17,49 @@ from ..schema import Items, Signature
 from .arrays import swap
 
 
-def explicit_mesh(arrays: Items) -> Any:
-    """The mesh that their types name, or None."""
+def explicit_mesh(arrays: Any) -> Any:
+    """The mesh that the types of a pytree's arrays name, or None."""
     for x in jax.tree.leaves(arrays):
         if AxisType.Explicit in (mesh := jax.typeof(x).sharding.mesh).axis_types:
             return mesh
     return None
 
 
-def on_parts(
-    function: Callable[..., Items],
-    arrays: Items,
-    splits: Sequence[Sequence[Any]],
-    result_splits: Sequence[Sequence[Any]],
-) -> Items:
-    """`function(*arrays)`. A split gives the mesh axes of each leading axis of an array."""
+def spec_of(x: Array) -> Items:
+    """The mesh axes over which each axis of `x` is split."""
+    return tuple(jax.typeof(x).sharding.spec)
+
+
+def place(arrays: Any, mesh: Any, spec: Sequence[Any] = ()) -> Any:
+    """Splits the leading axes of a pytree's arrays by `spec` and gathers the rest, on any mesh."""
+    if mesh is None:
+        return arrays
+    return jax.reshard(arrays, jax.NamedSharding(mesh, PartitionSpec(*spec)))
+
+
+def _on_parts(
+    function: Callable[..., Any], arrays: Items, specs: Sequence[Sequence[Any]], out_specs: Any
+) -> Any:
     mesh = explicit_mesh(arrays)
     if mesh is None:
         return function(*arrays)
-    specs = tuple(PartitionSpec(*x) for x in splits)
-    placed = (
-        None if x is None else jax.reshard(x, jax.NamedSharding(mesh, spec))
-        for x, spec in zip(arrays, specs, strict=True)
-    )
     return jax.shard_map(
         function,
         mesh=mesh,
-        in_specs=specs,
-        out_specs=tuple(PartitionSpec(*x) for x in result_splits),
+        in_specs=tuple(PartitionSpec(*spec) for spec in specs),
+        out_specs=out_specs,
         axis_names=frozenset(mesh.explicit_axes),
-    )(*placed)
+    )(*(place(x, mesh, spec) for x, spec in zip(arrays, specs, strict=True)))
+
+
+def by_rows(function: Callable[..., Any], rows: Items, *whole: Any) -> Any:
+    """`function(*rows, *whole)`, where each device takes its own rows of `rows[0]`, [..., C].
+
+    The other `rows` and all results start with the same leading axes.
+    """
+    spec = spec_of(rows[0])[:-1]
+    specs = [spec] * len(rows) + [()] * len(whole)
+    return _on_parts(function, rows + whole, specs, PartitionSpec(*spec))
 
 
 def run_split(
@@ -64,7 +78,7 @@ def run_split(
     inputs: list[list[Any]] = [[None] * len(shape or ()) for shape in shapes]
     result: list[Any] = [None] * 3
     used: tuple[Any, ...] = ()
-    for axis, entry in enumerate(swap(tuple(jax.typeof(arrays[0]).sharding.spec), swapped)):
+    for axis, entry in enumerate(swap(spec_of(arrays[0]), swapped)):
         names = () if entry is None else entry if isinstance(entry, tuple) else (entry,)
         way = split(op, shapes, axis, prod(mesh.shape[x] for x in names)) if names else None
         if way is not None:
@@ -83,4 +97,4 @@ def run_split(
     leading = result[: 2 if result[1] else 1]
     results = [swap(tuple(result), True) if swapped and i == 0 else leading for i in range(count)]
     splits = [swap(tuple(x), y) for x, y in zip(inputs, turned, strict=True)]
-    return on_parts(on_part, arrays, splits, results)
+    return _on_parts(on_part, arrays, splits, tuple(PartitionSpec(*x) for x in results))

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from ..sharding import explicit_mesh, place, spec_of
+
 
 class Slots(NamedTuple):
     keys: Array
@@ -29,6 +31,7 @@ class Slots(NamedTuple):
         (batch, slots), count = self.seen.shape, k.shape[1]
 
         def placed(old: Array, new: Array, axis: int = 1) -> Array:
+            old, new = place((old, new), explicit_mesh(k), spec_of(k)[:1])
             return jax.lax.dynamic_update_slice_in_dim(old, new, self.length, axis)
 
         if visible is None:

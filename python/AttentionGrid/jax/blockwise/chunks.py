@@ -9,6 +9,7 @@ from flax import nnx
 from jax import Array
 from jax import checkpoint_policies as policies
 
+from ..sharding import explicit_mesh, place, spec_of
 from .checks import refusal
 
 Policy: TypeAlias = str | Callable[..., bool]
@@ -59,17 +60,19 @@ def scan_chunks(
 ) -> tuple[Any, Array]:
     """Scans `function(carry, chunk)` over runs of `step` positions of x [B, N, C]."""
     batch, length, width = x.shape
+    mesh, spec = explicit_mesh(x), spec_of(x)
+    x = place(x, mesh, spec[:1])  # A scan cannot run along an axis that is split among devices.
     if length <= step:
-        return function(carry, x)
-    count = length // step
-    whole = count * step
-    runs = x[:, :whole].reshape(batch, count, step, width).swapaxes(0, 1)
-    carry, results = jax.lax.scan(function, carry, runs)
-    joined = results.swapaxes(0, 1).reshape(results.shape[1], whole, *results.shape[3:])
-    if whole == length:
-        return carry, joined
-    carry, last = function(carry, x[:, whole:])
-    return carry, jnp.concatenate([joined, last], 1)
+        carry, joined = function(carry, x)
+    else:
+        whole = length // step * step
+        runs = x[:, :whole].reshape(batch, whole // step, step, width).swapaxes(0, 1)
+        carry, results = jax.lax.scan(function, carry, runs)
+        joined = results.swapaxes(0, 1).reshape(results.shape[1], whole, *results.shape[3:])
+        if whole < length:
+            carry, last = function(carry, x[:, whole:])
+            joined = jnp.concatenate([joined, last], 1)
+    return carry, place(joined, mesh, spec[:2])
 
 
 def map_chunks(

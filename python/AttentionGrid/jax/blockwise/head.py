@@ -10,6 +10,7 @@ from jax import Array
 from ...checks import check_count
 from ..arrays import as_array
 from ..loss import cross_entropy, log_softmax
+from ..sharding import by_rows
 from .checks import as_rngs, check_dtype, check_tokens, refusal
 from .chunks import Policy, check_policy, efficient_step, is_stateless, map_chunks
 
@@ -67,13 +68,16 @@ class Blockwise_LM_Head(nnx.Module):
 
 
 def _apply(head: Blockwise_LM_Head, x: Array) -> Array:
-    logits = head.lm_head(x)
-    logs = log_softmax(logits.reshape(-1, logits.shape[2])).reshape(logits.shape)
+    logs = log_softmax(head.lm_head(x))
     return jnp.exp(logs) if head.probabilities else logs
 
 
 @jax.jit
 def _in_chunks(head: Blockwise_LM_Head, x: Array) -> Array:
+    return by_rows(_chunks_of_rows, (x,), head)
+
+
+def _chunks_of_rows(x: Array, head: Blockwise_LM_Head) -> Array:
     batch, length, width = x.shape
     rows = x.reshape(1, batch * length, width)
     step = efficient_step(head.chunk_size, 1)
@@ -117,12 +121,18 @@ def blockwise_cross_entropy(
         raise refusal(
             op, "valid", f"broadcast to {list(tokens.shape)}", list(valid.shape)
         ) from None
-    return _means(logits.reshape(tokens.size, logits.shape[-1]), tokens.ravel(), valid.ravel())
+    return _means(logits, tokens, valid)
 
 
 @jax.jit
 def _means(logits: Array, tokens: Array, valid: Array) -> tuple[Array, Array]:
-    counts, tokens = valid > 0, tokens.astype(int)
-    losses, predictions = cross_entropy(logits, tokens, counts)
-    total = jnp.maximum(counts.sum(), 1).astype(losses.dtype)
-    return losses.sum() / total, (counts & (predictions == tokens)).sum() / total
+    losses, hits = by_rows(_each_row, (logits, tokens.astype(int), valid > 0))
+    total = jnp.maximum((valid > 0).sum(), 1).astype(losses.dtype)
+    return losses.sum() / total, hits.sum().astype(losses.dtype) / total
+
+
+def _each_row(logits: Array, tokens: Array, counts: Array) -> tuple[Array, Array]:
+    """Each row's loss, and whether it counts and is predicted."""
+    rows = logits.reshape(tokens.size, logits.shape[-1])
+    losses, predictions = cross_entropy(rows, tokens.ravel(), counts.ravel())
+    return losses.reshape(tokens.shape), counts & (predictions.reshape(tokens.shape) == tokens)

@@ -11,6 +11,7 @@ from jax import Array
 from ... import patterns
 from ..arrays import accumulator_dtype
 from ..rowwise import rotary_embedding
+from ..sharding import explicit_mesh, place, spec_of
 from ..softmax import attention
 from .cache import Slots
 from .chunks import LEAST_TOKENS, efficient_step, is_stateless, map_chunks, recomputed
@@ -160,6 +161,7 @@ def _feed_forward(block: "Block", key: Array | None, h: Array, start: Any) -> Ar
 def _chunked_feed_forward(
     block: "Block", h: Array, key: Array | None, step: int, policy: Any, prevent_cse: bool
 ) -> Array:
+    block = place(block, explicit_mesh(block))
     return map_chunks(partial(_feed_forward, block, key), h, step, policy, prevent_cse)
 
 
@@ -173,7 +175,12 @@ def feed_forward(block: "Block", h: Array, key: Array | None, *chunking: Any) ->
 def _forward(
     block: "Block", x: Array, mask: Any, positions: Any, key: Array | None, slots: Slots | None
 ) -> tuple[Array, Any]:
-    x = x.astype(block.dtype)
+    # On an explicit mesh each device takes its own sequences, with all their tokens and weights.
+    mesh, spec = explicit_mesh((x, block)), spec_of(x)
+    block = place(block, mesh) if _is_stateless(block) else block
+    x = place(x.astype(block.dtype), mesh, spec[:1])
+    if mask is not None:
+        mask = place(mask, mesh, spec[:1] if len(mask) == len(x) else ())
     visible = mask if mask is None or mask.dtype == bool else mask > 0
     keys: Any = (None,) * 3 if key is None else jax.random.split(key, 3)
     if slots is None:
@@ -186,7 +193,7 @@ def _forward(
     def finish(h: Array, start: Array) -> Array:
         return h + _feed_forward(block, keys[2], h, start)
 
-    return _in_chunks(block, finish, x + attended), slots
+    return place(_in_chunks(block, finish, x + attended), mesh, spec), slots
 
 
 _compiled_forward = jax.jit(_forward)
