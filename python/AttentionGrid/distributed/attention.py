@@ -78,28 +78,46 @@ def ring_attention(
     dropout: float = 0.0,
     layout: Layout = "zigzag",
 ) -> Tensor:
-    """This rank's shard of `attention` over a sequence that is split among the ranks of `group`.
+    """Computes attention over a sequence that is split among the ranks of a group.
 
-    Every rank of the group must call it, and run its backward pass. n is the length of this rank's
-    shard, as `shard` cuts it.
+    Each rank passes its shard of n tokens, as [`shard`][AttentionGrid.distributed.shard] cuts it,
+    and gets its shard of what [`attention`][AttentionGrid.attention] would give. Every rank must
+    make the call, and must run its backward pass. The sequence may have any length, even one that
+    leaves some ranks no token.
 
     Args:
-        q: [B, H, n, D].
-        k: [B, Hkv, n, D]; head h reads KV head h // (H / Hkv).
-        v: [B, Hkv, n, Dv].
-        group: all ranks by default.
-        causal: hides the keys after each query.
-        window: left or (left, right), as in `patterns.window`.
-        documents: integers [B or 1, n]; a query sees the keys with its id.
-        key_mask: flags [B or 1, n]; False hides a key, such as padding.
-        scale: multiplies q·k; 1 / sqrt(D) by default.
-        softcap: turns a score s into softcap * tanh(s / softcap).
-        sinks: [H]; one more logit in each row's denominator.
-        dropout: the probability of dropping a weight after the softmax.
-        layout: how `shard` cut the sequence.
+        q: This rank's queries, `[B, H, n, D]`.
+        k: Its keys, `[B, Hkv, n, D]`, where Hkv divides H.
+        v: Its values, `[B, Hkv, n, Dv]`.
+        group: The ranks that share the sequence. By default these are all ranks.
+        causal: Whether to hide the keys after each query.
+        window: `left` or `(left, right)`, as in [`window`][AttentionGrid.patterns.window].
+        documents: This rank's shard of integer ids, `[B or 1, n]`. A query sees the keys with its
+            id.
+        key_mask: This rank's shard of flags, `[B or 1, n]`. False hides a key, such as padding.
+        scale: The factor of q·k, which is 1 / sqrt(D) by default.
+        softcap: Turns each score s into `softcap * tanh(s / softcap)`.
+        sinks: One more logit in each row's denominator, `[H]`, the same on all ranks. As for any
+            shared parameter, its gradient is the sum of those on the ranks.
+        dropout: The probability of dropping a weight. The mask is not the one that a single process
+            would draw.
+        layout: How the sequence is cut, "zigzag" or "contiguous". Give the same one to every
+            function.
 
     Returns:
-        The output [B, H, n, Dv], in the memory order of q.
+        This rank's output `[B, H, n, Dv]`, in the memory order of q.
+
+    Raises:
+        ValueError: On every rank, if the ranks differ in shapes or options, or if one has bad
+            input. The group stays usable.
+
+    Examples:
+        >>> import torch.distributed as dist
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        >>> q, k, v = ag.distributed.shard(torch.randn(3, 1, 2, 8, 4), dim=3)
+        >>> ag.distributed.ring_attention(q, k, v, causal=True).shape
+        torch.Size([1, 2, 8, 4])
+        >>> dist.destroy_process_group()
     """
     ranks = Ranks(_OP, group, q)
     q, k, v = autocast(q), autocast(k), autocast(v)

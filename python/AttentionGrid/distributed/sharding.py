@@ -22,7 +22,25 @@ def _check_sequence(op: str, x: Tensor, dim: int, layout: Layout) -> None:
 def shard(
     x: Tensor, dim: int, group: dist.ProcessGroup | None = None, *, layout: Layout = "zigzag"
 ) -> Tensor:
-    """A copy of this rank's tokens of `x`, a whole sequence along `dim`. It sends nothing."""
+    """Takes this rank's tokens from a whole sequence, without communication.
+
+    Args:
+        x: The whole sequence.
+        dim: Its axis of tokens.
+        group: The ranks that share the sequence. By default these are all ranks.
+        layout: With R ranks, "zigzag" gives rank r the chunks r and 2R - 1 - r of 2R, and
+            "contiguous" gives it chunk r of R. Chunks are cut as by `torch.tensor_split`.
+
+    Returns:
+        A copy of this rank's tokens.
+
+    Examples:
+        >>> import torch.distributed as dist
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        >>> ag.distributed.shard(torch.zeros(2, 8), dim=1).shape  # One rank holds all tokens.
+        torch.Size([2, 8])
+        >>> dist.destroy_process_group()
+    """
     ranks = Ranks("shard", group)
     _check_sequence(ranks.op, x, dim, layout)
     return Split(x.shape[dim], ranks.count, layout).cut(x, dim, ranks.rank)
@@ -35,7 +53,27 @@ def positions(
     layout: Layout = "zigzag",
     device: torch.device | str | None = None,
 ) -> Tensor:
-    """Where each of this rank's tokens lies in a sequence of `length`. It sends nothing."""
+    """Tells where this rank's tokens lie in the whole sequence, without communication.
+
+    Use them for rotary embedding, or to load only these tokens.
+
+    Args:
+        length: The length of the whole sequence.
+        group: The ranks that share the sequence. By default these are all ranks.
+        layout: How the sequence is cut, "zigzag" or "contiguous". Give the same one to every
+            function.
+        device: The device of the result.
+
+    Returns:
+        The positions, as int64 `[n]`.
+
+    Examples:
+        >>> import torch.distributed as dist
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        >>> ag.distributed.positions(4)
+        tensor([0, 1, 2, 3])
+        >>> dist.destroy_process_group()
+    """
     ranks = Ranks("positions", group)
     if not (isinstance(length, int) and length >= 0):
         raise ValueError(f"positions: length must be an integer, 0 or more, got {length!r}")
@@ -72,9 +110,26 @@ class _Gather(torch.autograd.Function):
 def gather(
     x: Tensor, dim: int, group: dist.ProcessGroup | None = None, *, layout: Layout = "zigzag"
 ) -> Tensor:
-    """The whole sequence along `dim`, on every rank, from the shard `x` of each.
+    """Puts the whole sequence together on every rank, from the shard of each.
 
-    The gradient of a shard is that of the sum of all ranks' losses.
+    All ranks must call it. The gradient of a shard is that of the sum of all ranks' losses.
+
+    Args:
+        x: This rank's shard.
+        dim: Its axis of tokens.
+        group: The ranks that share the sequence. By default these are all ranks.
+        layout: How the sequence is cut, "zigzag" or "contiguous". Give the same one to every
+            function.
+
+    Returns:
+        The whole sequence.
+
+    Examples:
+        >>> import torch.distributed as dist
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        >>> ag.distributed.gather(ag.distributed.shard(torch.arange(4), 0), 0)
+        tensor([0, 1, 2, 3])
+        >>> dist.destroy_process_group()
     """
     ranks = Ranks("gather", group, x)
 

@@ -22,7 +22,28 @@ def aft(
     causal: bool = False,
     key_mask: Array | None = None,
 ) -> Array:
-    """`AttentionGrid.aft` on JAX arrays [B, T, C]."""
+    """Computes AFT-full with `bias`, AFT-local with `band`, and AFT-simple with neither.
+
+    This is [`aft`][AttentionGrid.aft] for JAX arrays.
+
+    Args:
+        q: The queries, `[B, T, C]`.
+        k: The keys, `[B, T, C]`.
+        v: The values, `[B, T, C]`.
+        bias: The position bias of each pair, `[T, T]` or `[B, T, T]`.
+        band: The position bias near the diagonal, `[T or 1, 2s - 1]`, or one for each sequence.
+        causal: Whether to hide the keys after each query.
+        key_mask: Booleans `[B, T]` that are False for padding.
+
+    Returns:
+        The output, `[B, T, C]`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> x = jnp.ones((1, 8, 4))
+        >>> ag.jax.aft(x, x, x, causal=True).shape
+        (1, 8, 4)
+    """
     return _aft(q=q, k=k, v=v, bias=bias, band=band, causal=causal, key_mask=key_mask)[0]
 
 
@@ -35,7 +56,27 @@ def aft_conv(
     causal: bool = False,
     key_mask: Array | None = None,
 ) -> Array:
-    """`AttentionGrid.aft_conv` on JAX arrays [B, T, C] or [B, Y, X, C]."""
+    """Computes AFT-conv, whose position bias is a convolution kernel for each head.
+
+    This is [`aft_conv`][AttentionGrid.aft_conv] for JAX arrays.
+
+    Args:
+        q: The queries, `[B, T, C]`, or `[B, Y, X, C]` for images.
+        k: One key for each head, `[B, T, H]` or `[B, Y, X, H]`, where H divides C.
+        v: The values, in the shape of q.
+        kernel: The bias of each offset, `[H, taps]` or `[H, taps along Y, taps along X]`.
+        causal: Whether to hide the keys after each query. It applies to sequences only.
+        key_mask: Booleans `[B, T]` or `[B, Y, X]` that are False for padding.
+
+    Returns:
+        The output, in the shape of q.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> x, k = jnp.ones((1, 8, 4)), jnp.ones((1, 8, 2))
+        >>> ag.jax.aft_conv(x, k, x, jnp.zeros((2, 3))).shape
+        (1, 8, 4)
+    """
     q, kernel = as_array("aft_conv", "q", q), as_array("aft_conv", "kernel", kernel)
     if q.ndim not in (3, 4) or kernel.ndim != q.ndim - 1:
         raise ValueError(
@@ -70,6 +111,27 @@ def aft_decode(
     band: Array | None = None,
     key_mask: Array | None = None,
 ) -> tuple[Array, Array]:
-    """`AttentionGrid.aft_decode` on JAX arrays: (out, the next state). It has no gradient."""
+    """Continues causal AFT-simple or AFT-local by T tokens.
+
+    This is [`aft_decode`][AttentionGrid.aft_decode] for JAX arrays. It has no gradient.
+
+    Args:
+        q: The queries, `[B, T, C]`.
+        k: The keys, `[B, T, C]`.
+        v: The values, `[B, T, C]`.
+        state: The state `[B, 2s + 3, C]` from the call before, or None at the start.
+        band: The rows of the band that belong to the new tokens.
+        key_mask: Booleans `[B, T]` that are False for padding.
+
+    Returns:
+        The output `[B, T, C]` and the next state.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> x = jnp.ones((1, 1, 4))
+        >>> out, state = ag.jax.aft_decode(x, x, x)
+        >>> ag.jax.aft_decode(x, x, x, state)[0].shape
+        (1, 1, 4)
+    """
     out, state = _decode(2, q=q, k=k, v=v, state=state, band=band, key_mask=key_mask)
     return out, state

@@ -57,10 +57,33 @@ def dot_product_attention(
     implementation: Literal["xla", "cudnn"] | None = None,
     return_residual: bool = False,
 ) -> Any:
-    """As `jax.nn.dot_product_attention`, on [B, N, H, D] or [N, H, D]; query i sits at key i.
+    """Replaces `jax.nn.dot_product_attention`, with the same arguments.
 
-    A query that sees no key gives 0 and a residual of -inf, where JAX averages the hidden values.
-    Each `implementation` runs this library's kernels.
+    Query i sits at key i. A query that sees no key gives 0 and a residual of -inf, where JAX
+    averages the hidden values.
+
+    Args:
+        query: The queries, `[B, Nq, H, D]` or `[Nq, H, D]`.
+        key: The keys, `[B, Nk, Hkv, D]` or `[Nk, Hkv, D]`, where Hkv divides H.
+        value: The values, with the leading axes of `key`.
+        bias: Numbers that broadcast to `[B, H, Nq, Nk]` and are added to the logits.
+        mask: Booleans that broadcast to `[B, H, Nq, Nk]`, True for visible pairs.
+        scale: The factor of q·k, which is 1 / sqrt(D) by default.
+        is_causal: Whether to hide the keys after each query.
+        query_seq_lengths: Integers `[B]`, after which the queries are padding.
+        key_value_seq_lengths: Integers `[B]`, after which the keys are padding.
+        local_window_size: How many keys a query sees on each side, as one number or (left, right).
+        implementation: None, "xla" or "cudnn". Each runs this library's kernels.
+        return_residual: Whether to return each row's log-sum-exp too, without a gradient.
+
+    Returns:
+        The output, with the leading axes of `query`, or the pair of the output and the residual.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> x = jnp.ones((1, 8, 2, 4))
+        >>> ag.jax.dot_product_attention(x, x, x, is_causal=True).shape
+        (1, 8, 2, 4)
     """
     if implementation not in (None, "xla", "cudnn"):
         raise ValueError(

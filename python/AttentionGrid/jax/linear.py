@@ -27,11 +27,35 @@ def linear_attention(
     offsets: Array | None = None,
     layout: Layout = "BHND",
 ) -> Any:
-    """`AttentionGrid.linear_attention` on JAX arrays: the output, or the pair (output, state).
+    """Runs the recurrence of Gated DeltaNet, KDA, GLA, RetNet and Mamba-2.
+
+    This is [`linear_attention`][AttentionGrid.linear_attention] for JAX arrays.
 
     Args:
-        layout: "BNHD" reads q, k and v and writes the output as [B, N, H, D], with no transpose.
-            The other arguments keep their heads first.
+        q: The queries, `[B, Hqk, N, D]`, where Hqk divides H.
+        k: The keys, `[B, Hqk, N, D]`.
+        v: The values, `[B, H, N, Dv]`.
+        decay: The logarithm of the decay, `[B, H, N]`, or `[B, H, N, D]` for each key channel.
+        beta: The step of the delta rule, `[B, H, N]`. Without it, each token only adds to the
+            state.
+        scale: The factor of the output, which is 1 / sqrt(D) by default.
+        normalize_qk: Whether to scale q and k to unit length first.
+        state: The state before the first token, `[sequences, H, D, Dv]`. It is 0 by default.
+        return_state: Whether to return the state after the last token too.
+        key_mask: Booleans `[B, N]`. A token that is False leaves the state as it is, and gives 0.
+        offsets: Integers `[S + 1]` that cut each row into S sequences, each with its own state.
+        layout: With "BNHD", q, k, v and the output are `[B, N, H, D]` and are used in place. The
+            other arguments keep their heads first.
+
+    Returns:
+        The output `[B, H, N, Dv]`, or the pair of the output and the state.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> x = jnp.ones((1, 2, 8, 4))
+        >>> out, state = ag.jax.linear_attention(x, x, x, return_state=True)
+        >>> out.shape, state.shape
+        ((1, 2, 8, 4), (1, 2, 4, 4))
     """
     results = _linear(
         1 + check_switch("linear_attention", "return_state", return_state),
@@ -61,7 +85,28 @@ def causal_conv1d(
     key_mask: Array | None = None,
     offsets: Array | None = None,
 ) -> Any:
-    """`AttentionGrid.causal_conv1d` on JAX arrays: the output, or the pair (output, state)."""
+    """Convolves each channel over the current token and the W - 1 tokens before it.
+
+    This is [`causal_conv1d`][AttentionGrid.causal_conv1d] for JAX arrays.
+
+    Args:
+        x: The input, `[B, N, C]`.
+        weight: The taps, `[C, W]` with W up to 16. The last one is on the current token.
+        bias: A number to add to each channel, `[C]`.
+        activation: None or "silu".
+        state: The tokens before the first, `[sequences, W - 1, C]`. They are 0 by default.
+        return_state: Whether to return the last W - 1 tokens too, as the next call's `state`.
+        key_mask: Booleans `[B, N]`. A token that is False is passed over, and gives 0.
+        offsets: Integers `[S + 1]` that cut each row into S sequences, each with its own state.
+
+    Returns:
+        The output `[B, N, C]`, or the pair of the output and the state.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> ag.jax.causal_conv1d(jnp.ones((1, 3, 1)), jnp.array([[10.0, 1.0]])).ravel().tolist()
+        [1.0, 11.0, 11.0]
+    """
     results = _convolution(
         1 + check_switch("causal_conv1d", "return_state", return_state),
         x=x,

@@ -29,9 +29,31 @@ def linear_cross_entropy(
     class_weight: Array | None = None,
     softcap: float | None = None,
 ) -> Array:
-    """`AttentionGrid.linear_cross_entropy` on JAX arrays. `weight` is [V, C], as an embedding is.
+    """Computes the cross entropy of a linear head, a few rows of logits at a time.
 
-    The backward pass computes each chunk's logits again.
+    This is [`linear_cross_entropy`][AttentionGrid.linear_cross_entropy] for JAX arrays. It
+    multiplies in float32 or float64, and its backward pass computes the logits again.
+
+    Args:
+        hidden: The input of the head, `[..., C]`.
+        weight: Its weight, `[V, C]` as an embedding is stored. That is the transpose of a Flax
+            kernel.
+        targets: Integers `[...]`, each a class or `ignore_index`.
+        bias: Its bias, `[V]`.
+        ignore_index: The target that marks a row without a loss.
+        reduction: "mean" over the rows that count, "sum" or "none".
+        label_smoothing: The share of each target that is spread evenly over all classes.
+        class_weight: The weight of each class, `[V]`. It must not be differentiated.
+        softcap: Turns each logit x into `softcap * tanh(x / softcap)`.
+
+    Returns:
+        A scalar, or `[...]` for "none", in float32, or in float64 for float64 inputs.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> hidden, weight = jnp.ones((3, 4)), jnp.zeros((10, 4))
+        >>> round(float(ag.jax.linear_cross_entropy(hidden, weight, jnp.arange(3))), 3)
+        2.303
     """
     given = {"hidden": hidden, "weight": weight, "targets": targets}
     optional = {"bias": bias, "class_weight": class_weight}

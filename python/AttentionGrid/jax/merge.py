@@ -11,7 +11,24 @@ _merge = Operator("merge_attention")
 
 
 def merge_attention(outputs: Sequence[Array], lses: Sequence[Array]) -> tuple[Array, Array]:
-    """`AttentionGrid.merge_attention` on JAX arrays [B, H, N, Dv] and [B, H, N]: (output, lse)."""
+    """Joins the results of attention over disjoint sets of keys.
+
+    This is [`merge_attention`][AttentionGrid.merge_attention] for JAX arrays.
+
+    Args:
+        outputs: The output `[B, H, N, Dv]` for each set.
+        lses: The log-sum-exp `[B, H, N]` for each set, from `attention(..., return_lse=True)`.
+
+    Returns:
+        The output and the log-sum-exp of attention over all the keys.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> x = jnp.ones((1, 2, 8, 4))
+        >>> out, lse = ag.jax.attention(x, x, x, return_lse=True)
+        >>> ag.jax.merge_attention([out, out], [lse, lse])[0].shape
+        (1, 2, 8, 4)
+    """
     if len(outputs) != len(lses) or len(outputs) == 0:
         raise ValueError(
             "merge_attention: outputs and lses must have the same positive length, "

@@ -29,9 +29,30 @@ def rotary_embedding(
     tables: tuple[Array, Array] | None = None,
     layout: Layout = "BHND",
 ) -> Array:
-    """`AttentionGrid.rotary_embedding` on a JAX array; `layout` is as for `attention`.
+    """Rotates pairs of channels by angles that grow with each token's position.
 
-    The position of the first row may be a traced scalar.
+    This is [`rotary_embedding`][AttentionGrid.rotary_embedding] for JAX arrays.
+
+    Args:
+        x: The queries or the keys, `[B, H, N, D]`.
+        positions: Integers or floats `[B or 1, N]` or `[N]`, or the position of the first row,
+            which may be a traced scalar.
+        rotary_dim: How many leading channels are rotated. By default all are.
+        base: The base of the frequencies, at least 1.
+        interleaved: Whether to pair neighbouring channels, as GPT-J does, and not the two halves.
+        scaling: Stretches the embedding over a longer context.
+        tables: The pair (cos, sin), each `[positions, rotary_dim / 2]`, in place of `rotary_dim`,
+            `base` and `scaling`.
+        layout: With "BNHD", x and the result are `[B, N, H, D]`.
+
+    Returns:
+        The rotated array, in the shape of x.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> x = jnp.ones((1, 2, 8, 4))
+        >>> ag.jax.rotary_embedding(x, 100).shape
+        (1, 2, 8, 4)
     """
     x = as_array("rotary_embedding", "x", x)
     table: Any
@@ -60,7 +81,24 @@ def rotary_embedding(
 def soft_top_k(
     scores: Array, k: float, *, epsilon: float = 1.0, mask: Array | None = None
 ) -> Array:
-    """`AttentionGrid.soft_top_k` on a JAX array [..., N]."""
+    """Gives differentiable weights in [0, 1] that add up to k along the last axis.
+
+    This is [`soft_top_k`][AttentionGrid.soft_top_k] for JAX arrays.
+
+    Args:
+        scores: The scores, `[..., N]`.
+        k: The sum of the weights, which is clamped to the number of unmasked scores.
+        epsilon: The smaller it is, the nearer the weights are to 0 and 1.
+        mask: Booleans that broadcast to `scores`. The weight is 0 where they are False.
+
+    Returns:
+        The weights, in the shape of `scores`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> ag.jax.soft_top_k(jnp.zeros(4), 2).round(2).tolist()
+        [0.5, 0.5, 0.5, 0.5]
+    """
     scores = as_array("soft_top_k", "scores", scores)
     if scores.ndim == 0:
         raise ValueError("soft_top_k: scores must have shape [..., N], got []")

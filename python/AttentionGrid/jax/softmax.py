@@ -70,14 +70,41 @@ def attention(
     return_lse: bool = False,
     layout: Layout = "BHND",
 ) -> Any:
-    """`AttentionGrid.attention` on JAX arrays: the output, or the pair (output, lse).
+    """Computes softmax attention of each query over the keys that it sees.
+
+    This is [`attention`][AttentionGrid.attention] for JAX arrays. Query i sits at position i + Nk -
+    Nq, and a query that sees nothing gives 0.
 
     Args:
-        scale: if it is traced, it multiplies q and gets a gradient.
-        dropout_rng: the key of the dropout mask; needed when `dropout` is not 0.
-        precision: "high" allows fp32 inputs the error of TF32; the default is "highest".
-        layout: "BNHD" reads q, k and v and writes the output as [B, N, H, D], with no transpose.
-            The other arguments and the lse keep their heads first.
+        q: The queries, `[B, H, Nq, D]`.
+        k: The keys, `[B, Hkv, Nk, D]`, where Hkv divides H.
+        v: The values, `[B, Hkv, Nk, Dv]`.
+        pattern: Which keys each query sees, from `AttentionGrid.patterns`.
+        causal: Whether to hide the keys after each query.
+        scale: The factor of q·k, which is 1 / sqrt(D) by default. A traced scale multiplies q and
+            gets a gradient.
+        mask: Booleans that broadcast to `[B, H, Nq, Nk]`, True for visible pairs.
+        bias: Numbers that broadcast to `[B, H, Nq, Nk]` and are added to the logits.
+        relative_bias: A bias for each clamped offset between key and query, `[H, 2R + 1]`.
+        alibi_slopes: The slopes of ALiBi, `[H]` or `[B, H]`.
+        softcap: Turns each score s into `softcap * tanh(s / softcap)`, before any bias.
+        sinks: One more logit in each row's denominator, `[H]`.
+        kv_lengths: Integers `[B]` that replace Nk for each sequence.
+        dropout: The probability of dropping a weight after the softmax.
+        dropout_rng: The key of the dropout mask, which is needed unless `dropout` is 0.
+        precision: "high" allows float32 inputs the error of TF32. The default is "highest".
+        return_lse: Whether to return each row's log-sum-exp too, `[B, H, Nq]`.
+        layout: With "BNHD", q, k, v and the output are `[B, N, H, D]` and are used in place. The
+            other arguments keep their heads first.
+
+    Returns:
+        The output `[B, H, Nq, Dv]`, or the pair of the output and the log-sum-exp.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> x = jnp.ones((1, 2, 8, 4))
+        >>> ag.jax.attention(x, x, x, ag.patterns.window(2)).shape
+        (1, 2, 8, 4)
     """
     results = attend(
         *(q, k, v, pattern),
@@ -100,9 +127,25 @@ def attention(
 
 
 def attention_weights(q: Array, k: Array, pattern: Pattern | None = None, **options: Any) -> Array:
-    """The probabilities [B, H, Nq, Nk] that `attention` applies to v.
+    """Computes the probabilities that `attention` applies to the values.
 
-    The options are those of `attention` from `causal` to `kv_lengths`.
+    This is [`attention_weights`][AttentionGrid.attention_weights] for JAX arrays.
+
+    Args:
+        q: The queries, `[B, H, Nq, D]`.
+        k: The keys, `[B, Hkv, Nk, D]`, where Hkv divides H.
+        pattern: Which keys each query sees, from `AttentionGrid.patterns`.
+        **options: Those of [`attention`][AttentionGrid.jax.attention] from `causal` to
+            `kv_lengths`.
+
+    Returns:
+        `[B, H, Nq, Nk]` in float32, or in float64 for float64 inputs.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> x = jnp.ones((1, 1, 2, 4))
+        >>> ag.jax.attention_weights(x, x, causal=True)[0, 0].tolist()
+        [[1.0, 0.0], [0.5, 0.5]]
     """
     options |= _scaled("attention_weights", q, options.get("scale"))
     return _weights(k=k, pattern=pattern, **options)[0]

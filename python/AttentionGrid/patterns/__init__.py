@@ -1,8 +1,9 @@
 """Which keys each query sees. Combine patterns with `&` and `|`.
 
-Each function says when the query at position i sees key j. Flags are boolean or integer tensors, in
-which 0 is false. A batch axis B or a head axis H may have size 1, and leading ones may be left out.
-The tensors are PyTorch's or JAX's.
+In the formulas, the query in row r of q sits at position i = r + Nk - Nq, j is a key, b a sequence
+and h a head. The tensors are PyTorch's or JAX's, and lie on the device of q. Flags are boolean or
+integer tensors, in which 0 is false. A batch axis B or a head axis H may have size 1, and leading
+ones may be left out.
 """
 
 import sys

@@ -71,11 +71,26 @@ def _size(name: str, given: int | None, source: Any, layout: Tensor) -> int:
 def from_block_mask(
     flex_block_mask: BlockMask, *, batch: int | None = None, heads: int | None = None
 ) -> Pattern:
-    """As FlexAttention reads it: full blocks, and the pairs of partial ones that `mask_mod` allows.
+    """Shows the pairs that a `BlockMask` of FlexAttention shows.
 
-    With a `mask_mod`, which runs on the partial blocks only, the result holds a byte for each pair.
-    `batch` and `heads` are the queries' sizes. A mask made with `B=None` or `H=None` does not
-    record them, so they must be given if its `mask_mod` reads b or h.
+    These are its full blocks, and the pairs of its partial blocks that `mask_mod` allows. The
+    pattern holds a byte for each pair, unless the mask is square, with square blocks and no
+    `mask_mod`. Build it once, outside `torch.compile`.
+
+    Args:
+        flex_block_mask: The mask.
+        batch: The batch size of the queries. A mask that was made with `B=None` does not record it,
+            so it is needed if `mask_mod` reads b.
+        heads: The number of query heads, which is likewise needed if `mask_mod` reads h.
+
+    Returns:
+        The pattern.
+
+    Examples:
+        >>> from torch.nn.attention.flex_attention import create_block_mask
+        >>> mask = create_block_mask(lambda b, h, i, j: j <= i, None, None, 4, 4, device="cpu")
+        >>> ag.patterns.from_block_mask(mask).density(4, 4)
+        0.625
     """
     import torch
     from torch.nn.attention.flex_attention import BlockMask, create_mask, noop_mask

@@ -23,13 +23,26 @@ _PLOT_PIXELS = 1024
 
 @dataclass(eq=False, repr=False)
 class Pattern:
-    """Which keys each query sees. It refers to its tensors and does not copy them."""
+    """Says which keys each query sees.
+
+    The functions of `AttentionGrid.patterns` make patterns. `a & b` shows the pairs that both show,
+    and `a | b` those that either does. A pattern refers to its tensors and does not copy them. It
+    is a pytree for both PyTorch and JAX.
+
+    Args:
+        codes: Four integers for each node, in postfix order: its kind, two numbers and how many
+            tensors it takes. A node of the kind "numbers" only holds two more numbers for the next
+            one.
+        tensors: The tensors of its rules. Each has a leading batch axis, and then a head axis if it
+            has more than two.
+
+    Examples:
+        >>> ag.patterns.window(128) | ag.patterns.prefix(4)
+        (window(128, 0) | prefix(4))
+    """
 
     codes: tuple[int, ...]
-    """Four for each node, in postfix order: its kind, two numbers and how many tensors it takes.
-    Those of the kind "numbers" only hold two more numbers for the next node."""
     tensors: tuple[Any, ...]
-    """Each has a leading batch axis, and then a head axis if it has more than two."""
 
     def __and__(self, other: "Pattern") -> "Pattern":
         return join(self, other, "both") if isinstance(other, Pattern) else NotImplemented
@@ -41,22 +54,50 @@ class Pattern:
         return fold(self, _describe, lambda a, b, kind: f"({a} {_SIGNS[kind]} {b})")
 
     def to_dense(self, nq: int, nk: int, heads: int = 1, *, device: Any = None) -> Any:
-        """Whether each pair is visible: booleans that broadcast to [B, H, nq, nk].
+        """Lists whether each pair is visible.
 
-        `heads` matters to `dilated` alone, and `device` to a pattern without tensors.
+        Args:
+            nq: The number of queries.
+            nk: The number of keys.
+            heads: The number of heads, which matters to `dilated` alone.
+            device: The device of the result. By default it is that of the pattern's tensors.
+
+        Returns:
+            Booleans that broadcast to `[B, H, nq, nk]`. They are a JAX array if the pattern holds
+            one, or if the program uses `AttentionGrid.jax` and has not imported PyTorch.
         """
         shape = (*self._extents("to_dense", nq, nk, heads), nq, nk)
         return framework_for(self.tensors).to_dense(self, shape, device)
 
     def density(self, nq: int, nk: int, heads: int = 1) -> float:
-        """The share of all pairs that are visible, counted without listing them."""
+        """Counts the visible pairs without listing them.
+
+        Args:
+            nq: The number of queries.
+            nk: The number of keys.
+            heads: The number of heads, which matters to `dilated` alone.
+
+        Returns:
+            Their share of all pairs.
+        """
         sizes = (nq, nk, *self._extents("density", nq, nk, heads))
         return framework_for(self.tensors).density(self, sizes)
 
     def plot(
         self, nq: int, nk: int, *, batch: int = 0, head: int = 0, ax: "Axes | None" = None
     ) -> "Axes":
-        """Draws the visible pairs of one sequence and head, on `ax` or on a new figure."""
+        """Draws the visible pairs of one sequence and head. It needs the `plots` extra.
+
+        Args:
+            nq: The number of queries, up to 8,192.
+            nk: The number of keys, up to 8,192.
+            batch: The index of the sequence.
+            head: The index of the head.
+            ax: The matplotlib axes to draw on. By default it makes a new figure.
+
+        Returns:
+            The axes that it drew on.
+        """
         from matplotlib import pyplot
 
         if not (0 < nq <= _LONGEST_PLOT and 0 < nk <= _LONGEST_PLOT):

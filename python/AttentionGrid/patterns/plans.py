@@ -10,36 +10,46 @@ from .pattern import whole_number
 
 
 class PlanCacheInfo(NamedTuple):
-    """A pattern has a plan for each branch. Bands, such as `causal` and `window`, need none."""
+    """The result of `plan_cache_info`."""
 
     built: int
-    """Plans built so far in this process, kept or not."""
     reused: int
-    """Times that a kept plan has served."""
     plans: int
-    """Plans kept now."""
     bytes: int
-    """Their memory, with the copies of their tensors."""
     max_bytes: int
 
 
 def plan_cache_info() -> PlanCacheInfo:
-    """How many plans were built and reused, and what is kept now.
+    """Tells how many plans were built and reused, and what is kept now.
 
-    Example:
-        >>> before = patterns.plan_cache_info()
-        >>> attention(q, k, v, patterns.documents(ids)).sum().backward()
-        >>> patterns.plan_cache_info().built - before.built
+    A pattern has a plan for each branch. Bands, such as `causal` and `window`, need none.
+
+    Returns:
+        A named tuple. `built` counts the plans that this process has built, kept or not, and
+        `reused` the times that a kept one has served. `plans` is the number that are kept now,
+        `bytes` their memory with the copies of their tensors, and `max_bytes` its limit.
+
+    Examples:
+        >>> x = torch.randn(1, 1, 300, 8, requires_grad=True)
+        >>> pattern = ag.patterns.documents(torch.arange(300) % 7)
+        >>> before = ag.patterns.plan_cache_info()
+        >>> ag.attention(x, x, x, pattern).sum().backward()
+        >>> ag.patterns.plan_cache_info().built - before.built
         1
     """
     return PlanCacheInfo(*_native.plan_cache_info())
 
 
 def set_plan_cache_limit(max_bytes: int) -> None:
-    """Bounds the memory of kept plans, which is 64 MiB at first. 0 frees all and keeps no more.
+    """Bounds the memory of the plans that are kept between calls.
 
-    Example:
-        >>> patterns.set_plan_cache_limit(256 * 2**20)
+    Args:
+        max_bytes: The limit, which is 64 MiB at first. 0 frees all plans and keeps no more.
+
+    Examples:
+        >>> ag.patterns.set_plan_cache_limit(64 * 2**20)
+        >>> ag.patterns.plan_cache_info().max_bytes
+        67108864
     """
     if not 0 <= whole_number("set_plan_cache_limit: max_bytes", max_bytes) <= sys.maxsize:
         raise ValueError(

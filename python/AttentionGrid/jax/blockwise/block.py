@@ -19,13 +19,40 @@ _OP = "BlockwiseParallelJax"
 
 
 class BlockwiseParallelJax(nnx.Module):
-    """`BlockwiseParallel` as a Flax NNX module, with the same arguments and submodules.
+    """The blockwise parallel transformer block as a Flax NNX module.
+
+    It has the arguments and the submodules of
+    [`BlockwiseParallel`][AttentionGrid.BlockwiseParallel], and holds neither its scores nor its
+    whole feed-forward activation.
 
     Args:
-        dtype: that of the computation. Parameters are float32, or float64 with float64.
-        prevent_cse: goes to `jax.checkpoint`.
-        rngs: seeds the weights and dropout: `nnx.Rngs`, a key or an integer. Give the blocks of one
-            model the same `nnx.Rngs`, so that they differ.
+        q_chunk_size: A chunk is a multiple of this many positions, with at least 1,024 tokens of
+            the batch.
+        k_chunk_size: It has no effect, since the attention kernel chooses its own tiles.
+        hidden_size: The width C of the input and the output.
+        num_heads: The number of heads, which divides `hidden_size`.
+        rotary_dim: How many leading channels of a head are rotated, in interleaved pairs. None
+            means all.
+        intermediate_size: The width of the feed-forward layer.
+        layer_norm_epsilon: The epsilon of both norms.
+        activation_function: "gelu", "gelu_new", "quick_gelu", "relu", "silu" or "swish".
+        attn_pdrop: The probability of dropping an attention weight.
+        resid_pdrop: The probability of dropping an output of `out_proj` or `fc_out`.
+        max_position_embeddings: The number of slots in the cache.
+        dtype: The dtype of the computation. Parameters are float32, or float64 with float64.
+        causal: Whether to hide the keys after each query.
+        policy: What the backward pass keeps: a function of `jax.checkpoint_policies`, or its name.
+            A name also keeps the output of attention.
+        prevent_cse: It is passed to `jax.checkpoint`.
+        float32_logits: Whether to convert 16-bit q, k and v to float32.
+        rngs: Seeds the weights and dropout, as `nnx.Rngs`, a key or an integer. Give the blocks of
+            one model the same `nnx.Rngs`, so that they differ.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> block = ag.BlockwiseParallelJax(16, 16, 8, 2, 4, 32)
+        >>> block(jnp.ones((1, 5, 8))).shape
+        (1, 5, 8)
     """
 
     def __init__(
@@ -90,21 +117,27 @@ class BlockwiseParallelJax(nnx.Module):
         deterministic: bool = True,
         init_cache: bool = False,
     ) -> Array:
-        """[B, N, C] for `hidden_states` of that shape.
+        """Applies the block. Calling the module does the same.
 
         Args:
-            attention_mask: [B, K], [B, 1, 1, K] or [B, 1, N, K]; a key is visible where it is over
-                0. K is N, or with a cache also the number of its slots, in use or in all.
-            position_ids: integers [1 or B, N]. By default they count on from the cache.
+            hidden_states: The input, `[B, N, C]`.
+            attention_mask: `[B, K]`, `[B, 1, 1, K]` or `[B, 1, N, K]`, where a key is visible if
+                its entry is over 0. K is N, or with a cache also the number of its slots, in use or
+                in all.
+            position_ids: Integers `[1 or B, N]`. By default they count on from the cache.
             deterministic: False turns dropout on, unless the block is in `eval()` mode.
-            init_cache: starts a cache with this input. Later calls add to it until `clear_cache()`.
+            init_cache: Whether to start a cache with this input. Later calls add to it until
+                `clear_cache()`.
+
+        Returns:
+            The output, `[B, N, C]`.
         """
         x = check_tokens(_OP, "hidden_states", hidden_states, self.hidden_size)
         batch, length, _ = x.shape
         slots = self._slots(batch, init_cache)
         visible = self._visible(attention_mask, batch, length, self._key_counts(slots, length))
         positions = self._positions(position_ids, batch, length)
-        key = self.dropout_key(deterministic)
+        key = self._dropout_key(deterministic)
         y, slots = sublayers.forward(self, x, visible, positions, key, slots)
         if init_cache:
             self.cache = nnx.Dict({name: nnx.Cache(x) for name, x in slots._asdict().items()})
@@ -119,7 +152,7 @@ class BlockwiseParallelJax(nnx.Module):
         """Frees the cache. Each later call stands alone again."""
         self.cache = nnx.data(None)
 
-    def dropout_key(self, deterministic: bool) -> Array | None:
+    def _dropout_key(self, deterministic: bool) -> Array | None:
         """A new key, or None if nothing is dropped."""
         return None if deterministic or self.deterministic or self.rngs is None else self.rngs()
 

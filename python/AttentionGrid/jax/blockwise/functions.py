@@ -36,11 +36,37 @@ def blockwise_compute_attn(
     *,
     scale: float | None = 1.0,
 ) -> Array:
-    """Attention on [B, N, H, D], with no factor 1 / sqrt(D) unless `scale` is None.
+    """Computes attention on `[B, N, H, D]`, by default causal and without a factor 1 / sqrt(D).
 
-    It computes in the wider of `dtype` and the inputs' dtype, and returns `dtype`. The kernel
-    chooses its own tiles and never keeps scores, so the chunk sizes, `policy`, `precision` and
-    `prevent_cse` have no effect. `bias` broadcasts to [B, H, Nq, Nk].
+    The kernel chooses its own tiles and never keeps the scores. The arguments that would control
+    this are accepted for code that was written for the paper's function, and have no effect.
+
+    Args:
+        query: The queries, `[B, Nq, H, D]`.
+        key: The keys, `[B, Nk, Hkv, D]`.
+        value: The values, `[B, Nk, Hkv, Dv]`.
+        bias: Numbers that broadcast to `[B, H, Nq, Nk]` and are added to the logits.
+        deterministic: True turns dropout off.
+        dropout_rng: The key of the dropout mask.
+        attn_pdrop: The probability of dropping an attention weight.
+        causal_mask: Whether to hide the keys after each query.
+        query_chunk_size: It has no effect.
+        key_chunk_size: It has no effect.
+        dtype: The dtype of the result. The computation uses the wider of this and the inputs'
+            dtype.
+        policy: It has no effect.
+        precision: It has no effect. The kernel always has the highest precision.
+        prevent_cse: It has no effect.
+        scale: The factor of q·k. None means 1 / sqrt(D).
+
+    Returns:
+        The output, `[B, Nq, H, Dv]`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> x = jnp.ones((1, 8, 2, 4))
+        >>> ag.blockwise_compute_attn(x, x, x).shape
+        (1, 8, 2, 4)
     """
     op = "blockwise_compute_attn"
     for name, size in (("query_chunk_size", query_chunk_size), ("key_chunk_size", key_chunk_size)):
@@ -73,16 +99,31 @@ def blockwise_compute_ffn(
     policy: Policy = "nothing_saveable",
     prevent_cse: bool = False,
 ) -> Array:
-    """Applies `cell` to `inputs` [B, N, C], `chunk_size` positions at a time.
+    """Applies a feed-forward layer to a few positions at a time, forward and backward.
 
-    For a block that is its feed-forward branch, with the norm and without the residual. Any other
-    callable must treat each position alone, and gets `deterministic` if it has such a parameter.
+    Args:
+        cell: A block, whose feed-forward branch runs with its norm and without the residual, or any
+            callable that treats each position alone.
+        inputs: The input, `[B, N, C]`.
+        chunk_size: How many positions a chunk holds.
+        deterministic: False turns a block's dropout on. A callable gets it if it has such a
+            parameter.
+        policy: What the backward pass keeps: a function of `jax.checkpoint_policies`, or its name.
+        prevent_cse: It is passed to `jax.checkpoint`.
+
+    Returns:
+        The results of all chunks, joined along the positions.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> ag.blockwise_compute_ffn(jnp.tanh, jnp.ones((1, 10, 4)), chunk_size=4).shape
+        (1, 10, 4)
     """
     op = "blockwise_compute_ffn"
     step, policy = check_count(op, "chunk_size", chunk_size), check_policy(op, policy)
     if isinstance(cell, BlockwiseParallelJax):
         inputs = check_tokens(op, "inputs", inputs, cell.hidden_size)
-        key = cell.dropout_key(deterministic)
+        key = cell._dropout_key(deterministic)
         return sublayers.feed_forward(cell, inputs, key, step, policy, prevent_cse)
     if not callable(cell):
         raise TypeError(f"{op}: cell must be a block or a callable, got {type(cell).__name__}")

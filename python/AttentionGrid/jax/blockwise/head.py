@@ -18,13 +18,24 @@ _HEAD = "Blockwise_LM_Head"
 
 
 class Blockwise_LM_Head(nnx.Module):
-    """A linear map `lm_head` and a softmax, from [B, N, C] to log-probabilities [B, N, V].
+    """A language model's head as a Flax NNX module: the linear layer `lm_head` and a softmax.
 
     Args:
-        chunk_size: it takes a multiple of this many tokens at a time.
-        hidden_size: C. Without it, the first call makes the parameters and must not be traced.
-        probabilities: returns probabilities, and not their logarithms.
-        rngs: seeds the weights: `nnx.Rngs`, a key or an integer.
+        vocab_size: The number of classes, V.
+        chunk_size: The head takes a multiple of this many tokens at a time.
+        policy: What the backward pass keeps: a function of `jax.checkpoint_policies`, or its name.
+        dtype: The dtype of the computation. Parameters are float32, or float64 with float64.
+        prevent_cse: It is passed to `jax.checkpoint`.
+        hidden_size: The width C of the input. Without it, the first call makes the parameters and
+            must not be traced.
+        probabilities: Whether to return probabilities, and not their logarithms.
+        rngs: Seeds the weights, as `nnx.Rngs`, a key or an integer.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> head = ag.Blockwise_LM_Head(100, 16, hidden_size=8)
+        >>> head(jnp.ones((1, 5, 8))).shape
+        (1, 5, 100)
     """
 
     def __init__(
@@ -49,6 +60,14 @@ class Blockwise_LM_Head(nnx.Module):
             self._build(check_count(_HEAD, "hidden_size", hidden_size))
 
     def forward(self, hidden_states: Array) -> Array:
+        """Applies the head. Calling the module does the same.
+
+        Args:
+            hidden_states: The input, `[B, N, C]`.
+
+        Returns:
+            The log-probabilities or the probabilities, `[B, N, V]`.
+        """
         x = check_tokens(_HEAD, "hidden_states", hidden_states, self.hidden_size)
         if self.hidden_size is None:
             # Parameters that were made under a transform would get no gradient, or be lost.
@@ -93,14 +112,28 @@ def blockwise_cross_entropy(
     policy: Policy | None = None,
     prevent_cse: bool | None = None,
 ) -> tuple[Array, Array]:
-    """The mean loss and accuracy over the valid tokens, or 0 if there are none. Nothing is shifted.
+    """Computes the mean loss and the accuracy over the valid tokens.
 
-    The kernel holds one row at a time, so `chunk_size`, `policy` and `prevent_cse` have no effect.
+    It does not shift the tokens. The kernel holds one row at a time and allocates only the
+    gradient.
 
     Args:
-        logits: [..., V], or log-probabilities.
-        tokens: integers [...].
-        valid: broadcasts to `tokens`; a token counts where it is over 0. Others may hold anything.
+        logits: Logits or log-probabilities, `[..., V]`.
+        tokens: The targets, integers `[...]`.
+        valid: Numbers that broadcast to `tokens`. A token counts where they are over 0, and the
+            others may hold anything.
+        chunk_size: It has no effect.
+        policy: It has no effect.
+        prevent_cse: It has no effect.
+
+    Returns:
+        The loss and the accuracy, as scalars that are 0 if no token is valid.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> loss, accuracy = ag.blockwise_cross_entropy(jnp.eye(4), jnp.array([0, 1, 2, 0]))
+        >>> float(accuracy)
+        0.75
     """
     op = "blockwise_cross_entropy"
     if chunk_size is not None:
