@@ -100,6 +100,8 @@ def test_rules_take_jax_arrays_and_tracers():
     pattern = make(ids, real)
     assert_equal(pattern.to_dense(40, 40), visible)
     assert pattern.density(40, 40) == pytest.approx(float(visible.mean()))
+    with pytest.raises(IndexError, match="plot: batch must be from -2 to 1, got 2"):
+        pattern.plot(40, 40, batch=2)
     image = pattern.plot(40, 40, batch=1, ax=Figure().subplots()).images[0].get_array()
     assert_equal(image, visible[1, 0])
     traced = jax.jit(lambda *arrays: agj.attention(q, k, v, make(*arrays)))(ids, real)

@@ -158,6 +158,10 @@ def test_a_plot_shows_the_chosen_sequence_and_head():
         pattern.plot(10**6, 10**6)
 
 
+def test_to_dense_goes_to_the_device_that_is_named():
+    assert patterns.padding(torch.ones(3, dtype=torch.bool)).to_dense(3, 3, device="meta").is_meta
+
+
 def test_a_pattern_prints_as_its_expression():
     pattern = (patterns.window(3) | patterns.prefix(2)) & patterns.padding(torch.ones(9).bool())
     assert repr(pattern) == "((window(3, 0) | prefix(2)) & padding([1, 9]))"

@@ -35,7 +35,8 @@ def _dense(pattern: Pattern, shape: tuple[int, ...], device: Any) -> Array:
     # XLA has no expanded arrays, so `like` gives only the device here.
     like = jnp.zeros((), bool, device=None if pattern.tensors else device)
     operands = [ffi.Operand(x) for x in (like, *pattern.tensors)]
-    return ffi.call("to_dense", operands, options, [ffi.Result(shape, bool)])[0]
+    (dense,) = ffi.call("to_dense", operands, options, [ffi.Result(shape, bool)])
+    return jax.device_put(dense, device)
 
 
 def _density(pattern: Pattern, sizes: tuple[int, ...]) -> float:

@@ -24,9 +24,9 @@ def _convert(x: Tensor, as_flags: bool) -> Tensor | None:
 
 
 def _dense(pattern: Pattern, shape: tuple[int, ...], device: Any) -> Tensor:
-    device = pattern.tensors[0].device if pattern.tensors else device
-    like = torch.empty((), dtype=torch.bool, device=device).expand(shape)
-    return _to_dense(like=like, pattern=pattern)[0]
+    home = pattern.tensors[0].device if pattern.tensors else device
+    like = torch.empty((), dtype=torch.bool, device=home).expand(shape)
+    return _to_dense(like=like, pattern=pattern)[0].to(device)
 
 
 def _density(pattern: Pattern, sizes: tuple[int, ...]) -> float:

@@ -104,11 +104,15 @@ class Pattern:
             raise ValueError(
                 f"plot: nq and nk must be between 1 and {_LONGEST_PLOT}, got {nq} and {nk}"
             )
+        sequences, heads = self._extents("plot", nq, nk, 1)
+        for name, index, size in (("batch", batch, sequences), ("head", head, heads)):
+            # An axis of size 1 serves every index. JAX would clamp one that is out of range.
+            lowest, end = (0, _LONGEST) if size == 1 else (-size, size)
+            if not lowest <= whole_number(f"plot: {name}", index) < end:
+                raise IndexError(f"plot: {name} must be from {lowest} to {end - 1}, got {index}")
         tensors = tuple(x[batch][None] if len(x) > 1 else x for x in self.tensors)
-        has_heads = any(x.ndim > 2 and x.shape[1] > 1 for x in self.tensors)
-        visible = Pattern(self.codes, tensors).to_dense(nq, nk, 1 if has_heads else head + 1)[
-            0, head
-        ]
+        dense = Pattern(self.codes, tensors).to_dense(nq, nk, 1 if heads > 1 else head + 1)
+        visible = dense[0, head]
         shades = _shrink(_shrink(framework_for(tensors).to_numpy(visible)).T).T
 
         ax = pyplot.subplots(figsize=(4, 4), layout="constrained")[1] if ax is None else ax
