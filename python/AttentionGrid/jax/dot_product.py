@@ -109,19 +109,21 @@ def dot_product_attention(
     if key_value_seq_lengths is not None:
         kv_lengths = _lengths("key_value_seq_lengths", key_value_seq_lengths, k)
 
-    out, *lse = attend(
-        *(q, k, v, pattern),
+    results = attend(
+        *(q, k, v),
+        pattern=pattern,
         causal=bool(is_causal),
         top_left=True,
         scale=scale,
         mask=None if mask is None else jnp.asarray(mask),
         bias=bias,
         kv_lengths=kv_lengths,
-        count=2 if return_residual else 1,
+        return_lse=return_residual,
         layout="BNHD",
     )
     rows = jnp.shape(query)[:-1]
-    out = out.reshape(*rows, out.shape[-1])
     if not return_residual:
-        return out
-    return out, jax.lax.stop_gradient(lse[0]).swapaxes(1, 2).astype(out.dtype).reshape(rows)
+        return results.reshape(*rows, v.shape[-1])
+    out, lse = results
+    residual = jax.lax.stop_gradient(lse).swapaxes(1, 2).astype(out.dtype)
+    return out.reshape(*rows, v.shape[-1]), residual.reshape(rows)

@@ -12,6 +12,11 @@ _linear = Operator("linear_attention").called("linear_attention", channel_decay=
 _convolution = Operator("causal_conv1d")
 
 
+def _run(op: Operator, return_state: bool, layout: Layout = "BHND", **arguments: Any) -> Any:
+    results = op(1 + check_switch(op.caller, "return_state", return_state), layout, **arguments)
+    return tuple(results) if return_state else results[0]
+
+
 def linear_attention(
     q: Array,
     k: Array,
@@ -57,21 +62,10 @@ def linear_attention(
         >>> out.shape, state.shape
         ((1, 2, 8, 4), (1, 2, 4, 4))
     """
-    results = _linear(
-        1 + check_switch("linear_attention", "return_state", return_state),
-        layout,
-        q=q,
-        k=k,
-        v=v,
-        beta=beta,
-        state=state,
-        key_mask=key_mask,
-        offsets=offsets,
-        scale=scale,
-        normalize_qk=normalize_qk,
-        **{"channel_decay" if getattr(decay, "ndim", 0) == 4 else "decay": decay},
-    )
-    return tuple(results) if return_state else results[0]
+    arguments = dict(locals())
+    if getattr(decay, "ndim", 0) == 4:
+        arguments["channel_decay"] = arguments.pop("decay")
+    return _run(_linear, **arguments)
 
 
 def causal_conv1d(
@@ -107,14 +101,6 @@ def causal_conv1d(
         >>> ag.jax.causal_conv1d(jnp.ones((1, 3, 1)), jnp.array([[10.0, 1.0]])).ravel().tolist()
         [1.0, 11.0, 11.0]
     """
-    results = _convolution(
-        1 + check_switch("causal_conv1d", "return_state", return_state),
-        x=x,
-        weight=weight,
-        bias=bias,
-        state=state,
-        key_mask=key_mask,
-        offsets=offsets,
-        silu=is_silu("causal_conv1d", activation),
-    )
-    return tuple(results) if return_state else results[0]
+    arguments = dict(locals())
+    arguments["silu"] = is_silu("causal_conv1d", arguments.pop("activation"))
+    return _run(_convolution, **arguments)

@@ -8,7 +8,7 @@ from jax import Array
 
 from ..checks import Precision, precision_code
 from ..patterns import Pattern
-from .arrays import Items, Layout, as_array, widen
+from .arrays import Layout, as_array, widen
 from .operator import Operator
 
 _attention, _weights = Operator("attention"), Operator("attention_weights")
@@ -29,16 +29,16 @@ def attend(
     q: Array,
     k: Array,
     v: Array,
-    pattern: Pattern | None = None,
     *,
     scale: float | Array | None = None,
     dropout: float = 0.0,
     dropout_rng: Array | None = None,
-    count: int = 1,
+    precision: Precision | None = None,
+    return_lse: bool = False,
     layout: Layout = "BHND",
     **options: Any,
-) -> Items:
-    """The first `count` of (out, lse). The option `top_left` puts query i at position i."""
+) -> Any:
+    """`attention`, with the further option `top_left`, which puts query i at position i."""
     if dropout_rng is not None:
         options["seed"] = jax.random.bits(dropout_rng, (2,), jnp.uint32)
     elif not isinstance(dropout, jax.core.Tracer) and dropout:
@@ -46,7 +46,11 @@ def attend(
             f"attention: dropout_rng must be a key when dropout is {dropout}, got None"
         )
     options |= _scaled("attention", q, scale)
-    return _attention(count, layout, k=k, v=v, pattern=pattern, dropout=dropout, **options)
+    options["precision"] = precision_code(
+        "attention", "highest" if precision is None else precision
+    )
+    results = _attention(1 + bool(return_lse), layout, k=k, v=v, dropout=dropout, **options)
+    return tuple(results) if return_lse else results[0]
 
 
 def attention(
@@ -106,24 +110,7 @@ def attention(
         >>> ag.jax.attention(x, x, x, ag.patterns.window(2)).shape
         (1, 2, 8, 4)
     """
-    results = attend(
-        *(q, k, v, pattern),
-        causal=causal,
-        scale=scale,
-        mask=mask,
-        bias=bias,
-        relative_bias=relative_bias,
-        alibi_slopes=alibi_slopes,
-        softcap=softcap,
-        sinks=sinks,
-        kv_lengths=kv_lengths,
-        dropout=dropout,
-        dropout_rng=dropout_rng,
-        precision=precision_code("attention", "highest" if precision is None else precision),
-        count=2 if return_lse else 1,
-        layout=layout,
-    )
-    return tuple(results) if return_lse else results[0]
+    return attend(**locals())
 
 
 def attention_weights(q: Array, k: Array, pattern: Pattern | None = None, **options: Any) -> Array:

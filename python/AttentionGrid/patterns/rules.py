@@ -1,6 +1,7 @@
 """The rules from which patterns are made."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 from .frameworks import AnyArray, framework_of
@@ -269,20 +270,11 @@ def dilated(
             f"got {segment_size} and {rate}"
         )
     tensors = () if origins is None else (_integers("dilated: origins", origins, 1),)
-    pattern, *others = [
-        rule(
-            "dilated",
-            *tensors,
-            numbers=(
-                whole_number("dilated: segment_size", size),
-                whole_number("dilated: rate", step),
-            ),
-        )
-        for size, step in zip(sizes, rates, strict=True)
-    ]
-    for branch in others:
-        pattern = join(pattern, branch, "branches")
-    return pattern
+    branches = []
+    for size, step in zip(sizes, rates, strict=True):
+        numbers = whole_number("dilated: segment_size", size), whole_number("dilated: rate", step)
+        branches.append(rule("dilated", *tensors, numbers=numbers))
+    return reduce(lambda a, b: join(a, b, "branches"), branches)
 
 
 def blocks(layout: AnyArray, block_size: int) -> Pattern:
