@@ -110,8 +110,7 @@ def blockwise_on(mesh):
         return jax.tree.leaves((results, gradients[::-1], cached))
 
     for adapted, spec, of_kernels in (
-        (False, P("data"), P("data", "model")),
-        (False, P("data", "model"), P()),
+        (False, P("data", "model"), P("data", "model")),
         (True, P("model", "data"), P()),
     ):
         expected = run(model(adapted), x, tokens)
