@@ -23,7 +23,7 @@ ctest = ctest --test-dir $(BUILD)/$(1) --parallel $(JOBS) --output-on-failure --
 
 .PHONY: help demo bench targets test test-cpp test-python test-slow test-sanitize test-threads test-clang \
         test-architectures test-neon test-install build-cpp cuda-check lint lint-python lint-cpp format docs dist \
-        wheel-time clean
+        macos-check sdist wheel wheel-time clean
 .NOTPARALLEL:
 
 help:
@@ -83,6 +83,13 @@ test-neon: ## Cross-build the C++ tests for aarch64 and run them under qemu-user
 	@$(need) cmake ninja-build g++-aarch64-linux-gnu qemu-user googletest
 	scripts/test_neon.sh $(BUILD)/aarch64 --parallel $(JOBS)
 
+macos-check: $(VENV)/.build ## Cross-compile the library and the extension for macOS on arm64
+	$(python) -m pip install --quiet ziglang==0.15.2
+	PATH=$(dir $(python)):$$PATH cmake -S . -B $(BUILD)/macos --log-level=WARNING \
+	    --toolchain scripts/macos.cmake -DATTENTION_GRID_CUDA=OFF -DATTENTION_GRID_PYTHON=ON \
+	    -DPython_EXECUTABLE=$(python)
+	cmake --build $(BUILD)/macos
+
 cuda-check: ## Compile the CUDA kernels for sm_80 and sm_90a and check for spills; needs nvcc but no GPU
 	@$(need) $(compiler_packages)
 	cmake -S . -B $(BUILD)/cuda --log-level=WARNING -DATTENTION_GRID_TESTS=OFF \
@@ -114,12 +121,19 @@ format: $(VENV)/.dev ## Format all sources in place
 docs: $(VENV)/.docs ## Build the manual into build/site; a broken link or docstring fails it
 	$(python) -m mkdocs build --site-dir $(BUILD)/site
 
-dist: $(VENV)/.build ## Build an sdist, and from it a wheel, into dist/
-	$(python) -m pip install --quiet build
-	rm -f $(DIST)/attentiongrid-*.whl $(DIST)/attentiongrid-*.tar.gz
-	$(python) -m build --outdir $(DIST) .
+wheel: ## Build the portable CPU wheel for Python 3.12 and later into dist/; needs micromamba
+	scripts/build_wheel.sh $(BUILD)/wheel $(DIST)
 
-test-install: dist ## Install the wheel, the sdist and the git URL in new environments, and run each
+sdist: $(VENV)/.build
+	$(python) -m pip install --quiet build
+	rm -f $(DIST)/attentiongrid-*.tar.gz
+	$(python) -m build --sdist --outdir $(DIST) .
+
+dist: sdist ## Build an sdist, and from it a wheel for this machine, into dist/
+	rm -f $(DIST)/attentiongrid-*-linux_*.whl
+	$(python) -m pip wheel --quiet --no-deps --wheel-dir $(DIST) $(DIST)/attentiongrid-*.tar.gz
+
+test-install: wheel sdist ## Install the wheel, the sdist and the git URL in new environments, and run each
 	@$(need) git unzip
 	scripts/test_install.sh $(python) $(DIST) '$(WAYS)' $(ARGS)
 
@@ -127,7 +141,7 @@ wheel-time: $(VENV)/.build ## Time a cold build of the CPU wheel, or with CUDA=O
 	scripts/time_wheel.sh $(python) $(or $(CUDA),OFF)
 
 clean: ## Remove the builds
-	rm -rf $(addprefix $(BUILD)/,release clang sanitize threads aarch64 cuda tidy python)
+	rm -rf $(addprefix $(BUILD)/,release clang sanitize threads aarch64 cuda macos wheel tidy python)
 
 # The build requirements stay in the environment, so that rebuilding the extension is incremental.
 $(VENV)/.build: pyproject.toml

@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # Installs the package in every way that users do, each in a new environment outside the checkout,
 # and runs the quick benchmark there. It needs about 8 GB of temporary space.
-# Usage: scripts/test_install.sh PYTHON DIST WAYS [BENCHMARK OPTIONS], where DIST holds one wheel and
-# one sdist, and WAYS lists some of: wheel oldest-torch sdist git.
+# Usage: scripts/test_install.sh PYTHON DIST WAYS [BENCHMARK OPTIONS], where DIST holds the portable
+# wheel and the sdist, and WAYS lists some of: wheel oldest-torch sdist git.
 set -euo pipefail
 
 python=${1:?name a Python}
@@ -11,11 +11,11 @@ ways=${3:?name the ways to install}
 bench_options=("${@:4}")
 root=$(realpath "$(dirname "$0")/..")
 oldest_torch=$(grep --only-matching --perl-regexp '"torch>=\K[0-9.]+' "$root/pyproject.toml")
-wheel=$(echo "$dist"/*.whl)
+wheel=$(echo "$dist"/*manylinux*.whl)
 
-# Those that lean on PyTorch's internals, and one for each kind of op.
-tests=(test_{aft_layers,cache,errors,faults,framework,layers,merge,process,ring,ring_faults}.py
-  test_{blockwise,loss,rotary,sdpa,transforms}.py)
+# Those that lean on PyTorch's private names.
+tests=(test_{blockwise,derivative_interfaces,enable,every_op,framework,process,ring_faults}.py
+  test_{sdpa,swap,tensor_kinds,transforms}.py)
 
 scratch=$(mktemp --directory)
 trap 'rm -rf "$scratch"' EXIT
@@ -23,37 +23,43 @@ cd "$scratch"
 unset PYTHONPATH
 export TMPDIR=$scratch CCACHE_BASEDIR=$scratch CCACHE_NOHASHDIR=1 # The builds can share a ccache.
 
-install() { env/bin/pip install --quiet --no-compile "$@"; }
+use_python() { micromamba create --quiet --yes --prefix ./env --channel conda-forge "python=$1" pip; }
+install() { env/bin/python -m pip install --quiet --root-user-action ignore --no-compile "$@"; }
 
-start() {
-  rm -rf env
-  "$python" -m venv env
+install_and_run() {
   install "$@"
-  env/bin/pip check
+  env/bin/python -m pip check
   env/bin/attentiongrid info
   env/bin/attentiongrid bench --quick "${bench_options[@]}"
 }
 
 check_wheel_contents() {
   diff <(git -C "$root/python" ls-files | sort) \
-    <(unzip -Z1 "$wheel" | grep --invert-match -E '\.dist-info/|/$|^AttentionGrid/_native\..*\.so$' | sort)
+    <(unzip -Z1 "$wheel" | grep --invert-match -E '\.dist-info/|/$|/_native\.abi3\.so$' | sort)
 }
 
 for way in $ways; do
   echo "== $way"
+  rm -rf env
   case $way in
     wheel)
       check_wheel_contents
-      start "$wheel"
+      use_python 3.15
+      install_and_run "$wheel"
       ;;
     oldest-torch)
-      start "$wheel" "torch==$oldest_torch.*"
-      install pytest hypothesis
+      use_python 3.12
+      install_and_run "$wheel" "torch==$oldest_torch.*"
+      install expecttest hypothesis jedi pytest
       env/bin/pytest --quiet -p no:cacheprovider "${tests[@]/#/$root/tests/python/}"
       ;;
-    sdist) start "$dist"/*.tar.gz ;;
+    sdist)
+      "$python" -m venv env
+      install_and_run "$dist"/*.tar.gz
+      ;;
     git)
-      start "AttentionGrid[jax] @ git+file://localhost$root"
+      "$python" -m venv env
+      install_and_run "AttentionGrid[jax] @ git+file://localhost$root"
       env/bin/python -c 'import sys, jax, AttentionGrid.jax as ag
 x = jax.numpy.ones((1, 2, 8, 4))
 assert jax.jit(jax.grad(lambda v: ag.attention(x, x, v).sum()))(x).mean() == 1
