@@ -15,16 +15,23 @@ export PATH=$tools/bin:$PATH
 if [[ ! -x $tools/bin/abi3audit ]]; then
   micromamba create --quiet --yes --prefix "$tools" --channel conda-forge \
     python=3.12 pip "gxx_impl_$platform=12" "sysroot_$platform=2.17"
-  python -m pip install --quiet --root-user-action ignore abi3audit auditwheel patchelf
+  python -m pip install --quiet --root-user-action ignore abi3audit auditwheel patchelf wheel
 fi
 
 # Old systems lack the C++20 runtime, so the extension carries its own and exports none of it.
-rm -rf "$build/untagged"
-CXX=$machine-conda-linux-gnu-g++ LDFLAGS='-static-libstdc++ -Wl,--exclude-libs,ALL' \
-  python -m pip wheel --quiet --no-deps --wheel-dir "$build/untagged" \
+echo '{ global: PyInit_*; local: *; };' > "$build/exports"
+work=$(mktemp --directory)
+trap 'rm -rf "$work"' EXIT
+CXX=$machine-conda-linux-gnu-g++ LDFLAGS="-static-libstdc++ -Wl,--version-script=$build/exports" \
+  python -m pip wheel --quiet --no-deps --wheel-dir "$work" \
   --config-settings build-dir="$build/objects" \
   --config-settings cmake.define.ATTENTION_GRID_CUDA=OFF "$root"
 
-abi3audit --strict --summary "$build"/untagged/*.whl
+# conda-forge's compiler writes its own folder into the search path for libraries.
+wheel unpack --dest "$work/files" "$work"/*.whl
+patchelf --remove-rpath "$work"/files/*/AttentionGrid/_native.abi3.so
+wheel pack --dest-dir "$work" "$work"/files/*
+
+abi3audit --strict --summary "$work"/*.whl
 rm -f "$dist"/attentiongrid-*manylinux*.whl
-auditwheel repair --plat "manylinux_2_17_$machine" --wheel-dir "$dist" "$build"/untagged/*.whl
+auditwheel repair --plat "manylinux_2_17_$machine" --wheel-dir "$dist" "$work"/*.whl

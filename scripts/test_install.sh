@@ -36,6 +36,8 @@ install_and_run() {
 check_wheel_contents() {
   diff <(git -C "$root/python" ls-files | sort) \
     <(unzip -Z1 "$wheel" | grep --invert-match -E '\.dist-info/|/$|/_native\.abi3\.so$' | sort)
+  unzip -q "$wheel" '*.so' -d unpacked
+  if readelf --dynamic unpacked/*/*.so | grep -E 'RPATH|RUNPATH|libstdc'; then exit 1; fi
 }
 
 for way in $ways; do
