@@ -43,12 +43,6 @@ void run_samples(const Invocation& invocation, const Samples& samples, ffi::Thre
   const int together = static_cast<int>(std::min<std::int64_t>(end - begin, threads));
   if (together == 0) return;
   PoolExecutor share(pool, (threads + together - 1) / together);
-  if (together == 1) {
-    for (std::int64_t sample = begin; sample < end; ++sample) {
-      invocation.run(samples.data(sample), {}, {.executor = &share, .plans = &shared_plans()});
-    }
-    return;
-  }
   std::atomic<std::int64_t> next = begin;
   std::vector<std::exception_ptr> errors(together);
   auto draw = [&](int worker) {

@@ -6,10 +6,11 @@
 #include <stdexcept>
 #include <utility>
 
+#include "core/portable.h"
+
 namespace attention_grid::python::xla {
 namespace {
 
-constexpr std::size_t kElementBytes[] = {4, 8, 2, 2, 1, 4, 8, 1};  // By DType.
 constexpr std::size_t kMostBytes = std::size_t{1} << 48;
 
 void require(bool condition) {
@@ -41,16 +42,16 @@ View read_tensor(Codes& codes, std::size_t& bytes) {
   const std::int64_t dtype = codes.next();
   const bool swapped = codes.next() != 0;
   const auto shape = codes.list();
-  require(dtype >= 0 && dtype < std::ssize(kElementBytes) && shape.size() <= View::kMaxRank &&
+  require(dtype >= 0 && dtype <= static_cast<int>(DType::i8) && shape.size() <= View::kMaxRank &&
           (!swapped || shape.size() > 2));
 
   View view;
   view.dtype = static_cast<DType>(dtype);
   view.rank = static_cast<int>(shape.size());
-  bytes = kElementBytes[dtype];
+  bytes = size_of(view.dtype);
   for (int axis = view.rank - 1; axis >= 0; --axis) {
     view.shape[axis] = shape[axis];
-    view.strides[axis] = static_cast<std::int64_t>(bytes / kElementBytes[dtype]);
+    view.strides[axis] = static_cast<std::int64_t>(bytes / size_of(view.dtype));
     if (__builtin_mul_overflow(bytes, shape[axis], &bytes) || bytes > kMostBytes) {
       throw std::bad_alloc();
     }
