@@ -45,7 +45,7 @@ class Case:
     sinks: bool = False
     layout: str = "zigzag"
     heads_inside: bool = False
-    parcel: int = 4
+    message: int = 4
 
 
 cases = st.builds(
@@ -64,7 +64,7 @@ cases = st.builds(
     sinks=st.booleans(),
     layout=st.sampled_from(LAYOUTS),
     heads_inside=st.booleans(),
-    parcel=st.sampled_from([4, 1024]),
+    message=st.sampled_from([4, 1024]),
 )
 
 
@@ -122,7 +122,7 @@ def check_case(case, group=None, device="cpu"):
         rows = positions(case.length, group, layout=case.layout, device=device)
         return out.new_zeros(*q.shape[:3], v_width).index_copy(2, rows, out)
 
-    with patch.object(schedule, "SHORTEST_PARCEL", case.parcel), poisoned_memory():
+    with patch.object(schedule, "SHORTEST_MESSAGE", case.message), poisoned_memory():
         ours = reference.differentiate(own_rows, inputs)
     ours = {name: x.double().contiguous() for name, x in ours.items()}
     for x in ours.values():
@@ -142,7 +142,7 @@ def check_case(case, group=None, device="cpu"):
 @example(case=Case(batch=0, documents="packed"))
 @example(case=Case(widths=(0, 8)))
 @example(case=Case(widths=(8, 0)))
-@example(case=Case(length=1301, batch=1, heads=(2, 1), parcel=64))
+@example(case=Case(length=1301, batch=1, heads=(2, 1), message=64))
 def test_results_and_gradients_are_those_of_one_process(world, case):
     world.run(check_case, case)
 
@@ -285,7 +285,7 @@ def peak_bytes(length):
     """The most that the tensors of a training step take at once, its inputs included."""
     with torch.profiler.profile(profile_memory=True) as profile:
         q, k, v = (torch.randn(1, 8, len(positions(length)), 64, requires_grad=True) for _ in "qkv")
-        with patch.object(schedule, "SHORTEST_PARCEL", 32):
+        with patch.object(schedule, "SHORTEST_MESSAGE", 32):
             out = ring_attention(q, k, v, causal=True)
         out.backward(torch.randn_like(out))
     events = [x for x in profile.profiler.kineto_results.events() if x.name() == "[memory]"]

@@ -15,18 +15,18 @@ def schedules(ranks, layout="zigzag", left=LENGTH, right=0, ids=None, key_mask=N
 
 
 def keys_received(schedule):
-    return sum(len(parcel.keys) for step in schedule.steps for parcel in step.incoming)
+    return sum(len(message.keys) for step in schedule.steps for message in step.incoming)
 
 
 @pytest.mark.parametrize("ranks", [2, 4, 8])
 def test_a_zigzag_gives_every_rank_the_same_causal_work_at_every_step(ranks):
-    def pairs(meetings):
-        return sum(len(queries) * len(keys) for queries, keys in meetings)
+    def pairs(blocks):
+        return sum(len(queries) * len(keys) for queries, keys in blocks)
 
     work = {
         (
             pairs(x.diagonal + x.crossing),
-            *(sum(pairs(p.meetings) for p in step.incoming) for step in x.steps),
+            *(sum(pairs(p.blocks) for p in step.incoming) for step in x.steps),
         )
         for x in schedules(ranks)
     }

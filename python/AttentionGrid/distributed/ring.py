@@ -12,7 +12,7 @@ from ..ops.fake import empty_like
 from ..ops.tensors import accumulator_dtype, as_stored
 from ..schema import Items, Signature
 from .ranks import Ranks, Transfer
-from .schedule import Meeting, Parcel, Schedule, Step, Visibility
+from .schedule import Block, Message, Schedule, Step, Visibility
 from .split import Split
 
 Pair = Sequence[Tensor]
@@ -30,17 +30,17 @@ def _take(tensors: Sequence[Tensor], rows: slice) -> tuple[Tensor, ...]:
     return tuple(x[:, :, rows] for x in tensors)
 
 
-def _room(parcels: list[Parcel], like: Pair) -> list[Tensor]:
-    """An uninitialised pair for each parcel, one after another."""
-    return [x.new_empty(*x.shape[:2], len(keys), x.shape[3]) for keys, _ in parcels for x in like]
+def _room(messages: list[Message], like: Pair) -> list[Tensor]:
+    """An uninitialised pair for each message, one after another."""
+    return [x.new_empty(*x.shape[:2], len(keys), x.shape[3]) for keys, _ in messages for x in like]
 
 
-def _unpack(parcels: list[Parcel], tensors: Sequence[Tensor]) -> Iterator[tuple[Meeting, Pair]]:
-    """Each meeting, and its rows of the pair of its parcel."""
-    for index, (keys, meetings) in enumerate(parcels):
-        for meeting in meetings:
-            rows = slice(meeting.keys.start - keys.start, meeting.keys.stop - keys.start)
-            yield meeting, _take(tensors[2 * index : 2 * index + 2], rows)
+def _unpack(messages: list[Message], tensors: Sequence[Tensor]) -> Iterator[tuple[Block, Pair]]:
+    """Each block, and its rows of the pair of its message."""
+    for index, (keys, blocks) in enumerate(messages):
+        for block in blocks:
+            rows = slice(block.keys.start - keys.start, block.keys.stop - keys.start)
+            yield block, _take(tensors[2 * index : 2 * index + 2], rows)
 
 
 @dataclass
@@ -64,37 +64,37 @@ class Ring:
         out = _room_for_sums(q, kv[1].shape[3])
         stats = out.new_empty(*q.shape[:3], 2)
 
-        def meet(meeting: Meeting, pair: Pair) -> None:
-            rows, sums, row_stats = _take((q, out, stats), self._rows(meeting.queries))
-            inputs = self._inputs(meeting, rows, pair, sinks)
+        def add(block: Block, pair: Pair) -> None:
+            rows, sums, row_stats = _take((q, out, stats), self._rows(block.queries))
+            inputs = self._inputs(block, rows, pair, sinks)
             _ACCUMULATE.native.run_into(*inputs, (sums, None, row_stats), (), ())
 
         def visit(step: Step, arrived: Sequence[Tensor]) -> None:
-            for meeting, pair in _unpack(step.incoming, arrived):
-                meet(meeting, pair)
+            for block, pair in _unpack(step.incoming, arrived):
+                add(block, pair)
 
         first = self._fetch(0, kv)
-        for meeting in self.schedule.diagonal + self.schedule.crossing:
-            meet(meeting, _take(kv, self._rows(meeting.keys)))
+        for block in self.schedule.diagonal + self.schedule.crossing:
+            add(block, _take(kv, self._rows(block.keys)))
         self._circle(first, kv, visit)
         return out.to(q.dtype), stats
 
     def backward(
         self, q: Tensor, kv: Pair, sinks: Tensor | None, out: Tensor, stats: Tensor, dout: Tensor
     ) -> Items:
-        """The gradients of q, k, v and sinks. Those of a parcel go straight back to its owner."""
+        """The gradients of q, k, v and sinks. Those of a message go straight back to its owner."""
         first = self._fetch(0, kv)
         dq, *dkv = map(_room_for_sums, (q, *kv))
         dsinks = None if sinks is None else torch.zeros_like(sinks)
         returning: list[tuple[Step, Transfer]] = []
 
-        def meet(meeting: Meeting, pair: Pair, sums: Pair) -> None:
+        def add(block: Block, pair: Pair, sums: Pair) -> None:
             rows, outs, row_stats, upstream, row_sums = _take(
-                (q, out, stats, dout, dq), self._rows(meeting.queries)
+                (q, out, stats, dout, dq), self._rows(block.queries)
             )
-            term = torch.empty_like(sinks) if sinks is not None and meeting.is_diagonal else None
+            term = torch.empty_like(sinks) if sinks is not None and block.is_diagonal else None
             _ACCUMULATE.native.run_into(
-                *self._inputs(meeting, rows, pair, sinks),
+                *self._inputs(block, rows, pair, sinks),
                 (outs, None, row_stats),
                 (upstream,),
                 _ACCUMULATE.bind(q=row_sums, k=sums[0], v=sums[1], sinks=term)[0],
@@ -102,10 +102,10 @@ class Ring:
             if dsinks is not None and term is not None:
                 dsinks.add_(term)
 
-        def meet_own(meetings: list[Meeting]) -> None:
-            for meeting in meetings:
-                rows = self._rows(meeting.keys)
-                meet(meeting, _take(kv, rows), _take(dkv, rows))
+        def add_own(blocks: list[Block]) -> None:
+            for block in blocks:
+                rows = self._rows(block.keys)
+                add(block, _take(kv, rows), _take(dkv, rows))
 
         def add_returned() -> None:
             while returning:
@@ -117,18 +117,18 @@ class Ring:
 
         def visit(step: Step, arrived: Sequence[Tensor]) -> None:
             sums = [torch.zeros_like(x, dtype=dq.dtype) for x in arrived]
-            for (meeting, pair), (_, pair_sums) in zip(
+            for (block, pair), (_, pair_sums) in zip(
                 _unpack(step.incoming, arrived), _unpack(step.incoming, sums), strict=True
             ):
-                meet(meeting, pair, pair_sums)
+                add(block, pair, pair_sums)
             add_returned()
             room = _room(step.outgoing, dkv)
             returning.append((step, self.ranks.exchange(step.source, sums, step.target, room)))
 
         # The work on this rank's own keys hides the first transfer and the last.
-        meet_own(self.schedule.diagonal)
+        add_own(self.schedule.diagonal)
         self._circle(first, kv, visit)
-        meet_own(self.schedule.crossing)
+        add_own(self.schedule.crossing)
         add_returned()
         return *(x.to(q.dtype) for x in (dq, *dkv)), dsinks
 
@@ -147,25 +147,25 @@ class Ring:
         leaving = [x.contiguous() for x in self._pack(step.outgoing, kv)]
         return self.ranks.exchange(step.target, leaving, step.source, _room(step.incoming, kv))
 
-    def _pack(self, parcels: list[Parcel], pair: Pair) -> list[Tensor]:
-        return [x for keys, _ in parcels for x in _take(pair, self._rows(keys))]
+    def _pack(self, messages: list[Message], pair: Pair) -> list[Tensor]:
+        return [x for keys, _ in messages for x in _take(pair, self._rows(keys))]
 
     def _rows(self, tokens: range) -> slice:
         return self.split.rows(self.ranks.rank, tokens)
 
     def _inputs(
-        self, meeting: Meeting, q: Tensor, kv: Pair, sinks: Tensor | None
+        self, block: Block, q: Tensor, kv: Pair, sinks: Tensor | None
     ) -> tuple[Items, Items]:
         """The tensors and options of `attention_accumulate`."""
-        if sinks is not None and not meeting.is_diagonal:
+        if sinks is not None and not block.is_diagonal:
             sinks = torch.full_like(sinks, -torch.inf)  # They count once in each row.
-        # Dropout counts rows from the corner of a meeting, so each meeting has a seed of its own.
-        corner = meeting.queries.start * self.split.length + meeting.keys.start
+        # Dropout counts rows from the corner of a block, so each block has a seed of its own.
+        corner = block.queries.start * self.split.length + block.keys.start
         seed = None if self.seed is None else self.seed + corner
         tensors = {"q": q, "k": kv[0], "v": kv[1], "sinks": sinks, "seed": seed}
         scores = {"scale": self.scale, "softcap": self.softcap, "dropout": self.dropout}
-        visibility = {"pattern": self.visibility.pattern(meeting), "top_left": True}
-        return _ACCUMULATE.bind(**tensors, **scores, **visibility, first=meeting.is_diagonal)
+        visibility = {"pattern": self.visibility.pattern(block), "top_left": True}
+        return _ACCUMULATE.bind(**tensors, **scores, **visibility, first=block.is_diagonal)
 
 
 class RingAttention(torch.autograd.Function):

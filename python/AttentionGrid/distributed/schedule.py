@@ -1,4 +1,4 @@
-"""Which keys travel between which ranks, and which queries meet them there."""
+"""Which keys travel between which ranks, and which queries attend to them there."""
 
 from dataclasses import dataclass
 from itertools import permutations, starmap
@@ -11,14 +11,14 @@ from .. import patterns
 from ..patterns import Pattern
 from .split import Split
 
-# A chunk of keys travels in several parcels, so that little memory is in transit. Each parcel
+# A chunk of keys travels in several messages, so that little memory is in transit. Each message
 # costs its readers one more merge, and must be long enough to hide that.
-MOST_PARCELS = 4
-SHORTEST_PARCEL = 1024
+MOST_MESSAGES = 4
+SHORTEST_MESSAGE = 1024
 
 
-class Meeting(NamedTuple):
-    """Positions of queries from one chunk, and of keys from one chunk that they may see."""
+class Block(NamedTuple):
+    """A block of scores: positions of queries from one chunk, and of keys from one chunk."""
 
     queries: range
     keys: range
@@ -28,20 +28,20 @@ class Meeting(NamedTuple):
         return self.queries == self.keys
 
 
-class Parcel(NamedTuple):
-    """Keys that travel together, and their meetings on the rank that reads them."""
+class Message(NamedTuple):
+    """Keys that travel together, and the blocks of scores that they enter on the rank that reads them."""
 
     keys: range
-    meetings: list[Meeting]
+    blocks: list[Block]
 
 
 class Step(NamedTuple):
     """This rank receives keys from `source`, while its own go to `target`."""
 
     source: int
-    incoming: list[Parcel]
+    incoming: list[Message]
     target: int
-    outgoing: list[Parcel]
+    outgoing: list[Message]
 
 
 def _overlap(a: range, b: range) -> range:
@@ -74,10 +74,10 @@ class Visibility:
     ids: Tensor | None
     key_mask: Tensor | None
 
-    def pattern(self, meeting: Meeting) -> Pattern:
-        """The rule within a meeting, where query row i sits at key i."""
-        queries, keys = map(_columns, meeting)
-        lead = meeting.queries.start - meeting.keys.start
+    def pattern(self, block: Block) -> Pattern:
+        """The rule within a block, where query row i sits at key i."""
+        queries, keys = map(_columns, block)
+        lead = block.queries.start - block.keys.start
         pattern = patterns.window(self.left - lead, self.right + lead)
         if self.ids is not None:
             pattern &= patterns.buckets(self.ids[queries][:, None], self.ids[keys][:, None])
@@ -87,7 +87,7 @@ class Visibility:
 
 
 class Schedule:
-    """The work of one rank. Sender and receiver derive the same parcels from the same facts.
+    """The work of one rank. Sender and receiver derive the same messages from the same facts.
 
     At shift s, rank r reads from rank r - s directly. No rank passes on the keys of another, so
     keys that a rank does not need never reach it.
@@ -99,51 +99,49 @@ class Schedule:
             None if x is None else x.cpu().numpy() for x in (visibility.ids, visibility.key_mask)
         )
         longest = len(split.chunks(0)[0])
-        count = min(max(longest // SHORTEST_PARCEL, 1), MOST_PARCELS)
+        count = min(max(longest // SHORTEST_MESSAGE, 1), MOST_MESSAGES)
         size = -(-longest // count)
 
         chunks = split.chunks(rank)
-        self.diagonal = [Meeting(chunk, chunk) for chunk in chunks if chunk]
+        self.diagonal = [Block(chunk, chunk) for chunk in chunks if chunk]
         """Each chunk with itself. These cover every token of the shard once, so they go first
         and overwrite the sums that the others add to."""
-        self.crossing = list(filter(all, starmap(self._meet, permutations(chunks, 2))))
-        """The other meetings within the shard."""
+        self.crossing = list(filter(all, starmap(self._visible, permutations(chunks, 2))))
+        """The other blocks within the shard."""
         self.steps = []
         for shift in range(1, split.ranks):
             source, target = (rank - shift) % split.ranks, (rank + shift) % split.ranks
-            incoming, outgoing = self._parcels(rank, source), self._parcels(target, rank)
+            incoming, outgoing = self._messages(rank, source), self._messages(target, rank)
             for index in range(count):
                 part = slice(index * size, (index + 1) * size)
                 self.steps.append(
                     Step(source, self._cut(incoming, part), target, self._cut(outgoing, part))
                 )
 
-    def _parcels(self, reader: int, owner: int) -> list[Parcel]:
-        parcels = []
+    def _messages(self, reader: int, owner: int) -> list[Message]:
+        messages = []
         for keys in self._split.chunks(owner):
-            candidates = (self._meet(queries, keys) for queries in self._split.chunks(reader))
-            if meetings := list(filter(all, candidates)):
-                first = min(meeting.keys.start for meeting in meetings)
-                end = max(meeting.keys.stop for meeting in meetings)
-                parcels.append(Parcel(range(first, end), meetings))
-        return parcels
+            candidates = (self._visible(queries, keys) for queries in self._split.chunks(reader))
+            if blocks := list(filter(all, candidates)):
+                first = min(block.keys.start for block in blocks)
+                end = max(block.keys.stop for block in blocks)
+                messages.append(Message(range(first, end), blocks))
+        return messages
 
-    def _cut(self, parcels: list[Parcel], part: slice) -> list[Parcel]:
+    def _cut(self, messages: list[Message], part: slice) -> list[Message]:
         parts = []
-        for keys, meetings in parcels:
-            candidates = (
-                self._in_window(m.queries, _overlap(m.keys, keys[part])) for m in meetings
-            )
+        for keys, blocks in messages:
+            candidates = (self._in_window(m.queries, _overlap(m.keys, keys[part])) for m in blocks)
             if left_over := list(filter(all, candidates)):
-                parts.append(Parcel(keys[part], left_over))
+                parts.append(Message(keys[part], left_over))
         return parts
 
-    def _in_window(self, queries: range, keys: range) -> Meeting:
+    def _in_window(self, queries: range, keys: range) -> Block:
         left, right = self._visibility.left, self._visibility.right
         keys = _overlap(keys, range(queries.start - left, queries.stop + right))
-        return Meeting(_overlap(queries, range(keys.start - right, keys.stop + left)), keys)
+        return Block(_overlap(queries, range(keys.start - right, keys.stop + left)), keys)
 
-    def _meet(self, queries: range, keys: range) -> Meeting:
+    def _visible(self, queries: range, keys: range) -> Block:
         """Drops the tokens at both ends that take no part, which may be all of them."""
         queries, keys = self._in_window(queries, keys)
         if self._key_mask is not None and keys:
@@ -152,4 +150,4 @@ class Schedule:
             query_ids, key_ids = self._ids[_columns(queries)], self._ids[_columns(keys)]
             queries = _trim(queries, _between(query_ids, key_ids))
             keys = _trim(keys, _between(key_ids, query_ids))
-        return Meeting(queries, keys)
+        return Block(queries, keys)
