@@ -2,10 +2,13 @@
 
 import os
 import pydoc
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import jedi
 import pytest
 import torch
 
@@ -37,8 +40,18 @@ def test_every_listed_name_exists():
 
 def test_help_shows_the_functions_and_the_layers():
     text = pydoc.plain(pydoc.render_doc(AttentionGrid))
-    assert "    soft_top_k(" in text
-    assert "class FlashMHA(" in text
+    names = [x for x in AttentionGrid.__all__ if callable(getattr(AttentionGrid, x))]
+    assert {"soft_top_k", "FlashMHA", "use_isa"} < set(names)
+    assert [x for x in names if not re.search(rf"^    (class )?{x}\b", text, re.M)] == []
+
+
+@pytest.mark.parametrize("module", ["AttentionGrid", "AttentionGrid.jax"])
+def test_an_editor_completes_every_name(module, tmp_path):
+    root = str(Path(AttentionGrid.__file__).parents[1])
+    project = jedi.Project(tmp_path, sys_path=[root])
+    script = jedi.Script(f"import {module}\n{module}.", project=project)
+    names = pytest.importorskip(module).__all__
+    assert set(names) <= {completion.name for completion in script.complete()}
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
