@@ -50,11 +50,13 @@ void attention_accumulate(const AttentionInputs& inputs, const AttentionOutputs&
 
 void attention_accumulate_backward(const AttentionInputs& inputs, const AttentionOutputs& outputs,
                                    const AttentionGradients& gradients, bool first,
-                                   const Context& context) {
+                                   const Context& context, bool repeats_sinks) {
   const Checker check("attention_accumulate_backward", inputs.q.device, Checker::Pass::backward);
   Problem problem = validate(inputs, outputs, check);
   if (!outputs.stats) check.fail("stats", "be the tensor that attention_accumulate wrote", "none");
-  const Gradients sums = validate_gradients(inputs, gradients, problem, check, true);
+  Gradients sums = validate_gradients(inputs, gradients, problem, check, true);
+  sums.sink_share = first ? SinkShare::first : SinkShare::later;
+  if (!repeats_sinks) sums.sink_share = SinkShare::alone;
   const Planner planner(inputs, score_extents(problem), check);
   Call call = Backend::begin(context, check.device());
   if (!has_no_queries(problem)) {

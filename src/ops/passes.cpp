@@ -170,9 +170,8 @@ void accumulate_passes(Problem& problem, bool first, const Planner& planner, Cal
       as_part(problem.out, problem.stats), problem.lse, call);
 }
 
-void accumulate_passes_backward(Problem& problem, Gradients gradients, bool first,
+void accumulate_passes_backward(Problem& problem, const Gradients& gradients, bool first,
                                 const Planner& planner, Call& call) {
-  gradients.sink_share = SinkShare::alone;
   if (first && widest_result(problem, call) == gradients.q.dtype) {
     return run_passes_backward(problem, gradients, planner, call);
   }

@@ -20,7 +20,7 @@ void run_passes_backward(Problem& problem, const Gradients& gradients, const Pla
 void accumulate_passes(Problem& problem, bool first, const Planner& planner, Call& call);
 
 /// Adds to `gradients`, which are accumulators.
-void accumulate_passes_backward(Problem& problem, Gradients gradients, bool first,
+void accumulate_passes_backward(Problem& problem, const Gradients& gradients, bool first,
                                 const Planner& planner, Call& call);
 
 /// Zeroes what is summed over queries, for a problem that has none.

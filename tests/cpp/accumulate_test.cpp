@@ -14,18 +14,18 @@ Tensor sums_like(const Tensor& like, Layout layout = Layout::contiguous) {
 }
 
 // The keys are dealt into `sets` by the rule `padding`, and the sinks count in the first.
-Results train_in_sets(const Instance& instance, int sets) {
+Results train_in_sets(const Instance& instance, int sets, bool repeats_sinks = false) {
   const Case& c = instance.c;
   const DType accumulator = accumulator_dtype(c.dtype);
   const Tensor silent = Tensor(accumulator, {c.heads}).fill([](const Index&) { return -INFINITY; });
-  const auto for_each_set = [&](const auto& visit) {
+  const auto for_each_set = [&](bool silences, const auto& visit) {
     for (int set = 0; set < sets; ++set) {
       const Tensor flags = Tensor(DType::boolean, {1, c.keys}).fill([&](const Index& at) {
         return at[3] / 7 % sets == set;
       });
       AttentionInputs inputs = instance.inputs();
       inputs.pattern = inputs.pattern & patterns::padding(flags);
-      if (set > 0 && inputs.sinks) inputs.sinks = silent;
+      if (silences && set > 0 && inputs.sinks) inputs.sinks = silent;
       visit(inputs, set == 0);
       synchronize();
     }
@@ -39,15 +39,15 @@ Results train_in_sets(const Instance& instance, int sets) {
             sums_like(instance.bias),
             sums_like(instance.relative_bias),
             sums_like(instance.sinks)};
-  for_each_set([&](const AttentionInputs& inputs, bool first) {
+  for_each_set(true, [&](const AttentionInputs& inputs, bool first) {
     attention_accumulate(inputs, {r.out, r.lse, r.stats}, first, test_context());
   });
   const Tensor rounded(c.dtype, r.out.shape(), r.out.values());
-  for_each_set([&](const AttentionInputs& inputs, bool first) {
+  for_each_set(!repeats_sinks, [&](const AttentionInputs& inputs, bool first) {
     attention_accumulate_backward(
         inputs, {rounded, {}, r.stats},
         {instance.out_gradient, {}, r.q, r.k, r.v, r.bias, r.relative_bias, r.sinks}, first,
-        test_context());
+        test_context(), repeats_sinks);
   });
   return r;
 }
@@ -60,6 +60,8 @@ TEST(Accumulate, SetsOfKeysGiveTheWhole) {
       const Instance instance(
           {.seed = ++seed, .dtype = dtype, .kv_heads = 1, .queries = 40, .options = option});
       EXPECT_TRUE(matches_reference(instance, [&] { return train_in_sets(instance, 3); }));
+      if (!instance.sinks) continue;
+      EXPECT_TRUE(matches_reference(instance, [&] { return train_in_sets(instance, 3, true); }));
     }
   }
 }

@@ -194,6 +194,19 @@ def test_partial_results_are_not_rounded_to_16_bits(world):
     world.run(check_partial_results_are_wide)
 
 
+def check_the_gradient_of_sinks():
+    # Each row gives 1128 / 49, which bf16 rounds to 23.
+    v = shard(torch.arange(48.0).view(1, 1, 48, 1).bfloat16(), 2)
+    zeros, sinks = torch.zeros_like(v), torch.zeros(1, requires_grad=True)
+    ring_attention(zeros, zeros, v, sinks=sinks).sum().backward()
+    dist.all_reduce(sinks.grad)
+    assert sinks.grad.item() == pytest.approx(-48 * 1128 / 49**2, rel=1e-5)
+
+
+def test_the_gradient_of_sinks_does_not_come_from_the_rounded_output(world):
+    world.run(check_the_gradient_of_sinks)
+
+
 def check_dropout():
     length = 96
     q = shard(torch.zeros(1, 1, length, 8), 2)

@@ -63,10 +63,12 @@ class Ring:
         """The output, and the maximum and sum of each row."""
         out = _room_for_sums(q, kv[1].shape[3])
         stats = out.new_empty(*q.shape[:3], 2)
+        # The sinks count once in each row.
+        silent = None if sinks is None else torch.full_like(sinks, -torch.inf)
 
         def add(block: Block, pair: Pair) -> None:
             rows, sums, row_stats = _take((q, out, stats), self._rows(block.queries))
-            inputs = self._inputs(block, rows, pair, sinks)
+            inputs = self._inputs(block, rows, pair, sinks if block.is_diagonal else silent)
             _ACCUMULATE.native.run_into(*inputs, (sums, None, row_stats), (), ())
 
         def visit(step: Step, arrived: Sequence[Tensor]) -> None:
@@ -92,7 +94,7 @@ class Ring:
             rows, outs, row_stats, upstream, row_sums = _take(
                 (q, out, stats, dout, dq), self._rows(block.queries)
             )
-            term = torch.empty_like(sinks) if sinks is not None and block.is_diagonal else None
+            term = None if sinks is None else torch.zeros_like(sinks)
             _ACCUMULATE.native.run_into(
                 *self._inputs(block, rows, pair, sinks),
                 (outs, None, row_stats),
@@ -157,8 +159,6 @@ class Ring:
         self, block: Block, q: Tensor, kv: Pair, sinks: Tensor | None
     ) -> tuple[Items, Items]:
         """The tensors and options of `attention_accumulate`."""
-        if sinks is not None and not block.is_diagonal:
-            sinks = torch.full_like(sinks, -torch.inf)  # They count once in each row.
         # Dropout counts rows from the corner of a block, so each block has a seed of its own.
         corner = block.queries.start * self.split.length + block.keys.start
         seed = None if self.seed is None else self.seed + corner

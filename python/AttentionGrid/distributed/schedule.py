@@ -29,7 +29,7 @@ class Block(NamedTuple):
 
 
 class Message(NamedTuple):
-    """Keys that travel together, and the blocks of scores that they enter on the rank that reads them."""
+    """Keys that travel together, and their blocks of scores on the rank that reads them."""
 
     keys: range
     blocks: list[Block]

@@ -85,6 +85,7 @@ const Definition kAttention("attention", [](Op& op) {
 });
 
 // The caller brings the results and the gradients, which hold sums in the accumulator dtype.
+// Every backward call passes the true sinks.
 const Definition kAccumulate("attention_accumulate", [](Op& op) {
   Attention a;
   bool first = true;
@@ -92,7 +93,7 @@ const Definition kAccumulate("attention_accumulate", [](Op& op) {
   op.option("first", first);
   op.run([&](const Context& context) { attention_accumulate(a.in, a.out, first, context); },
          [&](const Context& context) {
-           attention_accumulate_backward(a.in, a.out, a.grad, first, context);
+           attention_accumulate_backward(a.in, a.out, a.grad, first, context, true);
          });
 });
 
