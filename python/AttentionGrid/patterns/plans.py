@@ -30,8 +30,8 @@ def plan_cache_info() -> PlanCacheInfo:
         `bytes` their memory with the copies of their tensors, and `max_bytes` its limit.
 
     Examples:
-        >>> x = torch.randn(1, 1, 300, 8, requires_grad=True)
-        >>> pattern = ag.patterns.documents(torch.arange(300) % 7)
+        >>> x = torch.randn(4, 1, 1024, 8, requires_grad=True)
+        >>> pattern = ag.patterns.documents(torch.randint(8, (4, 1024)))
         >>> before = ag.patterns.plan_cache_info()
         >>> ag.attention(x, x, x, pattern).sum().backward()
         >>> ag.patterns.plan_cache_info().built - before.built
