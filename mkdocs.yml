@@ -36,7 +36,7 @@ plugins:
             docstring_section_style: list
             filters: ["!^_", "^__call__$"]
             heading_level: 3
-            inherited_members: [forward, __call__]
+            inherited_members: [forward, __call__, add, kernel] # Those of bases that are not public.
             line_length: 10000 # style.css wraps signatures, which then take few lines.
             members_order: source
             merge_init_into_class: true
@@ -54,7 +54,7 @@ nav:
       - tutorial_mechanism.md
       - tutorial_long.md
   - Guides:
-      - Attention:
+      - Basics:
           - attention.md
           - layers.md
           - models.md
