@@ -33,6 +33,7 @@ plugins:
           paths: [python]
           options:
             allow_inspection: false # The sources are read, and nothing is imported.
+            docstring_options: { returns_multiple_items: false, returns_named_value: false }
             docstring_section_style: list
             filters: ["!^_", "^__call__$"]
             heading_level: 3
