@@ -13,18 +13,21 @@ class RotaryScaling:
     """Stretches a rotary embedding over `factor` times the context that it was trained on.
 
     Args:
-        kind: "linear" slows every pair by `factor`. "ntk" raises the base, so that the first pair
-            keeps its speed and the last is slowed by `factor`. "yarn" keeps the fast pairs, slows
-            the slow ones by `factor`, and blends those between.
-        factor: at least 1.
-        original_length: the trained context. This and the rest are for "yarn" alone.
-        beta_fast: pairs that turn this often within `original_length` keep their speed.
-        beta_slow: those that turn this seldom are slowed in full.
-        attention_factor: multiplies the rotated channels; 1 + 0.1 ln(factor) by default.
-        truncate: rounds the ends of the blend outwards to whole pairs.
+        kind: `"linear"` slows every pair by `factor`. `"ntk"` raises the base, so that the first
+            pair keeps its speed and the last is slowed by `factor`. `"yarn"` keeps the speed of the
+            fast pairs, slows the slow ones by `factor`, and blends those between.
+        factor: How many times longer the context becomes, at least 1.
+        original_length: The trained context. This and the following arguments are for `"yarn"`
+            alone.
+        beta_fast: Pairs that turn at least this often within `original_length` keep their speed.
+        beta_slow: Pairs that turn at most this often are slowed in full.
+        attention_factor: What multiplies the rotated channels, `1 + 0.1 ln(factor)` by default.
+        truncate: Whether the ends of the blend are rounded outwards to whole pairs.
 
-    Example:
-        >>> rotary = Rotary(scaling=RotaryScaling("yarn", 4, original_length=4096))
+    Examples:
+        >>> rotary = ag.Rotary(scaling=ag.RotaryScaling("linear", 4))
+        >>> rotary(torch.tensor([1.0, 0.0]).view(1, 1, 1, 2), positions=4)  # An angle of 1.
+        tensor([[[[0.5403, 0.8415]]]])
     """
 
     kind: Literal["linear", "ntk", "yarn"]

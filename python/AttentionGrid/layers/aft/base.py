@@ -99,8 +99,8 @@ class AFTLayer(nn.Module):
             # The skipped slots move to the end, where they change no position.
             order = skipped.byte().argsort(dim=1, stable=True)
             moved = self._reordered(query, order)
-            others = (moved if x is query else self._reordered(x, order) for x in (key, value))
-            out = self._attend(moved, *others, visible.reordered(order), cache)
+            key, value = (moved if x is query else self._reordered(x, order) for x in (key, value))
+            out = self._attend(moved, key, value, visible.reordered(order), cache)
             skipped = skipped if self.batch_first else skipped.T
             return self._reordered(out, order.argsort(1)).masked_fill(skipped[..., None], 0)
 
