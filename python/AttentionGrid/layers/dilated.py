@@ -31,10 +31,6 @@ def _branches(layer: nn.Module, **arguments: int | Sequence[int]) -> list[list[i
     return [values * (count // len(values)) for values in lists]
 
 
-def _hashable(x: int | Sequence[int]) -> int | tuple[int, ...]:
-    return tuple(x) if isinstance(x, Sequence) else x
-
-
 class LongNet(SelfAttention):
     """Dilated attention in several branches that share q, k, v and one softmax.
 
@@ -81,7 +77,7 @@ class LongNet(SelfAttention):
     def pattern(self, key_mask: Tensor | None) -> Pattern:
         lengths, rates = self.segment_lengths, self.dilation_rates
         if key_mask is None:
-            return static_pattern(patterns.dilated, _hashable(lengths), _hashable(rates))
+            return static_pattern(patterns.dilated, lengths, rates)
         return patterns.dilated(lengths, rates, origins=leading_padding(key_mask))
 
     def attend(

@@ -1,12 +1,17 @@
 """Neighbourhood attention on images."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
 from .. import patterns
 from .checks import check_flags, check_pair, check_tokens
-from .plain import SelfAttention
+from .plain import SelfAttention, static_pattern
+
+
+def _window(height: int, width: int, kernel: Any, stride: Any, dilation: Any) -> patterns.Pattern:
+    return patterns.neighborhood((height, width), kernel, stride=stride, dilation=dilation)
 
 
 class NeighborhoodAttention2d(nn.Module):
@@ -57,14 +62,16 @@ class NeighborhoodAttention2d(nn.Module):
         Returns:
             The output, `[B, Y, X, C]`, which is 0 at hidden pixels.
         """
-        check_tokens(self, "x", x, self.attention.d_model, "B, Y, X")
-        check_flags(self, "mask", mask, *x.shape[:3])
-        pattern = patterns.neighborhood(
-            x.shape[1:3], self.kernel_size, stride=self.stride, dilation=self.dilation
+        attention = self.attention
+        check_tokens(self, "x", x, attention.d_model, "B, Y, X")
+        batch, height, width, channels = x.shape
+        check_flags(self, "mask", mask, batch, height, width)
+        pattern = static_pattern(
+            _window, height, width, self.kernel_size, self.stride, self.dilation
         )
-        flat_mask = None if mask is None else mask.flatten(1)
-        out: Tensor = self.attention(x.flatten(1, 2), flat_mask, pattern=pattern)
-        return out.view(x.shape)
+        tokens = x.reshape(batch, height * width, channels)
+        out: Tensor = attention(tokens, None if mask is None else mask.flatten(1), pattern=pattern)
+        return out.view(batch, height, width, channels)
 
     def extra_repr(self) -> str:
         return f"kernel_size={self.kernel_size}, stride={self.stride}, dilation={self.dilation}"

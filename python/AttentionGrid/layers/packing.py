@@ -27,7 +27,7 @@ def check_pattern(owner: object, pattern: Pattern) -> Pattern:
 
 def document_rule(pattern: Pattern | None) -> tuple[str, Tensor] | None:
     """The kind and tensor of a `packed` or `documents` rule that holds for all of `pattern`."""
-    if not isinstance(pattern, Pattern):
+    if not (isinstance(pattern, Pattern) and pattern.tensors):
         return None
     stack: list[tuple[str, Tensor] | None] = []
     used = 0

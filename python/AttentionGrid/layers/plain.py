@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from .. import patterns
 from ..checks import check_switch
 from ..ops.attention import attention
+from ..ops.internals import is_observed
 from ..ops.tensors import accumulator_dtype
 from ..patterns import Pattern
 from .base import HeadOptions, ProjectedAttention, ProjectionOptions
@@ -49,7 +50,9 @@ _kept_pattern = functools.lru_cache(256, typed=True)(lambda rule, *numbers: rule
 
 def static_pattern(rule: Callable[..., Pattern], *numbers: Any) -> Pattern:
     """`rule(*numbers)`, as one object for every call and layer that has these settings."""
-    return rule(*numbers) if torch.compiler.is_compiling() else _kept_pattern(rule, *numbers)
+    if is_observed():
+        return rule(*numbers)
+    return _kept_pattern(rule, *[tuple(x) if isinstance(x, list) else x for x in numbers])
 
 
 def both(first: Pattern | None, second: Pattern | None) -> Pattern | None:
