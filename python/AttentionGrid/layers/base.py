@@ -198,7 +198,7 @@ class ProjectedAttention(TokenMixer):
         for weight, bias in weights:
             y = linear(rows, weight, bias)
             width = y.shape[1]
-            if y.requires_grad:
+            if y.requires_grad or type(y) is not Tensor:
                 heads.append(y.view(batch, length, width // size, size).transpose(1, 2))
             else:  # The same in one call, whose gradient would be slow.
                 shape = batch, width // size, length, size
