@@ -78,7 +78,7 @@ class LineList {
 
  private:
   static constexpr int kStreams = 4;
-  using Addresses = intptr_t __attribute__((vector_size(kStreams * sizeof(intptr_t))));
+  using Addresses = int64_t __attribute__((vector_size(kStreams * sizeof(int64_t))));
 
   intptr_t* lines_;
   int64_t count_ = 0;

@@ -80,7 +80,7 @@ void DecodedRows::start() const {
 }
 
 void DecodedRows::locate(int64_t b, int64_t head, int32_t key, int count, intptr_t* to) const {
-  using Addresses = intptr_t __attribute__((vector_size(4 * sizeof(intptr_t))));
+  using Addresses = int64_t __attribute__((vector_size(4 * sizeof(int64_t))));
   const KvSource& kv = problem_.kv;
   const int64_t stride = tensor_.row * size_;
   for (int first = 0, run = 0; first < count; first += run) {
