@@ -17,6 +17,11 @@ def _bits(x: Tensor) -> Tensor:
     return x.flatten().contiguous().view(torch.uint8)
 
 
+def at_most_half(x: Tensor) -> Tensor:
+    """For a result of int16 products, which have the accuracy of float16."""
+    return x.half() if x.dtype is torch.float32 else x
+
+
 @dataclass(frozen=True)
 class Case:
     """`function` and `formula` take the `inputs` and the `options` as keywords."""

@@ -13,7 +13,7 @@ from AttentionGrid.ops.buckets import project_to_buckets
 from AttentionGrid.ops.routing import route
 from AttentionGrid.ops.tokens import gather_tokens
 
-from .case import Case, Draw
+from .case import Case, Draw, at_most_half
 
 N = 150
 
@@ -154,16 +154,11 @@ def int8(draw: Draw) -> Iterator[Case]:
     for queries in (1, 100):
         yield Case(
             f"{queries} queries",
-            lambda q, k, v: _at_most_half(ag.attention(q, *ag.quantize_kv(k, v), causal=True)),
-            lambda q, k, v: _at_most_half(reference.attention(q, k, v, causal=True)),
+            lambda q, k, v: at_most_half(ag.attention(q, *ag.quantize_kv(k, v), causal=True)),
+            lambda q, k, v: at_most_half(reference.attention(q, k, v, causal=True)),
             kv | {"q": draw.normal(2, 2, queries, 72)},
             trains=False,
         )
-
-
-def _at_most_half(x: Tensor) -> Tensor:
-    """Decoding rounds the queries to int16, which leaves the accuracy of float16."""
-    return x.half() if x.dtype is torch.float32 else x
 
 
 def merge(draw: Draw) -> Iterator[Case]:

@@ -10,7 +10,7 @@ from torch import Tensor
 import AttentionGrid as ag
 from AttentionGrid import patterns, reference
 
-from .case import Case, Draw
+from .case import Case, Draw, at_most_half
 
 N = 150
 
@@ -127,6 +127,10 @@ def large(draw: Draw) -> Iterator[Case]:
     ids, qkv = draw.integers(2, 2, batch, 8, 130), draw.qkv(130, 130, 64, batch, 8)
     yield _under("gathered items", patterns.buckets(*ids), _alike(*ids), qkv)
     yield _case("long rows", draw.qkv(length, length, batch=1), causal=True)
+    if draw.device == "cpu" and draw.dtype is torch.float32:
+        high = partial(ag.attention, precision="high")
+        pair = [lambda f=f, **x: at_most_half(f(**x)) for f in (high, reference.attention)]
+        yield Case("high precision", pair[0], pair[1], draw.qkv(600, 600, batch=1), trains=False)
 
 
 def decode(draw: Draw) -> Iterator[Case]:
@@ -134,6 +138,9 @@ def decode(draw: Draw) -> Iterator[Case]:
         qkv = draw.qkv(queries, 1100, head_dim, heads=4)
         lengths = draw.tensor([1100, 301])
         yield _case(f"{queries} of head_dim {head_dim}", qkv, causal=True, kv_lengths=lengths)
+    pair = [lambda q, k, f=f: f(q, k, k[..., :64]) for f in (ag.attention, reference.attention)]
+    latents = {"q": draw.normal(2, 8, 1, 96), "k": draw.normal(2, 1, 1100, 96)}
+    yield Case("values within the keys", pair[0], pair[1], latents, trains=False)
 
 
 def paged(draw: Draw) -> Iterator[Case]:
