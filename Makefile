@@ -29,8 +29,10 @@ ctest = ctest --test-dir $(BUILD)/$(1) --parallel $(JOBS) --output-on-failure --
 help:
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-18s %s\n", $$1, $$2 }' Makefile
 
-demo: $(VENV)/.bench ## Build, then run the quick benchmark
-	$(VENV)/bin/attentiongrid bench --quick
+demo: ## Install into .venv, then show what this machine gains over PyTorch
+	@echo "Installing into $(VENV). The first time takes several minutes; $(BUILD)/demo.log has the details."
+	@mkdir -p $(BUILD) && $(MAKE) $(VENV)/.bench > $(BUILD)/demo.log 2>&1 || { cat $(BUILD)/demo.log; exit 1; }
+	@$(VENV)/bin/attentiongrid demo
 
 bench: $(VENV)/.bench ## Run the whole benchmark, or a part: make bench ARGS='--mechanism decode'
 	$(VENV)/bin/attentiongrid bench $(ARGS)

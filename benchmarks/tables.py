@@ -13,7 +13,7 @@ Record = dict[str, Any]
 # A mechanism that is not named here goes under the last heading.
 SECTIONS = {
     "Dense attention": "dense causal narrow",
-    "Dropout, bias, short and tiny calls": "dropout bias short tiny",
+    "Dropout, bias, short and tiny calls": "dropout bias shared-bias short tiny",
     "Decoding": "decode int8 layout latent-decode",
     "Patterns and sparse mechanisms": "window documents global blocks local hash qk-drop dilated "
     "longnet landmark hierarchical colt5 neighborhood selected top-keys",
@@ -51,7 +51,7 @@ def _cells(row: Record) -> list[str]:
         f"{x:.0%} of the {name}{' rate' * (name in row['limit_rates'])}"
         for name, x in shares.items()
     ]
-    figures += [f"{x:.1f}× less memory than {name}" for name, x in row["memory_ratios"].items()]
+    figures += [f"{x:.2f}× less memory than {name}" for name, x in row["memory_ratios"].items()]
     if row["memory"] is not None:
         figures.append(f"adds {row['memory']:.2f}× the size of q, k and v")
     time = f"{row['seconds'] * scale:.3g} {unit}"

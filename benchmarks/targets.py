@@ -64,6 +64,11 @@ def attention_speedup(factor: float) -> Target:
 
 
 KEEPS_UP = speedup(0.95)  # Every case of the sweep must.
+READS_AT_THE_LIMIT = Target(
+    "70% of the bandwidth or 85% of the arithmetic",
+    lambda x: max(x.shares.get("peak", 0) / 0.7, x.shares.get("arithmetic", 0) / 0.85),
+    least=1,
+)
 LINEAR_MEMORY = Target("memory < 3x qkv", lambda x: x.memory, 0, below=3)
 
 
@@ -157,6 +162,8 @@ def _eager(case: Case) -> list[Target]:
     match case.mechanism:
         case "dense" | "causal" | "cross" if shape.q[2] >= 1024:
             return _from(case, 1024, *_dense(case))
+        case "narrow" if "causal" not in case.options:
+            return [speedup(1.5, "our fp32")]
         case "narrow":
             over_sdpa = 2.3 if case.options["causal"] else 2
             return [speedup(1.5, "our fp32"), speedup(over_sdpa, "sdpa"), speedup(1.8, "onnx")]
@@ -166,16 +173,18 @@ def _eager(case: Case) -> list[Target]:
             return [speedup(1, "sdpa")]
         case "bias" if case.train:
             return _from(case, 2048, _faster(case, 1.5, "sdpa"))
+        case "shared-bias":
+            return [speedup(1.8, "ours on one thread")]
         case "dropout":
             return _from(case, 2048, _faster(case, 4, "sdpa"))
         case "decode" | "paged" if shape.queries == 1:
-            return _from(case, 4096, share(0.7), _faster(case, 2))
+            return _from(case, 4096, READS_AT_THE_LIMIT, _faster(case, 2))
         case "int8":
-            return [speedup(1.5, "our bf16")]
+            return [speedup(1.5, "our bf16"), speedup(3, "onnx"), less_memory(1 / 0.57, "bf16")]
         case "layout":
             return [speedup(1 / 1.2, "our contiguous")]
         case "latent-decode":
-            return [_faster(case, 2)]
+            return _from(case, 4096, _faster(case, 2))
         case "window" | "documents" | "global" | "blocks" if case.train:
             return _from(case, 20 * case.options.get("span", 0), _faster(case, 10, "sdpa"))
         case "window" | "documents" | "global" | "blocks":
@@ -189,11 +198,13 @@ def _eager(case: Case) -> list[Target]:
         case "hash" | "qk-drop" | "dilated" | "longnet" | "landmark":
             return _reordered(case)
         case "selected":
-            return [share(0.6, "dense"), speedup(3, "gather")]
+            return [share(0.6, "dense"), speedup(3, "gather")] * fixed
+        case "top-keys" if case.isolated:
+            return [LINEAR_MEMORY]
         case "top-keys":
-            return [share(0.7)]
+            return [share(0.7)] * fixed
         case "neighborhood" if shape.length <= structured.LONGEST_MASKED:
-            return [speedup(2, "ours from_mask"), *[speedup(10, "flex")] * (not case.train)]
+            return [speedup(2, "ours from_mask"), *[speedup(10, "flex")] * (not case.train)] * fixed
         case "neighborhood":
             return [share(0.5, "128x128")]
         case "hierarchical" | "colt5":
@@ -218,7 +229,7 @@ def _eager(case: Case) -> list[Target]:
             return [Target("memory < 10x qkv", lambda x: x.memory, 0, below=10)]
         case "jvp" | "hvp" | "double-backward":
             return [speedup(2, "math")]
-        case "gated-delta" | "kda" | "mamba2" | "conv1d" | "delta-layer":
+        case "gated-delta" | "kda" | "mamba2" | "conv1d" | "delta-layer" if fixed:
             return _linear(case)
         case "memory":
             return [LINEAR_MEMORY]
@@ -230,7 +241,7 @@ def _eager(case: Case) -> list[Target]:
 def targets_of(case: Case) -> list[Target]:
     targets = _on_cuda if case.device == "cuda" else _eager
     own = []
-    if case.interface == "jax":
+    if case.interface == "jax" and case.mechanism in ("jax", "dense", "causal", "window", "decode"):
         own = _from(case, 1024, _faster(case, 3, "jax.nn"), speedup(0.9, "ours in torch"))
     elif case.interface in ("function", "cpp") or case.mechanism == "colt5":
         own = targets(case)

@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from AttentionGrid import __version__, available_isas, built_with_cuda, check, current_isa
-from AttentionGrid.bench import peers, report, runner, scaling, sweep
+from AttentionGrid.bench import demo, peers, report, runner, scaling, sweep
 from AttentionGrid.bench.case import DTYPES, Case
 from AttentionGrid.bench.compare import Settings
 
@@ -45,10 +45,22 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) <= 3600:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"got {text!r}; expected a number above 0, up to 3600")
+
+
+def _hardware() -> str:
+    return f"{current_isa()}, {torch.get_num_threads()} threads"
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="attentiongrid", description="Fast attention kernels.")
     commands = parser.add_subparsers(dest="command", required=True)
     info = commands.add_parser("info", help="show the instruction set, the threads and CUDA")
+    commands.add_parser("demo", help="show in a minute what this machine gains over PyTorch")
     check.add_arguments(commands.add_parser("check", help="test every kernel against float64"))
     bench = commands.add_parser(
         "bench",
@@ -65,6 +77,7 @@ def _parser() -> argparse.ArgumentParser:
         )
 
     bench.add_argument("--quick", action="store_true", help="fewer rows and rounds; no compiling")
+    bench.add_argument("--seconds", type=_seconds, help="how long to time each row, roughly")
     bench.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="default: cpu")
     add_list("--mechanism", "only these mechanisms: the first word of a row's name")
     add_list("--dtype", "only these dtypes", list(DTYPES))
@@ -106,6 +119,10 @@ def _chosen_cases(arguments: argparse.Namespace, seed: int) -> list[Case]:
         raise ValueError("--interface and --case need --sweep")
     if arguments.sweep and arguments.device != "cpu":
         raise ValueError("--sweep draws cases for the CPU only")
+    if arguments.also and arguments.device != "cuda":
+        raise ValueError("--also needs --device cuda")
+    if arguments.save and arguments.list:
+        raise ValueError("--list runs nothing that --save could keep")
     if arguments.case:
         if arguments.seed is None:
             raise ValueError("--case needs the --seed of the run that showed it")
@@ -172,7 +189,7 @@ def _plot(arguments: argparse.Namespace) -> int:
         curves[name] = scaling.measure(name)
         print(report.curve(name, curves[name]), flush=True)
     try:
-        scaling.draw(curves, f"{current_isa()}, {torch.get_num_threads()} threads", arguments.plot)
+        scaling.draw(curves, _hardware(), arguments.plot)
     except OSError as error:
         return _refuse(error)
     return 0
@@ -182,7 +199,7 @@ def _bench(arguments: argparse.Namespace, show: Show) -> int:
     seed = random.randrange(10**6) if arguments.seed is None else arguments.seed
     try:
         cases = _chosen_cases(arguments, seed)
-        if arguments.save and not arguments.list:
+        if arguments.save:
             arguments.save.open("a").close()
     except (ValueError, OSError) as error:
         return _refuse(error)
@@ -192,9 +209,7 @@ def _bench(arguments: argparse.Namespace, show: Show) -> int:
         return 0
 
     facts = describe_machine()
-    hardware = f"{facts['ISA']}, {facts['threads']} threads"
-    if arguments.device == "cuda":
-        hardware = torch.cuda.get_device_name()
+    hardware = torch.cuda.get_device_name() if arguments.device == "cuda" else _hardware()
     print(f"{len(cases)} rows on {hardware}; torch {facts['torch']}; seed {seed}", file=sys.stderr)
     also, without = frozenset(arguments.also), frozenset(arguments.without)
     run = {"machine": facts, "device": arguments.device, "seed": seed}
@@ -204,7 +219,7 @@ def _bench(arguments: argparse.Namespace, show: Show) -> int:
             with arguments.save.open("a") as file:
                 print(json.dumps(report.record(row) | run), file=file)
 
-    rows = _measure(cases, Settings(seed, arguments.quick, also, without), save)
+    rows = _measure(cases, Settings(seed, arguments.quick, arguments.seconds, also, without), save)
     rows.sort(key=runner.Row.rank)
     show(rows, run, arguments.json)
     if len(rows) < len(cases):
@@ -216,6 +231,10 @@ def main(argv: Sequence[str] | None = None, show: Show = report.show) -> int:
     arguments = _parser().parse_args(argv)
     if arguments.command == "info":
         return _info(arguments)
+    if arguments.command == "demo":
+        with contextlib.suppress(KeyboardInterrupt):
+            return demo.run(f"{_hardware()}, torch {torch.__version__}")
+        return 130
     if arguments.command == "check":
         return check.run(arguments)
     return _bench(arguments, show) if arguments.plot is None else _plot(arguments)

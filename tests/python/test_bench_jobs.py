@@ -8,6 +8,7 @@ from AttentionGrid.bench.families import jobs
 
 SMALL = {
     "bert": (jobs._bert, 1, 16, 1),
+    "encoder": (jobs.encoder, 64),
     "minilm": (jobs._minilm, 3, 32, 1),
     "whisper": (jobs._whisper, 2, 1),
     "vit": (jobs._vit, "vit_tiny_patch16_224", 1, 1),

@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -58,7 +60,18 @@ def test_the_cases_cover_what_is_promised():
     assert {case.mechanism for case in cases} == {swept.mechanism for swept, _ in draws.sources()}
     assert {case.name.split()[-2] for case in cases} == {way for _, way in draws.sources()}
     words = ["fp32", "bf16", "fp16", "train", "forward", "1-thread", "token-major", "fused"]
-    words += ["transposed", "N1", "N257", f"N{LONGEST}", "D33", "B1 H1", "Q2", "Q32", "int8", "high"]
+    words += [
+        "transposed",
+        "N1",
+        "N257",
+        f"N{LONGEST}",
+        "D33",
+        "B1 H1",
+        "Q2",
+        "Q32",
+        "int8",
+        "high",
+    ]
     words += ["avx2"] * ("avx2" in AttentionGrid.available_isas())
     assert [word for word in words if f" {word} " not in text] == []
     assert max(map(int, re.findall(r" N(\d+)", text))) == LONGEST
@@ -179,6 +192,16 @@ def test_the_child_holds_us_and_torch_to_avx2(monkeypatch):
     result = runner.run(case, Settings()).measurement
     assert (result.error, result.missing) == (0, {"onnx": "left out on request"})
     assert os.environ["ATTENTIONGRID_ISA"] == "baseline"
+
+
+def test_the_child_ends_when_its_parent_is_killed():
+    """The run ends only once every process that holds its stdout has."""
+    code = "import os; from AttentionGrid.bench.processes import held_to_avx2 as run\n"
+    code += "run(os.getpid); os.kill(os.getpid(), 9)"
+    assert (
+        subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=300).returncode
+        == -9
+    )
 
 
 @pytest.mark.parametrize(

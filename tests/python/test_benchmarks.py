@@ -12,6 +12,7 @@ import torch
 import AttentionGrid as ag
 import many_cores
 import regress
+import tables
 import verdicts
 from AttentionGrid import cli
 from AttentionGrid.bench import runner, sweep
@@ -74,6 +75,28 @@ def test_only_the_script_shows_targets(monkeypatch, capsys):
     ]
     assert cli.main(["bench"], verdicts.show) == 0
     assert "missed  short fp32 forward B8 H8 N8 D8: 2x sdpa (1.50)" in capsys.readouterr().out
+
+
+def test_saved_rows_become_tables_with_the_worst_first(monkeypatch, capsys, tmp_path):
+    def measure(case):
+        ratio = case.shape.length / 2
+        return Measurement(0, 0.0025, peer_seconds={"sdpa": 0.0025 * ratio}, ratios={"sdpa": ratio})
+
+    def printed(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["tables.py", saved, *arguments])
+        tables.main()
+        return capsys.readouterr().out
+
+    cases = [Case("dense", measure, torch.float32, Shape(1, 1, n, 8)) for n in (6, 1, 4)]
+    monkeypatch.setattr(runner, "fixed_cases", lambda *_: cases)
+    saved = str(tmp_path / "rows.jsonl")
+    for _ in range(2):
+        cli.main(["bench", "--seed", "1", "--save", saved])
+    assert printed().count("| dense fp32 forward B1 H1 N6 D8 | 2.5 ms |  | 3.00× SDPA |") == 1
+    worst = printed("--worst", "2")
+    assert "Of 3 rows with a peer, 2 are ahead" in worst
+    assert re.findall(r"([\d.]+)× SDPA", worst) == ["0.50", "2.00"]
 
 
 @pytest.mark.parametrize(("seconds", "rounds"), [(1.02e-3, 4), (1.05e-3, 12)])

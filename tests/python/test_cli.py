@@ -1,14 +1,16 @@
 """The `attentiongrid` command, and each family of its benchmark on a small shape."""
 
 import json
+import re
 import sys
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 
 import AttentionGrid
-from AttentionGrid.bench import families, limits, runner, sweep
+from AttentionGrid.bench import demo, families, limits, runner, sweep
 from AttentionGrid.bench.case import Case, Shape
 from AttentionGrid.bench.compare import Measurement, Settings
 from AttentionGrid.bench.families import (
@@ -99,6 +101,9 @@ def test_filters_narrow_the_rows_and_keep_their_shapes(command):
         (["--mechanism", "dens"], "no mechanism 'dens' here; choose from aft-conv, "),
         (["--match", "no such row"], "no row passes"),
         (["--device", "cuda"], "--device cuda needs"),
+        (["--also", "flex"], "--also needs --device cuda"),
+        (["--list", "--save", "rows.jsonl"], "--list runs nothing"),
+        (["--save", "no/such/folder/rows.jsonl"], "No such file or directory"),
     ],
 )
 def test_impossible_requests_are_explained(command, monkeypatch, arguments, message):
@@ -122,7 +127,7 @@ def test_a_real_row_says_which_peer_is_missing(command, monkeypatch):
 @pytest.mark.parametrize(
     ("stop", "status"), [(RuntimeError("[boom]"), 1), (KeyboardInterrupt, 130)]
 )
-def test_finished_rows_outlive_a_failure(command, monkeypatch, stop, status):
+def test_finished_rows_outlive_a_failure(command, monkeypatch, tmp_path, stop, status):
     def fail(case):
         raise stop
 
@@ -132,10 +137,32 @@ def test_finished_rows_outlive_a_failure(command, monkeypatch, stop, status):
     measures = {"before": succeed, "broken": fail, "after": succeed}
     cases = [Case(name, call, torch.float32, label="x") for name, call in measures.items()]
     monkeypatch.setattr(runner, "fixed_cases", lambda *_: cases)
-    result, out, _ = command("bench")
+    saved = tmp_path / "rows.jsonl"
+    saved.write_text('{"name": "earlier"}\n')
+    result, out, _ = command("bench", "--save", str(saved))
+    names = [json.loads(line)["name"].split()[0] for line in saved.read_text().splitlines()]
+    assert names == ["earlier", "before", *["broken", "after"] * (status == 1)]
     assert result == status
     assert "before fp32 x 1.5 ms 2 TFLOP/s 50% 0e+00 ok" in " ".join(out.split())
     assert ("after fp32" in out) == ("failed: RuntimeError: [boom]" in out) == (status == 1)
+
+
+@pytest.mark.parametrize("error", [0, 1])
+def test_the_demo_shows_slow_rows_plainly_and_fails_on_a_wrong_one(command, monkeypatch, error):
+    result = Measurement(error, 0.002, peer_seconds={"sdpa": 0.001}, ratios={"sdpa": 0.5})
+    monkeypatch.setattr(runner, "run", lambda case, _: runner.Row(case, result))
+    status, out, _ = command("demo")
+    assert (status, "wrong" in out) == (error, bool(error))
+    assert " ".join(out.split()).count("1 ms 2 ms 0.50x") == len(demo.KERNELS | demo.MODELS)
+    assert not re.search(r"(?i)target|missed|\bmet\b", out)
+
+
+@pytest.mark.parametrize("label", demo.KERNELS)
+def test_each_kernel_of_the_demo_runs_beside_pytorch(monkeypatch, label):
+    monkeypatch.setattr(limits, "UNCACHED_BYTES", 1 << 16)
+    row = runner.run(demo.KERNELS[label].but(length=128), replace(demo.SETTINGS, seconds=1e-9))
+    assert (row.status, row.measurement.rounds) == ("ok", 1), row
+    assert row.measurement.best_peer in ("sdpa", "sdpa in fp32")
 
 
 SMALL = Shape(2, 4, 96, 16)
@@ -145,6 +172,7 @@ TRIALS = {
     "dropout": (options.dropout, SMALL, True),
     "bias": (options.bias, SMALL, True),
     "decode": (decode.trial, Shape(2, 8, 300, 16, kv_heads=2, queries=1), False),
+    "shared-bias": (options.shared_bias, SMALL, True),
     "hash": (reordered.hashed, SMALL, True),
     "hierarchical": (partial(hierarchical.trial, causal=False), Shape(1, 2, 256, 8), True),
     "causal hierarchical": (partial(hierarchical.trial, causal=True), Shape(1, 2, 256, 8), True),

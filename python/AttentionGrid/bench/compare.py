@@ -19,6 +19,7 @@ class Settings:
 
     seed: int = 0
     quick: bool = False
+    seconds: float | None = None  # After these a row starts no further round.
     also: frozenset[str] = frozenset()  # Names of peers to add, of those that run on request.
     without: frozenset[str] = frozenset()  # Names of peers to leave out.
 
@@ -112,6 +113,7 @@ def compare(trial: Trial, case: Case, settings: Settings) -> Measurement:
     own_threads = [peer.name for peer in trial.peers if peer.own_threads]
     own_threads += ["ours"] * (case.interface in ("cpp", "jax"))
     pace = Pace.of(case, settings.quick)
+    pace = replace(pace, budget=settings.seconds or pace.budget)
     samples = time_in_turn({**limits, "ours": trial.ours, **peers}, pace, own_threads)
 
     ours = samples["ours"]

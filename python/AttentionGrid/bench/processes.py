@@ -8,6 +8,7 @@ from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
+from threading import Thread
 from typing import Any, TypeVar
 from unittest.mock import patch
 
@@ -26,7 +27,18 @@ AVX2_ONLY = {
     "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
 }
 
-_child = partial(ProcessPoolExecutor, 1, multiprocessing.get_context("spawn"))
+
+def _end_with_parent() -> None:
+    """The child of a parent that was killed would otherwise wait for work forever."""
+
+    def watch(parent: Any) -> None:
+        parent.join()
+        os._exit(1)
+
+    Thread(target=watch, args=[multiprocessing.parent_process()], daemon=True).start()
+
+
+_child = partial(ProcessPoolExecutor, 1, multiprocessing.get_context("spawn"), _end_with_parent)
 _avx2_child = cache(_child)
 
 

@@ -25,7 +25,7 @@ def _scaled(value: float, units: list[str]) -> str:
     return f"{value / 1000**step:g} {units[step]}"
 
 
-def _duration(seconds: float | None) -> str:
+def duration(seconds: float | None) -> str:
     return "" if seconds is None else _scaled(seconds * 1e6, ["us", "ms", "s"])
 
 
@@ -37,7 +37,7 @@ def _other_figures(result: Measurement) -> list[str]:
     shares = {name: x for name, x in result.shares.items() if name not in result.limit_rates}
     parts = [f"{share:.0%} of the {name}" for name, share in shares.items()]
     for name, seconds in result.attention_seconds.items():
-        parts.append(f"{name} spends {_duration(seconds)} in attention")
+        parts.append(f"{name} spends {duration(seconds)} in attention")
     parts += [f"{x:.1f}x less memory than {name}" for name, x in result.memory_ratios.items()]
     return parts if result.memory is None else [*parts, f"adds {result.memory:.2f}x qkv"]
 
@@ -49,9 +49,9 @@ def line(row: Row) -> str:
         return f"{row.case.name}: failed: {result.failure}"
 
     def pace(seconds: float) -> str:
-        return _rate(result.work / seconds, result.unit) if result.work else _duration(seconds)
+        return _rate(result.work / seconds, result.unit) if result.work else duration(seconds)
 
-    parts = [_duration(result.seconds) + (f", {pace(result.seconds)}" if result.work else "")]
+    parts = [duration(result.seconds) + (f", {pace(result.seconds)}" if result.work else "")]
     for name, rate in result.limit_rates.items():
         parts.append(f"{result.shares[name]:.0%} of {name} ({_rate(rate, result.unit)})")
     for name, seconds in result.peer_seconds.items():
@@ -77,9 +77,9 @@ def table(rows: list[Row], wide: bool) -> Table:
         rate = result.work / result.seconds if result.seconds else 0
         grid.add_row(
             row.case.name,
-            _duration(result.seconds),
+            duration(result.seconds),
             *[_rate(rate, result.unit) if rate else ""] * wide,
-            f"{peer} {_duration(result.peer_seconds[peer])}" if peer and wide else peer,
+            f"{peer} {duration(result.peer_seconds[peer])}" if peer and wide else peer,
             f"{result.ratios[peer]:.2f}x" if peer else "",
             f"{result.shares['peak']:.0%}" if "peak" in result.shares else "",
             "" if result.error is None else f"{result.error:.0e}",
@@ -102,7 +102,7 @@ def notes(rows: list[Row]) -> list[str]:
 
 
 def curve(name: str, points: list[Point]) -> str:
-    figures = (f"N{p.length} {_duration(p.seconds)} {p.peak_bytes / 2**20:.0f} MiB" for p in points)
+    figures = (f"N{p.length} {duration(p.seconds)} {p.peak_bytes / 2**20:.0f} MiB" for p in points)
     return f"{name}: {'; '.join(figures)}"
 
 

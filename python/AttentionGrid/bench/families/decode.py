@@ -72,6 +72,8 @@ def trial(case: Case, pages: int | None = None, kv_dtype: str = "") -> Trial:
     if name := {"int8": "our bf16", "layout": "our contiguous"}.get(case.mechanism):
         plain = Workload(case.but(layout="contiguous"), [x.contiguous() for x in work.inputs])
         peers = [Peer(name, lambda: _cold(copies(plain), attend))]
+        if case.mechanism == "int8":
+            peers.append(onnx_runtime.group_query_attention(copies(onnx_runtime.in_int8(work))))
     else:
         caches = own if stored is work else copies(work)
         forms = sdpa.cuda_backends(enable_gqa=True) if case.device == "cuda" else {}
@@ -80,8 +82,13 @@ def trial(case: Case, pages: int | None = None, kv_dtype: str = "") -> Trial:
         peers = [Peer(name, partial(_cold, caches, form)) for name, form in forms.items()]
         if onnx_runtime.decodes(case):
             peers.append(onnx_runtime.group_query_attention(caches))
-    peak = {"peak": limits.bandwidth(case.device)}
-    return Trial(ours, peers, softmax.against_reference(work), k.nbytes + v.nbytes, peak, "B")
+    size, bounds = k.nbytes + v.nbytes, {"peak": limits.bandwidth(case.device)}
+    if case.mechanism == "decode" and case.device == "cpu" and not case.swept:
+        loop, flops = limits.arithmetic("cpu", FP32)  # As the bytes that so much work would read.
+        bounds["arithmetic"] = limits.Limit(loop, flops * size / softmax.flops(work))
+    saved = {"bf16": 2 * work.inputs[1].nbytes / size} if case.mechanism == "int8" else {}
+    error = softmax.against_reference(work)
+    return Trial(ours, peers, error, size, bounds, "B", figures=lambda _: {"memory_ratios": saved})
 
 
 def latent(case: Case) -> Trial:
@@ -107,6 +114,7 @@ def rows(seed: int) -> Cases:
     for dtype, length in product((FP32, BF16), (4096, 32768)):
         yield case.but(dtype=dtype, length=length, quick=(dtype is FP32) == (length == 4096))
     yield case.but(dtype=FP16, length=8192)
+    yield from (case.but(kv_heads=4), case.but(kv_heads=2, length=32768))
     drawn = case.but(batch=rng.randint(1, 3), length=rng.randint(4096, 16384))
     yield drawn.but(kv_heads=rng.choice((4, 8, 16)), dtype=rng.choice((FP32, BF16)))
 

@@ -33,6 +33,13 @@ def trial(case: Case, causal: bool = False, **options: Any) -> Trial:
     return softmax.trial(work, partial(ours, **options), peers)
 
 
+def narrow_window(case: Case, **options: Any) -> Trial:
+    work = Workload.random(case, visible=softmax.window(512))
+    ours = partial(ag.attention, pattern=ag.patterns.window(512))
+    wide = work.on(*(x.float() for x in work.inputs))
+    return softmax.trial(work, partial(ours, **options), [wide.peer("our fp32", ours)])
+
+
 def rows(seed: int) -> Cases:
     rng, kinds = Random(f"{seed} dense"), list(product(("dense", "causal"), (False, True)))
     # SDPA's 16-bit kernels take seconds on a CPU with no such arithmetic, hence the smaller shapes.
@@ -66,6 +73,9 @@ def rows(seed: int) -> Cases:
         drawn = Shape(1, rng.randint(2, 6), rng.randint(1024, 2560), rng.choice((80, 96, 128)))
         for shape in (Shape(1, 4, 2048, 64), drawn):
             yield Case("narrow", trial, dtype, shape, options=options)
+    window = Case("narrow", narrow_window, BF16, Shape(1, 4, 8192, 64))
+    yield window.having(f"{window.detail} window")
+    yield window.but(dtype=FP32).having(f"{window.detail} window high", precision="high")
 
 
 def draw_long(sampler: CaseSampler) -> Case:

@@ -38,6 +38,19 @@ def _bert(batch: int, length: int, layers: int = 12) -> Job:
     return BertForSequenceClassification(BertConfig(num_hidden_layers=layers)), compute
 
 
+def encoder(length: int) -> Job:
+    """Two layers of width 256, with PyTorch's default dropout."""
+    x, dout = torch.randn(2, 2, length, 256)
+    layer = nn.TransformerEncoderLayer(256, 4, 1024, activation="gelu", batch_first=True)
+
+    def compute(model: Any) -> Tensor:
+        model.zero_grad()
+        model(x).backward(dout)
+        return model.layers[0].self_attn.in_proj_weight.grad
+
+    return nn.TransformerEncoder(layer, 2), compute
+
+
 def _minilm(batch: int, length: int, layers: int = 6) -> Job:
     """The encoder of all-MiniLM-L6-v2, on lengths that rise by a constant factor."""
     from transformers import BertConfig, BertModel
@@ -138,7 +151,7 @@ def decoder_layer(case: Case) -> Trial:
 
 
 def row(label: str, build: Callable[..., Job], *sizes: Any) -> Case:
-    case = Case("swap", trial, FP32, train=build is _bert)
+    case = Case("swap", trial, FP32, train=build in (_bert, encoder))
     return case.having(label, build=partial(build, *sizes))
 
 

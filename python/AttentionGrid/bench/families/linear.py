@@ -76,6 +76,7 @@ def rows(seed: int) -> Cases:
     delta, kda, mamba2 = (Case(mechanism, recurrence, FP32, usual) for mechanism in CHUNK_SIZES)
     yield from (*delta.both(), *delta.but(shape=Shape(*sizes)).both(), delta.but(dtype=BF16))
     yield from (delta.but(length=1), kda, kda.but(length=1), mamba2)
+    yield kda.but(heads=4, length=1024, train=True)  # Its fallback is too slow for the usual size.
     yield from Case("delta-layer", layer, FP32, usual).both()
 
 

@@ -2,19 +2,23 @@
 
 from functools import partial
 from random import Random
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 import AttentionGrid as ag
+from AttentionGrid import reference
 
 from .. import softmax
 from ..case import BF16, FP32, Case, Cases, Shape
-from ..compare import Trial
+from ..compare import Peer, Trial
 from ..layer import key_mask
 from ..peers import sdpa
+from ..processes import threads
 from ..sampler import BARE, LONGEST, CaseSampler, Swept
+from ..timing import Within
 from ..workload import Visibility, Workload
 
 DROPOUT = 0.1
@@ -29,6 +33,19 @@ def bias(case: Case) -> Trial:
     work = work.on(*work.inputs, learned)
     peers = sdpa.automatic(work)
     return softmax.trial(work, lambda q, k, v, bias: ag.attention(q, k, v, bias=bias), peers)
+
+
+def shared_bias(case: Case) -> Trial:
+    """All sequences add to the gradient of one bias. It also stands beside itself on one thread."""
+
+    def attend(library: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
+        return library.attention(q, k, v, bias=bias)
+
+    shape = case.shape
+    work = Workload.random(case, shape.q, shape.kv, shape.kv, (shape.length, shape.length))
+    ours, error = partial(attend, ag), work.against(partial(attend, reference))
+    alone = Peer("ours on one thread", lambda: Within(work.step(ours), partial(threads, 1)))
+    return work.trial(ours, [*sdpa.automatic(work), alone], error, softmax.flops(work))
 
 
 def dropout(case: Case) -> Trial:
@@ -81,6 +98,7 @@ def rows(seed: int) -> Cases:
         yield (case := Case(prepare.__name__, prepare, FP32, Shape(1, 8, 2048, 64), train=True))
         yield case.but(heads=rng.randint(2, 4), length=rng.randint(2048, 2560), quick=True)
     yield case.but(dtype=BF16, heads=4)
+    yield Case("shared-bias", shared_bias, FP32, Shape(16, 8, 256, 64), train=True)
 
 
 def draw(sampler: CaseSampler, most: int = LONGEST) -> Case:

@@ -15,6 +15,7 @@ from ..case import BF16, FP32, Case, Cases, Shape
 from ..compare import Trial
 from ..sampler import BARE, CaseSampler, Swept
 from ..workload import Workload
+from . import memory
 
 # PyTorch takes so many queries at a time, or what it gathers would not stay in cache.
 QUERIES_AT_ONCE = 16
@@ -102,6 +103,8 @@ def rows(seed: int) -> Cases:
         yield from (case, case.but(dtype=BF16), case.on_cuda(case.shape))
     yield from (case.but(train=True) for case in (shared, blocks))
     yield best.but(heads=64, length=8192, queries=512).having(top_k=2048)
+    long = best.but(prepare=memory.weighed, heads=2, length=32768, head_dim=64, isolated=True)
+    yield long.having(f"forward {long.shape} top-k-64", prepare=partial(indexer, top_k=64))
 
 
 def draw(sampler: CaseSampler) -> Case:

@@ -13,6 +13,9 @@ from ..workload import Step, Workload
 
 # An operator's inputs in its order, and its outputs after the first, which is like the first input.
 Operands = tuple[list[Tensor], list[Tensor]]
+ABSENT = torch.empty(0)  # An optional input that is left out.
+
+INT8_SCALE = 4.5 / 127  # For normal numbers.
 
 
 def serves(case: Case) -> bool:
@@ -38,13 +41,14 @@ def _session(op: str, operands: Operands, attributes: dict[str, Any]) -> Any:
 
     def describe(side: str, tensors: list[Tensor]) -> list[Any]:
         kinds = [(helper.np_dtype_to_tensor_dtype(x.numpy().dtype), x.shape) for x in tensors]
-        return [helper.make_tensor_value_info(f"{side}{i}", *x) for i, x in enumerate(kinds)]
+        names = ["" if x is ABSENT else f"{side}{i}" for i, x in enumerate(tensors)]
+        return [helper.make_tensor_value_info(a, *b) for a, b in zip(names, kinds, strict=True)]
 
     sides = describe("x", operands[0]), describe("y", operands[1])
     names = ([x.name for x in side] for side in sides)
     node = helper.make_node(op, *names, domain="com.microsoft", **attributes)
     model = helper.make_model(
-        helper.make_graph([node], op, *sides),
+        helper.make_graph([node], op, [x for x in sides[0] if x.name], sides[1]),
         opset_imports=[helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)],
         ir_version=10,
     )
@@ -67,7 +71,8 @@ def _peer(
         binders = binding.bind_input, binding.bind_output
         for side, bind, xs in zip("xy", binders, operands, strict=True):
             for i, x in enumerate(xs):
-                bind(f"{side}{i}", "cpu", 0, x.numpy().dtype, tuple(x.shape), x.data_ptr())
+                if x is not ABSENT:
+                    bind(f"{side}{i}", "cpu", 0, x.numpy().dtype, tuple(x.shape), x.data_ptr())
         out = operands[1][0].unflatten(2, (works[0].case.shape.heads, -1)).transpose(1, 2)
 
         def step(keep_alive: object = operands) -> tuple[Tensor]:
@@ -107,9 +112,22 @@ def group_query_attention(caches: list[Workload]) -> Peer:
     def operands(q: Tensor, k: Tensor, v: Tensor) -> Operands:
         rows = [_token_major(x[:, :, -new:]) for x in (q, k, v)]
         last_positions, total = torch.full((batch,), length - 1), torch.tensor([length])
-        return [*rows, k, v, last_positions.int(), total.int()], [k, v]
+        if k.dtype is not torch.int8:
+            return [*rows, k, v, last_positions.int(), total.int()], [k, v]
+        rows[1:], scales = [x * INT8_SCALE for x in rows[1:]], [torch.tensor([INT8_SCALE])] * 2
+        return [*rows, k, v, last_positions.int(), total.int(), *[ABSENT] * 5, *scales], [k, v]
 
-    return _peer("GroupQueryAttention", caches, operands, num_heads=heads, kv_num_heads=kv_heads)
+    attributes: dict[str, Any] = {"num_heads": heads, "kv_num_heads": kv_heads}
+    if caches[0].inputs[1].dtype is torch.int8:
+        attributes |= dict.fromkeys(("k_quant_type", "v_quant_type"), "PER_TENSOR")
+        attributes["kv_cache_bit_width"] = 8
+    return _peer("GroupQueryAttention", caches, operands, **attributes)
+
+
+def in_int8(work: Workload) -> Workload:
+    """With fp32 queries, and one scale for the whole cache."""
+    q, *cache = (x.float() for x in work.inputs)
+    return work.on(q, *((x / INT8_SCALE).round().clamp(-127, 127).to(torch.int8) for x in cache))
 
 
 def linear_attention(work: Workload, state: Tensor | None) -> Peer:
