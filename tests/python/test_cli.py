@@ -162,7 +162,7 @@ def test_each_kernel_of_the_demo_runs_beside_pytorch(monkeypatch, label):
     monkeypatch.setattr(limits, "UNCACHED_BYTES", 1 << 16)
     row = runner.run(demo.KERNELS[label].but(length=128), replace(demo.SETTINGS, seconds=1e-9))
     assert (row.status, row.measurement.rounds) == ("ok", 1), row
-    assert row.measurement.best_peer in ("sdpa", "sdpa in fp32")
+    assert row.measurement.best_peer in ("sdpa", "sdpa in fp32", "pytorch")
 
 
 SMALL = Shape(2, 4, 96, 16)

@@ -7,15 +7,16 @@ from .case import BF16, FP32, Case, Shape
 from .compare import Settings
 from .families import decode, dense, jobs, models, options, structured
 
-# In 16 bits, PyTorch gets the quicker of its own kernels and a detour through fp32.
-SETTINGS = Settings(seconds=1, also=frozenset({"sdpa in fp32"}), without=frozenset({"onnx"}))
+# PyTorch also gets a detour through fp32 in 16 bits, and a call for each packed document.
+_ALSO = frozenset({"sdpa in fp32", "pytorch"})
+SETTINGS = Settings(seconds=1, also=_ALSO, without=frozenset({"onnx"}))
 LINE = "{:<46}{:>9}{:>9}{:>8}{:>7}"
 
 _CAUSAL = Case("causal", dense.trial, FP32, Shape(1, 4, 2048, 64), train=True)
 _SPARSE = _CAUSAL.but(prepare=structured.trial, heads=1, length=8192)
 KERNELS = {
     "Causal, 2,048 tokens, training": _CAUSAL,
-    "The same with dropout": _CAUSAL.but(prepare=options.dropout, heads=2),
+    "The same with dropout": _CAUSAL.but(prepare=options.dropout),
     "Causal, 2,048 tokens, bf16 inference": _CAUSAL.but(dtype=BF16, train=False),
     "A window of 256 in 8,192 tokens, training": _SPARSE.but(mechanism="window"),
     "Packed documents, 8,192 tokens, training": _SPARSE.but(mechanism="documents"),
@@ -33,6 +34,7 @@ MODELS = {
 }
 CLOSING = """
 The rows are in fp32 unless they say bf16, and the models have random weights.
+PyTorch gets the window as a mask, since FlexAttention cannot train on a CPU.
 The error is relative: to float64 for kernels, and to PyTorch for models.
 Only attention gets faster, so a model gains more the longer its input is.
 Try AttentionGrid.swap_attention(model), or `attentiongrid bench --quick`."""
@@ -49,7 +51,7 @@ def _figures(row: runner.Row) -> list[str]:
 
 def run(hardware: str) -> int:
     """Prints each row as it finishes. Returns 1 if one failed or was wrong."""
-    print(f"AttentionGrid beside PyTorch ({hardware}). This takes up to a minute.")
+    print(f"AttentionGrid beside PyTorch ({hardware}). This takes about a minute.")
     rows = []
     for title, cases in {"Attention alone": KERNELS, "Whole models, swapped": MODELS}.items():
         print("\n" + LINE.format(title, "PyTorch", "Ours", "Speed", "Error"), flush=True)

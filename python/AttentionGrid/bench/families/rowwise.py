@@ -19,7 +19,9 @@ from . import linear
 
 
 def _trial(work: Workload, ours: Form, plain: Form, formula: Form) -> Trial:
-    copy = Limit(work.inputs[0].clone, 2 * work.inputs[0].nbytes)
+    """The copy goes into memory that exists, or it would mostly wait for the system's pages."""
+    (x,) = work.inputs
+    copy = Limit(partial(x.clone().copy_, x), 2 * x.nbytes)
     peers, error = work.peers(plain), work.against(formula)
     return Trial(work.step(ours), peers, error, copy.work, {"peak": copy}, "B")
 
