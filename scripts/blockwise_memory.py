@@ -4,10 +4,8 @@ Prints each run and the fitted lengths, and draws the curves of docs/blockwise.m
 """
 
 import argparse
-import multiprocessing
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,7 +18,7 @@ from torch import Tensor
 from torch.nn.functional import gelu, scaled_dot_product_attention
 
 from AttentionGrid import BlockwiseParallel, rotary_embedding
-from AttentionGrid.bench.processes import memory_meter
+from AttentionGrid.bench.processes import in_new_process, memory_meter
 
 WIDTH, HEADS = 128, 4
 MIB = 2**20
@@ -73,9 +71,8 @@ def train_once(name: str, length: int) -> tuple[float, float]:
     return added() / MIB, time.perf_counter() - start
 
 
-def in_new_process(measure: Measure, name: str, length: int) -> float:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-        memory, seconds = child.submit(measure, name, length).result()
+def run(measure: Measure, name: str, length: int) -> float:
+    memory, seconds = in_new_process(measure, name, length)
     print(f"{name}, {length} tokens: {memory:.0f} MiB, {seconds:.1f} s", flush=True)
     return memory
 
@@ -93,7 +90,7 @@ def main(blocks: dict[str, Any], measure: Measure) -> None:
     figure, axes = pyplot.subplots(figsize=(6, 3.4), layout="constrained")
     fits = {}
     for name, (_, degree, lengths) in blocks.items():
-        memory = [in_new_process(measure, name, length) for length in lengths]
+        memory = [run(measure, name, length) for length in lengths]
         fits[name] = fit = Polynomial.fit(lengths, memory, degree).convert()
         terms = " + ".join(f"{c * MIB:.4g} N^{power}" for power, c in enumerate(fit.coef))
         worst = max(abs(fit(n) / m - 1) for n, m in zip(lengths, memory, strict=True))
