@@ -121,7 +121,7 @@ struct SumLandmarkGradient : GradientTerms<typename RowChunk::Real> {
       const int64_t head = at.b * p.heads + h;
       const int64_t* blocks = e.by_block.ids + head * e.per_head();
       const int32_t count = e.by_block.summaries[head].first_tier_end;
-      int32_t slot = first_where(count, [&](int32_t i) { return blocks[i] >= at.i; });
+      int32_t slot = first_where({0, count}, [&](int32_t i) { return blocks[i] >= at.i; });
       for (; slot < count && blocks[slot] == at.i; ++slot) {
         const int32_t entry = e.by_block.columns[head * e.per_head() + slot];
         const int32_t query = entry / e.per_query();

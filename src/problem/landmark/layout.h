@@ -36,7 +36,8 @@ struct WriteSpanEnds {
     int32_t end = greater(position + 1, 0);
     if (plan.key_rows) {
       const int32_t* rows = plan.key_rows.at(b, 0);
-      end = first_where(plan.key_count(b, 0), [=](int32_t slot) { return rows[slot] > position; });
+      end = first_where({0, plan.key_count(b, 0)},
+                        [=](int32_t slot) { return rows[slot] > position; });
     }
     if (end > 0 && plan.key_row(b, 0, end - 1) == position &&
         (is_mem ? is_mem.flag(b, 0, 0, position) : end % problem.period == 0)) {

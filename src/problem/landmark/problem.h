@@ -5,24 +5,10 @@
 // span is its *own* block. So the span of a landmark's own query ends just before that landmark.
 #pragma once
 
+#include "plan/bits.h"
 #include "problem/attention/problem.h"
 
 namespace attention_grid {
-
-/// The first index in [0, count) for which `holds`, or `count`. Once true, it must stay true.
-template <class Predicate>
-AG_INLINE int32_t first_where(int32_t count, const Predicate& holds) {
-  int32_t low = 0;
-  while (low < count) {
-    const int32_t middle = low + (count - low) / 2;
-    if (holds(middle)) {
-      count = middle;
-    } else {
-      low = middle + 1;
-    }
-  }
-  return low;
-}
 
 /// The blocks of one sequence. Block `closed` is the open one, after the last landmark.
 struct BlockList {
@@ -45,7 +31,7 @@ struct BlockList {
   /// The number of landmarks before a slot in [0, keys].
   AG_INLINE int32_t block_of(int32_t slot) const {
     if (slots == nullptr) return slot / period;
-    return first_where(closed, [this, slot](int32_t block) { return slots[block] >= slot; });
+    return first_where({0, closed}, [this, slot](int32_t block) { return slots[block] >= slot; });
   }
 };
 

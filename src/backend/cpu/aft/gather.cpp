@@ -19,7 +19,6 @@ Carries::Carries(const Tiling& tiling, Call& call)
 }
 
 void Carries::scan(Block block) const {
-  [[maybe_unused]] const FlushToZero flush;
   const Exponential exp;
   const int used = ceil_div(block.channels, kLanes);
   const int64_t last = (boundaries_ - 1) * vectors_;

@@ -60,34 +60,6 @@ class Gatherer {
         scaled_(arena.tile(tiling.shared ? 0 : tiling.most_tokens, 2 * tiling.width)),
         sums_(arena.tile(tiling.chunk, 2 * tiling.width)) {}
 
-  /// Fills in `carries`. `gatherer(worker)` is a worker's own.
-  AG_INLINE static void carry(const Tiling& tiling, const Carries& carries, Call& call, int workers,
-                              const auto& gatherer) {
-    if (tiling.shared) {
-      call.for_each(workers, tiling.blocks, [&](int worker, int64_t i) {
-        [[maybe_unused]] const FlushToZero flush;
-        gatherer(worker).share(tiling.block_at(i), carries);
-      });
-    }
-    if (tiling.whole) return;
-    // Neighbouring blocks follow each other closely, so that memory is read nearly in order.
-    const int32_t run = 4 * tiling.granule;
-    const int64_t runs = ceil_div(tiling.p.length, run);
-    call.for_each(workers, tiling.p.batch * runs, [&](int worker, int64_t task) {
-      [[maybe_unused]] const FlushToZero flush;
-      const auto begin = static_cast<int32_t>(task % runs * run);
-      const Tokens all = {begin, lesser(begin + run, tiling.p.length)};
-      for (int32_t i = all.begin; i < all.end; i += tiling.granule) {
-        for (int32_t c = 0; c < tiling.p.channels; c += tiling.channels) {
-          const Block block = {task / runs, c, lesser(tiling.channels, tiling.p.channels - c)};
-          gatherer(worker).summarise(block, all.within({i, i + tiling.granule}), carries);
-        }
-      }
-    });
-    call.for_each(workers, tiling.blocks,
-                  [&](int /*worker*/, int64_t i) { carries.scan(tiling.block_at(i)); });
-  }
-
   /// The sums at each target, relative to `row_max`.
   template <class Mixer>
   AG_INLINE Run gather(Block block, Tokens targets, const Carries& carries, Mixer& mixer) {
@@ -107,6 +79,45 @@ class Gatherer {
     if (!has_read_) sources_.read(block, near.tokens);
     has_read_ = true;
     return sources_;
+  }
+
+  /// The sums of one granule, for the carries.
+  void summarise(Block block, Tokens granule, const Carries& carries) {
+    const int width = tiling_.width;
+    Real* const total = base_;
+    sources_.read(block, granule);
+    sources_.open(block, granule);
+    fill(row_max, block.channels, kLowest);
+    fill(total, 2 * width, 0);
+    raise_row_max(block.channels, granule.count());
+    for (int i = 0; i < granule.count(); ++i) {
+      if (sources_.row(i).hidden) continue;
+      const auto output = sources_.output(i);
+      scale_row(
+          i, block.channels,
+          [=](int c, auto terms) AG_FLAT {
+            terms.x += load(total + c);
+            terms.y += load(total + width + c);
+            return terms;
+          },
+          [=](int c, const auto& terms) AG_FLAT {
+            store(total + c, terms.x);
+            store(total + width + c, terms.y);
+            output(c, terms);
+          });
+    }
+    sources_.commit();
+    Sums* const sums = carries.own(block, granule.begin);
+    for (int c = 0; c < block.channels; c += kLanes) {
+      sums[c / kLanes] = {load(row_max + c), load(total + c), load(total + width + c)};
+    }
+  }
+
+  /// Scales the terms that all chunks share.
+  void share(Block block, const Carries& carries) {
+    near = {carries.shared(block), {0, tiling_.p.length}};
+    scale(block, carries);
+    __builtin_memcpy(near[tiling_.p.length], row_max, tiling_.width * sizeof(Real));
   }
 
   Run near{};  ///< The window's terms times exp(logit - row_max).
@@ -140,43 +151,6 @@ class Gatherer {
       return then(c, row.terms(c, Sources::kOftenRepeats ? load(factors + c) : factor(c), exp));
     };
     for_vectors(channels, compute, keep);
-  }
-
-  void summarise(Block block, Tokens granule, const Carries& carries) {
-    const int width = tiling_.width;
-    Real* const total = base_;
-    sources_.read(block, granule);
-    sources_.open(block, granule);
-    fill(row_max, block.channels, kLowest);
-    fill(total, 2 * width, 0);
-    raise_row_max(block.channels, granule.count());
-    for (int i = 0; i < granule.count(); ++i) {
-      if (sources_.row(i).hidden) continue;
-      const auto output = sources_.output(i);
-      scale_row(
-          i, block.channels,
-          [=](int c, auto terms) AG_FLAT {
-            terms.x += load(total + c);
-            terms.y += load(total + width + c);
-            return terms;
-          },
-          [=](int c, const auto& terms) AG_FLAT {
-            store(total + c, terms.x);
-            store(total + width + c, terms.y);
-            output(c, terms);
-          });
-    }
-    sources_.commit();
-    Sums* const sums = carries.own(block, granule.begin);
-    for (int c = 0; c < block.channels; c += kLanes) {
-      sums[c / kLanes] = {load(row_max + c), load(total + c), load(total + width + c)};
-    }
-  }
-
-  void share(Block block, const Carries& carries) {
-    near = {carries.shared(block), {0, tiling_.p.length}};
-    scale(block, carries);
-    __builtin_memcpy(near[tiling_.p.length], row_max, tiling_.width * sizeof(Real));
   }
 
   void borrow(Block block, const Carries& carries) {
@@ -237,15 +211,34 @@ class Gatherer {
 /// Runs a pass. A Worker has a `gatherer`, and run(task, carries).
 template <class Worker, class... Arguments>
 AG_INLINE void run_pass(const Tiling& tiling, Call& call, const Arguments&... arguments) {
-  const int count = tiling.workers;
-  Worker* workers = make_workers<Worker>(call, count, tiling, arguments...);
+  Worker* workers = make_workers<Worker>(call, tiling.workers, tiling, arguments...);
   const Carries carries(tiling, call);
-  decltype(workers->gatherer)::carry(
-      tiling, carries, call, count, [&](int worker) -> auto& { return workers[worker].gatherer; });
-  call.for_each(count, tiling.tasks(), [&](int worker, int64_t task) {
-    [[maybe_unused]] const FlushToZero flush;
-    workers[worker].run(task, carries);
-  });
+  const auto for_each = [&](int64_t tasks, const auto& body) {
+    call.for_each(tiling.workers, tasks, [&](int worker, int64_t task) {
+      [[maybe_unused]] const FlushToZero flush;
+      body(workers[worker], task);
+    });
+  };
+  if (tiling.shared) {
+    for_each(tiling.blocks,
+             [&](Worker& own, int64_t i) { own.gatherer.share(tiling.block_at(i), carries); });
+  } else if (!tiling.whole) {
+    // Neighbouring blocks follow each other closely, so that memory is read nearly in order.
+    const int32_t run = 4 * tiling.granule;
+    const int64_t runs = ceil_div(tiling.p.length, run);
+    for_each(tiling.p.batch * runs, [&](Worker& own, int64_t task) {
+      const auto begin = static_cast<int32_t>(task % runs * run);
+      const Tokens all = {begin, lesser(begin + run, tiling.p.length)};
+      for (int32_t i = all.begin; i < all.end; i += tiling.granule) {
+        for (int32_t c = 0; c < tiling.p.channels; c += tiling.channels) {
+          const Block block = {task / runs, c, lesser(tiling.channels, tiling.p.channels - c)};
+          own.gatherer.summarise(block, all.within({i, i + tiling.granule}), carries);
+        }
+      }
+    });
+    for_each(tiling.blocks, [&](Worker& /*own*/, int64_t i) { carries.scan(tiling.block_at(i)); });
+  }
+  for_each(tiling.tasks(), [&](Worker& own, int64_t task) { own.run(task, carries); });
 }
 
 }  // namespace attention_grid::cpu::AG_TARGET::aft

@@ -47,7 +47,8 @@ class LandmarkRule final : public Rule {
     const int64_t table = shared_ ? 0 : head_group.b;
     const int32_t* cuts = cuts_ + starts_[table];
     const auto tiles = static_cast<int32_t>(starts_[table + 1] - starts_[table] - 1);
-    return {cuts, first_where(tiles, [&](int32_t tile) { return cuts[tile] >= reach.near.end; })};
+    return {cuts,
+            first_where({0, tiles}, [&](int32_t tile) { return cuts[tile] >= reach.near.end; })};
   }
 
   TileRule* for_worker(Arena& arena, int max_panels) const override {

@@ -4,6 +4,8 @@
 #include "backend/cpu/attention/rule.h"
 #include "backend/cpu/simd/math.h"
 #include "backend/cpu/stats.h"
+#include "backend/cpu/weights/long_row.h"
+#include "core/scratch.h"
 
 namespace attention_grid::cpu::AG_TARGET {
 namespace {
@@ -91,28 +93,6 @@ class DenseRule final : public Rule {
   const Strided& dense_;
 };
 
-/// The mean of a row's gradient under its probabilities. Where one is 0, the gradient may be
-/// anything, as that of an entropy is.
-Real mean_gradient(const Problem& p, const Strided& gradient, int64_t b, int64_t h, int64_t i) {
-  constexpr int kStretch = 512;
-  alignas(64) Real weights[kStretch];
-  alignas(64) Real slopes[kStretch];
-  const int64_t offsets[] = {p.out.offset(b, h, i), gradient.offset(b, h, i)};
-  Vec sum = {};
-  for (int32_t first = 0; first < p.plan.keys; first += kStretch) {
-    const int count = lesser(kStretch, p.plan.keys - first);
-    load_rows({p.out, offsets, 1, count, first}, {weights, 0});
-    load_rows({gradient, offsets + 1, 1, count, first}, {slopes, 0});
-    for (int c = 0; c < count; c += kLanes) {
-      const Vec weight = load(weights + c);
-      sum += weight == 0 ? weight : weight * load(slopes + c);
-    }
-  }
-  Real total = 0;
-  for (int lane = 0; lane < kLanes; ++lane) total += sum[lane];
-  return total;
-}
-
 void add_weights(const Problem& problem, Call& call) {
   Problem without_stats = problem;
   without_stats.stats = {};
@@ -122,20 +102,13 @@ void add_weights(const Problem& problem, Call& call) {
 // A logit's gradient is its probability times the gradient of that, less the row's mean. The engine
 // takes the mean as the negative gradient of the log-sum-exp, and so also serves the sinks.
 void weights_backward(const Problem& problem, const Gradients& gradients, Call& call) {
-  const int64_t queries = problem.plan.queries;
-  const int64_t rows = problem.batch * problem.heads * queries;
-  Real* means = call.allocate<Real>(rows);
-  const int workers = call.workers_for(rows, 8.0 * static_cast<double>(rows) * problem.plan.keys);
-  constexpr int64_t kRun = 16;
-  call.for_each(workers, ceil_div(rows, kRun), [&](int /*worker*/, int64_t task) {
-    for (int64_t row = task * kRun; row < lesser((task + 1) * kRun, rows); ++row) {
-      const int64_t head = row / queries;
-      means[row] = -mean_gradient(problem, gradients.out, head / problem.heads,
-                                  head % problem.heads, row % queries);
-    }
-  });
+  Extents rows = {problem.batch, problem.heads, problem.plan.queries};
   Gradients with_means = gradients;
-  with_means.lse = {means, kRealDType, problem.heads * queries, queries, 1, 0};
+  with_means.lse = allocate_tensor(kRealDType, rows, call);
+  rows.columns = problem.plan.keys;
+  for_each_long_row(rows, call, [&](const LongRow& row) {
+    row.entry(with_means.lse) = -row.dot(problem.out, gradients.out);
+  });
   attention_backward_under(DenseRule(problem, gradients.out), problem, with_means, call);
 }
 

@@ -100,7 +100,7 @@ class Backward {
       if (!at.piece.exists() || at.piece.first / kPieceRows > at.range) {
         at.range += job_.schedule.ranks;
       } else if (is_in_round()) {
-        at.first_seer = first_where(p_.plan.queries, [&](int32_t query) {
+        at.first_seer = first_where({0, p_.plan.queries}, [&](int32_t query) {
           return p_.span_end(at.b, query) > at.piece.first;
         });
         return;
