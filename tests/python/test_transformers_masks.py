@@ -108,6 +108,13 @@ def test_packed_documents_give_what_they_give_alone(device, config, way, lengths
         assert_close(logits, each_alone(eager, ids, lengths))
 
 
+def test_seq_idx_alone_marks_documents(device):
+    ours, eager = pair(DECODERS["llama"](), device)
+    ids, positions = packed([9, 8], device)
+    logits = ours(ids, seq_idx=(positions == 0).cumsum(1)).logits
+    assert_close(logits, each_alone(eager, ids, [9, 8]))
+
+
 def test_packed_documents_are_found_under_compile(device):
     ours, eager = pair(DECODERS["mistral: window"](), device)
     ids, positions = packed([7, 6], device)

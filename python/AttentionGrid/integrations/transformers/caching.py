@@ -93,7 +93,7 @@ def _pass_cache(model: Any, args: Any, kwargs: Any) -> Any:
         return None
     use_cache = kwargs.get("use_cache")
     use_cache = getattr(model.config, "use_cache", False) if use_cache is None else use_cache
-    is_positional = len(args) > list(inspect.signature(model.forward).parameters).index(KEYWORD)
+    is_positional = KEYWORD in survey.parameters(model)[: len(args)]
     if not use_cache or is_positional or not _is_swapped(model):
         return None
     cache: Any = _convert(DynamicCache(config=model.config), model.cache_settings)

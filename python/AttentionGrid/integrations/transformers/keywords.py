@@ -4,14 +4,15 @@ from typing import Any, NoReturn
 
 from transformers import GenerationConfig
 
-OFFSETS = frozenset({"cu_seq_lens_q", "cu_seq_lens_k"})
+OFFSETS = ("cu_seq_lens_q", "cu_seq_lens_k")
+MARKS = (*OFFSETS, "seq_idx")  # Of packed documents.
 _APPLIED = {
-    *("is_causal", "sliding_window", "position_ids", *OFFSETS),
+    *("is_causal", "sliding_window", "position_ids", *MARKS),
     *("output_attentions", "layer_output_attentions"),
 }
 _IRRELEVANT = {
-    # For flash-attention's launch, or for the recurrent layers of a hybrid.
-    *("max_length_q", "max_length_k", "max_seqlen", "deterministic", "seq_idx"),
+    # For flash-attention's launch.
+    *("max_length_q", "max_length_k", "max_seqlen", "deterministic"),
     # Already in q, k and v.
     *("use_cache", "cache_position", "position_embeddings", "next_sequence_length"),
     # For the model's outputs and its loss.

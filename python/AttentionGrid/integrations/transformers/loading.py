@@ -35,7 +35,7 @@ def prepare(model: Any) -> None:
         add_hook(each, _refuse_pattern)
     if text := set(survey.text_layers(model, model)):
         for tower in survey.other_towers(model, text):
-            add_hook(tower, _drop_offsets)
+            add_hook(tower, _drop_marks)
     if not _is_a_part(model):
         _leave_block_selection_to_eager(layers)
         _warn(model, layers)
@@ -117,9 +117,9 @@ def _pass_output_attentions(layer: nn.Module, args: Any, kwargs: Any) -> Any:
     return (args, kwargs | {"layer_output_attentions": True}) if is_wanted else None
 
 
-def _drop_offsets(tower: nn.Module, args: Any, kwargs: Any) -> Any:
+def _drop_marks(tower: nn.Module, args: Any, kwargs: Any) -> Any:
     """A model hands its keywords to every tower, but these count the tokens of its text."""
-    return args, {name: x for name, x in kwargs.items() if name not in keywords.OFFSETS}
+    return args, {name: x for name, x in kwargs.items() if name not in keywords.MARKS}
 
 
 def _refuse_pattern(model: Any, args: Any, kwargs: Any) -> None:

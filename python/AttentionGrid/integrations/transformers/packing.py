@@ -21,6 +21,8 @@ def starts_from_positions(
         return None
     previous, current = position_ids[:, :-1], position_ids[:, 1:]
     starts = current == 0
+    if not is_tracing(starts) and not starts.any():
+        return None
     # 0, 0 is a document of one token only in a row that counts: in 0, 0, 1, 1 tokens share places.
     counts = (starts | (current == previous + 1)).all(1, keepdim=True)
     starts = starts & ((previous != 0) | counts)
@@ -29,13 +31,29 @@ def starts_from_positions(
     return F.pad(starts, (1, 0)) if is_tracing(starts) or starts.any() else None
 
 
+def starts_from_marks(
+    kwargs: dict[str, Any], sizes: tuple[int, int, int], device: torch.device, is_causal: bool
+) -> Tensor | None:
+    """Flags [B, N] for the tokens at which `cu_seq_lens_q` or `seq_idx` starts a document.
+
+    `sizes` are B, Nq and Nk. `seq_idx` says nothing of other keys than the queries' own, as in
+    cross attention, so only causal layers read it.
+    """
+    starts, ids = starts_from_offsets(kwargs, sizes, device, is_causal), kwargs.get("seq_idx")
+    if ids is None or not is_causal:
+        return starts
+    if ids.shape != sizes[:2]:
+        raise ValueError(
+            f"attentiongrid: seq_idx must have shape {list(sizes[:2])}, got {list(ids.shape)}"
+        )
+    changes = F.pad(ids.diff(dim=1) != 0, (1, 0)).to(device)
+    return changes if starts is None else starts | changes
+
+
 def starts_from_offsets(
     kwargs: dict[str, Any], sizes: tuple[int, int, int], device: torch.device, is_causal: bool
 ) -> Tensor | None:
-    """Flags [1, N] for the tokens at `cu_seq_lens_q`. Only a causal row may go on past the last.
-
-    `sizes` are B, Nq and Nk.
-    """
+    """Flags [1, N] for the tokens at `cu_seq_lens_q`. Only a causal row may go on past the last."""
     offsets, k_offsets = kwargs.get("cu_seq_lens_q"), kwargs.get("cu_seq_lens_k")
     if offsets is None:
         if k_offsets is not None:
@@ -58,7 +76,8 @@ def starts_from_offsets(
                 f"got {k_offsets.tolist()}"
             )
     starts = torch.zeros(1, nq + 1, dtype=torch.bool, device=device)
-    return starts.index_fill(1, offsets.flatten().to(device, torch.int64), True)[:, :nq]
+    starts = starts.index_fill(1, offsets.flatten().to(device, torch.int64), True)
+    return F.pad(starts[:, 1:nq], (1, 0))
 
 
 def offsets_of(starts: Tensor) -> Tensor:

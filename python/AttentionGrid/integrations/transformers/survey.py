@@ -21,17 +21,21 @@ def _names(kind: type) -> frozenset[str]:
 
 
 @cache
-def _arguments(kind: Any) -> frozenset[str]:
-    return frozenset(inspect.signature(kind.forward).parameters)
+def _parameters(kind: Any) -> tuple[str, ...]:
+    return tuple(inspect.signature(kind.forward).parameters)[1:]
 
 
 def mentions(module: Any, *names: str) -> bool:
     return not _names(module.__class__).isdisjoint(names)
 
 
+def parameters(module: Any) -> tuple[str, ...]:
+    """The names that its `forward` takes, in order."""
+    return _parameters(module.__class__)
+
+
 def arguments(module: Any) -> frozenset[str]:
-    """The names that its `forward` takes."""
-    return _arguments(module.__class__)
+    return frozenset(parameters(module))
 
 
 def calls_interface(module: nn.Module) -> bool:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ... import patterns
 from .compact import CompactMask, densify, request_of
-from .packing import starts_from_offsets, starts_from_positions
+from .keywords import MARKS
+from .packing import starts_from_marks, starts_from_positions
 from .request import MaskRequest
 
 Mask = Tensor | CompactMask | None
@@ -24,7 +25,7 @@ def visibility(
 
     is_causal = kwargs.get("is_causal")
     is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
-    starts = starts_from_offsets(kwargs, (batch_size, nq, nk), query.device, is_causal)
+    starts = starts_from_marks(kwargs, (batch_size, nq, nk), query.device, is_causal)
     if mask is None:
         options = _without_mask(nq, nk, is_causal, kwargs.get("sliding_window"))
         if starts is None and is_causal and nq == nk:
@@ -33,7 +34,9 @@ def visibility(
         options = {}  # Models take no care over the size of a mask that hides nothing.
     else:
         options = {"mask" if mask.dtype is torch.bool else "bias": densify(mask)}
-    return options if starts is None else narrowed(options, patterns.documents(starts.cumsum(1)))
+    if starts is None or nq != nk:  # Documents start only in an empty cache.
+        return options
+    return narrowed(options, patterns.documents(starts.cumsum(1)))
 
 
 def request_for(query: Tensor, nk: int, mask: Mask, kwargs: dict[str, Any]) -> MaskRequest | None:
@@ -67,11 +70,11 @@ def _packed(request: MaskRequest, query: Tensor, kwargs: dict[str, Any]) -> Mask
     """With the documents that the layer's keywords mark, found once for all the layers."""
     # A bidirectional layer may be cross attention, whose keys the positions do not describe.
     position_ids = kwargs.get("position_ids") if request.is_causal else None
-    marks = (kwargs.get("cu_seq_lens_q"), kwargs.get("cu_seq_lens_k"), position_ids)
+    marks = (*map(kwargs.get, MARKS), position_ids)
     if request.packed is not None and all(map(is_, marks, request.packed[0])):
         return request.packed[1]
     sizes = len(query), request.q_length, request.kv_length
-    starts = starts_from_offsets(kwargs, sizes, query.device, request.is_causal)
+    starts = starts_from_marks(kwargs, sizes, query.device, request.is_causal)
     if starts is not None:
         packed = request.split(starts)
     else:

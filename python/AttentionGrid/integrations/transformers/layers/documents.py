@@ -1,7 +1,7 @@
 """Gives every layer of a model the marks that keep packed documents apart.
 
 A caller may mark documents by `position_ids`, `cu_seq_lens_q` or `seq_idx`, and each kind of layer
-reads only some of these: attention the first two, an indexer the second, a linear layer the third.
+reads only some of these: `sdpa` the first, an indexer the second, a convolution the third.
 """
 
 import inspect
@@ -16,11 +16,11 @@ from torch.nn import functional as F
 from transformers.utils.import_utils import is_tracing
 
 from ....ops.internals import is_exporting
-from ..keywords import OFFSETS
-from ..packing import offsets_of, positions_of, starts_from_offsets, starts_from_positions
+from ..keywords import MARKS, OFFSETS
+from ..packing import offsets_of, positions_of, starts_from_marks, starts_from_positions
 from .unpacking import run_separately
 
-_MARKS = frozenset({"seq_idx", "cu_seqlens", *OFFSETS})
+_MARKS = (*MARKS, "cu_seqlens")  # Linear layers give that name to `cu_seq_lens_q`.
 _CACHES = ("cache", "past_key_values", "cache_params")  # The names in different releases.
 
 
@@ -47,7 +47,10 @@ def is_packed(kwargs: dict[str, Any]) -> bool:
 
 def document_starts(kwargs: dict[str, Any], tokens: Tensor) -> Tensor | None:
     """Flags [B, N] for those of `tokens` [B, N, ...] that follow another document in their row."""
-    return _union(_starts_from_ids(kwargs, tokens), _starts_from_offsets(kwargs, tokens))
+    if kwargs.get("cu_seqlens") is not None:
+        kwargs = kwargs | dict.fromkeys(OFFSETS, kwargs["cu_seqlens"])
+    batch, length = tokens.shape[:2]
+    return starts_from_marks(kwargs, (batch, length, length), tokens.device, is_causal=True)
 
 
 def keeping_documents_apart(forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -87,26 +90,6 @@ def keeping_documents_apart(forward: Callable[..., Any]) -> Callable[..., Any]:
 
 def _union(a: Tensor | None, b: Tensor | None) -> Tensor | None:
     return b if a is None else a if b is None else a | b
-
-
-def _starts_from_ids(kwargs: dict[str, Any], tokens: Tensor) -> Tensor | None:
-    if (ids := kwargs.get("seq_idx")) is None:
-        return None
-    if ids.shape != tokens.shape[:2]:
-        raise ValueError(
-            f"attentiongrid: seq_idx must have shape {list(tokens.shape[:2])}, "
-            f"got {list(ids.shape)}"
-        )
-    return F.pad(ids.diff(dim=1) != 0, (1, 0)).to(tokens.device)
-
-
-def _starts_from_offsets(kwargs: dict[str, Any], tokens: Tensor) -> Tensor | None:
-    """Linear layers hand `cu_seq_lens_q` to their kernels as `cu_seqlens`."""
-    if kwargs.get("cu_seqlens") is not None:
-        kwargs = {"cu_seq_lens_q": kwargs["cu_seqlens"]}
-    batch, length = tokens.shape[:2]
-    starts = starts_from_offsets(kwargs, (batch, length, length), tokens.device, is_causal=True)
-    return None if starts is None else F.pad(starts[:, 1:], (1, 0))
 
 
 def _starts_from_positions(given: dict[str, Any], tokens: Tensor) -> Tensor | None:
@@ -178,7 +161,7 @@ def _traced_arguments(
     can_mark = model.packing in (Packing.ANY_BATCH, Packing.ONE_ROW) and not is_exporting()
     if given.get("position_ids") is None and given.get("attention_mask") is None:
         given, counted = given | {"position_ids": positions_of(starts)}, starts
-    offsets = _starts_from_offsets(given, tokens)
+    offsets = document_starts({"cu_seq_lens_q": given.get("cu_seq_lens_q")}, tokens)
     kept = _union(offsets, counted if is_any else None) if can_mark else None
     torch._assert_async(
         ~(starts if kept is None else starts & ~kept).any(),
