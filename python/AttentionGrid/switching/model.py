@@ -2,18 +2,18 @@
 
 import sys
 from collections.abc import Iterator
-from types import MethodType
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.nn.utils import parametrize
 
+from ..integrations.subclasses import change_class, own_class, subclass
 from ..layers.multihead import MultiheadAttention, adopt
 from ..patterns import Pattern
 from .callers import callers
-from .classes import swapped_class
 from .idle import warn_if_idle
+from .scope import scoped_forward
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -48,7 +48,7 @@ def swap_attention(
                 f"swap_attention: {name} must be a {kind.__name__}, got {type(value).__name__}"
             )
     _swap_transformers(model, pattern, kv_dtype)
-    modules = [x for x in model.modules() if "_swapped_from" not in vars(type(x))]
+    modules = [x for x in model.modules() if "_swapped_from" not in vars(own_class(x))]
     scoped = set(map(id, callers(modules)))
     for module in modules:
         if isinstance(module, nn.TransformerEncoder) and not _takes_nested(module):
@@ -56,7 +56,7 @@ def swap_attention(
         is_theirs = isinstance(module, nn.MultiheadAttention)
         is_theirs = is_theirs and not isinstance(module, MultiheadAttention)
         if is_theirs or id(module) in scoped:
-            _change_class(module, id(module) in scoped)
+            change_class(module, _swapped_class(own_class(module), id(module) in scoped))
         if is_theirs:
             adopt(module)
     warn_if_idle(model)
@@ -70,19 +70,16 @@ def _takes_nested(encoder: nn.TransformerEncoder) -> bool:
     return all(type(x) in plain and x.bias_k is None and not x.add_zero_attn for x in found)
 
 
-def _change_class(module: Any, scoped: bool) -> None:
-    kind: Any = type(module)
-    if parametrize.is_parametrized(module):
-        # Its class was made for it alone, and makes way for its base when they are removed.
-        if "_swapped_from" not in vars(kind.__bases__[0]):
-            kind.__bases__ = (swapped_class(kind.__bases__[0], scoped),)
-    else:
-        module.__class__ = swapped_class(kind, scoped)
-    swapped: Any = type(module)
-    # A wrapper around `forward`, such as accelerate's, keeps the method that it found.
-    for name, x in vars(module).items():
-        if isinstance(x, MethodType) and x.__func__ is kind.forward and x.__self__ is module:
-            vars(module)[name] = MethodType(swapped.forward, module)
+@cache
+def _swapped_class(kind: Any, scoped: bool) -> Any:
+    """A subclass of PyTorch's attention module keeps its own methods, and its calls to
+    `super().forward` reach ours."""
+    if kind is nn.MultiheadAttention:
+        return MultiheadAttention
+    is_theirs = issubclass(kind, nn.MultiheadAttention) and not issubclass(kind, MultiheadAttention)
+    members = {"_swapped_from": kind} | ({"forward": scoped_forward(kind)} if scoped else {})
+    bases = (kind, MultiheadAttention) if is_theirs else (kind,)
+    return subclass(bases, members, partial(_swapped_class, kind, scoped))
 
 
 def _swap_transformers(

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable
-from functools import update_wrapper
 from types import FrameType
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 
+from ..integrations.subclasses import in_place_of
 from ..ops.internals import enter_mode, function_modes, is_exporting, leave_mode
 from ..ops.reporting import count_passed_over
 from . import process
@@ -50,9 +50,7 @@ def scoped_forward(kind: type[nn.Module]) -> Callable[..., Any]:
         with _CompiledMode() if is_dynamo_compiling() else _Mode():
             return kind.forward(self, *args, **kwargs)
 
-    # The compiler keeps only a few graphs for each code object.
-    forward.__code__ = forward.__code__.replace()
-    return update_wrapper(forward, kind.forward)
+    return in_place_of(kind.forward, forward)
 
 
 def _is_recomputed_outside() -> bool:

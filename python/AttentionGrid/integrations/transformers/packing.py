@@ -86,7 +86,10 @@ def offsets_of(starts: Tensor) -> Tensor:
     return F.pad(is_first, (0, 1), value=True).nonzero()[:, 0]
 
 
+def first_slots(starts: Tensor) -> Tensor:
+    """[B, N]: where the document of each token begins."""
+    return (torch.arange(starts.shape[1], device=starts.device) * starts).cummax(1).values
+
+
 def positions_of(starts: Tensor) -> Tensor:
-    """[B, N]: how many tokens of its document lie before each."""
-    slots = torch.arange(starts.shape[1], device=starts.device)
-    return slots - (slots * starts).cummax(1).values
+    return torch.arange(starts.shape[1], device=starts.device) - first_slots(starts)

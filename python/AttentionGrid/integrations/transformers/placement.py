@@ -1,6 +1,6 @@
 """Turns a pattern over each sequence's own positions into one over the slots of a layer's call."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,6 +8,7 @@ from torch import Tensor
 from ... import patterns
 from ...patterns import Pattern
 from ...patterns.pattern import fold, join, rule
+from .packing import first_slots
 from .request import MaskRequest
 
 # What the last axes of each of a rule's tensors count: queries, keys or both.
@@ -71,7 +72,7 @@ class Placement:
         if request.documents is None:
             return starts
         is_first = request.documents.diff(prepend=request.documents[:, :1]) != 0
-        return (self._count(request.kv_length) * is_first).cummax(1).values.maximum(starts)
+        return first_slots(is_first).maximum(starts)
 
     @property
     def query_positions(self) -> Tensor:
@@ -106,7 +107,10 @@ class Placement:
             min(x.shape[-len(axes) :]) for x, axes in zip(tensors, _AXES[kind], strict=True)
         )
         if keys.max() >= covered:
-            _refuse_length(kind, covered * size, int(self.key_positions.max()) + 1)
+            raise ValueError(
+                f"attentiongrid: the pattern's {kind} covers {covered * size} tokens, "
+                f"got a sequence of {int(self.key_positions.max()) + 1}"
+            )
         if kind == "blocks" and is_in_place:
             count = (self.request.kv_length - 1) // size + 1
             missing = max(count - covered, 0)  # For the spare slots of a static cache.
@@ -123,9 +127,3 @@ def _at(x: Tensor, axes: str, queries: Tensor, keys: Tensor) -> Tensor:
         return x[rows, :, queries[:, :, None], keys[:, None]].permute(0, 3, 1, 2)
     positions = queries if axes == "q" else keys
     return x.take_along_dim(positions if x.ndim == 2 else positions[:, None], -1)
-
-
-def _refuse_length(kind: str, covered: int, length: int) -> NoReturn:
-    raise ValueError(
-        f"attentiongrid: the pattern's {kind} covers {covered} tokens, got a sequence of {length}"
-    )

@@ -11,6 +11,7 @@ from transformers import masking_utils
 
 from ... import patterns
 from ...patterns import Pattern
+from .packing import first_slots
 
 MaskFunction = Callable[..., Any]
 
@@ -68,8 +69,7 @@ def restart_chunks(function: MaskFunction) -> MaskFunction:
     tokens = torch.arange(is_first.shape[1], device=is_first.device)
     parts = [x for x in parts if _code(x) is not _CHUNKED]
     for chunk in chunks:
-        first = (tokens * is_first).cummax(1).values
-        first = first.maximum(_captured(chunk, "left_padding")[:, None])
+        first = first_slots(is_first).maximum(_captured(chunk, "left_padding")[:, None])
         chunk_start = tokens - (tokens - first) % _captured(chunk, "chunk_size")
         parts.append(masking_utils.packed_sequence_mask_function(chunk_start))
     return masking_utils.and_masks(*parts)

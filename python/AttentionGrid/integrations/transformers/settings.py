@@ -73,8 +73,6 @@ def _generates(model: Any) -> bool:
 
 
 def _check_pattern(pattern: Pattern) -> None:
-    if not isinstance(pattern, Pattern):
-        raise TypeError(f"swap_attention: pattern must be a Pattern, got {type(pattern).__name__}")
     if others := kinds_of(pattern) - PLACEABLE:
         raise ValueError(
             f"swap_attention: the pattern must hold for every length and step, got {min(others)}, "
@@ -96,7 +94,7 @@ def _check_int8(model: Any) -> None:
 def _narrowing(model: Any, pattern: Pattern) -> Narrowing:
     reach, config = reach_of(pattern), model.config.get_text_config(decoder=True)
     trained, decoder = getattr(config, "max_position_embeddings", None), survey.decoder_of(model)
-    can_stream = reach is not None and trained is not None and not model.config.is_encoder_decoder
+    can_stream = reach is not None and not model.config.is_encoder_decoder
     rotations = find_rotations(decoder, trained) if can_stream and trained else None
     is_crossed = model.config.is_encoder_decoder or getattr(config, "add_cross_attention", False)
     layers = survey.text_layers(decoder, model) if _generates(model) and not is_crossed else ()

@@ -7,15 +7,14 @@ reads only some of these: `sdpa` the first, an indexer the second, a convolution
 import inspect
 from collections.abc import Callable
 from enum import Enum, auto
-from functools import wraps
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 from transformers.utils.import_utils import is_tracing
 
 from ....ops.internals import is_exporting
+from ...subclasses import in_place_of
 from ..keywords import MARKS, OFFSETS
 from ..packing import offsets_of, positions_of, starts_from_marks, starts_from_positions
 from .unpacking import run_separately
@@ -83,9 +82,7 @@ def keeping_documents_apart(forward: Callable[..., Any]) -> Callable[..., Any]:
             return forward(model, **given | {"attention_mask": _MarkedMask(mask, starts)})
         return run_separately(model, forward, given, starts)
 
-    # The compiler keeps only a few graphs for each code object.
-    packed_forward.__code__ = packed_forward.__code__.replace()
-    return wraps(forward)(packed_forward)
+    return in_place_of(forward, packed_forward)
 
 
 def _union(a: Tensor | None, b: Tensor | None) -> Tensor | None:

@@ -2,13 +2,13 @@
 
 import inspect
 from functools import cache, partial
-from types import MethodType
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
 
 from ....ops.reporting import count_passed_over
+from ...subclasses import change_class, own_class, subclass
 from .. import survey
 from ..loading import add_hook
 from . import families, latent, linear, top_k
@@ -30,27 +30,19 @@ def swap_layers(model: nn.Module) -> None:
             _swap_layer(module)
         elif (packing := _packing_of(module)) is not None:
             vars(module)["packing"] = packing
-            _change_class(module)
+            change_class(module, _swapped_class(own_class(module)))
 
 
 def _swap_layer(layer: Any) -> None:
-    own: Any = type(layer)
-    kind, reason = _swapped_class(own)
-    if kind is not own:
-        _change_class(layer)
+    own = own_class(layer)
+    methods, reason = _replacements(own)
+    if methods:
+        change_class(layer, _swapped_class(own))
     elif hasattr(layer, "kv_b_proj"):
         reason = "its latent attention is not one that is known"
     if reason is not None:
         layer.keeps_own_code = f"{own.__name__} keeps its own code: {reason}"
         add_hook(layer, _say_why)
-
-
-def _change_class(module: Any) -> None:
-    own: Any = type(module)
-    module.__class__ = kind = _swapped_class(own)[0]
-    for name in ("forward", "_old_forward"):  # accelerate's hooks keep the bound method.
-        if getattr(vars(module).get(name), "__func__", None) is own.forward:
-            setattr(module, name, MethodType(kind.forward, module))
 
 
 def _packing_of(model: Any) -> Packing | None:
@@ -68,10 +60,16 @@ def _packing_of(model: Any) -> Packing | None:
 
 
 @cache
-def _swapped_class(own: Any) -> tuple[Any, str | None]:
-    """The subclass, or `own` if nothing changes, and why a part of it stays as it is."""
+def _swapped_class(own: Any) -> Any:
+    members = _replacements(own)[0] | {"is_swapped": True}
+    return subclass((own,), members, partial(_swapped_class, own))
+
+
+@cache
+def _replacements(own: Any) -> tuple[dict[str, Any], str | None]:
+    """The methods that change, and why a part of the class stays as it is."""
     if issubclass(own, PreTrainedModel):
-        return _subclass(own, {"forward": keeping_documents_apart(own.forward)}), None
+        return {"forward": keeping_documents_apart(own.forward)}, None
     family, read = family_of(own.forward), globals_read(own.forward)
     functions: dict[str, Any] = {}
     methods: dict[str, Any] = {}
@@ -89,14 +87,7 @@ def _swapped_class(own: Any) -> tuple[Any, str | None]:
         names |= top_k.indexer_names(read["select_indexer_tokens"])
     if names:
         methods["forward"] = rebound(own.forward, names)
-    reason = _reason(own, methods, read.keys() - names.keys())
-    return _subclass(own, methods) if methods else own, reason
-
-
-def _subclass(own: Any, methods: dict[str, Any]) -> Any:
-    methods["__reduce_ex__"] = lambda layer, _: (_new_layer, (own,), layer.__getstate__())
-    attributes = {"is_swapped": True, "__module__": own.__module__, "__doc__": own.__doc__}
-    return type(own)(own.__name__, (own,), methods | attributes)
+    return methods, _reason(own, methods, read.keys() - names.keys())
 
 
 def _reason(own: Any, methods: dict[str, Any], names: set[str]) -> str | None:
@@ -109,11 +100,6 @@ def _reason(own: Any, methods: dict[str, Any], names: set[str]) -> str | None:
     if others := sorted(x for x in names if any(part in x for part in parts)):
         return f"there is no replacement for its {others[0]}"
     return None
-
-
-def _new_layer(own: Any) -> Any:
-    """For pickle and deepcopy, which cannot find the subclass by its name."""
-    return object.__new__(_swapped_class(own)[0])
 
 
 def _say_why(layer: Any, args: Any, kwargs: Any) -> None:

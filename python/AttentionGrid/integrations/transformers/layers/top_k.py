@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -42,33 +43,19 @@ class Scores:
         return self
 
 
-class _Torch:
-    """What the name `torch` means to an indexer."""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(torch, name)
-
-    @staticmethod
-    def matmul(left: Tensor, right: Tensor | Scores) -> Tensor | Scores:
-        if not isinstance(right, Scores):
-            if (reason := reason_to_defer(left)) is not None:
-                count_passed_over(reason)
-                return left @ right
-            return Scores(left, right.squeeze(1).mT)
-        if not right.is_rectified or right.weights is not None:
-            raise NotImplementedError("attentiongrid: the indexer's score is not DeepSeek's")
-        return replace(right, weights=left.squeeze(2))
+def _matmul(left: Tensor, right: Tensor | Scores) -> Tensor | Scores:
+    if not isinstance(right, Scores):
+        if (reason := reason_to_defer(left)) is not None:
+            count_passed_over(reason)
+            return left @ right
+        return Scores(left, right.squeeze(1).mT)
+    if not right.is_rectified or right.weights is not None:
+        raise NotImplementedError("attentiongrid: the indexer's score is not DeepSeek's")
+    return replace(right, weights=left.squeeze(2))
 
 
-class _Functional:
-    """What the name `F` means to an indexer."""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(F, name)
-
-    @staticmethod
-    def relu(scores: Tensor | Scores) -> Tensor | Scores:
-        return replace(scores, is_rectified=True) if isinstance(scores, Scores) else scores.relu()
+def _relu(scores: Tensor | Scores) -> Tensor | Scores:
+    return replace(scores, is_rectified=True) if isinstance(scores, Scores) else scores.relu()
 
 
 def _select_tokens(scores: Scores, attention_mask: Tensor, budget: int) -> Tensor:
@@ -107,4 +94,8 @@ def indexer_names(own_selection: Any) -> dict[str, Any]:
             return _select_tokens(scores, mask, budget)
         return own_selection(scores, mask, budget, **kwargs)
 
-    return {"torch": _Torch(), "F": _Functional(), "select_indexer_tokens": select}
+    return {
+        "torch": SimpleNamespace(**vars(torch) | {"matmul": _matmul}),
+        "F": SimpleNamespace(**vars(F) | {"relu": _relu}),
+        "select_indexer_tokens": select,
+    }
