@@ -21,22 +21,32 @@ _Model = TypeVar("_Model", bound=nn.Module)
 def swap_attention(
     model: _Model, *, pattern: Pattern | None = None, kv_dtype: torch.dtype | None = None
 ) -> _Model:
-    """Switches the attention of `model` to our kernels, in place, and returns it.
+    """Switches the attention of a model to our kernels, in place.
 
     It covers transformers models, `nn.MultiheadAttention` and calls of
     `F.scaled_dot_product_attention`, anywhere in the module. Parameters, hooks, optimisers and
     checkpoints carry over, and other models are untouched. A call that we cannot do, or are not
-    known to do faster, stays with PyTorch: `report` shows which, and why.
+    known to do faster, stays with PyTorch, and [`report`][AttentionGrid.report] shows why.
 
     Args:
-        pattern: narrows what each causal self-attention layer of a transformers model sees.
-        kv_dtype: the dtype in which a transformers model caches keys and values.
+        model: Any module.
+        pattern: Narrows what each causal self-attention layer of a transformers model sees.
+            Positions count from each sequence's first real token.
+        kv_dtype: `torch.int8` makes a transformers model cache its keys and values in 8 bits.
+
+    Returns:
+        `model` itself.
 
     Raises:
-        ValueError: if no part of `model` can apply `pattern` and `kv_dtype`. It is then unchanged.
+        ValueError: If no part of `model` can apply `pattern` and `kv_dtype`. The model is then
+            unchanged.
 
-    Example:
-        >>> model = swap_attention(torch.nn.Transformer(batch_first=True))
+    Examples:
+        >>> layer = ag.swap_attention(torch.nn.TransformerEncoderLayer(16, 2, batch_first=True))
+        >>> with ag.report() as r:
+        ...     out = layer(torch.randn(2, 10, 16))
+        >>> r.calls["attention"]
+        1
     """
     for name, value, kind in (
         ("model", model, nn.Module),

@@ -40,13 +40,21 @@ class Enabled:
 
 
 def enable() -> Enabled:
-    """Sends each call of `F.scaled_dot_product_attention`, in any thread, to our kernels wherever
-    they are known to be faster, and makes `torch.nn.attention.varlen.varlen_attn` work on the CPU.
+    """Sends the whole process's `F.scaled_dot_product_attention` to our kernels.
 
-    It lasts until `disable()`, or to the end of the block:
+    It takes the calls of every thread, wherever our kernels are known to be faster, until
+    [`disable`][AttentionGrid.disable] is called. It also makes
+    `torch.nn.attention.varlen.varlen_attn` work on the CPU.
 
-        >>> with enable():
-        ...     model(x)
+    Returns:
+        A context manager. Leaving it restores the state before the call.
+
+    Examples:
+        >>> q = torch.randn(1, 2, 64, 16)
+        >>> with ag.enable(), ag.report() as r:
+        ...     out = torch.nn.functional.scaled_dot_product_attention(q, q, q)
+        >>> r.calls["attention"]
+        1
     """
     global _library
     with _lock:
@@ -65,7 +73,19 @@ def enable() -> Enabled:
 
 
 def disable() -> None:
-    """Undoes `enable`. Models that `swap_attention` has switched stay so."""
+    """Undoes [`enable`][AttentionGrid.enable].
+
+    Models that `swap_attention` has switched stay on our kernels.
+
+    Examples:
+        >>> q = torch.randn(1, 2, 64, 16)
+        >>> _ = ag.enable()
+        >>> ag.disable()
+        >>> with ag.report() as r:
+        ...     out = torch.nn.functional.scaled_dot_product_attention(q, q, q)
+        >>> r.calls["attention"]
+        0
+    """
     if registry.current_flash_attention_impl() == NAME:
         registry.restore_flash_attention_impl()
     _unregister()

@@ -57,20 +57,49 @@ def flash_attn_with_kvcache(
     num_splits: int = 0,
     return_softmax_lse: bool = False,
 ) -> Result:
-    """Writes k and v into the cache, and returns the attention of q over it, with no gradient.
+    """Writes new keys and values into a cache, and attends to all that it holds.
+
+    The cache changes in place, and `cache_seqlens` stays as it is. The result has no gradient.
 
     Args:
-        q: [B, Nq, H, D].
-        k_cache: [rows, capacity, Hkv, D], or pages [P, S, Hkv, D]; v_cache likewise.
-        k: [B, n, Hkv, D], written from `cache_seqlens` on; v likewise.
-        rotary_cos: [at least the capacity, rotary_dim / 2]; with `rotary_sin`, it turns k and q.
-            Unless the call is causal or has a window, every query is turned as the first is.
-        cache_seqlens: how many slots are filled before this call, left padding included.
-        cache_batch_idx: [B], the row of the cache that holds each sequence.
-        cache_leftpad: [B], the slot at which each sequence starts.
-        block_table: [B, M], the pages of each sequence.
-        num_splits: has no effect; the split follows from the shapes.
-        return_softmax_lse: returns (output, log-sum-exp [B, H, Nq]).
+        q: The queries, `[B, Nq, H, D]`.
+        k_cache: The cached keys, `[rows, capacity, Hkv, D]`, or with `block_table` pages
+            `[P, S, Hkv, D]`.
+        v_cache: The cached values, in the same layout.
+        k: New keys `[B, n, Hkv, D]`, which are written from `cache_seqlens` on.
+        v: New values, in the same layout.
+        rotary_cos: Cosines `[positions, rotary_dim / 2]` for at least the capacity. They rotate `k`
+            and `q` at their slots. Unless the call is causal or has a window, every query is
+            rotated as the first is.
+        rotary_sin: The sines, in the same shape.
+        cache_seqlens: How many slots are filled before this call, left padding included: one
+            integer or `[B]`. None means all of them.
+        cache_batch_idx: The row of the cache that holds each sequence, `[B]`.
+        cache_leftpad: The slot at which each sequence starts, `[B]`.
+        block_table: The pages of each sequence, `[B, M]`.
+        softmax_scale: As in
+            [`flash_attn_func`][AttentionGrid.integrations.flash_attn.flash_attn_func].
+        causal: As in `flash_attn_func`.
+        window_size: As in `flash_attn_func`.
+        softcap: As in `flash_attn_func`.
+        rotary_interleaved: Whether neighbouring channels form the rotated pairs. Otherwise the two
+            halves do.
+        alibi_slopes: As in `flash_attn_func`.
+        num_splits: Has no effect, since the split of the keys follows from the shapes.
+        return_softmax_lse: Whether to return the log-sum-exp too.
+
+    Returns:
+        The output `[B, Nq, H, D]`. With `return_softmax_lse`, a tuple of the output and the
+        log-sum-exp `[B, H, Nq]`.
+
+    Examples:
+        >>> from AttentionGrid.integrations.flash_attn import flash_attn_with_kvcache
+        >>> k_cache, v_cache = torch.zeros(2, 1, 32, 4, 16)
+        >>> q, k, v = torch.randn(3, 1, 1, 4, 16)
+        >>> flash_attn_with_kvcache(q, k_cache, v_cache, k, v, cache_seqlens=5).shape
+        torch.Size([1, 1, 4, 16])
+        >>> torch.equal(k_cache[:, 5:6], k)
+        True
     """
     new = {} if k is None and v is None else {"k": k, "v": v}
     check_axes(_OP, "B, N, H, D", q=q, k_cache=k_cache, v_cache=v_cache, **new)  # type: ignore[arg-type]

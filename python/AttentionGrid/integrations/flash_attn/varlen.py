@@ -116,15 +116,40 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
 ) -> Result:
-    """`flash_attn_func` within each of B sequences, for q [total_q, H, D] and k and v
-    [total_k, Hkv, D].
+    """Computes attention within each of B sequences that lie one after another.
+
+    The last query of each sequence sits at its last key.
 
     Args:
-        cu_seqlens_q: [B + 1], where each sequence's queries start and the last ends.
-        cu_seqlens_k: the same for keys.
-        return_attn_probs: returns (output, log-sum-exp [H, total_q], None).
-        block_table: [B, M]; k and v are then pages [P, S, Hkv, D], which are read in
-            place unless a gradient is needed.
+        q: The queries of all the sequences, `[total_q, H, D]`.
+        k: The keys, `[total_k, Hkv, D]`, or with `block_table` pages `[P, S, Hkv, D]`.
+        v: The values, in the layout of `k`.
+        cu_seqlens_q: `[B + 1]` integers: where the queries of each sequence start, and where the
+            last end.
+        cu_seqlens_k: The same for the keys.
+        max_seqlen_q: An upper bound on the number of queries in a sequence.
+        max_seqlen_k: An upper bound on the number of keys in a sequence.
+        dropout_p: As in [`flash_attn_func`][AttentionGrid.integrations.flash_attn.flash_attn_func].
+        softmax_scale: As in `flash_attn_func`.
+        causal: As in `flash_attn_func`.
+        window_size: As in `flash_attn_func`.
+        softcap: As in `flash_attn_func`.
+        alibi_slopes: As in `flash_attn_func`.
+        deterministic: As in `flash_attn_func`.
+        return_attn_probs: As in `flash_attn_func`.
+        block_table: The pages of each sequence, `[B, M]`. They are read in place unless a gradient
+            is needed, and allow no dropout.
+
+    Returns:
+        The output `[total_q, H, D]`. With `return_attn_probs`, a tuple of the output, the
+        log-sum-exp `[H, total_q]` and None.
+
+    Examples:
+        >>> from AttentionGrid.integrations.flash_attn import flash_attn_varlen_func
+        >>> q, k, v = torch.randn(3, 10, 4, 16)
+        >>> offsets = torch.tensor([0, 4, 10], dtype=torch.int32)
+        >>> flash_attn_varlen_func(q, k, v, offsets, offsets, 6, 6, causal=True).shape
+        torch.Size([10, 4, 16])
     """
     check_axes(_OP, "total, H, D", q=q)
     check_axes(_OP, "total, H, D" if block_table is None else "P, S, H, D", k=k, v=v)
@@ -218,7 +243,36 @@ def flash_attn_varlen_kvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Result:
-    """`flash_attn_varlen_func` for kv [total_k, 2, Hkv, D]."""
+    """Computes attention within each sequence, from keys and values stacked in one tensor.
+
+    Args:
+        q: The queries of all the sequences, `[total_q, H, D]`.
+        kv: The keys and the values, `[total_k, 2, Hkv, D]`.
+        cu_seqlens_q: `[B + 1]` integers: where the queries of each sequence start, and where the
+            last end.
+        cu_seqlens_k: The same for the keys.
+        max_seqlen_q: An upper bound on the number of queries in a sequence.
+        max_seqlen_k: An upper bound on the number of keys in a sequence.
+        dropout_p: As in [`flash_attn_func`][AttentionGrid.integrations.flash_attn.flash_attn_func].
+        softmax_scale: As in `flash_attn_func`.
+        causal: As in `flash_attn_func`.
+        window_size: As in `flash_attn_func`.
+        softcap: As in `flash_attn_func`.
+        alibi_slopes: As in `flash_attn_func`.
+        deterministic: As in `flash_attn_func`.
+        return_attn_probs: As in `flash_attn_func`.
+
+    Returns:
+        The output `[total_q, H, D]`. With `return_attn_probs`, a tuple of the output, the
+        log-sum-exp `[H, total_q]` and None.
+
+    Examples:
+        >>> from AttentionGrid.integrations.flash_attn import flash_attn_varlen_kvpacked_func
+        >>> q, kv = torch.randn(10, 4, 16), torch.randn(10, 2, 4, 16)
+        >>> offsets = torch.tensor([0, 4, 10], dtype=torch.int32)
+        >>> flash_attn_varlen_kvpacked_func(q, kv, offsets, offsets, 6, 6).shape
+        torch.Size([10, 4, 16])
+    """
     check_axes("flash_attn_varlen_kvpacked_func", "total, 2, H, D", kv=kv)
     k, v = kv.unbind(1)
     return flash_attn_varlen_func(
@@ -253,7 +307,31 @@ def flash_attn_varlen_qkvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Result:
-    """`flash_attn_varlen_func` for qkv [total, 3, H, D]."""
+    """Computes self-attention within each sequence, from one stacked tensor.
+
+    Args:
+        qkv: The queries, the keys and the values, `[total, 3, H, D]`.
+        cu_seqlens: `[B + 1]` integers: where each sequence starts, and where the last ends.
+        max_seqlen: An upper bound on the length of a sequence.
+        dropout_p: As in [`flash_attn_func`][AttentionGrid.integrations.flash_attn.flash_attn_func].
+        softmax_scale: As in `flash_attn_func`.
+        causal: As in `flash_attn_func`.
+        window_size: As in `flash_attn_func`.
+        softcap: As in `flash_attn_func`.
+        alibi_slopes: As in `flash_attn_func`.
+        deterministic: As in `flash_attn_func`.
+        return_attn_probs: As in `flash_attn_func`.
+
+    Returns:
+        The output `[total, H, D]`. With `return_attn_probs`, a tuple of the output, the log-sum-exp
+        `[H, total]` and None.
+
+    Examples:
+        >>> from AttentionGrid.integrations.flash_attn import flash_attn_varlen_qkvpacked_func
+        >>> offsets = torch.tensor([0, 4, 10], dtype=torch.int32)
+        >>> flash_attn_varlen_qkvpacked_func(torch.randn(10, 3, 4, 16), offsets, 6).shape
+        torch.Size([10, 4, 16])
+    """
     check_axes("flash_attn_varlen_qkvpacked_func", "total, 3, H, D", qkv=qkv)
     q, k, v = qkv.unbind(1)
     return flash_attn_varlen_func(

@@ -13,12 +13,27 @@ __all__ = ["register"]
 
 
 def register(name: str = "attentiongrid", *, compact_masks: bool = True) -> None:
-    """Makes `attn_implementation=name` available.
+    """Makes our attention available to transformers models as `attn_implementation=name`.
+
+    [`swap_attention`][AttentionGrid.swap_attention] does this by itself. It also gives a model our
+    cache, and reaches its latent, top-k and linear layers.
 
     Args:
-        name: must not contain "flash", which transformers takes for a kernel on the Hub.
-        compact_masks: builds a mask's dense tensor only when a model's own code reads it. False
-            always builds it.
+        name: The name of the implementation. It must not contain "flash", which transformers takes
+            for a kernel on the Hub.
+        compact_masks: Whether a mask's dense tensor is built only when the model's own code reads
+            it. With False it is always built.
+
+    Raises:
+        ValueError: If `name` contains "flash".
+
+    Examples:
+        >>> from transformers import AutoModel, GPT2Config
+        >>> ag.integrations.transformers.register()
+        >>> config = GPT2Config(n_layer=1, n_embd=16, n_head=2)
+        >>> model = AutoModel.from_config(config, attn_implementation="attentiongrid")
+        >>> model(torch.tensor([[1, 2, 3]])).last_hidden_state.shape
+        torch.Size([1, 3, 16])
     """
     if "flash" in name:
         raise ValueError(f'register: name must not contain "flash", got {name!r}')

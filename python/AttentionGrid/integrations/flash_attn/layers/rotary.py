@@ -6,6 +6,8 @@ from torch import Tensor
 from ....ops.rotary import rotary_embedding
 from ..conventions import check_axes, check_integers
 
+__all__ = ["apply_rotary_emb", "apply_rotary_emb_func"]
+
 _OP = "apply_rotary_emb"
 
 
@@ -19,15 +21,29 @@ def apply_rotary_emb(
     cu_seqlens: Tensor | None = None,
     max_seqlen: int | None = None,
 ) -> Tensor:
-    """Turns the first 2 * cos.shape[1] channels of each head.
+    """Applies rotary embedding from tables of cosines and sines.
+
+    It rotates the first `rotary_dim` channels of each head. The tables get no gradient.
 
     Args:
-        x: [B, N, H, D], or with `cu_seqlens` [total, H, D].
-        cos: [positions, rotary_dim / 2], as `sin` is.
-        inplace: writes the result into x, and returns x.
-        seqlen_offsets: the position of each sequence's first token: one integer, or [B].
-        cu_seqlens: [B + 1], where the packed sequences start.
-        max_seqlen: is not needed.
+        x: A tensor `[B, N, H, D]`, or with `cu_seqlens` `[total, H, D]`.
+        cos: The cosines, `[positions, rotary_dim / 2]`.
+        sin: The sines, in the same shape.
+        interleaved: Whether neighbouring channels form the rotated pairs. Otherwise the two halves
+            do.
+        inplace: Whether to copy the result into `x`, and return `x`.
+        seqlen_offsets: The position of each sequence's first token: one integer or `[B]`.
+        cu_seqlens: `[B + 1]` integers: where each packed sequence starts, and where the last ends.
+        max_seqlen: Is not needed, and is not read.
+
+    Returns:
+        The rotated tensor, in the shape of `x`.
+
+    Examples:
+        >>> from AttentionGrid.integrations.flash_attn.layers.rotary import apply_rotary_emb
+        >>> angles = torch.rand(10, 8)
+        >>> apply_rotary_emb(torch.randn(2, 10, 4, 16), angles.cos(), angles.sin()).shape
+        torch.Size([2, 10, 4, 16])
     """
     check_axes(_OP, "B, N, H, D" if cu_seqlens is None else "total, H, D", x=x)
     check_axes(_OP, "positions, rotary_dim / 2", cos=cos, sin=sin)
