@@ -16,7 +16,7 @@ from transformers import Cache, DynamicCache
 
 import AttentionGrid
 from AttentionGrid.integrations.transformers import attention as adapter
-from AttentionGrid.integrations.transformers.survey import calls_interface
+from AttentionGrid.integrations.transformers.traits import calls_interface
 from tiny_models import HEADS, LENGTH, CannotShrink, build, image_inputs, tiny_model
 
 AttentionGrid.integrations.transformers.register()

@@ -18,10 +18,12 @@ _OP = "varlen_attn"
 def _require_packed(offsets: Tensor | None, dropout_p: float, **absent: Any) -> None:
     """Refuses what the operators can express and `varlen_attn` cannot."""
     given = [name for name, x in absent.items() if x is not None and x is not False]
-    for name in (
-        ["a batch without offsets"] * (offsets is None) + ["dropout"] * (dropout_p > 0) + given
-    ):
-        raise NotImplementedError(f"{_OP}: {name} is not implemented on the CPU")
+    if offsets is None:
+        given.append("a batch without offsets")
+    if dropout_p > 0:
+        given.append("dropout")
+    if given:
+        raise NotImplementedError(f"{_OP}: {given[0]} is not implemented on the CPU")
 
 
 def _window(left: int | None, right: int | None) -> tuple[int, int]:

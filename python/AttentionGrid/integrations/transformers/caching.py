@@ -8,7 +8,7 @@ import torch
 from transformers import DynamicCache, EncoderDecoderCache, GenerationMixin
 from transformers.cache_utils import CacheLayerMixin
 
-from . import survey
+from . import traits
 from .cache_layers import IN_PLACE, InPlaceLayer
 from .loading import add_hook
 from .masks import is_ours
@@ -29,9 +29,9 @@ def use_in_place_caches(models: list[Any], settings: CacheSettings) -> None:
     for model in models:
         model.cache_settings = settings
         is_decoder_only = not model.config.is_encoder_decoder
-        is_decoder_only &= not survey.mentions(model, "EncoderDecoderCache")
-        takes_cache = {KEYWORD, "use_cache"} <= survey.arguments(model)
-        if is_decoder_only and takes_cache and survey.mentions(model, "DynamicCache"):
+        is_decoder_only &= not traits.mentions(model, "EncoderDecoderCache")
+        takes_cache = {KEYWORD, "use_cache"} <= traits.arguments(model)
+        if is_decoder_only and takes_cache and traits.mentions(model, "DynamicCache"):
             add_hook(model, _pass_cache)
         add_hook(model, _check_cache)
 
@@ -56,7 +56,7 @@ def extend_generation() -> None:
         result = prepare(model, generation_config, model_kwargs, *args, **kw)
         cache = model_kwargs.get(KEYWORD)
         cache = cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
-        if not is_chosen and type(cache) is DynamicCache and _is_swapped(model):
+        if not is_chosen and type(cache) is DynamicCache and _uses_our_cache(model):
             for layer in _convert(cache, model.cache_settings).layers:
                 if generation_config.is_assistant and isinstance(layer, InPlaceLayer):
                     layer.record_past = True  # Its drafts may be taken back.
@@ -65,7 +65,7 @@ def extend_generation() -> None:
     GenerationMixin._prepare_cache_for_generation = extended  # type: ignore[method-assign,assignment]
 
 
-def _is_swapped(model: Any) -> bool:
+def _uses_our_cache(model: Any) -> bool:
     return hasattr(model, "cache_settings") and is_ours(model.config.get_text_config(decoder=True))
 
 
@@ -93,8 +93,8 @@ def _pass_cache(model: Any, args: Any, kwargs: Any) -> Any:
         return None
     use_cache = kwargs.get("use_cache")
     use_cache = getattr(model.config, "use_cache", False) if use_cache is None else use_cache
-    is_positional = KEYWORD in survey.parameters(model)[: len(args)]
-    if not use_cache or is_positional or not _is_swapped(model):
+    is_positional = KEYWORD in traits.parameters(model)[: len(args)]
+    if not use_cache or is_positional or not _uses_our_cache(model):
         return None
     cache: Any = _convert(DynamicCache(config=model.config), model.cache_settings)
     cache.is_implicit = True  # Unlike the caller's own, a packed call may leave it out.

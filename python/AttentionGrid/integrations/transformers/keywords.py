@@ -37,7 +37,7 @@ def check_keywords(module: Any, kwargs: dict[str, Any]) -> None:
     for name, value in kwargs.items():
         if name in _KNOWN or value is None:
             continue
-        if name not in NEVER_IRRELEVANT and getattr(module, "_is_swapped", False):
+        if name not in NEVER_IRRELEVANT and getattr(module, "_was_switched", False):
             continue
         if name not in getattr(module, "keywords_of_other_modules", ()):
             refuse(module, name)

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from . import keywords, survey
+from . import keywords, traits
 from .compact import densify
 from .masks import is_ours
 
@@ -27,14 +27,14 @@ def prepare(model: Any) -> None:
     if not models:
         return
     modules = dict.fromkeys(x for each in models for x in each.modules())
-    layers = [x for x in modules if survey.is_attention(x)]
-    taken = frozenset().union(*map(survey.arguments, model.modules())) - keywords.NEVER_IRRELEVANT
+    layers = [x for x in modules if traits.is_attention(x)]
+    taken = frozenset().union(*map(traits.arguments, model.modules())) - keywords.NEVER_IRRELEVANT
     for layer in layers:
         _prepare_layer(layer, taken)
     for each in models:
         add_hook(each, _refuse_pattern)
-    if text := set(survey.text_layers(model, model)):
-        for tower in survey.other_towers(model, text):
+    if text := set(traits.text_layers(model, model)):
+        for tower in traits.other_towers(model, text):
             add_hook(tower, _drop_marks)
     if not _is_a_part(model):
         _leave_block_selection_to_eager(layers)
@@ -43,11 +43,11 @@ def prepare(model: Any) -> None:
 
 def _prepare_layer(layer: Any, taken: frozenset[str]) -> None:
     """`taken` are the keywords that some module of the model names."""
-    if survey.mentions(layer, "Tensor", "is_tensor"):
+    if traits.mentions(layer, "Tensor", "is_tensor"):
         add_hook(layer, _pass_tensors)
-    if survey.calls_interface(layer):
-        layer.keywords_of_other_modules = taken - survey.arguments(layer)
-        if {"output_attentions", "kwargs"} <= survey.arguments(layer):
+    if traits.calls_interface(layer):
+        layer.keywords_of_other_modules = taken - traits.arguments(layer)
+        if {"output_attentions", "kwargs"} <= traits.arguments(layer):
             add_hook(layer, _pass_output_attentions)
 
 
@@ -82,15 +82,15 @@ def _is_a_part(model: Any) -> bool:
 def _leave_block_selection_to_eager(layers: list[Any]) -> None:
     """MiniMax-M3 takes padding out of its selected blocks only for the built-in back ends."""
     for layer in layers:
-        if survey.selects_blocks(layer):
+        if traits.selects_blocks(layer):
             layer.config._attn_implementation_internal = "eager"
 
 
 def _warn(model: Any, layers: list[Any]) -> None:
-    ours = [x for x in layers if survey.calls_interface(x)]
+    ours = [x for x in layers if traits.calls_interface(x)]
     ours = [x for x in ours if not hasattr(x, "config") or is_ours(x.config)]
-    swapped = (x for x in layers if getattr(x, "_is_swapped", False))
-    ours += [x for x in swapped if survey.mentions(x, "scaled_dot_product_attention")]
+    swapped = (x for x in layers if getattr(x, "_was_switched", False))
+    ours += [x for x in swapped if traits.mentions(x, "scaled_dot_product_attention")]
     others = ", ".join(sorted({type(x).__name__ for x in set(layers) - set(ours)}))
     if not ours:
         finding = "does not use our kernels: it has no layer that can call them"

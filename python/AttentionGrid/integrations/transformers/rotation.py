@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import survey
+from . import traits
 
 
 class Rotation(NamedTuple):
@@ -56,7 +56,7 @@ def find_rotations(decoder: Any, trained: int) -> dict[Any, Rotation | None] | N
     kinds = str([getattr(x, "rope_type", "") for x in rotaries])
     if not rotaries or "dynamic" in kinds or "longrope" in kinds or decoder.device.type == "meta":
         return None
-    if not {"input_ids", "position_ids"} <= survey.arguments(decoder):
+    if not {"input_ids", "position_ids"} <= traits.arguments(decoder):
         return None
     positions = torch.tensor([[0], [trained - 1]], device=decoder.device)
     queries, calls = _probe(decoder, rotaries, positions)
@@ -111,7 +111,7 @@ def _probe(decoder: Any, rotaries: list[Any], positions: Tensor) -> tuple[Any, l
         for module in decoder.modules():
             undo.callback(setattr, module, "training", module.training)
             module.training = False
-            if survey.calls_interface(module):
+            if traits.calls_interface(module):
                 undo.callback(setattr, module, "narrowing", getattr(module, "narrowing", None))
                 module.narrowing = _Recorder(queries)
         # The padding token may be all zeros, which any rotation fits.

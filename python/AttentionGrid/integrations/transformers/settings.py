@@ -7,7 +7,7 @@ import torch
 from ...layers.cache.dtypes import check_kv_dtype
 from ...patterns import Pattern
 from ...patterns.pattern import kinds_of
-from . import survey
+from . import traits
 from .caching import KEYWORD, CacheSettings, appends_in_place, use_in_place_caches
 from .loading import add_hook
 from .masks import is_ours
@@ -38,7 +38,7 @@ def apply_settings(
         is_set = pattern is not None or kv_dtype is not None
         part.needs_our_attention = is_set and is_ours(part.config)
         add_hook(part, _keep_settings)
-    layers = [x for x in model.modules() if survey.calls_interface(x)]
+    layers = [x for x in model.modules() if traits.calls_interface(x)]
     restore_rotations(model)
     narrowing = None if pattern is None else _narrowing(model, pattern)
     for layer in layers:
@@ -49,10 +49,10 @@ def apply_settings(
 
 def _check_decoder(model: Any, setting: str) -> None:
     start = f"swap_attention: {type(model).__name__} cannot take {setting}, since"
-    decoder = survey.decoder_of(model)
-    layers = [x for x in decoder.modules() if survey.is_attention(x)]
+    decoder = traits.decoder_of(model)
+    layers = [x for x in decoder.modules() if traits.is_attention(x)]
     # MiniMax-M3's selection of blocks runs under `eager`.
-    own = [x for x in layers if not survey.calls_interface(x) or survey.selects_blocks(x)]
+    own = [x for x in layers if not traits.calls_interface(x) or traits.selects_blocks(x)]
     if own or (layers and not getattr(decoder, "_can_set_attn_implementation", lambda: True)()):
         raise ValueError(f"{start} {type((own or layers)[0]).__name__} runs code of its own")
     is_causal = any(getattr(x, "is_causal", False) for x in layers)
@@ -64,11 +64,11 @@ def _generates(model: Any) -> bool:
     """An encoder may have a head that generates, which needs a setting to make it causal."""
     config = model.config.get_text_config(decoder=True)
     says_no = any(
-        getattr(x, "is_causal", None) is False for x in survey.decoder_of(model).modules()
+        getattr(x, "is_causal", None) is False for x in traits.decoder_of(model).modules()
     )
     is_encoder = says_no and not getattr(config, "is_decoder", True)
     is_decoder = model.config.is_encoder_decoder or not is_encoder
-    keeps_keys = model.can_generate() and KEYWORD in survey.arguments(model)  # Unlike a CTC model.
+    keeps_keys = model.can_generate() and KEYWORD in traits.arguments(model)  # Unlike a CTC model.
     return bool(keeps_keys and is_decoder and getattr(config, "is_causal", True))
 
 
@@ -82,8 +82,8 @@ def _check_pattern(pattern: Pattern) -> None:
 
 def _check_int8(model: Any) -> None:
     start = f"swap_attention: {type(model).__name__} cannot take kv_dtype, since"
-    for layer in filter(survey.calls_interface, survey.decoder_of(model).modules()):
-        if survey.mentions(layer, *_READ_THE_CACHE):
+    for layer in filter(traits.calls_interface, traits.decoder_of(model).modules()):
+        if traits.mentions(layer, *_READ_THE_CACHE):
             raise ValueError(f"{start} {type(layer).__name__} computes with what the cache holds")
         if isinstance(width := getattr(layer, "head_dim", None), int) and width % 8:
             raise ValueError(f"{start} its heads are {width} wide; expected a multiple of 8")
@@ -93,17 +93,17 @@ def _check_int8(model: Any) -> None:
 
 def _narrowing(model: Any, pattern: Pattern) -> Narrowing:
     reach, config = reach_of(pattern), model.config.get_text_config(decoder=True)
-    trained, decoder = getattr(config, "max_position_embeddings", None), survey.decoder_of(model)
+    trained, decoder = getattr(config, "max_position_embeddings", None), traits.decoder_of(model)
     can_stream = reach is not None and not model.config.is_encoder_decoder
     rotations = find_rotations(decoder, trained) if can_stream and trained else None
     is_crossed = model.config.is_encoder_decoder or getattr(config, "add_cross_attention", False)
-    layers = survey.text_layers(decoder, model) if _generates(model) and not is_crossed else ()
+    layers = traits.text_layers(decoder, model) if _generates(model) and not is_crossed else ()
     return Narrowing(pattern, reach, trained, rotations, frozenset(layers))
 
 
 def _can_forget(model: Any, layers: list[Any]) -> bool:
     """Not if a layer computes something from the number of keys that it gets from the cache."""
-    counts_keys = any(survey.mentions(x, "position_bias", "alibi", "indexer") for x in layers)
+    counts_keys = any(traits.mentions(x, "position_bias", "alibi", "indexer") for x in layers)
     return not counts_keys and not model.config.is_encoder_decoder
 
 

@@ -8,7 +8,7 @@ from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
 from ...ops.deferral import reason_to_defer
 from ...ops.reporting import count_passed_over, is_counting
-from . import register, survey
+from . import register, traits
 from .layers.swapping import swap_layers
 from .loading import prepare
 from .masks import is_ours
@@ -29,7 +29,7 @@ def swap(model: Any, *, pattern: Any, kv_dtype: Any) -> None:
     """
     check_settings(model, pattern, kv_dtype)
     swap_layers(model)
-    if not any(map(survey.calls_interface, model.modules())):
+    if not any(map(traits.calls_interface, model.modules())):
         return
     parts = [x for x in model.modules() if isinstance(x, PreTrainedModel)]
     if not all(is_ours(x.config) for x in parts):
@@ -41,8 +41,8 @@ def _switch(model: Any, parts: list[Any]) -> None:
     _unshare_configs(model)
     choice = _Choice(_switchable_configs(model, parts))
     choice.apply(ours=True)
-    for layer in filter(survey.is_attention, model.modules()):
-        layer._is_swapped = True
+    for layer in filter(traits.is_attention, model.modules()):
+        layer._was_switched = True
     prepare(model)
     for part in parts:
         part.register_forward_pre_hook(choice)
@@ -70,7 +70,7 @@ def _switchable_configs(model: nn.Module, parts: list[Any]) -> list[Any]:
 def _count_own_layers(module: nn.Module) -> int:
     """The attention layers in `module` that lie in no model within it."""
     children = (x for x in module.children() if not isinstance(x, PreTrainedModel))
-    return survey.calls_interface(module) + sum(map(_count_own_layers, children))
+    return traits.calls_interface(module) + sum(map(_count_own_layers, children))
 
 
 class _Choice:

@@ -34,7 +34,7 @@ def replacements(family: str) -> dict[str, Any]:
     }
 
 
-def _stays(x: Tensor, taps: int = 1) -> bool:
+def _keeps_own_kernels(x: Tensor, taps: int = 1) -> bool:
     """Whether the call is left to the model's own function. If so, the report gets the reason."""
     if not x.is_cpu:
         reason = f"on {x.device.type}"
@@ -60,7 +60,7 @@ def _convolve(
 ) -> Tensor:
     """`x` and the result are [B, C, N]."""
     size = conv1d.kernel_size[0]
-    if _stays(x, size):
+    if _keeps_own_kernels(x, size):
         return own(conv1d, x, cache, layer_idx, activation, state_idx, **kwargs)
     weight, length, starts = conv1d.weight.squeeze(1), x.shape[2], document_starts(kwargs, x.mT)
     if cache is not None:  # It puts the tokens that it remembers in front.
@@ -99,18 +99,18 @@ def _recur(
 
 def _delta_rule(own: Any, q: Tensor, k: Tensor, v: Tensor, **kwargs: Any) -> Any:
     """With a decay `g` for each head, or for each channel."""
-    if _stays(q):
+    if _keeps_own_kernels(q):
         return own(q, k, v, **kwargs)
     options = {
         "beta": kwargs["beta"].transpose(1, 2),
         "normalize_qk": kwargs["use_qk_l2norm_in_kernel"],
-        "state": _kept(kwargs["initial_state"], v),
+        "state": _copied_state(kwargs["initial_state"], v),
         "return_state": kwargs["output_final_state"],
     }
     return _recur(q, k, v, kwargs["g"], kwargs, **options)
 
 
-def _kept(state: Tensor | None, v: Tensor) -> Tensor | None:
+def _copied_state(state: Tensor | None, v: Tensor) -> Tensor | None:
     """A cache overwrites its state, which a backward pass would need."""
     dtype = torch.promote_types(v.dtype, torch.float32)
     return None if state is None else state.to(dtype, copy=torch.is_grad_enabled())
@@ -120,7 +120,7 @@ def _mamba2(
     own: Any, layer: Any, x: Tensor, b: Tensor, c: Tensor, dt: Tensor, cache: Any, **kwargs: Any
 ) -> Tensor:
     """`x` and the result are [B, N, H·P]. A cache keeps the state as [B, H, P, D]."""
-    if _stays(x):
+    if _keeps_own_kernels(x):
         return own(layer, x, b, c, dt, cache, **kwargs)
     state = None if cache is None else cache.get_recurrent_state(layer.layer_idx, state_idx=0)
     is_step = state is not None and x.shape[1] == 1
@@ -132,7 +132,7 @@ def _mamba2(
     heads = x.unflatten(2, (layer.num_heads, -1)).float()
     q, k = (y.unflatten(2, (layer.n_groups, -1)).float() for y in (c, b))
     decay = -layer.A_log.float().exp() * dt
-    state = _kept(None if state is None else state.mT, heads)
+    state = _copied_state(None if state is None else state.mT, heads)
     options = {"scale": 1.0, "state": state, "return_state": cache is not None}
     out, state = _recur(q, k, heads * dt[..., None], decay, kwargs, **options)
     if state is not None:

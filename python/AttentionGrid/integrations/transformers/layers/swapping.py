@@ -1,4 +1,4 @@
-"""Gives the layers of one model subclasses of their classes, as `parametrize` does."""
+"""Decides which methods of a model's layers are replaced, and replaces them."""
 
 import inspect
 from functools import cache, partial
@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from ....ops.reporting import count_passed_over
 from ...subclasses import change_class, own_class, subclass
-from .. import survey
+from .. import traits
 from ..loading import add_hook
 from . import families, latent, linear, top_k
 from .documents import Packing, keeping_documents_apart
@@ -18,7 +18,7 @@ from .rebinding import globals_read, rebound
 
 
 def swap_layers(model: nn.Module) -> None:
-    """Also those of the models in `model` that must keep packed documents apart for them."""
+    """Swaps the layers of `model`, and the models in it that hand them packed documents."""
     # A scripted module has no Python function for its `forward`.
     modules = [
         x for x in model.modules() if inspect.isfunction(inspect.getattr_static(type(x), "forward"))
@@ -48,7 +48,7 @@ def _swap_layer(layer: Any) -> None:
 def _packing_of(model: Any) -> Packing | None:
     """None unless it is the stack of text layers of a known family, or must pass marks to one."""
     family = next((x for x in map(family_of, type(model).__mro__) if x in families.ALL), None)
-    if family is None or not {"input_ids", "use_cache"} <= survey.arguments(model):
+    if family is None or not {"input_ids", "use_cache"} <= traits.arguments(model):
         return None
     if not hasattr(model, "layers"):
         return Packing.IN_BASE_MODEL if family in families.DROP_KEYWORDS else None

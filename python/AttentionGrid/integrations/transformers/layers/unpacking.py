@@ -36,9 +36,8 @@ def run_separately(
             return parts[0]
         if parts[0].ndim == 2:  # The logits of a router have one axis for all the tokens.
             return torch.cat(parts)[order.to(parts[0].device)]
-        return join(*(x.flatten(0, 1).flatten(1) for x in parts)).view(
-            *starts.shape, *parts[0].shape[2:]
-        )
+        tokens = torch.cat([x.flatten(0, 1) for x in parts])
+        return tokens[order.to(tokens.device)].unflatten(0, starts.shape)
 
     return tree_map(join, *results)
 
