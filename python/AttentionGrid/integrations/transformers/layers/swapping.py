@@ -53,8 +53,9 @@ def _packing_of(model: Any) -> Packing | None:
     if not hasattr(model, "layers"):
         return Packing.IN_BASE_MODEL if family in families.DROP_KEYWORDS else None
     # Qwen4's n-gram layers have a dilated convolution of their own.
-    reads_no_marks = family in families.READ_NO_MARKS or getattr(model.config, "ple_layer_ids", ())
-    if reads_no_marks or not any(hasattr(x, "is_swapped") for x in model.modules()):
+    has_n_grams = bool(getattr(model.config, "ple_layer_ids", None))
+    keeps_own_layers = not any(hasattr(x, "is_swapped") for x in model.modules())
+    if family in families.READ_NO_MARKS or has_n_grams or keeps_own_layers:
         return Packing.NONE
     return Packing.ONE_ROW if family in families.SELECTING else Packing.ANY_BATCH
 
