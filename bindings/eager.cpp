@@ -130,6 +130,24 @@ class Forward final : public TorchCall {
     }
   }
 
+  /// Whether no input has yet to be widened, and no dropout lacks its seed.
+  bool is_prepared() const {
+    bool has_seed = false;
+    for (std::size_t i = 1; i < inputs.size(); ++i) {
+      if (!inputs[i]) continue;
+      has_seed |= std::string_view(schema_.input(i).name) == "seed";
+      const bool may_stay =
+          !schema_.has(i, schema::kWidened) ||
+          (schema_.has(i, schema::kOrAlike) && inputs[i].dtype == inputs[0].dtype);
+      if (!may_stay && inputs[i].dtype != accumulator_dtype(inputs[0].dtype)) return false;
+    }
+    for (std::size_t i = 0; i < options.size() && !has_seed; ++i) {
+      const double* number = std::get_if<double>(&options[i]);
+      if (number != nullptr && *number != 0 && is_named(i, "dropout")) return false;
+    }
+    return true;
+  }
+
   nb::tuple compute(std::size_t count, bool records) {
     count_ = count;
     records_ = records;
@@ -141,11 +159,14 @@ class Forward final : public TorchCall {
   }
 
  private:
+  bool is_named(std::size_t option, std::string_view name) const {
+    return schema_.options[option].name == name;
+  }
+
   // The setting is read for each call, so that a compiled graph follows it too.
   void choose_precision() {
     for (std::size_t i = 0; i < options.size(); ++i) {
-      const bool is_open =
-          options[i].index() == 0 && std::string_view(schema_.options[i].name) == "precision";
+      const bool is_open = options[i].index() == 0 && is_named(i, "precision");
       if (is_open && inputs[0].dtype == DType::f32 && allows_tf32()) options[i] = std::int64_t{1};
     }
   }
@@ -199,7 +220,9 @@ nb::object try_forward(const Schema& schema, const nb::tuple& tensors, const nb:
       records = true;
     }
   }
-  nb::tuple results = Forward(schema, tensors, *std::move(inputs), options).compute(count, records);
+  Forward call(schema, tensors, *std::move(inputs), options);
+  if (!call.is_prepared()) return nb::none();
+  nb::tuple results = call.compute(count, records);
   if (!records) return results;
 
   const nb::tuple arguments = nones(1 + given);

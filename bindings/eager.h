@@ -22,8 +22,8 @@ nb::tuple forward(const schema::Schema& schema, const nb::tuple& tensors, const 
 /// The results of forward(), or, if a gradient is needed, `record((results, options, count),
 /// *tensors)` without the optional tensors that are left out at the end.
 ///
-/// It returns None, having done nothing, unless the tensors are plain, the required ones are there
-/// and only differentiable ones need a gradient.
+/// It returns None, having done nothing, unless the tensors are plain, the required ones are there,
+/// only differentiable ones need a gradient, and Operator.prepare has nothing to widen or to seed.
 nb::object try_forward(const schema::Schema& schema, const nb::tuple& tensors,
                        const nb::tuple& options, std::size_t count, nb::handle record);
 

@@ -58,7 +58,13 @@ class Operator(Signature):
 
     def call(self, bound: Bound, count: int = 1) -> Sequence[Tensor]:
         """The same for the result of `bind`, which saves passing the keywords on."""
-        return self.apply(self.prepare(bound), bound[1], count)
+        tensors, options = bound
+        # Most calls need no preparation, which C++ can tell in a fraction of the time.
+        if not (is_observed() or is_autocasting() or OPEN):
+            results = self.native.try_forward(tensors, options, count, self.record)
+            if results is not None:
+                return results
+        return self.apply(self.prepare(bound), options, count)
 
     def prepare(self, bound: Bound) -> Items:
         """The tensors in the dtypes that the op takes, with a seed for dropout."""
