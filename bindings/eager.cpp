@@ -77,17 +77,15 @@ class TorchCall : public schema::Arguments {
     if (shared_plans().insertions() != insertions) tie_plans_to(tensors_);
   }
 
-  void begin_backward(const nb::tuple& result_items, Views upstream_views) {
+  /// The backward pass: a tuple of `skipped` Nones, and then a gradient for each input that
+  /// `is_selected` and None for each other.
+  template <class IsSelected>
+  nb::tuple differentiate(const nb::tuple& result_items, Views upstream_views, std::size_t skipped,
+                          const IsSelected& is_selected) {
     if (!schema_.has_backward) throw NoGradient();
     is_backward = true;
     results = read_all(result_items, "each result");
     upstream = std::move(upstream_views);
-  }
-
-  /// After begin_backward(): a tuple of `skipped` Nones, and then a gradient for each input that
-  /// `is_selected` and None for each other.
-  template <class IsSelected>
-  nb::tuple differentiate(std::size_t skipped, const IsSelected& is_selected) {
     nb::tuple made = nones(skipped + inputs.size());
     gradients.resize(inputs.size());
     for (std::size_t i = 0; i < inputs.size(); ++i) {
@@ -234,8 +232,7 @@ nb::object try_forward(const Schema& schema, const nb::tuple& tensors, const nb:
 nb::tuple backward(const Schema& schema, const nb::tuple& tensors, const nb::tuple& options,
                    const nb::tuple& results, const nb::tuple& upstream, const nb::list& selected) {
   TorchCall call(schema, tensors, read_inputs(schema, tensors), options);
-  call.begin_backward(results, read_upstream(upstream));
-  return call.differentiate(0, [&](std::size_t i) {
+  return call.differentiate(results, read_upstream(upstream), 0, [&](std::size_t i) {
     return PySequence_Contains(selected.ptr(), nb::int_(i).ptr()) == 1;
   });
 }
@@ -252,31 +249,20 @@ nb::object try_backward(const Schema& schema, const nb::tuple& saved, const nb::
   std::optional<Views> upstream_views = read_if_plain(upstream, upstream.size());
   if (!inputs || !upstream_views) return nb::none();
   TorchCall call(schema, tensors, *std::move(inputs), options);
-  call.begin_backward(slice(0, std::ssize(schema.results)), *std::move(upstream_views));
-  return call.differentiate(1, [&](std::size_t i) {
+  const nb::tuple results = slice(0, std::ssize(schema.results));
+  return call.differentiate(results, *std::move(upstream_views), 1, [&](std::size_t i) {
     return schema.has(i, schema::kDifferentiable) &&
            (!schema.has(i, schema::kOptional) || item(needed, 1 + i).is(Py_True));
   });
 }
 
 void run_into(const Schema& schema, const nb::tuple& tensors, const nb::tuple& options,
-              const nb::tuple& results, const nb::tuple& upstream, const nb::tuple& gradients) {
+              const nb::tuple& results, const nb::tuple& upstream, const nb::tuple& gradients,
+              const nb::args& directions) {
   TorchCall call(schema, tensors, read_inputs(schema, tensors), options);
-  if (gradients.empty()) {
-    call.results = read_all(results, "each result");
-  } else {
-    call.begin_backward(results, read_upstream(upstream));
-    call.gradients = read_all(gradients, "each gradient");
-  }
-  call.run(schema);
-}
-
-void tangent_into(const Schema& schema, const nb::tuple& tensors, const nb::tuple& options,
-                  const nb::tuple& results, const nb::tuple& upstream, const nb::tuple& gradients,
-                  const nb::tuple& directions) {
-  TorchCall call(schema, tensors, read_inputs(schema, tensors), options);
-  call.begin_backward(results, read_upstream(upstream));
   call.is_backward = !gradients.empty();
+  call.results = read_all(results, "each result");
+  call.upstream = read_upstream(upstream);
   call.gradients = read_all(gradients, "each gradient");
   for (const nb::handle direction : directions) {
     call.directions.push_back(read_all(nb::cast<nb::tuple>(direction), "each tangent"));

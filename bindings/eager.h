@@ -38,15 +38,11 @@ nb::object try_backward(const schema::Schema& schema, const nb::tuple& saved,
                         const nb::tuple& options, const nb::tuple& upstream,
                         const nb::tuple& needed);
 
-/// Writes to tensors of the caller: to `gradients` if there are any, and else to `results`.
+/// Writes to tensors of the caller: to `gradients` if there are any, and else to `results`. With
+/// `directions`, each a tuple of tangents, it computes the tangent of that pass, and writes that of
+/// the forward pass to `upstream`.
 void run_into(const schema::Schema& schema, const nb::tuple& tensors, const nb::tuple& options,
-              const nb::tuple& results, const nb::tuple& upstream, const nb::tuple& gradients);
-
-/// The tangent along `directions`, a tuple of tuples: of the backward pass if there are
-/// `gradients`, to which it is written, and else of the forward pass, which is written to
-/// `upstream`.
-void tangent_into(const schema::Schema& schema, const nb::tuple& tensors, const nb::tuple& options,
-                  const nb::tuple& results, const nb::tuple& upstream, const nb::tuple& gradients,
-                  const nb::tuple& directions);
+              const nb::tuple& results, const nb::tuple& upstream, const nb::tuple& gradients,
+              const nb::args& directions);
 
 }  // namespace attention_grid::python

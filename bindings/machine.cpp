@@ -12,16 +12,16 @@
 
 #include "core/task_log.h"
 #include "module.h"
+#include "reader.h"
 #include "torch.h"
 
 namespace attention_grid::python {
 namespace {
 
 DType dtype_named(const std::string& name) {
-  if (name == "float32") return DType::f32;
-  if (name == "float64") return DType::f64;
-  if (name == "bfloat16") return DType::bf16;
-  if (name == "float16") return DType::f16;
+  for (const DType dtype : {DType::f32, DType::f64, DType::bf16, DType::f16}) {
+    if (name == name_of(dtype)) return dtype;
+  }
   throw std::invalid_argument(
       "probe_multiply_add: dtype must be float32, float64, bfloat16 or float16, got " + name);
 }

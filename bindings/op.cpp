@@ -110,8 +110,7 @@ void bind_ops(nb::module_& module) {
       .def("try_forward", as_method(try_forward))
       .def("backward", as_method(backward))
       .def("try_backward", as_method(try_backward))
-      .def("run_into", as_method(run_into))
-      .def("tangent_into", as_method(tangent_into));
+      .def("run_into", as_method(run_into));
 }
 
 }  // namespace attention_grid::python

@@ -15,11 +15,7 @@ struct Arguments {
   Arguments(const char* op, Checker::Pass pass, const HierarchicalInputs& inputs,
             const HierarchicalOutputs& outputs)
       : check(op, inputs.q.device, pass), block_size(inputs.block_size), causal(inputs.causal) {
-    plain.q = inputs.q;
-    plain.k = inputs.k;
-    plain.v = inputs.v;
-    plain.scale = inputs.scale;
-    problem = validate(plain, {outputs.out, {}, {}}, check);
+    problem = validate(plain_inputs(inputs), {outputs.out, {}, {}}, check);
     const int32_t queries = problem.plan.queries;
     const int32_t keys =
         check.within("the length of k", problem.plan.keys, 0, hierarchical::kMaxTokens);
@@ -49,7 +45,6 @@ struct Arguments {
   }
 
   Checker check;
-  AttentionInputs plain;
   Problem problem;
   Strided mask;
   int64_t block_size;
@@ -83,7 +78,7 @@ void hierarchical_attention_backward(const HierarchicalInputs& inputs,
   if (!outputs.stats)
     arguments.check.fail("stats", "be the tensor that hierarchical_attention wrote", "none");
   const Gradients results = validate_gradients(
-      arguments.plain, {gradients.out, {}, gradients.q, gradients.k, gradients.v, {}, {}, {}},
+      plain_inputs(inputs), {gradients.out, {}, gradients.q, gradients.k, gradients.v, {}, {}, {}},
       arguments.problem, arguments.check);
   Call call = Backend::begin(context, inputs.q.device);
   if (has_no_queries(arguments.problem)) return zero_gradients(arguments.problem, results, call);

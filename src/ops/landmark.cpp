@@ -11,18 +11,9 @@
 namespace attention_grid {
 namespace {
 
-AttentionInputs as_attention(const LandmarkInputs& inputs) {
-  AttentionInputs result;
-  result.q = inputs.q;
-  result.k = inputs.k;
-  result.v = inputs.v;
-  result.scale = inputs.scale;
-  return result;
-}
-
 LandmarkProblem validate(const LandmarkInputs& inputs, const LandmarkOutputs& outputs,
                          const Checker& check) {
-  return {validate(as_attention(inputs), {outputs.out, {}, outputs.stats}, check), 1, {}, {}};
+  return {validate(plain_inputs(inputs), {outputs.out, {}, outputs.stats}, check), 1, {}, {}};
 }
 
 LandmarkMarks validate_marks(const LandmarkInputs& inputs, const Problem& problem,
@@ -81,7 +72,7 @@ void landmark_attention_backward(const LandmarkInputs& inputs, const LandmarkOut
   if (!outputs.stats) check.fail("stats", "be the tensor that landmark_attention wrote", "none");
   const LandmarkMarks marks = validate_marks(inputs, p, check);
   const Gradients results = validate_gradients(
-      as_attention(inputs), {gradients.out, {}, gradients.q, gradients.k, gradients.v, {}, {}, {}},
+      plain_inputs(inputs), {gradients.out, {}, gradients.q, gradients.k, gradients.v, {}, {}, {}},
       p, check);
 
   Call call = Backend::begin(context, check.device());

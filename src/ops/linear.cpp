@@ -1,11 +1,9 @@
 // Validates calls to linear attention and hands them to a back end.
 #include "attention_grid/linear.h"
 
-#include <cmath>
-
 #include "backend/backend.h"
 #include "ops/sequences.h"
-#include "problem/attention/problem.h"
+#include "ops/validate.h"
 #include "problem/linear/problem.h"
 
 namespace attention_grid {
@@ -88,10 +86,7 @@ LinearProblem validate(const LinearInputs& in, const Checker& check) {
   p.beta = shapes.gates("beta", in.beta);
   p.state = shapes.states("state", in.state);
   p.normalizes = in.normalize_qk;
-  p.scale = in.scale.value_or(1 / std::sqrt(greater(p.head_dim, 1)));
-  if (!std::isfinite(p.q.dtype == DType::f64 ? p.scale : static_cast<float>(p.scale))) {
-    check.fail("scale", "be finite", p.scale);
-  }
+  p.scale = checked_scale(in.scale, p.head_dim, p.q.dtype, check);
   return p;
 }
 

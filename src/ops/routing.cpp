@@ -43,15 +43,14 @@ Routing validate(const Router& router, const Checker& check) {
   return r;
 }
 
-Strided per_token(const char* name, const View& view, const Routing& r, const Checker& check,
-                  bool is_output) {
-  return (check.*(is_output ? &Checker::output : &Checker::input))(
-      name, view, {r.scores.dtype}, {Axis::batch(r.batch), Axis::column("N", r.length)});
+Strided per_token(const char* name, const View& view, const Routing& r, const Checker& check) {
+  return check.result(name, view, {r.scores.dtype},
+                      {Axis::batch(r.batch), Axis::column("N", r.length)});
 }
 
 Strided per_rank(const char* name, const View& view, DType dtype, const Routing& r,
-                 const Checker& check, bool is_output) {
-  return (check.*(is_output ? &Checker::output : &Checker::input))(
+                 const Checker& check) {
+  return check.result(
       name, view, {dtype},
       {Axis::batch(r.batch), Axis::row("R", r.choices), Axis::column("take", r.take)});
 }
@@ -64,7 +63,8 @@ void run(const Routing& r, const Checker& check, const Context& context) {
 
 void run_backward(Routing r, const View& scores_gradient, const Checker& check,
                   const Context& context) {
-  r.scores_gradient = per_token("the gradient of scores", scores_gradient, r, check, true);
+  r.scores_gradient = check.output("the gradient of scores", scores_gradient, {r.scores.dtype},
+                                   {Axis::batch(r.batch), Axis::column("N", r.length)});
   if (r.batch > 0 && r.length > 0) run(r, check, context);
 }
 
@@ -73,23 +73,23 @@ void run_backward(Routing r, const View& scores_gradient, const Checker& check,
 void soft_top_k(const SoftTopK& inputs, const View& weights, const Context& context) {
   const Checker check("soft_top_k", inputs.scores.device);
   Routing r = validate(inputs, check);
-  r.weights = per_token("weights", weights, r, check, true);
+  r.weights = per_token("weights", weights, r, check);
   if (r.length > 0) run(r, check, context);
 }
 
 void soft_top_k_backward(const SoftTopK& inputs, const View& weights_gradient,
                          const View& scores_gradient, const Context& context) {
-  const Checker check("soft_top_k_backward", inputs.scores.device);
+  const Checker check("soft_top_k_backward", inputs.scores.device, Checker::Pass::backward);
   Routing r = validate(inputs, check);
-  r.weights = per_token("the gradient of weights", weights_gradient, r, check, false);
+  r.weights = per_token("the gradient of weights", weights_gradient, r, check);
   run_backward(r, scores_gradient, check, context);
 }
 
 void route(const Router& router, const Routes& routes, const Context& context) {
   const Checker check("route", router.weighing.scores.device);
   Routing r = validate(router, check);
-  r.weights = per_rank("weights", routes.weights, r.scores.dtype, r, check, true);
-  r.indices = per_rank("indices", routes.indices, DType::i64, r, check, true);
+  r.weights = per_rank("weights", routes.weights, r.scores.dtype, r, check);
+  r.indices = per_rank("indices", routes.indices, DType::i64, r, check);
   r.runs = check.output("runs", routes.runs, {DType::i64},
                         {Axis::batch(r.batch), Axis::column("queries", r.queries)});
   run(r, check, context);
@@ -97,10 +97,9 @@ void route(const Router& router, const Routes& routes, const Context& context) {
 
 void route_backward(const Router& router, const View& weights_gradient, const View& scores_gradient,
                     const Context& context) {
-  const Checker check("route_backward", router.weighing.scores.device);
+  const Checker check("route_backward", router.weighing.scores.device, Checker::Pass::backward);
   Routing r = validate(router, check);
-  r.weights =
-      per_rank("the gradient of weights", weights_gradient, r.scores.dtype, r, check, false);
+  r.weights = per_rank("the gradient of weights", weights_gradient, r.scores.dtype, r, check);
   run_backward(r, scores_gradient, check, context);
 }
 

@@ -11,8 +11,6 @@
 namespace attention_grid {
 namespace {
 
-using Access = Strided (Checker::*)(const char*, const View&, DTypes, Axes) const;
-
 /// Checks a call, and runs its passes.
 class Differentiation {
  public:
@@ -26,7 +24,7 @@ class Differentiation {
         planner_(inputs, score_extents(p_), check_) {
     if (!check_.on_host()) check_.fail("q", "be on cpu", "another device");
     if (dense) {
-      p_.out = like_out(&Checker::input, "weights", outputs.out);
+      p_.out = validate_weights("weights", outputs.out, p_, check_);
     } else if (!outputs.stats) {
       check_.fail("stats", "be the tensor that attention wrote", "none");
     }
@@ -35,12 +33,16 @@ class Differentiation {
   }
 
   void forward(const AttentionPart& tangents, const Context& context) {
-    const Strided out = like_out(&Checker::output, "the tangent of out", tangents.out);
+    const Axis batch = Axis::batch(p_.batch);
+    const Axis heads = Axis::head("H", p_.heads);
+    const Axis queries = Axis::row("Nq", p_.plan.queries);
+    const Strided out = check_.output(
+        "the tangent of out", tangents.out, {p_.dense ? accumulator_ : p_.q.dtype},
+        {batch, heads, queries, Axis::column(p_.dense ? "Nk" : "Dv", p_.out_extents().columns)});
     Strided lse;
     if (tangents.lse) {
-      lse = check_.output(
-          "the tangent of lse", tangents.lse, {accumulator_},
-          {Axis::batch(p_.batch), Axis::head("H", p_.heads), Axis::row("Nq", p_.plan.queries)});
+      lse = check_.output("the tangent of lse", tangents.lse, {accumulator_},
+                          {batch, heads, queries});
     }
     if (is_empty()) return;
     Call call = Backend::begin(context, check_.device());
@@ -58,7 +60,8 @@ class Differentiation {
   }
 
   void backward(const AttentionGradients& gradients, const Context& context) {
-    const Gradients results = read(gradients);
+    const Gradients results = p_.dense ? validate_weight_gradients(inputs_, gradients, p_, check_)
+                                       : validate_gradients(inputs_, gradients, p_, check_);
     Call call = Backend::begin(context, check_.device());
     if (is_empty()) return zero_gradients(p_, results, call);
     find_stats(call);
@@ -85,13 +88,6 @@ class Differentiation {
     return allocate_tensor(accumulator_, p_.row_extents(columns), call);
   }
 
-  Strided like_out(Access access, const char* name, const View& view) const {
-    return (check_.*access)(
-        name, view, {p_.dense ? accumulator_ : p_.q.dtype},
-        {Axis::batch(p_.batch), Axis::head("H", p_.heads), Axis::row("Nq", p_.plan.queries),
-         Axis::column(p_.dense ? "Nk" : "Dv", p_.out_extents().columns)});
-  }
-
   Direction read(const AttentionDirection& along) const {
     const auto like = [&](const char* name, const View& tangent, const View& of, DTypes dtypes,
                           Axes axes) -> Strided {
@@ -116,16 +112,6 @@ class Differentiation {
                  {accumulator_}, {heads, columns}),
             like("the tangent of sinks", along.sinks, inputs_.sinks, {accumulator_}, {heads}),
             {}};
-  }
-
-  Gradients read(const AttentionGradients& gradients) const {
-    if (!p_.dense) return validate_gradients(inputs_, gradients, p_, check_);
-    if (gradients.lse || gradients.v) {
-      check_.fail("the gradients of lse and v", "be left out", "a tensor");
-    }
-    Gradients results = validate_logit_gradients(inputs_, gradients, p_, check_);
-    results.out = like_out(&Checker::input, "the gradient of weights", gradients.out);
-    return results;
   }
 
   void find_stats(Call& call) {

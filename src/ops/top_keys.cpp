@@ -1,7 +1,5 @@
 #include "attention_grid/top_keys.h"
 
-#include <cmath>
-
 #include "backend/backend.h"
 #include "ops/validate.h"
 #include "problem/top_keys/problem.h"
@@ -31,10 +29,7 @@ void top_keys(const TopKeysInputs& inputs, const View& indices, const Context& c
         check.input("key_mask", inputs.key_mask, kBoolean, {batch, Axis::column("Nk", p.keys)});
   }
   p.causal = inputs.causal;
-  p.scale = inputs.scale.value_or(1 / std::sqrt(greater(p.head_dim, 1)));
-  if (!std::isfinite(p.q.dtype == DType::f64 ? p.scale : static_cast<float>(p.scale))) {
-    check.fail("scale", "be finite", p.scale);
-  }
+  p.scale = checked_scale(inputs.scale, p.head_dim, p.q.dtype, check);
   p.indices =
       check.output("indices", indices, {DType::i32}, {batch, queries, Axis::column("top_k")});
   p.top_k = check.within("top_k", indices.shape[2], 0, kMaxLength);

@@ -74,10 +74,7 @@ void read_queries_and_keys(const AttentionInputs& inputs, DType stored, const Ch
 }
 
 void read_scale_and_softcap(const AttentionInputs& inputs, const Checker& check, Problem& problem) {
-  problem.mods.scale = inputs.scale.value_or(1 / std::sqrt(greater(problem.head_dim, 1)));
-  if (!is_finite_in(problem.q.dtype, problem.mods.scale)) {
-    check.fail("scale", "be finite", problem.mods.scale);
-  }
+  problem.mods.scale = checked_scale(inputs.scale, problem.head_dim, problem.q.dtype, check);
   problem.mods.softcap = inputs.softcap.value_or(0);
   if (inputs.softcap &&
       !(problem.mods.softcap > 0 && is_finite_in(problem.q.dtype, problem.mods.softcap) &&
@@ -157,29 +154,8 @@ Problem read_problem(const AttentionInputs& inputs, DType stored, const Attentio
   return problem;
 }
 
-}  // namespace
-
-Problem validate_logits(const AttentionInputs& inputs, const Checker& check) {
-  return read_logits(inputs, inputs.q.dtype, check);
-}
-
-Problem validate(const AttentionInputs& inputs, const AttentionOutputs& outputs,
-                 const Checker& check, bool wide) {
-  return read_problem(inputs, inputs.q.dtype, outputs, check, wide);
-}
-
-Problem validate_cached(const AttentionInputs& inputs, const AttentionOutputs& outputs,
-                        const Checker& check) {
-  const Problem problem = read_problem(inputs, cached_dtype(inputs), outputs, check, false);
-  if (problem.kv.dtype() == DType::i8 && outputs.stats && !check.shapes_only()) {
-    check.fail("k", "be floats in a call that is recorded for a gradient", "int8");
-  }
-  return problem;
-}
-
-Gradients validate_logit_gradients(const AttentionInputs& inputs,
-                                   const AttentionGradients& gradients, const Problem& problem,
-                                   const Checker& check, bool wide) {
+Gradients read_logit_gradients(const AttentionInputs& inputs, const AttentionGradients& gradients,
+                               const Problem& problem, const Checker& check, bool wide) {
   const DType dtype = problem.q.dtype;
   const DType accumulator = accumulator_dtype(dtype);
   const ProblemAxes axes(problem);
@@ -204,12 +180,57 @@ Gradients validate_logit_gradients(const AttentionInputs& inputs,
   return result;
 }
 
+}  // namespace
+
+double checked_scale(std::optional<double> scale, int32_t head_dim, DType dtype,
+                     const Checker& check) {
+  const double value = scale.value_or(1 / std::sqrt(greater(head_dim, 1)));
+  if (!is_finite_in(dtype, value)) check.fail("scale", "be finite", value);
+  return value;
+}
+
+Problem validate_logits(const AttentionInputs& inputs, const Checker& check) {
+  return read_logits(inputs, inputs.q.dtype, check);
+}
+
+Problem validate(const AttentionInputs& inputs, const AttentionOutputs& outputs,
+                 const Checker& check, bool wide) {
+  return read_problem(inputs, inputs.q.dtype, outputs, check, wide);
+}
+
+Problem validate_cached(const AttentionInputs& inputs, const AttentionOutputs& outputs,
+                        const Checker& check) {
+  const Problem problem = read_problem(inputs, cached_dtype(inputs), outputs, check, false);
+  if (problem.kv.dtype() == DType::i8 && outputs.stats && !check.shapes_only()) {
+    check.fail("k", "be floats in a call that is recorded for a gradient", "int8");
+  }
+  return problem;
+}
+
+Strided validate_weights(const char* name, const View& view, const Problem& problem,
+                         const Checker& check) {
+  const ProblemAxes axes(problem);
+  return check.result(name, view, {accumulator_dtype(problem.q.dtype)},
+                      {axes.batch, axes.heads, axes.queries, axes.key_columns});
+}
+
+Gradients validate_weight_gradients(const AttentionInputs& inputs,
+                                    const AttentionGradients& gradients, const Problem& problem,
+                                    const Checker& check) {
+  if (gradients.lse || gradients.v) {
+    check.fail("the gradients of lse and v", "be left out", "a tensor");
+  }
+  Gradients result = read_logit_gradients(inputs, gradients, problem, check, false);
+  result.out = validate_weights("the gradient of weights", gradients.out, problem, check);
+  return result;
+}
+
 Gradients validate_gradients(const AttentionInputs& inputs, const AttentionGradients& gradients,
                              const Problem& problem, const Checker& check, bool wide) {
   const DType dtype = problem.q.dtype;
   const DType accumulator = accumulator_dtype(dtype);
   const ProblemAxes axes(problem);
-  Gradients result = validate_logit_gradients(inputs, gradients, problem, check, wide);
+  Gradients result = read_logit_gradients(inputs, gradients, problem, check, wide);
   result.out = check.input("the gradient of out", gradients.out, {dtype},
                            {axes.batch, axes.heads, axes.queries, axes.value_dim});
   if (gradients.lse) {

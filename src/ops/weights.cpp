@@ -7,13 +7,6 @@
 namespace attention_grid {
 namespace {
 
-/// Checks the weights or their gradient.
-Strided per_pair(const char* name, const View& view, const Problem& p, const Checker& check) {
-  return check.result(name, view, {accumulator_dtype(p.q.dtype)},
-                      {Axis::batch(p.batch), Axis::head("H", p.heads),
-                       Axis::row("Nq", p.plan.queries), Axis::column("Nk", p.plan.keys)});
-}
-
 /// Finds each row's maximum and sum, by attention with no values.
 void find_stats(Problem& problem, const Planner& planner, Call& call) {
   problem.stats = allocate_tensor(problem.out.dtype, problem.stats_extents(), call);
@@ -25,7 +18,7 @@ void find_stats(Problem& problem, const Planner& planner, Call& call) {
 void attention_weights(const AttentionInputs& inputs, const View& weights, const Context& context) {
   const Checker check("attention_weights", inputs.q.device);
   Problem problem = validate_logits(inputs, check);
-  problem.out = per_pair("weights", weights, problem, check);
+  problem.out = validate_weights("weights", weights, problem, check);
   const Planner planner(inputs, score_extents(problem), check);
   if (check.shapes_only() || has_no_queries(problem) || problem.plan.keys == 0) return;
   Call call = Backend::begin(context, check.device());
@@ -47,12 +40,8 @@ void attention_weights_backward(const AttentionInputs& inputs, const View& weigh
                                 const AttentionGradients& gradients, const Context& context) {
   const Checker check("attention_weights_backward", inputs.q.device, Checker::Pass::backward);
   Problem problem = validate_logits(inputs, check);
-  problem.out = per_pair("weights", weights, problem, check);
-  if (gradients.lse || gradients.v) {
-    check.fail("the gradients of lse and v", "be left out", "a tensor");
-  }
-  Gradients results = validate_logit_gradients(inputs, gradients, problem, check);
-  results.out = per_pair("the gradient of weights", gradients.out, problem, check);
+  problem.out = validate_weights("weights", weights, problem, check);
+  const Gradients results = validate_weight_gradients(inputs, gradients, problem, check);
   const Planner planner(inputs, score_extents(problem), check);
   Call call = Backend::begin(context, check.device());
   if (has_no_queries(problem) || problem.plan.keys == 0) {

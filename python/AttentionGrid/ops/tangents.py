@@ -104,5 +104,5 @@ def run(op: "Operator", *arguments: Any) -> list[Tensor]:
     _native.prepare_pages(tuple(made))
     written = call.spread(tuple(made))
     groups = (call.factors.upstream, written) if call.selected else (written, ())
-    op.native.tangent_into(*call[:3], *groups, call.factors.directions)
+    op.native.run_into(*call[:3], *groups, *call.factors.directions)
     return made

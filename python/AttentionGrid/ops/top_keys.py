@@ -2,7 +2,6 @@
 
 from torch import Tensor
 
-from .checks import require_optional_tensors, require_tensors
 from .operator import Operator
 
 _top_keys = Operator("top_keys", lowered=("q", "k"))
@@ -44,15 +43,5 @@ def top_keys(
         [[0, -1], [0, 1], [0, 2]]
         >>> pattern = ag.patterns.selected(indices[:, None])
     """
-    require_tensors("top_keys", q=q, k=k, weights=weights)
-    require_optional_tensors("top_keys", key_mask=key_mask)
-    (indices,) = _top_keys(
-        q=q.detach(),
-        k=k.detach(),
-        weights=weights.detach(),
-        key_mask=key_mask,
-        top_k=top_k,
-        causal=causal,
-        scale=scale,
-    )
-    return indices
+    options = {"top_k": top_k, "causal": causal, "scale": scale}
+    return _top_keys(q=q, k=k, weights=weights, key_mask=key_mask, **options)[0]
