@@ -124,6 +124,14 @@ Rules draw_groups(Arguments& a, const Shapes& s) {
   };
 }
 
+template <int64_t kBlockSize>
+Rules draw_selection(Arguments& a, const Shapes& /*shapes*/) {
+  const AxisSizes& z = a.sizes;
+  const View indices = a.input("indices", kInt, {z.b, z.h, z.n, 3}, (z.m - 1) / kBlockSize);
+  const int64_t block_size = a.integer("block_size", kBlockSize);
+  return [=] { return patterns::selected(indices, block_size); };
+}
+
 template <Rules (*kDraw)(Arguments&, const Shapes&)>
 BoundCall under_rules(Arguments& a) {
   const Shapes s(a.sizes);
@@ -383,6 +391,35 @@ AttentionGradients draw_sums(Arguments& a, const Shapes& s) {
   return g;
 }
 
+AttentionDirection draw_direction(Arguments& a, const Shapes& s, bool with_v) {
+  return {a.input("q", a.dtype, s.q),
+          a.input("k", a.dtype, s.k),
+          with_v ? a.input("v", a.dtype, s.v) : View{},
+          a.input("bias", a.dtype, s.pairs),
+          a.input("relative_bias", a.wide, {a.sizes.h, 5}),
+          a.input("sinks", a.wide, {a.sizes.h})};
+}
+
+std::vector<AttentionPart> draw_parts(Arguments& a, const Shapes& s, bool written = false) {
+  const auto draw = [&](const char* name, DType type, const Shape& shape) {
+    return written ? a.output(name, type, shape) : a.input(name, type, shape);
+  };
+  return {{draw("outputs", a.dtype, s.out), draw("lses", a.wide, s.lse)},
+          {draw("outputs", a.dtype, s.out), draw("lses", a.wide, s.lse)}};
+}
+
+/// Heads of int8 rows are multiples of 8 wide.
+KeysAndValues draw_rows(Arguments& a, bool in_int8, bool written) {
+  const AxisSizes& z = a.sizes;
+  const auto draw = [&](const char* name, int64_t width) {
+    const Shape shape = {z.b, z.g, z.m, width};
+    const DType type = in_int8 ? DType::i8 : a.dtype;
+    return written ? a.output(name, type, shape) : a.input(name, type, shape, 60);
+  };
+  return {draw("k", in_int8 ? int8_key_width(8 * z.d) : 8 * z.d),
+          draw("v", in_int8 ? int8_value_width(8 * z.e) : 8 * z.e)};
+}
+
 View over_input(Arguments& a, const char* name, const Shape& shape) {
   a.allow_in_place();
   return a.output(name, a.dtype, shape);
@@ -408,11 +445,31 @@ const std::vector<TableOp>& op_table() {
             draw_sums(a, s), false),
       {"attention_under_intervals", under_rules<draw_intervals>},
       {"attention_under_groups", under_rules<draw_groups>},
+      {"attention_under_selected_keys", under_rules<draw_selection<1>>},
+      {"attention_under_selected_blocks", under_rules<draw_selection<16>>},
       {"to_dense_of_intervals", dense_form<draw_intervals>},
       {"to_dense_of_groups", dense_form<draw_groups>},
       {"paged_attention", paged},
       {"merge_attention", merge<false>},
       {"merge_attention_backward", merge<true>},
+      AG_OP(attention_tangent, draw_logits(a, s, true), draw_saved(a, s),
+            std::vector{draw_direction(a, s, true)},
+            AttentionPart{a.output("out", a.dtype, s.out), a.output("lse", a.wide, s.lse)}),
+      AG_OP(attention_backward_tangent, draw_logits(a, s, true), draw_saved(a, s),
+            draw_direction(a, s, true), draw_all_gradients(a, s)),
+      AG_OP(attention_weights_tangent, draw_logits(a, s, false),
+            a.input("weights", a.wide, s.pairs), std::vector{draw_direction(a, s, false)},
+            a.output("out", a.wide, s.pairs)),
+      AG_OP(attention_weights_backward_tangent, draw_logits(a, s, false),
+            a.input("weights", a.wide, s.pairs), draw_direction(a, s, false),
+            draw_weight_gradients(a, s)),
+      AG_OP(merge_attention_tangent, draw_parts(a, s), draw_parts(a, s),
+            AttentionPart{a.output("out", a.dtype, s.out), a.output("lse", a.wide, s.lse)}),
+      AG_OP(merge_attention_backward_tangent, draw_parts(a, s), draw_parts(a, s),
+            AttentionPart{a.input("out", a.dtype, s.out), a.input("lse", a.wide, s.lse)},
+            draw_parts(a, s, true)),
+      AG_OP(quantize_kv, draw_rows(a, false, false), draw_rows(a, true, true)),
+      AG_OP(dequantize_kv, draw_rows(a, true, false), draw_rows(a, false, true)),
       {"hierarchical_attention", hierarchical<false, false>},
       {"hierarchical_attention_backward", hierarchical<false, true>},
       {"causal_hierarchical_attention", hierarchical<true, false>},

@@ -113,6 +113,8 @@ double Tensor::get(const Index& index) const {
       return as<double>(element);
     case DType::boolean:
       return *element;
+    case DType::i8:
+      return as<int8_t>(element);
     case DType::i32:
       return as<int32_t>(element);
     case DType::i64:
@@ -133,6 +135,9 @@ void Tensor::set(const Index& index, double value) const {
       break;
     case DType::boolean:
       *element = value != 0 ? 1 : 0;
+      break;
+    case DType::i8:
+      as<int8_t>(element) = static_cast<int8_t>(static_cast<int64_t>(value));
       break;
     case DType::i32:
       as<int32_t>(element) = static_cast<int32_t>(value);
