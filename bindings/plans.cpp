@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "module.h"
@@ -31,7 +32,8 @@ std::unordered_map<void*, Owner>& owners() {
 // the layer that made a mask for itself. Steps may nest.
 struct Step {
   int depth = 0;
-  std::vector<nb::object> storages;
+  /// Counted by hand: a thread may end within a step, and then holds no GIL to release them with.
+  std::vector<nb::handle> storages;
 };
 thread_local Step step;
 
@@ -62,7 +64,7 @@ void tie_plans_to(const nb::tuple& tensors) {
     const nb::object address = checked(PyLong_FromVoidPtr(storage.ptr()));
     owner.reference = nb::weakref(storage, checked(PyCFunction_New(&callback, address.ptr())));
     owners()[storage.ptr()] = std::move(owner);
-    if (step.depth > 0) step.storages.push_back(storage);
+    if (step.depth > 0) step.storages.push_back(storage.inc_ref());
   }
 }
 
@@ -75,7 +77,8 @@ void bind_plans(nb::module_& module) {
   });
   module.def("begin_step", [] { ++step.depth; });
   module.def("end_step", [] {
-    if (--step.depth == 0) std::vector<nb::object>().swap(step.storages);
+    if (--step.depth > 0) return;
+    for (const nb::handle storage : std::exchange(step.storages, {})) storage.dec_ref();
   });
   module.def("set_plan_cache_limit", [](std::size_t bytes) { cache->set_max_bytes(bytes); });
 }
