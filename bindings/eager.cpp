@@ -45,16 +45,23 @@ Views read_inputs(const Schema& schema, const nb::tuple& tensors) {
   return views;
 }
 
-/// The views of the first `count` tensors, or nothing unless they are plain.
-std::optional<Views> read_if_plain(const nb::tuple& tensors, std::size_t count) {
+/// The views of the first `count` tensors, or nothing unless they are plain. A dtype or a rank that
+/// no view has counts as not plain, unless there is a schema to refuse it in the name of.
+std::optional<Views> read_if_plain(const nb::tuple& tensors, std::size_t count,
+                                   const Schema* refusing = nullptr) {
   Views views;
   views.reserve(count);
   for (std::size_t i = 0; i < count; ++i) {
     const nb::handle tensor = item(tensors, i);
     if (!tensor.is_none() && !is_ordinary(tensor)) return {};
     try {
-      views.push_back(read_tensor(tensor, ""));
-    } catch (const std::exception&) {  // Such as a sparse tensor, or one on the meta device.
+      views.push_back(read_tensor(tensor, refusing != nullptr ? refusing->input(i).name : ""));
+    } catch (const nb::python_error&) {  // Such as for a sparse tensor.
+      return {};
+    } catch (const BadDevice&) {
+      return {};
+    } catch (const BadArgument&) {
+      if (refusing != nullptr) throw;
       return {};
     }
     if (views[i] && views[i].data == nullptr && has_elements(views[i])) return {};
@@ -128,22 +135,18 @@ class Forward final : public TorchCall {
     }
   }
 
-  /// Whether no input has yet to be widened, and no dropout lacks its seed.
-  bool is_prepared() const {
-    bool has_seed = false;
+  /// Whether an input has yet to be widened, or a dropout to be given a seed.
+  bool needs_preparing() const {
     for (std::size_t i = 1; i < inputs.size(); ++i) {
-      if (!inputs[i]) continue;
-      has_seed |= std::string_view(schema_.input(i).name) == "seed";
-      const bool may_stay =
-          !schema_.has(i, schema::kWidened) ||
-          (schema_.has(i, schema::kOrAlike) && inputs[i].dtype == inputs[0].dtype);
-      if (!may_stay && inputs[i].dtype != accumulator_dtype(inputs[0].dtype)) return false;
+      if (!inputs[i] || !schema_.has(i, schema::kWidened)) continue;
+      if (schema_.has(i, schema::kOrAlike) && inputs[i].dtype == inputs[0].dtype) continue;
+      if (inputs[i].dtype != accumulator_dtype(inputs[0].dtype)) return true;
     }
-    for (std::size_t i = 0; i < options.size() && !has_seed; ++i) {
+    for (std::size_t i = 0; i < options.size(); ++i) {
       const double* number = std::get_if<double>(&options[i]);
-      if (number != nullptr && *number != 0 && is_named(i, "dropout")) return false;
+      if (number != nullptr && *number != 0 && is_named(i, "dropout")) return true;
     }
-    return true;
+    return false;
   }
 
   nb::tuple compute(std::size_t count, bool records) {
@@ -198,13 +201,13 @@ nb::tuple forward(const Schema& schema, const nb::tuple& tensors, const nb::tupl
 }
 
 nb::object try_forward(const Schema& schema, const nb::tuple& tensors, const nb::tuple& options,
-                       std::size_t count, nb::handle record) {
+                       std::size_t count, nb::handle record, bool is_prepared) {
   const auto is_left_out = [&](std::size_t i) {
     return item(tensors, i).is_none() && schema.has(i, schema::kOptional);
   };
   std::size_t given = tensors.size();
   while (given > 0 && is_left_out(given - 1)) --given;
-  std::optional<Views> inputs = read_if_plain(tensors, given);
+  std::optional<Views> inputs = read_if_plain(tensors, given, is_prepared ? &schema : nullptr);
   if (!inputs) return nb::none();
 
   const bool has_node = (schema.results[0].traits & schema::kDifferentiable) != 0;
@@ -219,7 +222,7 @@ nb::object try_forward(const Schema& schema, const nb::tuple& tensors, const nb:
     }
   }
   Forward call(schema, tensors, *std::move(inputs), options);
-  if (!call.is_prepared()) return nb::none();
+  if (!is_prepared && call.needs_preparing()) return nb::none();
   nb::tuple results = call.compute(count, records);
   if (!records) return results;
 

@@ -22,10 +22,12 @@ nb::tuple forward(const schema::Schema& schema, const nb::tuple& tensors, const 
 /// The results of forward(), or, if a gradient is needed, `record((results, options, count),
 /// *tensors)` without the optional tensors that are left out at the end.
 ///
-/// It returns None, having done nothing, unless the tensors are plain, the required ones are there,
-/// only differentiable ones need a gradient, and Operator.prepare has nothing to widen or to seed.
+/// It returns None, having done nothing, unless the tensors are plain, the required ones are there
+/// and only differentiable ones need a gradient. Unless the call `is_prepared`, it also does so if
+/// Operator.prepare may have a tensor to convert or a seed to draw.
 nb::object try_forward(const schema::Schema& schema, const nb::tuple& tensors,
-                       const nb::tuple& options, std::size_t count, nb::handle record);
+                       const nb::tuple& options, std::size_t count, nb::handle record,
+                       bool is_prepared);
 
 /// A gradient for each of the `selected` tensors, and None for the others.
 nb::tuple backward(const schema::Schema& schema, const nb::tuple& tensors, const nb::tuple& options,

@@ -87,7 +87,7 @@ View read_tensor(nb::handle tensor, const char* name) {
   if (found.device.device_type == dlpack::kCuda) {
     view.device = {DeviceKind::cuda, found.device.device_id};
   } else if (found.device.device_type != dlpack::kCpu) {
-    refuse(name, "be on the CPU or CUDA", tensor.attr("device"));
+    throw BadDevice("", name, "be on the CPU or CUDA", nb::str(tensor.attr("device")).c_str());
   }
   return view;
 }

@@ -19,6 +19,11 @@ struct BadType : BadArgument {
   using BadArgument::BadArgument;
 };
 
+/// For a device that has no kernels of ours, though PyTorch's dispatcher may serve it.
+struct BadDevice : BadArgument {
+  using BadArgument::BadArgument;
+};
+
 /// Of a torch.Tensor. None is an argument that is left out.
 View read_tensor(nb::handle tensor, const char* name);
 

@@ -61,7 +61,7 @@ class Operator(Signature):
         tensors, options = bound
         # Most calls need no preparation, which C++ can tell in a fraction of the time.
         if not (is_observed() or is_autocasting() or OPEN):
-            results = self.native.try_forward(tensors, options, count, self.record)
+            results = self.native.try_forward(tensors, options, count, self.record, False)
             if results is not None:
                 return results
         return self.apply(self.prepare(bound), options, count)
@@ -83,7 +83,7 @@ class Operator(Signature):
     def apply(self, tensors: Items, options: Items, count: int) -> Sequence[Tensor]:
         """The dispatcher costs more than a small call's arithmetic, so plain tensors bypass it."""
         if not is_observed():
-            results = self.native.try_forward(tensors, options, count, self.record)
+            results = self.native.try_forward(tensors, options, count, self.record, True)
             if results is not None:
                 if OPEN:
                     count_call(self.name)
@@ -176,7 +176,7 @@ class Operator(Signature):
         """Refuses what PyTorch's dispatcher would refuse in its own words."""
         names = tuple(self.name_of(index) for index in range(len(tensors)))
         for index, x in enumerate(tensors):
-            if x is not None or index < self.required_count:
+            if x is not None or not self.has(index, Trait.OPTIONAL):
                 require_tensor(self.caller, names[index], x)
         require_one_device(self.caller, names, tensors)
 
