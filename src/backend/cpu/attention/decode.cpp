@@ -1,6 +1,7 @@
 #include "backend/cpu/attention/decode.h"
 
 #include "backend/cpu/attention/decode_int8.h"
+#include "backend/cpu/attention/decode_narrow.h"
 #include "backend/cpu/attention/stored.h"
 
 namespace attention_grid::cpu::AG_TARGET {
@@ -87,6 +88,7 @@ void Decode::start(const Panel* panels, int /*count*/) {
     return;
   }
 #endif
+  if (k_.is_narrow()) return;
   repeat_columns(queries_, panel.count, problem_.head_dim);
   if (kScoresPairs<Bf16> && problem_.kv.dtype() == DType::bf16) {
     pair_columns(queries_, queries_, panel.count, head_dim_);
@@ -96,6 +98,12 @@ void Decode::start(const Panel* panels, int /*count*/) {
 }
 
 void Decode::find_scores(const Stream& k, int queries, Tile scores, Prefetcher& ahead) const {
+  if (k_.is_narrow()) {
+    return with_element(problem_.kv.dtype(), [&]<class Element>(Element*) {
+      for (int i = 0; i < queries; ++i)
+        score_narrow<Element>(k, queries_[i], scores.from(0, i), ahead);
+    });
+  }
   for_each_run(queries, [&]<int Queries>(int first) {
     const Tile q = queries_.from(first);
 #ifndef AG_DOUBLE
@@ -113,6 +121,12 @@ void Decode::find_scores(const Stream& k, int queries, Tile scores, Prefetcher& 
 
 void Decode::add_values(const Stream& v, int queries, Tile weights, Tile sums,
                         Prefetcher& ahead) const {
+  if (v_.is_narrow()) {
+    return with_element(problem_.kv.dtype(), [&]<class Element>(Element*) {
+      for (int i = 0; i < queries; ++i)
+        weigh_narrow<Element>(v, weights.from(0, i), sums[i], ahead);
+    });
+  }
 #ifndef AG_DOUBLE
   if (problem_.kv.dtype() == DType::i8) {
     const RoundedWeights rounded(v, weights, queries);
@@ -133,6 +147,29 @@ void Decode::add_values(const Stream& v, int queries, Tile weights, Tile sums,
   });
 }
 
+// The products fetch a pass ahead: first these values, and then the next keys. Floats that lie back
+// to back and are read once are fetched later, so that they are still in the first-level cache.
+Prefetcher Decode::plan_prefetches(const ScoreTile& score_tile) {
+  constexpr int64_t kLinesAhead = 128;
+  constexpr int64_t kWidestRow = 512;
+  const int count = score_tile.count();
+  const bool is_int8 = problem_.kv.dtype() == DType::i8;
+  int64_t bytes = 0;
+  for_each_run(score_tile.panel.count, [&]<int Queries>(int /*first*/) {
+    bytes += k_.read_bytes() + v_.read_bytes() * (is_int8 ? ceil_div(Queries, kSums / 4) : 1);
+  });
+  const bool apart = !values_lie_in_keys(problem_);
+  const bool soon = apart && !is_int8 && bytes == k_.read_bytes() + v_.read_bytes() &&
+                    bytes <= 2 * kWidestRow && k_.is_one_run(count) && v_.is_one_run(count);
+  lines_.clear();
+  if (soon) k_.list(score_tile, lines_);
+  if (apart) v_.list(score_tile, lines_);
+  const int64_t own = lines_.count();
+  k_.list_following(score_tile, abreast_, lines_);
+  return soon ? lines_.over(lesser(kLinesAhead, own / 2), own, bytes * count)
+              : lines_.over(0, lines_.count(), bytes * count);
+}
+
 void Decode::meet(int /*panel*/, const ScoreTile& score_tile, Logits& logits, Softmax& softmax) {
   const int queries = score_tile.panel.count;
   // Where the logits are simple, several keys can share a vector.
@@ -140,20 +177,12 @@ void Decode::meet(int /*panel*/, const ScoreTile& score_tile, Logits& logits, So
   const bool packed = period <= kLanes / 2 && problem_.dropout == 0 && logits.can_pack(score_tile);
   const Tile scores = {scores_.data, packed ? period : kPanel};
   // The products leave the spare lanes alone, and the softmax must find numbers there.
-  if (!packed || period > queries + 1) fill(scores.data, score_tile.count() * scores.stride, 0);
+  if (!packed || period > queries + (k_.is_narrow() ? 0 : 1))
+    fill(scores.data, score_tile.count() * scores.stride, 0);
 
-  const bool is_int8 = problem_.kv.dtype() == DType::i8;
-  int64_t bytes = 0;
-  for_each_run(queries, [&]<int Queries>(int /*first*/) {
-    bytes += k_.read_bytes() + v_.read_bytes() * (is_int8 ? ceil_div(Queries, kSums / 4) : 1);
-  });
   k_.find(score_tile);
   v_.find(score_tile);
-  // The products fetch a pass ahead: first these values, and then the next keys.
-  lines_.clear();
-  if (!values_lie_in_keys(problem_)) v_.list(score_tile, lines_);
-  k_.list_following(score_tile, abreast_, lines_);
-  Prefetcher ahead = lines_.over(bytes * score_tile.count());
+  Prefetcher ahead = plan_prefetches(score_tile);
   find_scores(k_.stream(score_tile), queries, scores, ahead);
   bool hidden = false;
   if (packed) {
@@ -168,7 +197,8 @@ void Decode::meet(int /*panel*/, const ScoreTile& score_tile, Logits& logits, So
   add_values(v, queries, scores, block_sums_, ahead);
 
   // A weight of 0 does not keep a NaN value out of a sum, so try again without such keys.
-  if (hidden && !is_int8 && clear_non_finite(block_sums_, queries, value_dim_)) {
+  const bool may_leak = hidden && problem_.kv.dtype() != DType::i8 && !v_.is_narrow();
+  if (may_leak && clear_non_finite(block_sums_, queries, value_dim_)) {
     fill(block_sums_.data, queries * block_sums_.stride, 0);
     for (int key = 0; key < v.count; ++key) {
       const Stream row = {v.rows + key, 1, v.width, v.channels};
@@ -190,6 +220,7 @@ Tile Decode::values(int /*panel*/, int queries) {
     return sums_;
   }
 #endif
+  if (v_.is_narrow()) return sums_;
   reorder(problem_.kv.dtype(), sums_, queries, value_dim_, true);
   drop_repeats(sums_, queries, problem_.value_dim);
   return sums_;

@@ -24,6 +24,7 @@ class Decode {
   Tile values(int panel, int queries);
 
  private:
+  Prefetcher plan_prefetches(const ScoreTile& score_tile);
   void find_scores(const Stream& k, int queries, Tile scores, Prefetcher& ahead) const;
   void add_values(const Stream& v, int queries, Tile weights, Tile sums, Prefetcher& ahead) const;
 

@@ -1,4 +1,4 @@
-// Prefetches the rows that Decode will read in its next pass, in step with the products.
+// Prefetches the rows that Decode will read next, in step with the products.
 #pragma once
 
 #include "backend/cpu/attention/panel.h"
@@ -6,8 +6,13 @@
 
 namespace attention_grid::cpu::AG_TARGET {
 
+AG_INLINE char* bytes_at(intptr_t address) {
+  return reinterpret_cast<char*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
 /// Moves through a list of cache lines as the products read their rows. A burst of prefetches would
-/// stall the core, and without any the hardware reaches half of the bandwidth.
+/// stall the core, and without any the hardware reaches half of the bandwidth. They go to the
+/// first-level cache, which Zen 5 serves faster than the second even when a line leaves it unread.
 struct Prefetcher {
   static constexpr int kShift = 20;
 
@@ -26,7 +31,7 @@ struct Prefetcher {
     static_assert(kLines <= kMostLines);
     const intptr_t* first = lines + (at >> kShift);
 #pragma GCC unroll 32
-    for (int i = 0; i < kLines; ++i) prefetch(first[i]);
+    for (int i = 0; i < kLines; ++i) __builtin_prefetch(bytes_at(first[i]));
     at = lesser(at + Bytes * rate, last);
   }
 };
@@ -34,12 +39,16 @@ struct Prefetcher {
 /// The cache lines of some rows, in the order in which memory delivers them fastest.
 class LineList {
  public:
-  /// For two blocks of rows of up to `bytes`, or their transposes.
+  /// The most rows that add_runs() may take as one run.
+  static constexpr int kLongestRun = 16;
+
+  /// For three blocks of rows of up to `bytes`, or their transposes.
   AG_INLINE LineList(Arena& arena, int64_t bytes)
-      : lines_(arena.take<intptr_t>(2 * ((kBlock + kStreams) * (bytes / kCacheLine + 1) + bytes) +
+      : lines_(arena.take<intptr_t>(3 * ((kBlock + kStreams) * (bytes / kCacheLine + 1) + bytes) +
                                     2 * Prefetcher::kMostLines)) {}
 
   AG_INLINE void clear() { count_ = 0; }
+  AG_INLINE int64_t count() const { return count_; }
 
   /// One rising stream, which the hardware runs ahead of.
   AG_INLINE void add_run(intptr_t start, int64_t bytes) {
@@ -51,15 +60,11 @@ class LineList {
     count_ += count;
   }
 
-  /// Rows that start at `start(row)`. Where they lie apart, a few streams at once are faster than
-  /// one.
-  AG_INLINE void add_rows(int rows, int64_t bytes, const auto& start) {
-    if (rows <= 0 || bytes == 0) return;
-    if (start(rows - 1) - start(0) == (rows - 1) * bytes) return add_run(start(0), rows * bytes);
-    const int each = ceil_div(rows, kStreams);
+  /// Runs of `bytes` that start at `start(run)`. A few at once are faster than one after another.
+  AG_INLINE void add_runs(int runs, int64_t bytes, const auto& start) {
     intptr_t* to = lines_ + count_;
-    for (int row = 0; row < each; ++row) {
-      const auto of = [&](int stream) { return start(lesser(row + stream * each, rows - 1)); };
+    for (int run = 0; run < runs; run += kStreams) {
+      const auto of = [&](int stream) { return start(lesser(run + stream, runs - 1)); };
       const Addresses starts = {of(0), of(1), of(2), of(3)};
       for (int64_t byte = 0; byte < bytes; byte += kCacheLine, to += kStreams) {
         store(to, starts + byte);
@@ -68,16 +73,18 @@ class LineList {
     count_ = to - lines_;
   }
 
-  /// Spreads the lines over reads of so many bytes.
-  AG_INLINE Prefetcher over(int64_t bytes) {
+  /// Starts at line `first`, and passes `lines` lines over reads of so many bytes.
+  AG_INLINE Prefetcher over(int64_t first, int64_t lines, int64_t bytes) {
     const Addresses cached = Addresses{} + reinterpret_cast<intptr_t>(lines_);
     for (int i = 0; i < Prefetcher::kMostLines; i += kStreams) store(lines_ + count_ + i, cached);
-    const int64_t last = count_ << Prefetcher::kShift;
-    return {lines_, last, 0, ceil_div(last, greater<int64_t>(bytes, 1))};
+    constexpr int kShift = Prefetcher::kShift;
+    return {lines_, count_ << kShift, lesser(first, count_) << kShift,
+            ceil_div(lines << kShift, greater<int64_t>(bytes, 1))};
   }
 
  private:
   static constexpr int kStreams = 4;
+  static_assert(kBlock % (kStreams * kLongestRun) == 0);
   using Addresses = int64_t __attribute__((vector_size(kStreams * sizeof(int64_t))));
 
   intptr_t* lines_;

@@ -16,17 +16,13 @@ inline constexpr int kSums = greater(8, kLanes);
 inline constexpr int kNear = 8;
 inline constexpr int kSpareRows = kSums + kNear;
 
-AG_INLINE char* bytes_at(intptr_t address) {
-  return reinterpret_cast<char*>(address);  // NOLINT(performance-no-int-to-ptr)
-}
-
-/// Rows of k or v, each at least a step wide. A last step that would pass the end of a row ends
-/// with the row instead, and reads some columns a second time.
+/// Rows of k or v. A last step that would pass the end of a row ends with the row instead, and
+/// reads some columns a second time. Rows that are narrower than a step have products of their own.
 struct Stream {
   const intptr_t* rows;  ///< Their addresses. kSpareRows more repeat the last.
   int count;
-  int width;
-  int channels;  ///< Fewer than `width` if the rows are padded.
+  int width;     ///< The columns that may be read.
+  int channels;  ///< Those that belong to the row.
 
   AG_INLINE const char* row(int key) const { return bytes_at(rows[key]); }
   AG_INLINE int64_t start_of(int64_t step) const { return lesser<int64_t>(step, width - kStep); }

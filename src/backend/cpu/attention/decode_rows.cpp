@@ -62,6 +62,13 @@ void transpose_elements(Bytes from, Bytes to, int columns, int keys) {
   }
 }
 
+/// The columns that the products read at once. With many queries, those for a whole step are faster
+/// even though narrow rows must be copied for them.
+int step_for(const Problem& problem, int channels) {
+  if (problem.kv.dtype() == DType::i8) return kLanes * Int8Format::kGroup;
+  return channels < kStep && HeadGroups(problem).members <= 3 ? kLanes : kStep;
+}
+
 }  // namespace
 
 DecodedRows::DecodedRows(Arena& arena, const Problem& problem, Side side)
@@ -70,25 +77,37 @@ DecodedRows::DecodedRows(Arena& arena, const Problem& problem, Side side)
       size_(size_of(problem.kv.dtype())),
       channels_(side == Side::keys ? problem.head_dim : problem.value_dim),
       stored_(side == Side::keys ? stored_key_width(problem) : stored_value_width(problem)),
-      step_(size_ == 1 ? kLanes * Int8Format::kGroup : kStep),
-      width_(greater(channels_, step_)),
+      step_(step_for(problem, channels_)),
+      width_(is_narrow() ? round_up(channels_, kLanes) : greater(channels_, step_)),
       copy_(arena.rows(lesser(kBlock, problem.plan.keys), round_up(width_, kStep))) {}
 
 // Copies of rows that are narrower than the products read leave the rest alone.
 void DecodedRows::start() const {
-  if (channels_ < width_) fill(copy_.data, lesser(kBlock, problem_.plan.keys) * copy_.stride, 0);
+  if (channels_ < width_ && !is_narrow())
+    fill(copy_.data, lesser(kBlock, problem_.plan.keys) * copy_.stride, 0);
 }
 
 void DecodedRows::locate(int64_t b, int64_t head, int32_t key, int count, intptr_t* to) const {
-  using Addresses = int64_t __attribute__((vector_size(4 * sizeof(int64_t))));
-  const KvSource& kv = problem_.kv;
+  constexpr int kAtOnce = greater<int>(4, sizeof(Vec) / sizeof(int64_t));
+  using Addresses = int64_t __attribute__((vector_size(kAtOnce * sizeof(int64_t))));
   const int64_t stride = tensor_.row * size_;
-  for (int first = 0, run = 0; first < count; first += run) {
-    run = count == 1 ? 1 : kv.run(tensor_, b, key + first, count - first);
-    Addresses next = reinterpret_cast<intptr_t>(tensor_.data) +
-                     kv.offset(tensor_, b, head, key + first) * size_ +
-                     Addresses{0, stride, 2 * stride, 3 * stride};
-    for (int i = 0; i < run; i += 4, next += 4 * stride) store(to + first + i, next);
+  Addresses steps = {};
+  for (int i = 0; i < kAtOnce; ++i) steps[i] = i;
+  steps *= stride;
+  const auto put = [stride, &steps, to](int first, int end, intptr_t start) {
+    Addresses next = start + steps;
+    for (int i = first; i < end; i += kAtOnce, next += kAtOnce * stride) store(to + i, next);
+  };
+  const intptr_t base = reinterpret_cast<intptr_t>(tensor_.data) + head * tensor_.head * size_;
+  const int64_t page_stride = tensor_.batch * size_;
+  if (!problem_.kv.is_paged()) return put(0, count, base + b * page_stride + key * stride);
+  const paged::PageTable table = problem_.kv.pages;
+  int64_t entry = key / table.page_size;
+  for (int first = 0, row = key % table.page_size; first < count; row = 0, ++entry) {
+    const int64_t page = table.nearest(table.entries.integer(b, 0, 0, entry));
+    const int end = first + lesser(count - first, table.page_size - row);
+    put(first, end, base + page * page_stride + row * stride);
+    first = end;
   }
 }
 
@@ -103,18 +122,25 @@ void DecodedRows::find(const ScoreTile& score_tile) {
 }
 
 Stream DecodedRows::stream(const ScoreTile& score_tile) {
-  if (tensor_.column != 1 || channels_ < width_) copy(score_tile);
   const int count = score_tile.count();
+  if (tensor_.column != 1 || channels_ < width_) {
+    // What is read past a narrow row lies in the tensor as long as enough rows follow it.
+    const bool rising = is_narrow() && tensor_.column == 1 && tensor_.row > 0 &&
+                        score_tile.keys.consecutive && !problem_.kv.is_paged();
+    const int64_t last = rising ? ceil_div<int64_t>(width_ - channels_, tensor_.row) : count;
+    copy(score_tile, static_cast<int>(greater<int64_t>(count - last, 0)));
+  }
   for (int i = 0; i < kSpareRows; ++i) rows_[count + i] = rows_[count - 1];
   return {rows_, count, width_, channels_};
 }
 
-void DecodedRows::copy(const ScoreTile& score_tile) {
+// Replaces the rows from `first` on by copies.
+void DecodedRows::copy(const ScoreTile& score_tile, int first) {
   const int64_t bytes = row_bytes();
-  const int count = score_tile.count();
+  const int count = score_tile.count() - first;
+  intptr_t* rows = rows_ + first;
   const Bytes room = {reinterpret_cast<char*>(copy_.data), greater(width_, stored_) * size_};
-  const auto copy_with =
-      [ room, count, rows = rows_ ](const auto& copy_row) __attribute__((always_inline)) {
+  const auto copy_with = [=](const auto& copy_row) __attribute__((always_inline)) {
     for (int key = 0; key < count; ++key)
       copy_row(room.data + key * room.stride, bytes_at(rows[key]));
   };
@@ -126,7 +152,7 @@ void DecodedRows::copy(const ScoreTile& score_tile) {
       constexpr int kSize = sizeof(Element);
       if (is_transposed() && score_tile.keys.consecutive && count >= kLanes &&
           bytes >= int64_t{sizeof(Vec)}) {
-        return transpose_elements<kSize>({bytes_at(rows_[0]), column}, room, stored_, count);
+        return transpose_elements<kSize>({bytes_at(rows[0]), column}, room, stored_, count);
       }
       copy_with([width = int64_t{stored_}, column](char* to, const char* from) {
         for (int64_t c = 0; c < width; ++c) {
@@ -136,15 +162,23 @@ void DecodedRows::copy(const ScoreTile& score_tile) {
     });
   }
   for (int key = 0; key < count; ++key) {
-    rows_[key] = reinterpret_cast<intptr_t>(room.data + key * room.stride);
+    rows[key] = reinterpret_cast<intptr_t>(room.data + key * room.stride);
   }
 }
 
 void DecodedRows::list(const intptr_t* rows, int count, LineList& lines) const {
-  if (tensor_.column == 1) {
-    lines.add_rows(count, row_bytes(), [rows](int row) { return rows[row]; });
+  if (is_one_run(rows, count)) {
+    lines.add_run(rows[0], count * row_bytes());
+  } else if (tensor_.column == 1) {
+    // The rows of a page lie back to back, unless the heads of a token do.
+    const bool in_pages =
+        problem_.kv.is_paged() && tensor_.row == stored_ && !problem_.plan.key_rows;
+    const int page = in_pages ? problem_.kv.pages.page_size : 1;
+    const int run = lesser(page & -page, LineList::kLongestRun);
+    lines.add_runs(ceil_div(count, run), run * row_bytes(),
+                   [rows, run](int64_t i) { return rows[i * run]; });
   } else if (is_transposed()) {
-    lines.add_rows(stored_, count * size_, [first = rows[0], step = tensor_.column * size_](int c) {
+    lines.add_runs(stored_, count * size_, [first = rows[0], step = tensor_.column * size_](int c) {
       return first + c * step;
     });
   }

@@ -30,6 +30,12 @@ class DecodedRows {
 
   AG_INLINE int64_t row_bytes() const { return stored_ * size_; }
 
+  /// Whether the rows are for the products of decode_narrow.h.
+  AG_INLINE bool is_narrow() const { return step_ == kLanes; }
+
+  /// Whether the rows that were found lie back to back.
+  AG_INLINE bool is_one_run(int count) const { return is_one_run(rows_, count); }
+
   /// What the products read of a row.
   AG_INLINE int64_t read_bytes() const { return round_up(width_, step_) * size_; }
 
@@ -38,9 +44,13 @@ class DecodedRows {
     return tensor_.row == 1 && tensor_.column != 1 && !problem_.kv.is_paged();
   }
 
+  AG_INLINE bool is_one_run(const intptr_t* rows, int count) const {
+    return tensor_.column == 1 && rows[count - 1] - rows[0] == (count - 1) * row_bytes();
+  }
+
   void locate(int64_t b, int64_t head, int32_t key, int count, intptr_t* to) const;
   void list(const intptr_t* rows, int count, LineList& lines) const;
-  void copy(const ScoreTile& score_tile);
+  void copy(const ScoreTile& score_tile, int first);
 
   const Problem& problem_;
   const Strided& tensor_;

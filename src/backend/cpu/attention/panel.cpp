@@ -96,9 +96,10 @@ bool Keys::assign(const Problem& problem, Span block, const Panel* panels, int p
       consecutive &= map[i] == map[0] + i;
     }
   } else {
-    using Four = int32_t __attribute__((vector_size(16)));
-    static_assert(kBlock % 4 == 0);
-    for (int i = 0; i < n; i += 4) store(row + i, Four{0, 1, 2, 3} + (needed.begin + i));
+    using Eight = int32_t __attribute__((vector_size(32)));
+    static_assert(kBlock % 8 == 0);
+    Eight next = Eight{0, 1, 2, 3, 4, 5, 6, 7} + needed.begin;
+    for (int i = 0; i < n; i += 8, next += 8) store(row + i, next);
   }
   if (problem.dropout > 0) {
     const Dropout dropout = dropout_of(problem, head_group);
