@@ -102,7 +102,7 @@ void for_each_run(const MaskProgram& rest, const Query& query, Span keys, const 
 }
 
 Plan list_keys(const PlanSpec& spec, Call& call) {
-  constexpr int32_t kChunk = 16;
+  constexpr int32_t kChunk = 8;
   Plan plan = spec.band;
   const int32_t length = greater(spec.leaders[0].numbers[0] * spec.leaders[0].numbers[1], 1);
   const int64_t stride = int64_t{plan.queries} * length;

@@ -39,7 +39,7 @@ class Backward {
         head_groups_(problem),
         head_group_runs_(p_.plan.selection
                              ? chunk_count(p_.plan)
-                             : ceil_div<int64_t>(head_groups_.members, Gradient::kMembers)),
+                             : ceil_div<int64_t>(head_groups_.members, run_members())),
         runs_(head_group_runs_ * (head_groups_.group / head_groups_.fold)),
         panels_(p_.plan.selection
                     ? job_panels(p_, Gradient::kMembers)
@@ -67,6 +67,15 @@ class Backward {
   }
 
  private:
+  /// The most queries in a run, which depends on the shape alone. Where long runs are too few for
+  /// many cores, they are shortened as far as costs under 3% of the work.
+  int run_members() const {
+    constexpr int64_t kWantedTasks = 64;
+    const int64_t runs = ceil_div<int64_t>(head_groups_.members, Gradient::kMembers);
+    if (runs <= 2 || head_groups_.count * runs >= kWantedTasks) return Gradient::kMembers;
+    return p_.head_dim <= 64 ? Gradient::kMembers / 2 : Gradient::kMembers / 4 * 3;
+  }
+
   /// It depends on the shape alone. Splits must have no sum in common: neither that of a bias nor,
   /// where the heads of a group order the keys differently, those of k and v.
   int32_t split_length() const {

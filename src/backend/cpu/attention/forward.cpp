@@ -17,11 +17,12 @@ int split_count(const Problem& problem, const HeadGroups& head_groups) {
                                            ceil_div(kWantedTasks, head_groups.count)));
 }
 
-/// Where the heads of a token lie side by side, one head alone uses little of each page of memory.
-/// So several are decoded abreast, as long as that leaves each worker a few tasks.
+/// Where the heads of a token or of a short page lie side by side, one head alone reads short runs
+/// of memory. So several are decoded abreast, as long as that leaves each worker a few tasks.
 int heads_abreast(const Problem& problem, int64_t tasks, int workers) {
   const Strided& k = problem.kv.k;
-  if (k.head == 0 || k.head >= k.row || problem.plan.keys <= kBlock ||
+  const bool short_pages = problem.kv.is_paged() && problem.kv.pages.page_size < kBlock;
+  if (k.head == 0 || k.head >= (short_pages ? k.batch : k.row) || problem.plan.keys <= kBlock ||
       !problem.plan.shared_by_heads()) {
     return 1;
   }
@@ -31,13 +32,14 @@ int heads_abreast(const Problem& problem, int64_t tasks, int workers) {
   return heads;
 }
 
+/// A task is a run of the panels of a head group, and one split of the keys.
 struct Schedule {
   HeadGroups head_groups;
   int splits;
-  int panels;    ///< In a task.
-  int64_t runs;  ///< Tasks for each head group and split.
+  int panels;    ///< In a run.
+  int64_t runs;  ///< In a head group.
 
-  /// With several splits: the softmax and the summed values of each task's panels.
+  /// With several splits: the softmax and the summed values of each panel in each split.
   Softmax* partial_softmax;
   Tile partial_values;
 
@@ -55,15 +57,15 @@ class Worker {
   /// Does the task's panels from `first` on, `most` at most.
   void run(int64_t task, int first, int most) {
     const Schedule& s = schedule_;
-    const HeadGroup head_group = s.head_groups[task / s.splits / s.runs];
+    const int64_t index = task / s.splits / s.runs;
     // Late queries see the most keys under a causal rule, so they go first.
-    const int64_t member = ((s.runs - 1 - task / s.splits % s.runs) * s.panels + first) * kPanel;
-    if (s.splits == 1) return walker_.run(head_group, member, most);
+    const int64_t panel = (s.runs - 1 - task / s.splits % s.runs) * s.panels + first;
+    if (s.splits == 1) return walker_.run(s.head_groups[index], panel * kPanel, most);
 
     [[maybe_unused]] const FlushToZero flush;
-    const int count = walker_.assign(head_group, member, most);
+    const int count = walker_.assign(s.head_groups[index], panel * kPanel, most);
     walker_.walk(task % s.splits, s.splits);
-    for (int i = 0; i < count; ++i) keep(task, i);
+    for (int i = 0; i < count; ++i) keep(i, partial(index, task % s.splits, panel + i));
   }
 
   /// Takes one split of `heads` neighbouring head groups of one panel through the blocks together.
@@ -80,42 +82,48 @@ class Worker {
     for (int block = share.begin; block < share.end; ++block) {
       for (int i = 0; i < heads; ++i) team[i].walker_.visit(block);
     }
-    for (int i = 0; i < heads; ++i) team[i].keep((first + i) * s.splits + index % s.splits, 0);
-  }
-
-  /// Adds up the splits of a head group, in order.
-  void merge(int64_t head_group) {
-    [[maybe_unused]] const FlushToZero flush;
-    const Schedule& s = schedule_;
-    const int count = walker_.assign(s.head_groups[head_group], 0, s.panels);
-    const int64_t first = head_group * s.splits;
-    for (int i = 0; i < count; ++i) {
-      Softmax& total = s.partial_softmax[first * s.panels + i];
-      const Tile sums = partial_values(first, i);
-      for (int64_t task = first + 1; task < first + s.splits; ++task) {
-        Softmax& part = s.partial_softmax[task * s.panels + i];
-        total.join(part, walker_.unit());
-        for (int lane = 0; lane < walker_.queries(i); ++lane) {
-          mix_rows(sums[lane], total.keep[lane], sums[lane], part.keep[lane],
-                   partial_values(task, i)[lane], problem_.value_dim);
-        }
+    for (int i = 0; i < heads; ++i) {
+      if (s.splits > 1) {
+        team[i].keep(0, team->partial(first + i, index % s.splits, 0));
+      } else {
+        team[i].walker_.finish(0, team[i].walker_.softmax(0), team[i].walker_.values(0));
       }
-      walker_.finish(i, total, sums);
     }
   }
 
- private:
-  /// Writes what a panel has summed: its outputs, or its part of them.
-  void keep(int64_t task, int panel) {
-    const Tile values = walker_.values(panel);
-    if (schedule_.splits == 1) return walker_.finish(panel, walker_.softmax(panel), values);
-    schedule_.partial_softmax[task * schedule_.panels + panel] = walker_.softmax(panel);
-    copy_rows(values, partial_values(task, panel), walker_.queries(panel), problem_.value_dim);
+  /// Adds up the splits of a panel, in order.
+  void merge(int64_t head_group, int64_t panel) {
+    [[maybe_unused]] const FlushToZero flush;
+    walker_.assign(schedule_.head_groups[head_group], panel * kPanel, 1);
+    const Partial total = partial(head_group, 0, panel);
+    for (int split = 1; split < schedule_.splits; ++split) {
+      const Partial part = partial(head_group, split, panel);
+      total.softmax->join(*part.softmax, walker_.unit());
+      for (int lane = 0; lane < walker_.queries(0); ++lane) {
+        mix_rows(total.values[lane], total.softmax->keep[lane], total.values[lane],
+                 part.softmax->keep[lane], part.values[lane], problem_.value_dim);
+      }
+    }
+    walker_.finish(0, *total.softmax, total.values);
   }
 
-  Tile partial_values(int64_t task, int panel) const {
-    return schedule_.partial_values.from(task * schedule_.head_groups.members +
-                                         int64_t{panel} * kPanel);
+ private:
+  /// What a panel has summed in one split.
+  struct Partial {
+    Softmax* softmax;
+    Tile values;
+  };
+
+  Partial partial(int64_t head_group, int64_t split, int64_t panel) const {
+    const Schedule& s = schedule_;
+    const int64_t index = head_group * s.splits + split;
+    return {s.partial_softmax + index * s.runs * s.panels + panel,
+            s.partial_values.from(index * s.head_groups.members + panel * kPanel)};
+  }
+
+  void keep(int panel, const Partial& to) {
+    *to.softmax = walker_.softmax(panel);
+    copy_rows(walker_.values(panel), to.values, walker_.queries(panel), problem_.value_dim);
   }
 
   const Problem& problem_;
@@ -128,12 +136,11 @@ void run(const Problem& problem, Call& call, const HeadGroups& head_groups, doub
          const Rule* rule = nullptr) {
   Schedule s = {head_groups, split_count(problem, head_groups), 0, 0, nullptr, {}, rule};
   const auto panels = ceil_div<int64_t>(head_groups.members, kPanel);
-  const int workers =
-      call.workers_for(head_groups.count * (s.splits > 1 ? s.splits : panels), cost);
+  const int workers = call.workers_for(head_groups.count * s.splits * panels, cost);
   // A query's result does not depend on the size of its task, which may thus suit the threads.
   s.runs = ceil_div<int64_t>(panels, kRunPanels);
-  if (s.splits == 1 && workers > 1) {
-    s.runs = greater(s.runs, ceil_div(int64_t{2} * workers, head_groups.count));
+  if (workers > 1) {
+    s.runs = greater(s.runs, ceil_div(int64_t{2} * workers, head_groups.count * s.splits));
   }
   s.panels = static_cast<int>(ceil_div(panels, s.runs));
   s.runs = ceil_div<int64_t>(panels, s.panels);
@@ -142,7 +149,7 @@ void run(const Problem& problem, Call& call, const HeadGroups& head_groups, doub
   if (s.splits > 1) {
     const int64_t stride = tile_stride(problem.value_dim);
     s.partial_softmax = call.allocate<Softmax>(tasks * s.panels);
-    s.partial_values = {call.allocate<Real>(tasks * head_groups.members * stride), stride};
+    s.partial_values = {call.allocate<Real>(tasks / s.runs * head_groups.members * stride), stride};
   }
   constexpr bool kDecodes = std::is_same_v<Kernel, Decode>;
   const int abreast = kDecodes ? heads_abreast(problem, tasks, workers) : 1;
@@ -162,9 +169,13 @@ void run(const Problem& problem, Call& call, const HeadGroups& head_groups, doub
     team[worker].run(whole + (index - whole) / slices, first, lesser(slice, s.panels - first));
   });
   if (s.splits > 1) {
-    const double sums = static_cast<double>(tasks * head_groups.members) * problem.value_dim;
-    call.for_each(lesser(workers, call.workers_for(head_groups.count, sums)), head_groups.count,
-                  [team](int worker, int64_t head_group) { team[worker].merge(head_group); });
+    const int64_t merges = head_groups.count * panels;
+    const int64_t rows = head_groups.count * head_groups.members * s.splits;
+    // A number that comes from another core takes as long as many multiply-adds.
+    const double sums = 16 * static_cast<double>(rows) * problem.value_dim;
+    call.for_each(
+        lesser(workers, call.workers_for(merges, sums)), merges,
+        [=](int worker, int64_t task) { team[worker].merge(task / panels, task % panels); });
   }
 }
 
