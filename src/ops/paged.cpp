@@ -172,6 +172,32 @@ bool run_on_key_map(Problem p, const Pool& pool, const Planner& planner, Call& c
   return true;
 }
 
+// Plans have as many keys for each sequence as the longest has. So that one long sequence among
+// many short ones does not make them quadratic, neighbours of like lengths are planned on their
+// own.
+void run_by_length(const Problem& whole, const Planner& planner, Call& call) {
+  constexpr int64_t kFreePadding = 4096;  // Planning these keys takes as long as a call does.
+  const PageTable& table = whole.kv.pages;
+  for (int64_t first = 0, count = 0; first < whole.batch; first += count) {
+    int64_t longest = 0;
+    int64_t total = 0;
+    for (count = 0; first + count < whole.batch; ++count) {
+      const int64_t length = table.length(first + count);
+      total += length;
+      if ((count + 1) * greater(longest, length) > 2 * total + kFreePadding) break;
+      longest = greater(longest, length);
+    }
+    Problem part = whole;
+    part.batch = count;
+    for (Strided* tensor : {&part.q, &part.out, &part.lse, &part.stats, &part.mods.bias,
+                            &part.mods.slopes, &part.kv.pages.entries, &part.kv.pages.lengths}) {
+      *tensor = from_batch(*tensor, first);
+    }
+    const Call::Scope scope(call);
+    run_passes(part, planner.of_sequences(first, count, longest), call);
+  }
+}
+
 }  // namespace
 
 void paged_attention(const AttentionInputs& inputs, const Paging& paging,
@@ -197,7 +223,12 @@ void paged_attention(const AttentionInputs& inputs, const Paging& paging,
     run_passes(p, planner, call);
   } else if (engine_for(p, call).reads_any_source) {
     p.kv = {pool.k, pool.v, pool.table};
-    run_passes(p, planner, call);
+    // Dropout depends on a sequence's place in the batch.
+    if (check.on_host() && planner.pays_for_padding() && p.dropout == 0) {
+      run_by_length(p, planner, call);
+    } else {
+      run_passes(p, planner, call);
+    }
   } else if (!run_on_key_map(p, pool, planner, call)) {
     p.kv.k = gathered(p, pool.table, pool.k, pool.k_width, call);
     p.kv.v = gathered(p, pool.table, pool.v, pool.v_width, call);

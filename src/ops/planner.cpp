@@ -14,12 +14,30 @@ bool is_part_of_a_band(const Pattern::Node& node) {
   return node.kind == Kind::causal || node.kind == Kind::window || node.kind == Kind::both;
 }
 
+// A neighbourhood places every token of its grid, however few a sequence has.
+bool has_axis(const MaskExpr& expr) {
+  return expr.is(Rule::Kind::axis) || std::ranges::any_of(expr.operands, has_axis);
+}
+
+void skip_sequences(MaskExpr& expr, int64_t count) {
+  expr.rule.first = from_batch(expr.rule.first, count);
+  expr.rule.second = from_batch(expr.rule.second, count);
+  for (MaskExpr& operand : expr.operands) skip_sequences(operand, count);
+}
+
 Plan build(const PlanSpec& spec, Call& call) {
   if (spec.form >= PlanSpec::Form::key_lists) return build_selection(spec, call);
   return Backend(call).kernels<PlanKernels>().build(spec, call);
 }
 
 }  // namespace
+
+Strided from_batch(Strided tensor, int64_t count) {
+  if (tensor) {
+    tensor.data = static_cast<char*>(tensor.data) + count * tensor.batch * size_of(tensor.dtype);
+  }
+  return tensor;
+}
 
 Planner::Planner(const AttentionInputs& inputs, Extents scores, const Checker& check)
     : scores_(scores) {
@@ -43,6 +61,21 @@ Planner::Planner(const AttentionInputs& inputs, Extents scores, const Checker& c
     if (node.kind == Pattern::Kind::both) continue;
     narrow_band(band_, read_rule(node, {scores, inputs.top_left}, check));
   }
+}
+
+bool Planner::pays_for_padding() const {
+  return lengths_ && !branches_.empty() && std::ranges::none_of(branches_, has_axis);
+}
+
+Planner Planner::of_sequences(int64_t first, int64_t count, int64_t longest) const {
+  Planner part = *this;
+  // With `top_left`, a rule reads the entry of a query's position even past the last key.
+  part.scores_.columns = clamped(longest, lesser(scores_.rows, scores_.columns), scores_.columns);
+  part.scores_.batch = count;
+  part.band_.keys = static_cast<int32_t>(part.scores_.columns);
+  part.lengths_ = from_batch(lengths_, first);
+  for (MaskExpr& branch : part.branches_) skip_sequences(branch, first);
+  return part;
 }
 
 Plan Planner::band(Call& call) const {

@@ -12,6 +12,9 @@ namespace attention_grid {
 
 struct KeptPlan;
 
+/// The tensor without its first `count` batch entries. An absent one stays absent.
+Strided from_batch(Strided tensor, int64_t count);
+
 class Planner {
  public:
   /// Reads `pattern`, `causal`, `top_left`, `mask` and `kv_lengths`, for scores of these extents.
@@ -19,6 +22,13 @@ class Planner {
 
   /// One for each branch of the pattern, or two where its union has been split.
   int passes() const { return branches_.empty() ? 1 : static_cast<int>(branches_.size()); }
+
+  /// Whether a plan may have tables with an entry for each key of each sequence, padding included,
+  /// which of_sequences() would spare.
+  bool pays_for_padding() const;
+
+  /// For `count` of the sequences from `first` on, none of which has more than `longest` keys.
+  Planner of_sequences(int64_t first, int64_t count, int64_t longest) const;
 
   /// For scores with at least one query. The plan's tables belong to `call`. If that has a
   /// PlanCache they may be the cache's, and then last only until the next plan is asked for. A

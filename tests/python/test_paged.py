@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import AttentionGrid as ag
-from AttentionGrid import reference
+from AttentionGrid import patterns, reference
 
 
 @pytest.fixture(autouse=True)
@@ -149,5 +149,63 @@ def test_values_that_are_columns_of_wide_keys(backend, dtype, heads):
     )
     ours = ag.attention(
         q, spoiled, spoiled[..., :512], mask=seen[None].expand(heads, 1, -1).clone()
+    )
+    reference.assert_accurate("out", ours, plain, exact)
+
+
+@pytest.mark.parametrize("dtype", reference.DTYPES, ids=reference.dtype_name)
+@pytest.mark.parametrize("heads", [1, 3, 4])
+@pytest.mark.parametrize(("head_dim", "value_dim"), [(1, 5), (6, 40), (16, 16), (40, 23), (31, 2)])
+def test_narrow_heads_take_nothing_from_beside_their_rows(
+    backend, dtype, heads, head_dim, value_dim
+):
+    q = torch.randn(2, 2 * heads, 1, head_dim, device=backend).to(dtype)
+    seen = torch.rand(203, device=backend) < 0.8
+    wide = torch.full((2, 2, 203, 50 + value_dim), torch.nan, dtype=dtype, device=backend)
+    k, v = (wide[..., start : start + n].normal_() for start, n in ((0, head_dim), (47, value_dim)))
+    plain, exact = (
+        reference.attention(q.to(t), k.to(t), v.to(t), mask=seen) for t in (dtype, torch.float64)
+    )
+    mask = seen.expand(2 * heads, 1, -1)
+    clean = ag.attention(q, k.contiguous(), v.contiguous(), mask=mask)
+    reference.assert_accurate("out", clean, plain, exact)
+    wide[:, :, ~seen] = torch.nan
+    torch.testing.assert_close(ag.attention(q, k, v, mask=mask), clean, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("nq", [1, 20])
+@pytest.mark.parametrize("name", ["dilated", "documents", "global", "selected"])
+def test_sequences_of_very_unlike_lengths_keep_their_own_options(device, name, nq):
+    with device:
+        lengths = torch.tensor([40, 25, 6000, 0, 30, 20, 5100, 4000, 64])
+        batch, keys = len(lengths), 6000
+        table = torch.randint(50, (batch, keys // 16))
+        q, pages = torch.randn(batch, 2, nq, 8), torch.randn(2, 50, 1, 16, 8)
+        j = torch.arange(keys)
+        at = (lengths.view(-1, 1, 1, 1) - nq + torch.arange(nq)[:, None]).clamp(min=0)
+        if name == "dilated":
+            pattern, head = patterns.dilated([64, 2048], [1, 2]), torch.arange(2).view(2, 1, 1)
+            far = (at // 2048 == j // 2048) & (at % 2 == head) & (j % 2 == head)
+            mask = far.long() + (at // 64 == j // 64)
+        elif name == "documents":
+            ids = torch.randint(3, (batch, 1, 1, keys))
+            pattern, mask = patterns.documents(ids[:, 0, 0]), ids == ids.take_along_dim(at, 3)
+        elif name == "global":
+            flags = torch.rand(batch, 1, 1, keys) < 0.1
+            pattern = patterns.window(9, 0) | patterns.global_tokens(flags[:, 0, 0])
+            mask = (at - j <= 9) | flags | flags.take_along_dim(at, 3)
+        else:
+            indices = torch.randint(80, (batch, 1, nq, 30))
+            pattern, mask = patterns.selected(indices), (indices[..., None] == j).any(3)
+        options = {
+            "causal": True,
+            "alibi_slopes": torch.rand(batch, 2) / 100,
+            "bias": torch.randn(batch, 1, 1, keys),
+        }
+    k, v = (x[table].transpose(1, 2).flatten(2, 3) for x in pages)
+    ours, _ = ag.paged_attention(q, *pages, table, lengths, pattern, **options)
+    plain, exact = (
+        reference.attention(q.to(t), k.to(t), v.to(t), mask=mask, kv_lengths=lengths, **options)
+        for t in (torch.float32, torch.float64)
     )
     reference.assert_accurate("out", ours, plain, exact)
