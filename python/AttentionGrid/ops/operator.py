@@ -42,6 +42,7 @@ class Operator(Signature):
         self._seed = self.tensor_names.index("seed") if "seed" in self.tensor_names else None
         self._dropout = None if self._seed is None else self.option_names.index("dropout")
         self.record = autograd.differentiable(self).apply
+        self._record_later = partial(partial, self.record)
 
         arguments = [
             f"Tensor{f'(a{i}!)' if self.has(i, Trait.WRITTEN) else ''}"
@@ -83,11 +84,12 @@ class Operator(Signature):
     def apply(self, tensors: Items, options: Items, count: int) -> Sequence[Tensor]:
         """The dispatcher costs more than a small call's arithmetic, so plain tensors bypass it."""
         if not is_observed():
-            results = self.native.try_forward(tensors, options, count, self.record, True)
-            if results is not None:
+            # The node comes after the count: a checkpoint ends its recomputation by raising there.
+            found = self.native.try_forward(tensors, options, count, self._record_later, True)
+            if found is not None:
                 if OPEN:
                     count_call(self.name)
-                return results
+                return found() if callable(found) else found
         return self.check_and_dispatch(tensors, options, count)
 
     def check_and_dispatch(self, tensors: Items, options: Items, count: int) -> Sequence[Tensor]:
