@@ -18,6 +18,8 @@ MODULES = (
     "AttentionGrid.jax.blockwise",
     "AttentionGrid.integrations.fla",
     "AttentionGrid.integrations.flash_attn",
+    "AttentionGrid.integrations.flash_attn.bert_padding",
+    "AttentionGrid.integrations.flash_attn.layers.rotary",
     "AttentionGrid.integrations.natten",
     "AttentionGrid.integrations.transformers",
 )
