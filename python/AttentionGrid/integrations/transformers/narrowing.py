@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.utils.import_utils import is_tracing
 
 from ...patterns import Pattern
 from ...patterns.pattern import kinds_of
+from .packing import is_tracing
 from .placement import RELATIVE, Placement
 from .reach import Reach
 from .request import MaskRequest

@@ -5,7 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from transformers.utils.import_utils import is_tracing
+from transformers.utils import import_utils
+
+
+def is_tracing(x: Tensor) -> bool:
+    """Whether the values of `x` cannot be read. transformers' own test asks every accelerator."""
+    if type(x) is Tensor and x.is_cpu and not torch.compiler.is_compiling():
+        return torch.jit.is_tracing()
+    return import_utils.is_tracing(x)
 
 
 def starts_from_positions(

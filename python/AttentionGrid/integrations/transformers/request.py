@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 from transformers import masking_utils
-from transformers.utils.import_utils import is_tracing
 
 from ... import patterns
 from ...layers.padding import leading_padding
 from .cache_layers import kept_slots
-from .packing import starts_from_positions
+from .packing import is_tracing, starts_from_positions
 from .rules import MaskFunction, conjuncts, restart_chunks, translate
 
 

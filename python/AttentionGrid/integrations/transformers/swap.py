@@ -73,6 +73,17 @@ def _count_own_layers(module: nn.Module) -> int:
     return traits.calls_interface(module) + sum(map(_count_own_layers, children))
 
 
+def _first_weight(module: nn.Module) -> nn.Parameter | None:
+    """The first of floats among `parameters()`, whose generators would show in a decoding step."""
+    for x in module._parameters.values():
+        if x is not None and x.is_floating_point():
+            return x
+    for child in module._modules.values():
+        if child is not None and (x := _first_weight(child)) is not None:
+            return x
+    return None
+
+
 class _Choice:
     """A hook that gives the model its former implementation while that is the better one, as it is
     after a move to another device."""
@@ -82,7 +93,7 @@ class _Choice:
         self.is_ours = False
 
     def __call__(self, model: Any, arguments: Any) -> None:
-        weight: Any = next((x for x in model.parameters() if x.is_floating_point()), None)
+        weight: Any = _first_weight(model)
         # An offloaded weight says nothing of where the model runs.
         stays = weight is None or weight.is_meta or model.needs_our_attention
         reason = None if stays else reason_to_defer(weight)

@@ -11,12 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.utils.import_utils import is_tracing
 
 from ....ops.internals import is_exporting
 from ...subclasses import in_place_of
 from ..keywords import MARKS, OFFSETS
-from ..packing import offsets_of, positions_of, starts_from_marks, starts_from_positions
+from ..packing import is_tracing, offsets_of, positions_of, starts_from_marks, starts_from_positions
 from .unpacking import run_separately
 
 _MARKS = (*MARKS, "cu_seqlens")  # Linear layers give that name to `cu_seq_lens_q`.
