@@ -24,6 +24,12 @@ CrossAttention(8, 2)
 CrossAttention(8, 2, context_dim=5, add_bias_kv=True)
 HierarchicalAttention(8, 2)
 LandmarkAttention(8, 2)
+SelfAttention(8, 2, sinks=True)
+LatentAttention(8, 2, 4, 2)
+LatentAttention(8, 2, 4, 2, q_rank=3, sinks=True)
+NeighborhoodAttention2d(8, 2, 3)
+GatedDeltaNet(8, 2)
+GatedDeltaNet(8, 2, head_dim=3, conv_size=2, per_channel_decay=True)
 Colt5Attention(8, num_heavy_tokens_q=2, num_heavy_tokens_kv=3)
 Colt5Attention(8, num_heavy_tokens_q=2, num_heavy_tokens_kv=3, causal=True)
 Colt5FeedForward(8, num_heavy_tokens=2)
@@ -78,6 +84,8 @@ def models():
         partial(ag.AFTLocal, seq_len=16, local_window_size=3),
         partial(ag.AFTFull, seq_len=16, bias_rank=2),
         partial(ag.AFTConv1d, kernel_size=3),
+        partial(ag.LatentAttention, kv_rank=3, rotary_dim=2, softcap=5.0, sinks=True),
+        ag.GatedDeltaNet,
     ]
     wrap = partial(ag.TransformerWrapper, num_tokens=3, max_seq_len=16)
     decoder = ag.Decoder(4, len(causal), 2, attention=causal, ff_mult=1, ff_glu=True)
