@@ -6,7 +6,6 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import jedi
 import pytest
@@ -47,9 +46,9 @@ def test_help_shows_the_functions_and_the_layers():
 
 @pytest.mark.parametrize("module", ["AttentionGrid", "AttentionGrid.jax"])
 def test_an_editor_completes_every_name(module, tmp_path):
-    root = str(Path(AttentionGrid.__file__).parents[1])
-    project = jedi.Project(tmp_path, sys_path=[root])
-    script = jedi.Script(f"import {module}\n{module}.", project=project)
+    environment = jedi.create_environment(sys.executable, safe=False)
+    code = f"import {module}\n{module}."
+    script = jedi.Script(code, environment=environment, project=jedi.Project(tmp_path))
     names = pytest.importorskip(module).__all__
     assert set(names) <= {completion.name for completion in script.complete()}
 
