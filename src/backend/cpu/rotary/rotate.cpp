@@ -50,10 +50,12 @@ class Rotator {
     int64_t sources[kTileRows];
     int64_t targets[kTileRows];
     Position<Real> positions[kTileRows];
+    bool is_new[kTileRows];  // Whether the row is the first of its token here.
     for (int row = 0; row < count; ++row) {
       sources[row] = r_.x.offset(b_, h_, i_);
       targets[row] = r_.out.offset(b_, h_, i_);
-      positions[row] = r_.position<Real>(b_, i_);
+      is_new[row] = h_ == 0 || row == 0;
+      if (is_new[row]) positions[row] = r_.position<Real>(b_, i_);
       if (++h_ < r_.extents.heads) continue;
       h_ = 0;
       if (++i_ < r_.extents.rows) continue;
@@ -65,7 +67,7 @@ class Rotator {
     if (whole_vectors_) {
       with_element(x.dtype, [&]<class Element>(Element*) {
         for (int row = 0; row < count; ++row) {
-          find_angles(positions[row]);
+          if (is_new[row]) find_angles(positions[row]);
           turn_vectors(static_cast<const Element*>(x.data) + sources[row],
                        static_cast<Element*>(out.data) + targets[row]);
         }
@@ -77,7 +79,7 @@ class Rotator {
     const Tile after{before[kTileRows], stride_};
     load_rows({x, sources, count, width_}, before);
     for (int row = 0; row < count; ++row) {
-      find_angles(positions[row]);
+      if (is_new[row]) find_angles(positions[row]);
       turn_lanes(before[row], after[row]);
     }
     store_rows(after, {out, targets, count, width_});
