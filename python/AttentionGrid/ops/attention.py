@@ -82,8 +82,9 @@ def attention(
     not -inf. A query that sees nothing gives the output 0, the gradient 0 and the log-sum-exp -inf.
 
     q, k and v share one dtype: float32, bfloat16 or float16, or float64 on the CPU. They may have
-    any strides, and heads of up to 512 channels. The biases, slopes and sinks may have any floating
-    dtype. q, k, v, `bias`, `relative_bias` and `sinks` get gradients.
+    any strides, and heads of up to 1,024 channels on the CPU and 512 on CUDA. The biases, slopes
+    and sinks may have any floating dtype. q, k, v, `bias`, `relative_bias` and `sinks` get
+    gradients.
 
     Args:
         q: The queries, `[B, H, Nq, D]`.
