@@ -1,7 +1,10 @@
 // Seeded random cases against the float64 reference: outputs and every gradient.
 #include <gtest/gtest.h>
 
+#include <cmath>
+
 #include "support/compare.h"
+#include "support/reference.h"
 
 namespace attention_grid::test {
 namespace {
@@ -116,6 +119,23 @@ TEST(Attention, SeveralRunsOfQueriesOverPiecesOfKeys) {
                  .options = "causal sinks",
                  .pattern = pattern};
     EXPECT_TRUE(matches_reference(c));
+  }
+}
+
+// It is an fp32 sum, so the rounding of `out` must not reach it.
+TEST(Attention, TheGradientOfSinksIsFinerThanBf16) {
+  for (const char* pattern : {"", "branches"}) {
+    const Instance instance({.dtype = DType::bf16,
+                             .heads = 4,
+                             .options = "causal sinks dropout lse_gradient",
+                             .pattern = pattern});
+    const Expected expected = compute_reference(instance).sinks;
+    for_each_kernel_set([&] {
+      const std::vector<double> values = instance.train().sinks.values();
+      for (std::size_t h = 0; h < values.size(); ++h) {
+        EXPECT_NEAR(values[h], expected.values[h], 1e-4 * std::sqrt(expected.squares[h]));
+      }
+    });
   }
 }
 

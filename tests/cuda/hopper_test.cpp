@@ -39,8 +39,11 @@ TEST_P(Hopper, StridesOfZero) {
 
 TEST_P(Hopper, FullAndPartialTilesInOrder) {
   deterministic_calls = true;
-  EXPECT_TRUE(matches_reference(sized(2, 260, 270, "causal sinks")));
+  EXPECT_TRUE(matches_reference(sized(2, 260, 270, "causal")));
 }
+
+// Their gradient takes the portable backward kernel, which must understand Hopper's stats.
+TEST_P(Hopper, Sinks) { EXPECT_TRUE(matches_reference(sized(1, 70, 70, "causal sinks"))); }
 
 TEST_P(Hopper, GatheredRows) {
   EXPECT_TRUE(matches_reference(sized(3, 150, 150, "nan lse_gradient", "buckets")));

@@ -40,7 +40,7 @@ struct FillTerms : Pass {
   }
 };
 
-/// One block for each head. A sink's value is 0, so its gradient is the sum of -P * delta.
+/// One block for each head.
 struct SumSinks : Pass {
   AG_DEVICE void operator()(const BlockTeam& team, int64_t head) const {
     const auto h = static_cast<int32_t>(head);
@@ -52,7 +52,12 @@ struct SumSinks : Pass {
       const int32_t slot = take_axis(b, p.plan.queries);
       const QueryTerms terms = scratch.terms_of(b, h)[slot];
       if (terms.log_sum == kInfinity) continue;
-      sum -= ptx::exp2((sink - terms.row_max) * scoring.to_log2 - terms.log_sum) * terms.delta;
+      const float weight = sink_probability(terms, sink, scoring);
+      float delta = terms.delta;
+      if (sums_sinks_over_keys(p, g)) {
+        delta = (1 - weight) * delta - (g.lse ? *g.lse.at<const float>(b, h, terms.row) : 0);
+      }
+      sum -= weight * delta;
     }
     sum = team_sum(team, sum);
     if (threadIdx.x == 0) *g.sinks.at<float>(0, h) = static_cast<float>(sum);

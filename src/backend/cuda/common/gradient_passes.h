@@ -20,6 +20,22 @@ struct alignas(16) QueryTerms {
   int32_t row = 0;  ///< The slot's query row.
 };
 
+/// The probability of a row's sink, whose score is `sink`.
+AG_DEVICE float sink_probability(const QueryTerms& row, float sink, const Scoring& scoring) {
+  if (row.log_sum == kInfinity) return 0;
+  return ptx::exp2((sink - row.row_max) * scoring.to_log2 - row.log_sum);
+}
+
+/// A sink's value is 0, so with w its probability its gradient is the sum of -w * delta over the
+/// rows. A 16-bit `out` is too coarse for that. The sum of P * dP over a row's keys is the exact
+/// dout . out, and equals sum(dS) + (1 - w) * delta, whatever the error of delta. If this returns
+/// true, begin_backward() writes the rest, and the kernel must add the sum of -w * dS over all
+/// pairs.
+AG_INLINE bool sums_sinks_over_keys(const Problem& problem, const Gradients& gradients) {
+  return gradients.sinks && problem.out.dtype != DType::f32 &&
+         gradients.sink_share != SinkShare::alone;
+}
+
 /// Scratch in slot order, with the slots of each head padded to a multiple of kSlotPadding.
 struct BackwardScratch {
   static constexpr int32_t kSlotPadding = 128;

@@ -12,9 +12,10 @@ struct Choice {
 };
 
 /// Cards with 99 KB of shared memory for a block lack the room for the larger tiles.
-Choice choose_kernel(const Problem& p, int shared_bytes) {
+Choice choose_kernel(const Problem& p, const Gradients& g, int shared_bytes) {
   const DType dtype = kernel_dtype(p);
-  const Variant fastest = fastest_variant(p, dtype);
+  Variant fastest = fastest_variant(p, dtype);
+  fastest.general = fastest.general || sums_sinks_over_keys(p, g);
   for (const Variant variant : {fastest, Variant{fastest.head_dim, true}}) {
     const int bytes = with_dtype(dtype, [&](auto type) { return backward_bytes<type()>(variant); });
     if (bytes <= shared_bytes) return {dtype, variant};
@@ -48,7 +49,7 @@ int32_t choose_copies(int64_t units, int32_t tiles, int multiprocessors) {
 
 void attention_backward(const Problem& problem, const Gradients& gradients, Call& call) {
   const DeviceLimits limits = limits_of(call.device());
-  const Choice choice = choose_kernel(problem, limits.shared_bytes);
+  const Choice choice = choose_kernel(problem, gradients, limits.shared_bytes);
   const int32_t width = choice.variant.head_dim;
   const int32_t tiles = ceil_div(problem.plan.keys, backward_keys(choice.variant));
 

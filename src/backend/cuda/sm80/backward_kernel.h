@@ -265,7 +265,10 @@ class BackwardBlock {
     if (p_.dropout > 0) drop(gradients, kept_bits);
     to_logit_gradients(gradients, scores, terms, scoring.dropout_gain);
     clear_hidden(gradients, scores);
-    if (at_.slice == 0) add_bias_gradients(p_, job_.biases, pairs, gradients);
+    if (at_.slice == 0) {
+      add_bias_gradients(p_, job_.biases, pairs, gradients);
+      if (job_.biases.sinks.sums) add_sink_gradient(job_, step.h, terms, gradients);
+    }
     ScoreMods::differentiate(scoring, Fragment{p_, pairs, gradients, saved});
     if (p_.dropout > 0) drop(scores, kept_bits);
   }

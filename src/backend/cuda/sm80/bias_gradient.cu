@@ -1,6 +1,7 @@
 #include <bit>
 
 #include "backend/cuda/common/elements.h"
+#include "backend/cuda/common/gradient_passes.h"
 #include "backend/cuda/common/pack.h"
 #include "backend/cuda/runtime.h"
 #include "backend/cuda/sm80/bias_gradient.h"
@@ -28,7 +29,7 @@ GradientSum integer_sums(const Extents& e, int64_t terms, Call& call) {
           static_cast<int32_t>(std::bit_width(static_cast<uint64_t>(terms)))};
 }
 
-struct ToFloat {
+struct AddIntegers {
   GradientSum from;
   Strided to;
   Extents extents;
@@ -39,7 +40,7 @@ struct ToFloat {
     const int32_t row = take_axis(index, extents.rows);
     const int32_t h = take_axis(index, extents.heads);
     const bool finite = *from.largest < 0x7F800000;
-    *to.at<float>(index, h, row, column) = finite ? ldexpf(sum, -from.exponent()) : NAN;
+    *to.at<float>(index, h, row, column) += finite ? ldexpf(sum, -from.exponent()) : NAN;
   }
 };
 
@@ -49,33 +50,36 @@ BiasGradients begin_bias_gradients(const Problem& problem, const Gradients& grad
   const Extents bias = bias_extents(problem, gradients.bias);
   const int64_t pairs_per_head = problem.batch * problem.plan.queries * problem.plan.keys;
   const int64_t bias_terms = pairs_per_head * problem.heads / greater<int64_t>(size_of(bias), 1);
-  const bool shares_sums = gradients.relative_bias || (gradients.bias && bias_terms > 1);
+  const bool sums_sinks = sums_sinks_over_keys(problem, gradients);
+  const bool shares_sums =
+      sums_sinks || gradients.relative_bias || (gradients.bias && bias_terms > 1);
 
   BiasGradients sums;
-  if (call.deterministic() && shares_sums) {
-    sums.summing = Summing::measure;
-    if (gradients.bias) sums.bias = integer_sums(bias, bias_terms, call);
-    if (gradients.relative_bias) {
-      sums.relative = integer_sums(relative_extents(problem), pairs_per_head, call);
-    }
-    return sums;
+  if (call.deterministic() && shares_sums) sums.summing = Summing::measure;
+  const auto begin = [&](const Strided& gradient, const Extents& extents, int64_t terms) {
+    return sums.summing == Summing::measure ? integer_sums(extents, terms, call)
+                                            : GradientSum{gradient};
+  };
+  if (gradients.bias) {
+    sum_heads({}, 0, gradients.bias, bias, call);
+    sums.bias = begin(gradients.bias, bias, bias_terms);
   }
-  sums.bias.sums = gradients.bias;
-  sums.relative.sums = gradients.relative_bias;
-  if (gradients.bias) sum_heads({}, 0, gradients.bias, bias, call);
   if (gradients.relative_bias) {
     sum_heads({}, 0, gradients.relative_bias, relative_extents(problem), call);
+    sums.relative = begin(gradients.relative_bias, relative_extents(problem), pairs_per_head);
   }
+  if (sums_sinks) sums.sinks = begin(gradients.sinks, {1, problem.heads}, pairs_per_head);
   return sums;
 }
 
 void end_bias_gradients(const Problem& problem, const Gradients& gradients,
                         const BiasGradients& sums, Call& call) {
   const auto convert = [&](const GradientSum& from, const Strided& to, const Extents& extents) {
-    if (to) for_each(size_of(extents), call, ToFloat{from, to, extents});
+    if (from.sums) for_each(size_of(extents), call, AddIntegers{from, to, extents});
   };
   convert(sums.bias, gradients.bias, bias_extents(problem, gradients.bias));
   convert(sums.relative, gradients.relative_bias, relative_extents(problem));
+  convert(sums.sinks, gradients.sinks, {1, problem.heads});
 }
 
 }  // namespace attention_grid::cuda::sm80

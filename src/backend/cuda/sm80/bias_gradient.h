@@ -1,4 +1,4 @@
-// The gradients of `bias` and `relative_bias`: sums to which many blocks add.
+// The gradients of `bias`, `relative_bias` and `sinks`: sums to which many blocks add.
 //
 // Float atomics give sums that depend on the order of arrival. For a deterministic call the kernel
 // therefore runs twice: first to find the largest term, then to add the terms as 64-bit integers,
@@ -50,10 +50,11 @@ struct BiasGradients {
   Summing summing = Summing::floats;
   GradientSum bias;
   GradientSum relative;
+  GradientSum sinks;  ///< Absent unless sums_sinks_over_keys().
 };
 
-/// Zeroes the sums. When the result says `measure`, the caller runs the kernel again with
-/// `integers`, and then calls end_bias_gradients().
+/// Zeroes the biases' sums. When the result says `measure`, the caller runs the kernel again with
+/// `integers`, and then calls end_bias_gradients(), which adds them to the gradients.
 BiasGradients begin_bias_gradients(const Problem& problem, const Gradients& gradients, Call& call);
 
 void end_bias_gradients(const Problem& problem, const Gradients& gradients,

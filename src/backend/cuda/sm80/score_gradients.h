@@ -72,4 +72,24 @@ AG_DEVICE void add_bias_gradients(const Problem& p, const BiasGradients& to, con
   if (to.relative.sums) add_relative_gradient(p, to, pairs, gradients);
 }
 
+/// For a lane's sums of dS over its two rows. Inlined, it would make the widest kernel spill.
+static AG_OUT_OF_LINE void add_sink_terms(const BackwardJob& job, int32_t h,
+                                          const QueryTerms* terms, float upper, float lower) {
+  const float sink = sink_score(job.p, job.scoring, h);
+  const float term =
+      sum_across(32, upper * sink_probability(terms[lane_row()], sink, job.scoring) +
+                         lower * sink_probability(terms[lane_row() + 8], sink, job.scoring));
+  const GradientSum& to = job.biases.sinks;
+  if (ptx::lane() == 0 && term != 0) to.add(job.biases.summing, to.sums.offset(0, h), -term);
+}
+
+/// Adds the warp's sum of -w * dS, where w is the probability of each row's sink.
+template <int kN>
+AG_DEVICE void add_sink_gradient(const BackwardJob& job, int32_t h, const QueryTerms* terms,
+                                 const Sums<1, kN>& gradients) {
+  float rows[2] = {};
+  for_each_entry(gradients, [&](int m, int n, int i) { rows[i / 2] += gradients[m][n][i]; });
+  add_sink_terms(job, h, terms, rows[0], rows[1]);
+}
+
 }  // namespace attention_grid::cuda::sm80

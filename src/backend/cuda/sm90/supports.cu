@@ -1,6 +1,6 @@
 // What the Hopper kernels take.
 #include "backend/cuda/common/elements.h"
-#include "backend/cuda/common/softmax.h"
+#include "backend/cuda/common/gradient_passes.h"
 #include "backend/cuda/hopper.h"
 #include "backend/cuda/sm90/instances.h"
 
@@ -37,7 +37,7 @@ bool supports(const Problem& p) {
 }
 
 bool supports(const Problem& p, const Gradients& g) {
-  return can_compute(p) && can_read(g.out) && g.q && g.k && g.v &&
+  return can_compute(p) && !sums_sinks_over_keys(p, g) && can_read(g.out) && g.q && g.k && g.v &&
          has_aligned_rows(g.k, p.head_dim) && has_aligned_rows(g.v, p.value_dim);
 }
 
