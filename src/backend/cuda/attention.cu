@@ -7,9 +7,7 @@
 #include "backend/cuda/backend.h"
 #include "backend/cuda/common/elements.h"
 #include "backend/cuda/common/softmax.h"
-#include "backend/cuda/hopper.h"
 #include "backend/cuda/runtime.h"
-#include "backend/cuda/sm80/attention.h"
 #include "backend/cuda/sm80/operands.h"
 
 namespace attention_grid::cuda {

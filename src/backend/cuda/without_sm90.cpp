@@ -1,7 +1,7 @@
 // Stands in for the Hopper kernels in a build whose architectures lack 90a.
 #include <stdexcept>
 
-#include "backend/cuda/hopper.h"
+#include "backend/cuda/backend.h"
 
 namespace attention_grid::cuda::sm90 {
 

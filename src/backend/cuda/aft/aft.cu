@@ -2,6 +2,7 @@
 // so that it reads each source once for all of them.
 #include "backend/backend.h"
 #include "backend/cuda/aft/sources.h"
+#include "backend/cuda/common/pack.h"
 
 namespace attention_grid::cuda::aft {
 namespace {
@@ -156,22 +157,6 @@ __global__ void __launch_bounds__(kMostThreads) gather_queries(const __grid_cons
   }
 }
 
-/// Sums the gradient of k over the channels of each head.
-struct SumHeads {
-  AftProblem p;
-  const float* by_channel;
-  Strided by_head;
-
-  AG_DEVICE void operator()(int64_t index) const {
-    const float* from = by_channel + index * p.head_dim;
-    float total = 0;
-    for (int32_t c = 0; c < p.head_dim; ++c) total += from[c];
-    const int32_t head = take_axis(index, p.weight_extents.heads);
-    const int32_t t = take_axis(index, p.length);
-    store_element(by_head, by_head.offset(index, 0, t, head), total);
-  }
-};
-
 void run(void (*shared)(Pass), void (*by_head)(Pass), const AftProblem& p,
          const AftResults& gradients, const Carries& carries, const Call& call) {
   const int32_t threads = lesser(round_up(p.channels, 32), +kMostThreads);
@@ -196,8 +181,10 @@ void backward(const AftProblem& p, const AftResults& gradients, Call& call) {
   run(gather_queries<SharedWeight>, gather_queries<KernelTap>, p, by_channel,
       carry(p, &gradients, call), call);
   if (p.head_dim > 1) {
-    for_each(p.batch * size / p.head_dim, call,
-             SumHeads{p, by_channel.k.at<float>(0, 0), gradients.k});
+    // The channels of a head are the terms of its sum.
+    const Strided terms{by_channel.k.data, DType::f32, size, 1, p.channels, p.head_dim};
+    sum_heads(terms, p.head_dim, gradients.k, {p.batch, 1, p.length, p.channels / p.head_dim},
+              call);
   }
 }
 

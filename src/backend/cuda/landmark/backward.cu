@@ -6,8 +6,8 @@
 // place of the mean.
 #include <utility>
 
+#include "backend/cuda/backend.h"
 #include "backend/cuda/common/blocks.h"
-#include "backend/cuda/landmark/entry.h"
 #include "backend/cuda/landmark/operands.h"
 #include "backend/cuda/ptx/atomic.h"
 #include "backend/cuda/sm80/operands.h"

@@ -1,8 +1,7 @@
 // Scores the past landmarks of each query, and keeps the best.
-#include "backend/backend.h"
+#include "backend/cuda/backend.h"
 #include "backend/cuda/common/elements.h"
 #include "backend/cuda/common/softmax.h"
-#include "backend/cuda/landmark/entry.h"
 #include "backend/cuda/ptx/warp.h"
 #include "backend/cuda/runtime.h"
 

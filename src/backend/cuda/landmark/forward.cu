@@ -8,9 +8,8 @@
 #include <cfloat>
 #include <vector>
 
-#include "backend/backend.h"
+#include "backend/cuda/backend.h"
 #include "backend/cuda/common/blocks.h"
-#include "backend/cuda/landmark/entry.h"
 #include "backend/cuda/landmark/piece.h"
 #include "backend/cuda/sm80/operands.h"
 #include "problem/merge/problem.h"

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "backend/backend.h"
+#include "backend/cuda/common/pack.h"
 #include "backend/cuda/team.h"
 #include "core/reals.h"
 #include "core/scratch.h"
@@ -251,23 +252,6 @@ struct Backward : Job {
   }
 };
 
-/// Adds up the gradients of q or k over the heads of each group.
-struct SumGroup {
-  Strided terms;
-  Strided sum;
-  int32_t key_heads;
-  int32_t group;
-  int32_t length;
-
-  AG_DEVICE void operator()(int64_t row, int64_t d) const {
-    const int32_t t = take_axis(row, length);
-    const int32_t head = take_axis(row, key_heads);
-    float total = 0;
-    for (int32_t i = 0; i < group; ++i) total += *terms.at<float>(row, head * group + i, t, d);
-    store_real(sum, sum.offset(row, head, t, d), total);
-  }
-};
-
 template <class Pass>
 void run(const LinearProblem& p, const LinearTensors& g, int32_t span, int32_t states, Call& call) {
   const int32_t width = greater(p.head_dim, p.value_dim);
@@ -297,10 +281,9 @@ void backward(const LinearProblem& p, const LinearTensors& gradients, Call& call
   }
   run<Backward>(p, g, span, 2 * span, call);
   if (!is_grouped) return;
-  for (const auto x : {&LinearTensors::q, &LinearTensors::k}) {
-    for_each_cell(each.row_count() / p.group, p.head_dim, call,
-                  SumGroup{g.*x, gradients.*x, p.heads / p.group, p.group, p.sequences.length});
-  }
+  const Extents sums = p.tokens(p.heads / p.group, p.head_dim);
+  sum_heads(g.q, p.group, gradients.q, sums, call);
+  sum_heads(g.k, p.group, gradients.k, sums, call);
 }
 
 }  // namespace

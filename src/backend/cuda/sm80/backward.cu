@@ -1,6 +1,6 @@
 // Lays out the backward pass.
+#include "backend/cuda/backend.h"
 #include "backend/cuda/runtime.h"
-#include "backend/cuda/sm80/attention.h"
 #include "backend/cuda/sm80/operands.h"
 
 namespace attention_grid::cuda::sm80 {

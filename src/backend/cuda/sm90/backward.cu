@@ -1,6 +1,6 @@
 // The backward kernel and its launch.
+#include "backend/cuda/backend.h"
 #include "backend/cuda/common/pack.h"
-#include "backend/cuda/hopper.h"
 #include "backend/cuda/runtime.h"
 #include "backend/cuda/sm90/backward_consumer.h"
 #include "backend/cuda/sm90/backward_producer.h"

@@ -1,5 +1,5 @@
 // The forward kernel. A block keeps 128 queries and streams tiles of keys and values.
-#include "backend/cuda/hopper.h"
+#include "backend/cuda/backend.h"
 #include "backend/cuda/runtime.h"
 #include "backend/cuda/sm90/instances.h"
 #include "backend/cuda/sm90/schedule.h"

@@ -3,7 +3,6 @@
 
 #include "backend/cuda/common/pack.h"
 #include "backend/cuda/sm90/pipeline.h"
-#include "backend/cuda/sm90/tensor_map.h"
 #include "backend/cuda/sm90/tile.h"
 #include "core/call.h"
 #include "problem/attention/problem.h"
@@ -16,6 +15,10 @@ struct Source {
   Strided tensor;
   int32_t width;
 };
+
+/// For boxes of `rows` rows by 64 columns of 16-bit elements, stored as a panel of a SharedTile.
+/// A map has no strides of 0, so an axis with one gets size 1, and must be read at index 0.
+ptx::TensorMap make_tensor_map(const Strided& x, Extents extents, int rows);
 
 /// For tiles of `tile_rows` rows. Copies `x` first if its rows are not aligned.
 inline Source make_source(const Strided& x, Extents extents, int tile_rows, Call& call) {
@@ -42,7 +45,7 @@ AG_DEVICE void start_rows(SharedTile<kRows, kColumns>& tile, const Source& sourc
                           int32_t h, int32_t row, ptx::Barrier& full) {
   constexpr int kShare = kRows / kProducerWarps;
   const int lane = ptx::fresh_thread() & 31;
-  const int row_max = warp_index() * kShare;
+  const int first_place = warp_index() * kShare;
   const int32_t first = uniform(row);
   const Strided& x = source.tensor;
   if (x.row != 0 && ptx::ballot(first < 0 || row != first + lane % kShare) == 0) {
@@ -50,8 +53,8 @@ AG_DEVICE void start_rows(SharedTile<kRows, kColumns>& tile, const Source& sourc
       full.expect(kShare * kColumns * 2);
       AG_UNROLL
       for (int column = 0; column < kColumns; column += kPanel) {
-        ptx::load_box(tile.address(row_max, column), source.map, column, first, x.head == 0 ? 0 : h,
-                      x.batch == 0 ? 0 : b, full);
+        ptx::load_box(tile.address(first_place, column), source.map, column, first,
+                      x.head == 0 ? 0 : h, x.batch == 0 ? 0 : b, full);
       }
     }
   } else {
@@ -61,7 +64,7 @@ AG_DEVICE void start_rows(SharedTile<kRows, kColumns>& tile, const Source& sourc
     for (int place = lane / 8; place < kShare; place += 4) {
       const int32_t from = ptx::from_lane(row, place);
       const uint16_t* start = head + greater(from, 0) * x.row;
-      const uint32_t to = tile.chunk_address(row_max + place, chunk);
+      const uint32_t to = tile.chunk_address(first_place + place, chunk);
       AG_UNROLL
       for (int column = 0; column < kColumns; column += kPanel) {
         ptx::copy_async(to + column / kPanel * kRows * kPanelRowBytes, start + column,

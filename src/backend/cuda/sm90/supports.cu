@@ -1,7 +1,7 @@
 // What the Hopper kernels take.
+#include "backend/cuda/backend.h"
 #include "backend/cuda/common/elements.h"
 #include "backend/cuda/common/gradient_passes.h"
-#include "backend/cuda/hopper.h"
 #include "backend/cuda/sm90/instances.h"
 
 namespace attention_grid::cuda::sm90 {

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "backend/cuda/runtime.h"
-#include "backend/cuda/sm90/tensor_map.h"
+#include "backend/cuda/sm90/source.h"
 
 namespace attention_grid::cuda::sm90 {
 
