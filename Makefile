@@ -23,7 +23,7 @@ ctest = ctest --test-dir $(BUILD)/$(1) --parallel $(JOBS) --output-on-failure --
 
 .PHONY: help demo bench targets test test-cpp test-python test-slow test-sanitize test-threads test-clang \
         test-architectures test-neon test-install build-cpp cuda-check lint lint-python lint-cpp format docs dist \
-        macos-check sdist wheel wheel-time clean
+        test-avx512 macos-check sdist wheel wheel-time clean
 .NOTPARALLEL:
 
 help:
@@ -85,6 +85,10 @@ test-neon: ## Cross-build the C++ tests for aarch64 and run them under qemu-user
 	@$(need) cmake ninja-build g++-aarch64-linux-gnu qemu-user googletest
 	scripts/test_neon.sh $(BUILD)/aarch64 --parallel $(JOBS)
 
+test-avx512: build-cpp ## Run some C++ tests on the AVX-512 kernels under Bochs, or others: ARGS='Aft.*'
+	@$(need) bochs bochs-term bochsbios vgabios busybox-static genisoimage isolinux syslinux-common
+	scripts/test_avx512.sh $(BUILD)/release/tests/cpp/attention_grid_tests $(BUILD)/bochs '$(ARGS)'
+
 macos-check: $(VENV)/.build ## Cross-compile the library and the extension for macOS on arm64
 	$(python) -m pip install --quiet ziglang==0.15.2
 	PATH=$(dir $(python)):$$PATH cmake -S . -B $(BUILD)/macos --log-level=WARNING \
@@ -143,7 +147,7 @@ wheel-time: $(VENV)/.build ## Time a cold build of the CPU wheel, or with CUDA=O
 	scripts/time_wheel.sh $(python) $(or $(CUDA),OFF)
 
 clean: ## Remove the builds
-	rm -rf $(addprefix $(BUILD)/,release clang sanitize threads aarch64 cuda macos wheel tidy python)
+	rm -rf $(addprefix $(BUILD)/,release clang sanitize threads aarch64 bochs cuda macos wheel tidy python)
 
 # The build requirements stay in the environment, so that rebuilding the extension is incremental.
 $(VENV)/.build: pyproject.toml
