@@ -72,3 +72,7 @@ foreach(name avx2 avx2_f64 avx512 avx512_bf16 neon_bf16)
       "-DOBJECTS=$<TARGET_OBJECTS:attention_grid_${name}>" -P ${CMAKE_CURRENT_SOURCE_DIR}/isa_symbols.cmake)
   endif()
 endforeach()
+
+if(TARGET attention_grid_avx512 AND NOT ATTENTION_GRID_SANITIZE)
+  add_subdirectory(model)
+endif()
