@@ -21,7 +21,7 @@ void attention_accumulate(const AttentionInputs& inputs, const AttentionOutputs&
 ///
 /// The gradient of the sinks comes from the one call that has them, and from that rounded `out`.
 /// With `repeats_sinks`, every call passes the true sinks and adds its keys' share to their
-/// gradient, which on the CPU is free of that rounding. Exactly one call for a row is then `first`.
+/// gradient, which is free of that rounding. Exactly one call for a row is then `first`.
 void attention_accumulate_backward(const AttentionInputs& inputs, const AttentionOutputs& outputs,
                                    const AttentionGradients& gradients, bool first,
                                    const Context& context = {}, bool repeats_sinks = false);

@@ -355,11 +355,12 @@ TableOp op(const char* name, BoundCall (*bind)(Arguments&, const Shapes&, const 
   return {name, [bind](Arguments& a) { return bind(a, Shapes(a.sizes), a.sizes); }};
 }
 
-#define AG_OP(name, ...)                                    \
-  op(#name,                                                 \
-     [](Arguments& a, [[maybe_unused]] const Shapes& s,     \
-        [[maybe_unused]] const AxisSizes& z) -> BoundCall { \
-       return Bound{name, __VA_ARGS__};                     \
+// The inner lambda keeps the default arguments that follow the context.
+#define AG_OP(name, ...)                                                          \
+  op(#name,                                                                       \
+     [](Arguments& a, [[maybe_unused]] const Shapes& s,                           \
+        [[maybe_unused]] const AxisSizes& z) -> BoundCall {                       \
+       return Bound{[](const auto&... values) { name(values...); }, __VA_ARGS__}; \
      })
 
 AttentionOutputs draw_saved(Arguments& a, const Shapes& s) {
