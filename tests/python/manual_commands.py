@@ -36,7 +36,7 @@ def _check_setting(assignment):
 
 
 def _attentiongrid(*arguments):
-    if arguments[0] == "check":  # test_check.py runs it.
+    if arguments[0] in ("check", "demo"):  # They take long, and have tests of their own.
         cli._parser().parse_args(arguments)
         return
     if "--plot" in arguments:  # It takes no other option, so there are no rows to list.
