@@ -120,12 +120,17 @@ def amx_dtypes() -> tuple[torch.dtype, ...]:
     return (torch.bfloat16,) * bfloat16 + (torch.float16,) * float16
 
 
+def is_in_compiler() -> bool:
+    """In PyTorch 2.11, `is_compiling` is False in the stages that follow Dynamo."""
+    return is_compiling() or torch._guards.TracingContext.try_get() is not None
+
+
 def are_ordinary(tensors: tuple[Any, ...]) -> bool:
     """Whether all are dense tensors outside torch.func, or the compiler's stand-ins for such."""
     for x in tensors:
         kind = type(x)
         is_plain = kind is torch.Tensor or kind is torch.nn.Parameter
-        if not (is_plain or (is_compiling() and kind in (FakeTensor, FunctionalTensor))):
+        if not (is_plain or (is_in_compiler() and kind in (FakeTensor, FunctionalTensor))):
             return False
         if x.is_nested or x.layout is not torch.strided:
             return False

@@ -4,7 +4,7 @@ from collections import Counter
 from threading import Lock
 from typing import Self
 
-from torch.compiler import is_compiling
+from .internals import is_in_compiler
 
 OPEN: list["Report"] = []
 """A caller tests this before it counts, so that counting is free while it is empty."""
@@ -66,7 +66,7 @@ def count_call(op: str) -> None:
 
 def is_counting() -> bool:
     """False for code that is being compiled, which must not depend on what is open."""
-    return not is_compiling() and bool(OPEN)
+    return not is_in_compiler() and bool(OPEN)
 
 
 def count_passed_over(reason: str, calls: int = 1) -> None:

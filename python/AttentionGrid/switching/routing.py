@@ -88,6 +88,6 @@ def _follows_query(pytorch: Callable[..., Tensor], arguments: Items, enable_gqa:
     mask, dropout = arguments[3:5]
     if dropout or (mask is not None and mask.requires_grad and torch.is_grad_enabled()):
         return False
-    if torch.compiler.is_compiling():  # It drops a call whose values are not used.
+    if internals.is_in_compiler():  # It drops a call whose values are not used.
         return not (pytorch(*arguments, enable_gqa=enable_gqa).is_contiguous())
     return internals.chooses_flash(*arguments, enable_gqa=enable_gqa)
