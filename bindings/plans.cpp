@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <memory>
 #include <unordered_map>
 #include <utility>
 #include <vector>
@@ -28,14 +29,21 @@ std::unordered_map<void*, Owner>& owners() {
   return *owners;
 }
 
+using Storages = std::vector<nb::object>;
+
+// Those of the outermost Step of this thread. A thread that ends holds no GIL to release them with.
+thread_local std::weak_ptr<Storages> held;
+
 // A model's step keeps alive the storages that its plans were built from, so that a plan outlives
-// the layer that made a mask for itself. Steps may nest.
+// the layer that made a mask for itself. Steps may nest. One also ends when it is destroyed, since
+// an interrupt can come before `__exit__`.
 struct Step {
-  int depth = 0;
-  /// Counted by hand: a thread may end within a step, and then holds no GIL to release them with.
-  std::vector<nb::handle> storages;
+  Step() : storages(held.lock()) {
+    if (!storages) held = storages = std::make_shared<Storages>();
+  }
+
+  std::shared_ptr<Storages> storages;
 };
-thread_local Step step;
 
 PyObject* release_plans(PyObject* address, PyObject* /*reference*/) {
   const auto owner = owners().extract(PyLong_AsVoidPtr(address));
@@ -64,7 +72,7 @@ void tie_plans_to(const nb::tuple& tensors) {
     const nb::object address = checked(PyLong_FromVoidPtr(storage.ptr()));
     owner.reference = nb::weakref(storage, checked(PyCFunction_New(&callback, address.ptr())));
     owners()[storage.ptr()] = std::move(owner);
-    if (step.depth > 0) step.storages.push_back(storage.inc_ref());
+    if (const auto storages = held.lock()) storages->push_back(storage);
   }
 }
 
@@ -75,11 +83,10 @@ void bind_plans(nb::module_& module) {
     const PlanCache::Info info = cache->info();
     return nb::make_tuple(info.built, info.reused, info.plans, info.bytes, cache->max_bytes());
   });
-  module.def("begin_step", [] { ++step.depth; });
-  module.def("end_step", [] {
-    if (--step.depth > 0) return;
-    for (const nb::handle storage : std::exchange(step.storages, {})) storage.dec_ref();
-  });
+  nb::class_<Step>(module, "Step")
+      .def(nb::init())
+      .def("__enter__", [](Step& /*step*/) {})
+      .def("__exit__", [](Step& step, const nb::args& /*exception*/) { step.storages.reset(); });
   module.def("set_plan_cache_limit", [](std::size_t bytes) { cache->set_max_bytes(bytes); });
 }
 

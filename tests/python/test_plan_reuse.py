@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import AttentionGrid as ag
-from AttentionGrid import patterns, reference
+from AttentionGrid import _native, patterns, reference
 
 B, N = 4, 512
 
@@ -228,3 +228,12 @@ def test_a_forked_child_starts_with_no_plans():
         del mask
         os._exit(patterns.plan_cache_info() != (0, 0, 0, 0, 2**20))
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_step_that_an_interrupt_keeps_from_its_exit_still_ends():
+    step = _native.Step()
+    step.__enter__()
+    attend(tokens().detach(), flags(B, N))
+    assert patterns.plan_cache_info().plans == 1
+    del step
+    assert patterns.plan_cache_info().plans == 0

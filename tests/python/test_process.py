@@ -86,7 +86,7 @@ def test_a_process_may_end_within_a_step_that_holds_plans():
     code = """
 import torch, AttentionGrid as ag
 from AttentionGrid import _native
-_native.begin_step()
+step = _native.Step()
 q = torch.randn(1, 1, 4096, 8)
 ag.attention(q, q, q, ag.patterns.documents(torch.arange(4096)[None] // 64))
 assert _native.plan_cache_info()[2] == 1

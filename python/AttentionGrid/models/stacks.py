@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._native import Step
 from ..checks import check_count, check_probability
 from ..layers.cache import PAGE_SIZE, PagedKVCache, atomic, check_kv_dtype
 from ..layers.checks import check_cache, check_sequences
@@ -16,7 +17,6 @@ from ..layers.mixer import AbstractAttention
 from ..layers.packing import only_packs
 from ..layers.padding import without_padding
 from ..layers.rotary import Rotary
-from ..patterns.plans import one_step
 from ..rotary_scaling import RotaryScaling
 from .attention import Attention
 from .base import AbstractDecoder, AbstractEncoder, AbstractStack
@@ -142,7 +142,7 @@ class Stack(AbstractStack):
             self._check_cache(cache, parts_each * len(self.layers), options)
             cache.check_room(batch, length)
         x = without_padding(x, mask)
-        with atomic(cache), nullcontext() if torch.compiler.is_compiling() else one_step():
+        with atomic(cache), nullcontext() if torch.compiler.is_compiling() else Step():
             for i, block in enumerate(self.layers):
                 x = block(x, context, mask, context_mask, cache, i * parts_each, options)
             if cache is not None:

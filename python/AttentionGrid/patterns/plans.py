@@ -1,8 +1,6 @@
 """The plans that are kept between calls."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
 from .. import _native
@@ -56,13 +54,3 @@ def set_plan_cache_limit(max_bytes: int) -> None:
             f"set_plan_cache_limit: max_bytes must be between 0 and {sys.maxsize}, got {max_bytes}"
         )
     _native.set_plan_cache_limit(int(max_bytes))
-
-
-@contextmanager
-def one_step() -> Iterator[None]:
-    """No plan that this thread builds is freed with its tensors until the block ends."""
-    _native.begin_step()
-    try:
-        yield
-    finally:
-        _native.end_step()
