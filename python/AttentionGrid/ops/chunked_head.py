@@ -30,7 +30,11 @@ _SLAB_WEIGHTS = {"cpu": 1 << 20, "cuda": 1 << 24}
 # until the largest possible one is this, and lowered again after the sums.
 _FLOAT16_LIFT = 2.0**14
 
-_MULTIPLIES_BFLOAT16 = "avx512_bf16" in _native.available_isas()
+# PyTorch may have been held to fewer instructions than the processor has.
+_MULTIPLIES_BFLOAT16 = (
+    "avx512_bf16" in _native.available_isas()
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+)
 _cross_entropy = Signature("cross_entropy").native.run_into
 
 

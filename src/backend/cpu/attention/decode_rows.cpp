@@ -178,8 +178,11 @@ void DecodedRows::list(const intptr_t* rows, int count, LineList& lines) const {
     lines.add_runs(ceil_div(count, run), run * row_bytes(),
                    [rows, run](int64_t i) { return rows[i * run]; });
   } else if (is_transposed()) {
-    lines.add_runs(stored_, count * size_, [first = rows[0], step = tensor_.column * size_](int c) {
-      return first + c * step;
+    // Channels that are fetched together lie a quarter of the head apart, which is faster.
+    const int64_t quarter = ceil_div(stored_, 4);
+    const int64_t step = tensor_.column * size_;
+    lines.add_runs(round_up(stored_, 4), count * size_, [&](int64_t run) {
+      return rows[0] + lesser<int64_t>(run / 4 + run % 4 * quarter, stored_ - 1) * step;
     });
   }
 }
