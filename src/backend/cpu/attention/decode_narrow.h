@@ -11,14 +11,12 @@ template <class Element>
 __attribute__((noinline)) void score_narrow(Stream k, const Real* query, Tile scores,
                                             Prefetcher& prefetcher) {
   Prefetcher ahead = prefetcher;
-  Ints lanes = {};
-  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
   for (int key = 0; key < k.count; key += kSums) {
     Vec sums[kSums] = {};
     for (int c = 0; c < k.width; c += kLanes) {
       ahead.fetch<sizeof(Element) * kSums * kLanes>();
       const Vec q = load(query + c);
-      const Ints own = lanes < k.channels - c;
+      const Ints own = first_lanes(k.channels - c);
 #pragma GCC unroll 16
       for (int j = 0; j < kSums; ++j) {
         const Vec x = read(reinterpret_cast<const Element*>(k.row(key + j)) + c);

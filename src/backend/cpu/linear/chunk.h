@@ -64,17 +64,11 @@ AG_INLINE void for_each_strip(int columns, const auto& body, int column = 0) {
 // NOLINTNEXTLINE(bugprone-macro-parentheses): `index` is a name that is being declared.
 #define AG_EACH(index, count) _Pragma("GCC unroll 16") for (int index = 0; index < (count); ++index)
 
-AG_INLINE Vec lane_numbers() {
-  Vec numbers = {};
-  AG_EACH(lane, kLanes) numbers[lane] = lane;
-  return numbers;
-}
-
 /// For each of `rows` rows, the sum of the first `width` elements of the vectors `term(row,
 /// column)`. `sums` has room for whole vectors.
 AG_INLINE void sum_rows(int rows, int width, Real* sums, const auto& term) {
   const int whole = width - width % kLanes;
-  const Ints is_rest = lane_numbers() < static_cast<Real>(width - whole);
+  const Ints is_rest = first_lanes(width - whole);
   for (int first = 0; first < rows; first += kLanes) {
     Vec each[kLanes];
     for (int i = 0; i < kLanes; ++i) {

@@ -23,7 +23,7 @@ void pair_up(const Chunk& chunk, const Tile (&sources)[Sources], const Tile (&re
       Ints is_earlier[kTokens];
       AG_EACH(t, kTokens) {
         const int earlier = first + t < chunk.count ? first + t - j : 0;
-        is_earlier[t] = lane_numbers() < static_cast<Real>(earlier);
+        is_earlier[t] = first_lanes(earlier);
       }
       Vec sums[Sources][kTokens] = {};
       for (int d = 0; d < width; ++d) {
@@ -143,7 +143,7 @@ void Chunk::weigh_by_head(bool with_queries) {
     const Tile last = last_keys.from(0, j);
     Vec w = splat(1);
     for (int t = j + 1; t < n; ++t) {
-      w = lane_numbers() < static_cast<Real>(t - j) ? w * load(factors[t]) : w;
+      w = first_lanes(t - j) ? w * load(factors[t]) : w;
       for (int row = first + t; row < end; row += n) store(own[row], load(own[row]) * w);
     }
     for (int d = 0; d < width; ++d) store(last[d], load(last[d]) * w);

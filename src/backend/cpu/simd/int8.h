@@ -23,13 +23,6 @@ AG_INLINE Vec read(const Code* from) {
   return __builtin_convertvector(wide, Vec);
 }
 
-template <std::size_t... Lane>
-AG_INLINE Words lane_numbers(std::index_sequence<Lane...> /*lanes*/) {
-  return Words{static_cast<uint32_t>(Lane)...};
-}
-
-AG_INLINE Words lane_numbers() { return lane_numbers(std::make_index_sequence<kLanes>{}); }
-
 /// Codes times their factors. Each lane has channels 0 and 2 of its group, or 1 and 3.
 struct Units {
   Shorts even;

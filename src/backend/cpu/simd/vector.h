@@ -68,6 +68,18 @@ AG_INLINE void fill(Real* to, int64_t count, Real value) {
   for (int64_t i = 0; i < count; i += kLanes) store(to + i, splat(value));
 }
 
+template <std::size_t... Lane>
+AG_INLINE Words lane_numbers(std::index_sequence<Lane...> /*lanes*/) {
+  return Words{static_cast<uint32_t>(Lane)...};
+}
+
+AG_INLINE Words lane_numbers() { return lane_numbers(std::make_index_sequence<kLanes>{}); }
+
+/// True in the lanes below `count`, which may be negative or past the last.
+AG_INLINE Ints first_lanes(Int count) {
+  return __builtin_convertvector(lane_numbers(), Ints) < count;
+}
+
 /// Cuts `a` and `b` into runs of `Run` lanes, and alternates between their even or odd runs.
 template <int Run, int Odd, std::size_t... Lane>
 AG_INLINE Vec alternate(Vec a, Vec b, std::index_sequence<Lane...> /*lanes*/) {
