@@ -31,6 +31,10 @@ target_link_libraries(attention_grid_suite PUBLIC GTest::gtest_main)
 
 set(cpu_tests bad_input_test.cpp memory_test.cpp plan_cache_test.cpp threads_test.cpp
   validation_test.cpp support/arguments.cpp support/cpu_device.cpp support/op_table.cpp)
+# The leak test replaces operator new, as the sanitizers do.
+if(NOT ATTENTION_GRID_SANITIZE AND NOT ATTENTION_GRID_SANITIZE_THREADS)
+  list(APPEND cpu_tests leak_test.cpp)
+endif()
 add_executable(attention_grid_tests ${cpu_tests})
 target_link_libraries(attention_grid_tests PRIVATE attention_grid_suite attention_grid)
 

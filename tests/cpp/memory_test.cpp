@@ -3,12 +3,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <deque>
 #include <map>
-
-#ifdef __GLIBC__
-#include <malloc.h>
-#endif
 
 #include "support/compare.h"
 #include "support/op_table.h"
@@ -69,38 +64,6 @@ TEST(Memory, IsAllReturnedByAnyOpWhenAnAllocationFails) {
     }
   }
 }
-
-#ifdef __GLIBC__
-// Under AddressSanitizer the counts are 0, and its own check for leaks takes over.
-TEST(Memory, DoesNotLeakInTenThousandCalls) {
-  std::deque<Arguments> arguments;
-  std::vector<BoundCall> calls;
-  for (const TableOp& op : op_table()) {
-    calls.push_back(op.bind(arguments.emplace_back(0, AxisSizes{}, DType::f32, false)));
-    const Spoil last = {arguments.back().count() - 1, Arguments::kWays - 1};
-    calls.push_back(
-        op.bind(arguments.emplace_back(0, AxisSizes{}, DType::f32, false, std::vector{last})));
-  }
-  std::size_t errors = 0;
-  const auto in_use_after = [&](std::size_t count) {
-    for (std::size_t index = 0; index < count; ++index) {
-      try {
-        calls[index % calls.size()]({});
-      } catch (const std::invalid_argument&) {
-        ++errors;
-      }
-    }
-    const auto heap = mallinfo2();
-    return heap.uordblks + heap.hblkhd;
-  };
-  const std::size_t rounds = 10'000 / calls.size() + 1;
-  const std::size_t before = in_use_after(rounds * calls.size());
-  errors = 0;
-  // Less than the smallest block, 32 bytes, for each call of one op.
-  EXPECT_LT(in_use_after(rounds * calls.size()), before + 32 * rounds);
-  EXPECT_EQ(errors, rounds * calls.size() / 2);
-}
-#endif
 
 TEST(Memory, GrowsLinearlyForStructuredPatterns) {
   const auto peak = [](int length) {
