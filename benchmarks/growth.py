@@ -16,12 +16,13 @@ import torch
 
 import AttentionGrid as ag
 from AttentionGrid import patterns
-from AttentionGrid.bench.processes import memory_meter
+from AttentionGrid.bench.processes import memory_meter, threads
 from AttentionGrid.integrations.flash_attn import flash_attn_varlen_func
 
 SLACK = 1.5
 LEAST_BYTES = 1 << 20  # Smaller peaks are lost in the allocator's own.
 HEADS, WIDTH = 2, 32
+PR_SET_THP_DISABLE = 41
 
 # A size -> a call, and a number that is proportional to the pairs that it sees.
 Call = Callable[[], object]
@@ -117,17 +118,25 @@ CASES: dict[str, Case] = {
 }
 
 
+def added_bytes(call: Call) -> int:
+    """In small pages, and with the scratch memory that the ops keep between calls."""
+    libc = ctypes.CDLL(None)
+    libc.prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0)
+    with threads(2):  # They give it up when the number of threads changes.
+        ag.attention(*torch.zeros(3, 1, 1, 1, 1))
+    libc.malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    added = memory_meter()
+    call()
+    libc.prctl(PR_SET_THP_DISABLE, 0, 0, 0, 0)
+    return added()
+
+
 def measure(case: Case, n: int) -> tuple[float, float, float]:
     """The pairs, the seconds and the added bytes of one call."""
     call, pairs = case(n)
     call()
-    times, peaks = [], []
-    for _ in range(5):
-        ctypes.CDLL(None).malloc_trim(0)
-        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-        added = memory_meter()
-        call()
-        peaks.append(added())
+    times, peaks = [], [added_bytes(call) for _ in range(5)]
     for _ in range(7):
         start = time.thread_time()
         call()

@@ -9,6 +9,7 @@
 
 #include "core/huge_pages.h"
 #include "core/portable.h"
+#include "core/task_log.h"
 #include "host_scratch.h"
 #include "module.h"
 #include "reader.h"
@@ -185,6 +186,7 @@ TorchResources::TorchResources(Device device) {
   context_.plans = &shared_plans();
   if (device.kind == DeviceKind::cpu) {
     thread_local HostScratch scratch;
+    scratch.fit(TaskLog::current != nullptr ? TaskLog::current->workers : executor.concurrency());
     context_.allocator = &scratch;
     return;
   }

@@ -54,8 +54,8 @@ AG_INLINE T* make_workers(Call& call, int64_t count, const Arguments&... argumen
   Arena block(call.allocate<char>(count * (each + round_up<int64_t>(sizeof(T), 64))));
   T* workers = block.take<T>(count);
   char* scratch = block.take<char>(count * each);
-  // A constructor's first write may have to clear a huge page, which is worth a thread.
-  const int builders = call.workers_for(lesser(count, count * each >> 22), 1e9);
+  // Many constructors are worth a thread, and so is one whose first write clears a huge page.
+  const int builders = call.workers_for(clamped(count * each >> 22, count / 16, count), 1e9);
   call.for_each(builders, count, [&](int /*builder*/, int64_t i) {
     Arena arena(scratch + i * each);
     ::new (workers + i) T(arena, arguments...);
