@@ -6,6 +6,7 @@ from torch.testing import assert_close
 
 import AttentionGrid as ag
 from AttentionGrid import reference
+from AttentionGrid.bench.processes import threads
 from AttentionGrid.ops.tokens import gather_tokens
 from AttentionGrid.reference import DTYPES, assert_matches, dtype_name
 
@@ -136,6 +137,28 @@ def test_sort_is_stable(shape, spread, device):
     assert torch.equal(sorted_ids, expected_ids)
     assert torch.equal(index, expected_index)
     assert torch.equal(sorted_x, take(x, index))
+
+
+@pytest.mark.parametrize("count", [8, 11, 40])
+@pytest.mark.parametrize("spread", [1, 5, 2**40])
+def test_many_threads_share_the_sort_of_a_long_row(spread, count):
+    x = torch.randn(1, 9001, 2, 1)
+    ids, keep = labels(x, spread) - spread // 2, labels(x, 3) > 0
+    with threads(count):
+        sorted_ids, index = ag.sort_bucketed_attention(x, ids)[1:]
+        compacted = ag.compact(x, keep)
+    assert_close((sorted_ids, index), tuple(ids.sort(dim=1, stable=True)), rtol=0, atol=0)
+    assert_close(compacted, ag.compact(x, keep), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("period", [512, 700, 4096])
+def test_a_row_is_sorted_although_its_pieces_are_in_order(period):
+    q, k, v = torch.randn(3, 1, 1, 4096, 4)
+    ids = (torch.arange(4096) % period // 64).view(1, 1, -1)
+    with threads(8):
+        out = ag.attention(q, k, v, pattern=ag.patterns.buckets(ids, ids))
+    visible = ids[..., None] == ids[..., None, :]
+    assert_close(out, torch.nn.functional.scaled_dot_product_attention(q, k, v, visible))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=dtype_name)

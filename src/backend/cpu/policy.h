@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "backend/cpu/sort.h"
 #include "core/call.h"
 #include "core/policy.h"
 #include "core/team.h"
@@ -38,35 +39,17 @@ class Policy {
 
   template <class Key>
   void sort(int64_t rows, int32_t columns, const Key& key, const Sorted& sorted) {
-    const int workers = call_.workers_for(rows, 200.0 * static_cast<double>(rows * columns));
-    const Call::Scope scope(call_);
-    const int64_t room = int64_t{workers} * columns;
-    const RowKeys scratch{call_.allocate<uint8_t>(room), call_.allocate<int64_t>(room),
-                          call_.allocate<int32_t>(room)};
-    call_.for_each(workers, rows, [&](int worker, int64_t row) {
-      const int64_t own = int64_t{worker} * columns;
-      const RowKeys keys{scratch.tiers + own, scratch.ids + own, scratch.spare + own};
-      for (int32_t column = 0; column < columns; ++column) {
-        const SortKey value = key(row, column);
-        keys.tiers[column] = static_cast<uint8_t>(value.tier);
-        keys.ids[column] = value.id;
+    const auto read = [](const void* state, int64_t row, int32_t first, const SortKeys& keys) {
+      for (int32_t i = 0; i < keys.count; ++i) {
+        const SortKey value = (*static_cast<const Key*>(state))(row, first + i);
+        keys.tiers[i] = static_cast<uint8_t>(value.tier);
+        keys.ids[i] = value.id;
       }
-      sort_row(
-          keys, columns,
-          {sorted.columns + row * columns,
-           sorted.ids != nullptr ? sorted.ids + row * columns : nullptr, sorted.summaries + row});
-    });
+    };
+    sort_rows({rows, columns, &key, read}, sorted, call_);
   }
 
  private:
-  struct RowKeys {
-    uint8_t* tiers;
-    int64_t* ids;
-    int32_t* spare;
-  };
-
-  static void sort_row(const RowKeys& keys, int32_t count, const Sorted& sorted);
-
   Call& call_;
 };
 
