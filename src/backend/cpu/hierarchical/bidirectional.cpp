@@ -9,8 +9,8 @@ namespace {
 
 class Forward : public StageWorker {
  public:
-  Forward(Arena& arena, const Stages& stages)
-      : StageWorker(arena, stages),
+  Forward(Arena& arena, const Stages& stages, const Pyramid& shape)
+      : StageWorker(arena, stages, shape),
         out_(tile(arena, problem_.value_dim)),
         own_(arena.take<Real>(chunk_.size())),
         walker_(arena, problem_, nullptr, kPanels) {
@@ -82,8 +82,8 @@ class Forward : public StageWorker {
 // log-sum-exp, and an output of 0 so that it adds no such term of its own.
 class Backward : public StageWorker {
  public:
-  Backward(Arena& arena, const Stages& stages)
-      : StageWorker(arena, stages),
+  Backward(Arena& arena, const Stages& stages, const Pyramid& shape)
+      : StageWorker(arena, stages, shape),
         dout_(tile(arena, problem_.value_dim)),
         dots_(tile(arena, 1)),
         dq_(tile(arena, greater(problem_.head_dim, problem_.value_dim))),

@@ -15,7 +15,8 @@ enum Column { kRowMax, kSum, kInherited, kColumns };
 
 struct Stage {
   Sequence sequence;
-  int32_t level;  ///< In the whole pyramid.
+  const Pyramid* shape;  ///< Of a chunk.
+  int32_t level;         ///< In the whole pyramid.
   int32_t chunks;
   Strided q;
   Strided k;
@@ -28,11 +29,18 @@ struct Stage {
 struct Stages {
   static constexpr int kChunkTokens = 512;
 
+  /// The stages above the tokens have few chunks, for which all workers wait, so those are small.
+  static constexpr int kUpperChunkNodes = 64;
+
   Stages(const HierarchicalProblem& problem, const Gradients* gradients, Call& call)
-      : given(problem.attention), whole(problem.pyramid), shape(chunk_shape(whole, kChunkTokens)) {
-    const int32_t chunks = ceil_div(whole.length, shape.length);
-    stages = call.allocate<Stage>(ceil_div(whole.levels, shape.levels));
+      : given(problem.attention),
+        whole(problem.pyramid),
+        lower(chunk_shape(whole, kChunkTokens)),
+        upper(chunk_shape(whole, kUpperChunkNodes)) {
+    const int32_t chunks = ceil_div(whole.length, lower.length);
+    stages = call.allocate<Stage>(ceil_div(whole.levels, upper.levels));
     stages[0] = {sequence_of_tokens(problem, call),
+                 &lower,
                  0,
                  chunks,
                  given.q,
@@ -46,15 +54,16 @@ struct Stages {
   }
 
   Stage above(const Stage& below, bool training, Call& call) const {
-    const int32_t length = below.chunks * shape.block;
+    const int32_t length = below.chunks * whole.block;
     const auto rows = [&](int32_t heads, int width) {
       return allocate_tensor(kRealDType, {given.batch, heads, length, width}, call);
     };
     const auto of_queries = [&](int width) { return rows(given.heads, round_up(width, kLanes)); };
     const auto of_keys = [&](int width) { return rows(given.kv_heads, round_up(width, kLanes)); };
     Stage stage = {{length, {}, nullptr, rows(given.kv_heads, 1)},
-                   below.level + shape.levels,
-                   ceil_div(length, shape.length),
+                   &upper,
+                   below.level + below.shape->levels,
+                   ceil_div(length, upper.length),
                    of_queries(given.head_dim),
                    of_keys(given.head_dim),
                    of_keys(given.value_dim),
@@ -78,27 +87,33 @@ struct Stages {
   void run(double cost, Call& call) const {
     const int64_t chains = given.batch * given.kv_heads;
     const int workers = call.workers_for(chains * stages[0].chunks, cost);
-    auto* team = make_workers<Worker>(call, workers, *this);
+    const auto workers_of = [&](const Stage& stage) {
+      return static_cast<int>(lesser<int64_t>(workers, chains * stage.chunks));
+    };
+    auto* lower_team = make_workers<Worker>(call, workers, *this, lower);
+    auto* upper_team =
+        last == 0 ? nullptr : make_workers<Worker>(call, workers_of(stages[1]), *this, upper);
     for (int step = -last; step <= last; ++step) {
       const bool lifts = step < 0;
       const Stage* stage = stages + last - (lifts ? -step : step);
       const int64_t tasks = chains * stage->chunks;
-      call.for_each(
-          static_cast<int>(lesser<int64_t>(workers, tasks)), tasks, [&](int worker, int64_t turn) {
-            // What was lifted last is the most likely to be in cache still.
-            const int64_t task = lifts ? turn : tasks - 1 - turn;
-            const int64_t chain = task / stage->chunks;
-            team[worker].enter(
-                stage, {chain / given.kv_heads, static_cast<int32_t>(chain % given.kv_heads),
-                        static_cast<int32_t>(task % stage->chunks)});
-            lifts ? team[worker].lift() : team[worker].attend();
-          });
+      Worker* team = stage == stages ? lower_team : upper_team;
+      call.for_each(workers_of(*stage), tasks, [&](int worker, int64_t turn) {
+        // What was lifted last is the most likely to be in cache still.
+        const int64_t task = lifts ? turn : tasks - 1 - turn;
+        const int64_t chain = task / stage->chunks;
+        team[worker].enter(stage,
+                           {chain / given.kv_heads, static_cast<int32_t>(chain % given.kv_heads),
+                            static_cast<int32_t>(task % stage->chunks)});
+        lifts ? team[worker].lift() : team[worker].attend();
+      });
     }
   }
 
   const Problem& given;
   const Pyramid& whole;
-  Pyramid shape;
+  Pyramid lower;
+  Pyramid upper;
   Stage* stages;
   int last = 0;
 };
@@ -106,9 +121,9 @@ struct Stages {
 /// Presents a chunk's nodes to the engine, as queries and as keys, one head at a time.
 class StageWorker {
  public:
-  StageWorker(Arena& arena, const Stages& stages)
+  StageWorker(Arena& arena, const Stages& stages, const Pyramid& shape)
       : stages_(stages),
-        chunk_(arena, stages.shape),
+        chunk_(arena, shape),
         problem_(stages.given),
         q_(tile(arena, problem_.head_dim)),
         k_(tile(arena, problem_.head_dim)),
