@@ -83,10 +83,12 @@ class alignas(kCacheLine) Worker {
         g_(gradients),
         division_(division),
         segments_(segments),
-        span_states_(arena.tile(ceil_div(division.chunks, division.span) * int64_t{p.head_dim},
-                                division.columns)),
-        states_(arena.tile(division.span * int64_t{p.head_dim}, division.columns)),
-        values_(arena.tile(division.span * int64_t{kChunk}, division.columns)),
+        span_(lesser(division.span, ceil_div(division.chunks, segments.count))),
+        span_states_(
+            arena.tile(ceil_div(division.chunks, span_ * segments.count) * int64_t{p.head_dim},
+                       division.columns)),
+        states_(arena.tile(span_ * int64_t{p.head_dim}, division.columns)),
+        values_(arena.tile(span_ * int64_t{kChunk}, division.columns)),
         starts_(arena.take<int32_t>(division.chunks + 1)) {}
 
   void find_states(const Part& part) {
@@ -117,7 +119,7 @@ class alignas(kCacheLine) Worker {
     const int32_t chunks = start(part);
     const int32_t begin = segments_.first_chunk(segment, chunks);
     const int32_t end = segments_.first_chunk(segment + 1, chunks);
-    const int32_t span = division_.span;
+    const int32_t span = span_;
     const int32_t spans = ceil_div(end - begin, span);
     chunk_.load_state(begin == 0 ? chunk_.p.state : segments_.states(segment), span_states_);
     for (int32_t i = 0; i < (spans - 1) * span; ++i) {
@@ -211,6 +213,7 @@ class alignas(kCacheLine) Worker {
   const LinearTensors& g_;
   const Division& division_;
   const Segments& segments_;
+  int32_t span_;
   Tile span_states_;
   Tile states_;
   Tile values_;

@@ -24,7 +24,7 @@ class Terms {
     if (tensor.data == sum_.data) return;
     const int64_t tasks = p.sequences.count() * heads_;
     const double cost =
-        16.0 * static_cast<double>(p.tokens(heads_, 1).row_count()) * count_ * width_;
+        16.0 * static_cast<double>(p.tokens(heads_, 1).row_count()) * count_ * (width_ + 32);
     const int32_t runs = greater(1, lesser(p.sequences.longest / kRun, kMostRuns));
     call.for_each(call.workers_for(tasks * runs, cost), tasks * runs, [&](int, int64_t task) {
       const Sequence s = p.sequences[task / runs / heads_];
@@ -41,7 +41,7 @@ class Terms {
   Strided tensor;
 
  private:
-  static constexpr int32_t kRun = 128;
+  static constexpr int32_t kRun = 64;
   static constexpr int32_t kMostRuns = 64;
 
   void add_up(int64_t b, int64_t head, int32_t token) const {
