@@ -6,6 +6,7 @@ from torch.testing import assert_close
 
 import AttentionGrid as ag
 from AttentionGrid import reference
+from AttentionGrid.bench.processes import threads
 
 FORMS = [
     "simple",
@@ -224,18 +225,28 @@ def test_strides_do_not_matter(device, form):
             assert_close(got, run(**tensors | {name: view.contiguous()}), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("spread", [None, 60])
+SHARED_OUT = {
+    "odd heads": {"batch": 8, "length": 200, "heads": 4, "width": 18},
+    "two unequal blocks": {"batch": 2, "length": 200, "heads": 33, "width": 8, "window": 20},
+    "several chunks": {"batch": 1, "length": 387, "heads": 3, "width": 24, "window": 9},
+    "wide weights": {"batch": 1, "length": 430, "heads": 10, "width": 4, "window": 200},
+}
+
+
+@pytest.mark.parametrize(
+    ("spread", "causal"), [(None, False), (None, True), (60, True), (60, False)]
+)
+@pytest.mark.parametrize("sizes", SHARED_OUT)
 @pytest.mark.parametrize("form", FORMS)
-def test_threads_do_not_change_a_bit(form, spread):
-    tensors, options = draw(form, batch=8, length=200, heads=4, width=18, spread=spread)
+def test_threads_do_not_change_a_bit(poisoned, form, sizes, spread, causal):
+    """Many threads get narrower blocks of channels, or parts of chunks."""
+    tensors, options = draw(form, **SHARED_OUT[sizes], spread=spread, causal=causal)
     tensors, dout = moved(tensors, "cpu"), torch.randn(tensors["q"].shape)
-    threads, results = torch.get_num_threads(), []
-    try:
-        for count in (1, 3, 24):
-            torch.set_num_threads(count)
+    options["key_mask"] = torch.rand(dout.shape[:-1]) < 0.9
+    results = []
+    for count in (1, 3, 40):
+        with threads(count):
             results.append(step(aft, tensors, options, dout))
-    finally:
-        torch.set_num_threads(threads)
     assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
 
 

@@ -24,15 +24,19 @@ class Carries {
   /// In their place where Tiling::shared: a row for each source's scaled terms, and one for the
   /// maximum.
   AG_INLINE Tile shared(Block block) const {
-    return shared_.from(index(block) * (tiling_.p.length + 1));
+    return shared_.from(index(block) * (tiling_.p.length + 1), column(block));
   }
+
+  /// All of these also take a slice of a block, which starts at this column of it.
+  AG_INLINE int32_t column(Block block) const { return block.first % tiling_.channels; }
 
  private:
   AG_INLINE int64_t index(Block block) const {
     return block.first / tiling_.channels * tiling_.p.batch + block.b;
   }
   AG_INLINE Sums* at(Sums* side, Block block, int32_t token) const {
-    return side + (index(block) * boundaries_ + ceil_div(token, tiling_.granule)) * vectors_;
+    return side + (index(block) * boundaries_ + ceil_div(token, tiling_.granule)) * vectors_ +
+           column(block) / kLanes;
   }
 
   const Tiling& tiling_;
@@ -66,8 +70,9 @@ class Gatherer {
     if (tiling_.shared) {
       borrow(block, carries);
     } else {
-      near = {scaled_, tiling_.p.window(targets, tiling_.backward, tiling_.granule)};
-      scale(block, carries);
+      const Tokens chunk = tiling_.chunk_with(targets.begin);
+      near = {scaled_, tiling_.p.window(chunk, tiling_.backward, tiling_.granule)};
+      scale(block, carries, tiling_.width);
     }
     if (tiling_.p.uniform()) return {{base_, 0}, targets};
     mixer.mix(block, near, {sums_, targets}, base_);
@@ -113,11 +118,12 @@ class Gatherer {
     }
   }
 
-  /// Scales the terms that all chunks share.
-  void share(Block block, const Carries& carries) {
-    near = {carries.shared(block), {0, tiling_.p.length}};
-    scale(block, carries);
-    __builtin_memcpy(near[tiling_.p.length], row_max, tiling_.width * sizeof(Real));
+  /// Scales the terms that all tasks share, for a slice of at most `most` channels of a block.
+  void share(Block slice, int32_t most, const Carries& carries) {
+    const int columns = lesser(most, tiling_.width - carries.column(slice));
+    near = {carries.shared(slice), {0, tiling_.p.length}};
+    scale(slice, carries, columns);
+    __builtin_memcpy(near[tiling_.p.length], row_max, columns * sizeof(Real));
   }
 
   Run near{};  ///< The window's terms times exp(logit - row_max).
@@ -161,8 +167,9 @@ class Gatherer {
     __builtin_memcpy(row_max, near[tiling_.p.length], tiling_.width * sizeof(Real));
   }
 
-  /// Fills in `near`. Without carries no source was summarised, so their outputs are written here.
-  void scale(Block block, const Carries& carries) {
+  /// Fills in so many columns of both halves of `near`. Without carries no source was summarised,
+  /// so their outputs are written here.
+  void scale(Block block, const Carries& carries, int columns) {
     const Tokens window = near.tokens;
     const bool writes = tiling_.whole;
     const int width = tiling_.width;
@@ -184,7 +191,10 @@ class Gatherer {
     for (int i = 0; i < window.count(); ++i) {
       const bool hidden = sources_.row(i).hidden;
       Real* const to = near.tile[i];
-      if (hidden || block.channels < width) fill(to, 2 * width, 0);
+      if (hidden || block.channels < columns) {
+        fill(to, columns, 0);
+        fill(to + width, columns, 0);
+      }
       if (hidden) continue;
       const auto output = sources_.output(writes ? i : 0);
       scale_row(
@@ -219,12 +229,25 @@ AG_INLINE void run_pass(const Tiling& tiling, Call& call, const Arguments&... ar
       body(workers[worker], task);
     });
   };
+  // These steps go along a whole sequence, so the workers take slices of the blocks.
+  const auto cuts = static_cast<int32_t>(ceil_div<int64_t>(tiling.workers, tiling.blocks));
+  const int32_t most = round_up(ceil_div(tiling.width, cuts), kLeastChannels);
+  const auto for_each_slice = [&](const auto& body) {
+    const int32_t slices = ceil_div(tiling.width, most);
+    for_each(tiling.blocks * slices, [&](Worker& own, int64_t task) {
+      const Block block = tiling.block_at(task / slices);
+      const auto first = static_cast<int32_t>(task % slices * most);
+      body(own, Block{block.b, block.first + first, clamped(block.channels - first, 0, most)});
+    });
+  };
   if (tiling.shared) {
-    for_each(tiling.blocks,
-             [&](Worker& own, int64_t i) { own.gatherer.share(tiling.block_at(i), carries); });
+    for_each_slice([&](Worker& own, Block slice) { own.gatherer.share(slice, most, carries); });
   } else if (!tiling.whole) {
     // Neighbouring blocks follow each other closely, so that memory is read nearly in order.
-    const int32_t run = 4 * tiling.granule;
+    const int64_t granules = tiling.p.batch * ceil_div(tiling.p.length, tiling.granule);
+    const int32_t run =
+        static_cast<int32_t>(clamped<int64_t>(granules / tiling.workers / 2, 1, 4)) *
+        tiling.granule;
     const int64_t runs = ceil_div(tiling.p.length, run);
     for_each(tiling.p.batch * runs, [&](Worker& own, int64_t task) {
       const auto begin = static_cast<int32_t>(task % runs * run);
@@ -236,9 +259,11 @@ AG_INLINE void run_pass(const Tiling& tiling, Call& call, const Arguments&... ar
         }
       }
     });
-    for_each(tiling.blocks, [&](Worker& /*own*/, int64_t i) { carries.scan(tiling.block_at(i)); });
+    for_each_slice([&](Worker& /*own*/, Block slice) { carries.scan(slice); });
   }
-  for_each(tiling.tasks(), [&](Worker& own, int64_t task) { own.run(task, carries); });
+  for_each(tiling.tasks(), [&](Worker& own, int64_t task) {
+    if (tiling.targets_of(task).count() > 0) own.run(task, carries);
+  });
 }
 
 }  // namespace attention_grid::cpu::AG_TARGET::aft

@@ -29,9 +29,10 @@ struct Running {
   }
 };
 
-/// Sets each `step` sums to `base` plus the sources out of their common reach.
-void add_far(Run sources, Run sums, int columns, AftReach reach, int32_t step, const Real* base) {
-  const Tokens all = sums.tokens;
+/// Sets the sums of each `step` tokens of `all` to `base` plus the sources out of their common
+/// reach. `sums` may have only some of those tokens.
+void add_far(Run sources, Run sums, Tokens all, int columns, AftReach reach, int32_t step,
+             const Real* base) {
   for (int c = 0; c < columns; c += kVectors * kLanes) {
     Running before;
     before.add(base + c);
@@ -39,9 +40,8 @@ void add_far(Run sources, Run sums, int columns, AftReach reach, int32_t step, c
     for (int32_t i = all.begin; i < all.end; i += step) {
       const int32_t end = reach.sees_before ? i - reach.before : 0;
       for (; j < lesser(end, sources.tokens.end); ++j) before.add(sources[j] + c);
-      for (int32_t row = i; row < lesser(i + step, all.end); ++row) {
-        before.write(sums[row] + c, false);
-      }
+      const Tokens rows = sums.tokens.within({i, i + step});
+      for (int32_t row = rows.begin; row < rows.end; ++row) before.write(sums[row] + c, false);
     }
     if (!reach.sees_after) continue;
     Running after;
@@ -52,7 +52,8 @@ void add_far(Run sources, Run sums, int columns, AftReach reach, int32_t step, c
         after.add(sources[--j] + c);
       }
       if (j == sources.tokens.end) continue;
-      for (int32_t row = i; row < last; ++row) after.write(sums[row] + c, true);
+      const Tokens rows = sums.tokens.within({i, last});
+      for (int32_t row = rows.begin; row < rows.end; ++row) after.write(sums[row] + c, true);
     }
   }
 }
@@ -69,10 +70,12 @@ void exponentiate(Real* weights, int64_t count) {
 
 BandMixer::BandMixer(Arena& arena, const Tiling& tiling) : tiling_(tiling) {
   const int32_t band = tiling.p.left + tiling.p.right + 1;
-  const int32_t queries = tiling.backward ? tiling.most_tokens : tiling.chunk;
-  const int32_t keys = tiling.backward ? tiling.chunk : tiling.most_tokens;
-  wide_ = band > 2 * kDepth || tiling.shared;
-  strip_ = tiling.shared ? tiling.chunk : (wide_ ? kWideStrip : kNarrowStrip);
+  const int32_t targets = ceil_div(tiling.chunk, tiling.parts);
+  const int32_t queries = tiling.backward ? tiling.most_tokens : targets;
+  const int32_t keys = tiling.backward ? targets : tiling.most_tokens;
+  const bool full = tiling.whole && tiling.chunks > 1;
+  wide_ = band > 2 * kDepth || full;
+  strip_ = full ? tiling.chunk : (wide_ ? kWideStrip : kNarrowStrip);
   margin_ = greater(strip_, tiling.backward ? kPanel : 0);
   step_ = tile_stride(lesser(keys, band + 2 * margin_));
   const int64_t room = queries * step_ + keys + kLanes;
@@ -110,14 +113,22 @@ void BandMixer::prepare(int64_t b, Tokens queries, Tokens keys) {
 void BandMixer::mix(Block block, Run sources, Run sums, const Real* base) {
   const bool backward = tiling_.backward;
   const int columns = 2 * tiling_.width;
-  prepare(block.b, (backward ? sources : sums).tokens, (backward ? sums : sources).tokens);
-  add_far(sources, sums, columns, tiling_.reach, strip_, base);
+  // A part of a chunk keeps the chunk's strips, and with them the order of its sums.
+  const Tokens chunk = tiling_.chunk_with(sums.tokens.begin);
+  const Tokens strips =
+      chunk.within({sums.tokens.begin - (sums.tokens.begin - chunk.begin) % strip_,
+                    chunk.begin + round_up(sums.tokens.end - chunk.begin, strip_)});
+  const Tokens reached = sources.tokens.within(tiling_.reach.around(strips));
+  prepare(block.b, backward ? reached : sums.tokens, backward ? sums.tokens : reached);
+  add_far(sources, sums, strips, columns, tiling_.reach, strip_, base);
   const int32_t depth = wide_ ? kDepth : sources.tokens.count();
   for (int32_t first = sources.tokens.begin; first < sources.tokens.end; first += depth) {
     const Tokens piece = sources.tokens.within({first, first + depth});
-    for (int32_t i = sums.tokens.begin; i < sums.tokens.end; i += strip_) {
-      const Run strip = sums.within({i, i + strip_});
-      const Tokens near = piece.within(tiling_.reach.around(strip.tokens));
+    for (int32_t start = strips.begin; start < strips.end; start += strip_) {
+      const Tokens rows = strips.within({start, start + strip_});
+      const Run strip = sums.within(rows);
+      const int32_t i = strip.tokens.begin;
+      const Tokens near = piece.within(tiling_.reach.around(rows));
       if (near.count() <= 0) continue;
       multiply_add(backward ? Broadcast{weights_ + index(near.begin, i), 1, step_}
                             : Broadcast{weights_ + index(i, near.begin), step_, 1},

@@ -3,12 +3,14 @@
 namespace attention_grid::cpu::AG_TARGET::aft {
 namespace {
 
+constexpr int64_t kTaskCost = 1 << 15;
+
 /// Calls `body(b, head, row)` for each row of `copies` tensors, taken as one along the batch.
-void for_rows(Extents extents, int64_t copies, double cost, Call& call, const auto& body) {
+void for_rows(Extents extents, int64_t copies, int64_t cost, Call& call, const auto& body) {
   const int64_t rows = copies * extents.batch * extents.heads * extents.rows;
-  const int64_t run = ceil_div<int64_t>(4096, extents.columns);
+  const int64_t run = ceil_div<int64_t>(kTaskCost, cost * extents.columns);
   const int64_t tasks = ceil_div(rows, run);
-  const int workers = call.workers_for(tasks, cost * static_cast<double>(rows * extents.columns));
+  const int workers = call.workers_for(tasks, static_cast<double>(cost * rows * extents.columns));
   call.for_each(workers, tasks, [&](int /*worker*/, int64_t task) {
     for (int64_t i = task * run; i < lesser(rows, (task + 1) * run); ++i) {
       const int64_t matrix = i / extents.rows;
@@ -23,11 +25,12 @@ Slabs::Slabs(const Tiling& tiling, const Strided& gradient, Call& call)
     : tiling_(tiling), gradient_(gradient), first_(gradient) {
   if (!gradient) return;
   const Extents& extents = tiling.p.weight_extents;
-  // Unless the queries share their weights, each chunk has weights of its own.
-  const bool shared = tiling.p.form == AftForm::kernel || extents.rows == 1;
-  // Likewise each group, when the groups are sequences with weights of their own.
-  tasks_per_copy_ = extents.batch > 1 ? tiling.groups : 1;
-  count_ = (shared ? tiling.tasks() : tiling.groups) / tasks_per_copy_;
+  const bool is_kernel = tiling.p.form == AftForm::kernel;
+  // Unless the queries share their weights, each chunk has weights of its own. So has each group,
+  // when the groups are sequences with weights of their own.
+  by_chunk_ = is_kernel || extents.rows == 1 ? tiling.chunks : 1;
+  by_group_ = is_kernel ? tiling.batch_groups : (extents.batch > 1 ? 1 : tiling.groups);
+  count_ = by_chunk_ * by_group_;
   if (count_ > 1) {
     first_.column = 1;
     first_.row = extents.rows == 1 ? 0 : extents.columns;
@@ -48,7 +51,8 @@ Slabs::Slabs(const Tiling& tiling, const Strided& gradient, Call& call)
 
 Strided Slabs::of(int64_t task) const {
   Strided slab = first_;
-  if (count_ > 1) slab.data = first_.at<Real>(0, 0) + task / tasks_per_copy_ % count_ * size_;
+  const int64_t copy = task / tiling_.groups % by_chunk_ * by_group_ + task % by_group_;
+  if (count_ > 1) slab.data = first_.at<Real>(0, 0) + copy * size_;
   if (tiling_.p.weight_extents.batch == 1) slab.batch = 0;
   return slab;
 }
@@ -56,7 +60,7 @@ Strided Slabs::of(int64_t task) const {
 void Slabs::reduce(Call& call) const {
   if (count_ == 1) return;
   const Extents& extents = tiling_.p.weight_extents;
-  for_rows(extents, 1, 16.0 * count_, call, [&](int64_t b, int64_t head, int64_t row) {
+  for_rows(extents, 1, 16 * count_, call, [&](int64_t b, int64_t head, int64_t row) {
     // Pairwise, since a long sequence has thousands of copies.
     Real* const total = first_.at<Real>(b, head, row);
     const int64_t columns = extents.columns;

@@ -20,8 +20,9 @@ class Slabs {
   const Strided& gradient_;
   Strided first_;
   int64_t size_ = 0;
-  int64_t count_ = 1;
-  int64_t tasks_per_copy_ = 1;
+  int64_t by_chunk_ = 1;
+  int64_t by_group_ = 1;
+  int64_t count_ = 1;  // Of copies, which is the product of those.
 };
 
 }  // namespace attention_grid::cpu::AG_TARGET::aft

@@ -7,7 +7,7 @@ namespace {
 
 constexpr int32_t kChunk = 128;
 constexpr int32_t kFullChunk = 96;  // Whole register blocks, both as rows and as columns.
-constexpr int32_t kLeastFullChunk = 32;
+constexpr int32_t kLeastPart = 16;
 
 // With this many blocks to share out, a short sequence is one chunk, which needs no carries.
 constexpr int64_t kFewBlocks = 4;
@@ -17,6 +17,15 @@ constexpr int32_t kBlockChannels = 256;
 
 constexpr int32_t kGranule = 32;
 constexpr int64_t kEnoughTasks = 64;
+
+// Under a kernel a task has this many elements or more, to pay for writing out its gradient.
+constexpr int64_t kKernelElements = int64_t{kChunk} * kBlockChannels;
+
+int64_t count_batch_groups(const Tiling& t) {
+  const int64_t affordable =
+      clamped<int64_t>(t.p.batch * t.chunk * t.channels / kKernelElements, 1, t.p.batch);
+  return lesser(ceil_div(kEnoughTasks, t.chunks * t.blocks / t.p.batch), affordable);
+}
 
 int64_t count_groups(const Tiling& t) {
   const Extents& weights = t.p.weight_extents;
@@ -47,10 +56,9 @@ Tiling::Tiling(const AftProblem& problem, bool is_backward, const Call& call)
   const bool dense = p.form == AftForm::dense;
   const bool full = dense && !p.causal;
   granule = p.uniform() ? kChunk : kGranule;
-  const int32_t even = round_up(ceil_div(p.channels, ceil_div(p.channels, kBlockChannels)), 32);
-  channels = lesser(greater(even / p.head_dim, 1) * p.head_dim, p.channels);
-  width = round_up(channels, kVectors * kLanes / 2);
-  blocks = p.batch * ceil_div(p.channels, channels);
+  const int32_t even =
+      round_up(ceil_div(p.channels, ceil_div(p.channels, kBlockChannels)), kLeastChannels);
+  set_channels(greater(even / p.head_dim, 1) * p.head_dim);
   if (p.line != p.length) {
     chunk = greater(ceil_div(kChunk, p.line), 4 * p.lines) * p.line;
   } else if (p.weights && !dense && p.length <= 2 * kChunk && blocks >= kFewBlocks) {
@@ -62,21 +70,52 @@ Tiling::Tiling(const AftProblem& problem, bool is_backward, const Call& call)
   most_tokens = lesser(p.length, chunk + p.left + p.right + 2 * (p.lines * p.line + kGranule));
   chunks = ceil_div(p.length, chunk);
   whole = !p.uniform() && (full || chunks == 1);
-  shared = whole && chunks > 1;
-  groups = count_groups(*this);
+  if (p.form == AftForm::kernel) batch_groups = count_batch_groups(*this);
+  groups = p.form == AftForm::kernel ? blocks / p.batch * batch_groups : count_groups(*this);
   const double taps = (p.left + p.right + 1.0) * (2 * p.lines + 1);
   const double cost = static_cast<double>(p.batch) * p.length * p.channels * (2 * taps + 50);
   workers = call.workers_for(INT32_MAX, cost);
 
   // So far the shape alone has decided. More workers get only divisions that change no result.
-  if (!backward && p.weight_extents.batch == 1) {
-    groups = greater(groups, lesser(ceil_div<int64_t>(workers, chunks), blocks));
+  if (!p.weights || p.form == AftForm::kernel || !(backward || full)) {
+    add_groups();
+  } else if (p.weight_extents.rows > 1) {
+    parts = static_cast<int32_t>(
+        greater<int64_t>(lesser<int64_t>(workers / tasks(), chunk / kLeastPart), 1));
   }
-  if (shared && p.weight_extents.rows > 1 && 2 * tasks() <= workers) {
-    chunk = kLeastFullChunk;
-    chunks = ceil_div(p.length, chunk);
-  }
+  shared = whole && chunks * parts > 1;
   workers = static_cast<int>(lesser<int64_t>(workers, tasks()));
+}
+
+void Tiling::set_channels(int32_t count) {
+  channels = lesser(count, p.channels);
+  width = round_up(channels, kVectors * kLanes / 2);
+  blocks = p.batch * ceil_div(p.channels, channels);
+}
+
+/// Narrow blocks are slower to read, so they come last.
+void Tiling::add_groups() {
+  const int64_t wanted = 2 * (workers - int64_t{1});
+  const bool any_groups = !backward || !p.weights;
+  const int64_t most_tasks = chunks * (any_groups ? blocks : groups);
+  int64_t unit = p.head_dim;
+  while (unit % kLeastChannels != 0) unit *= 2;
+  if (most_tasks < workers && (channels % unit == 0 || channels == p.channels)) {
+    const int64_t narrow =
+        round_up(ceil_div<int64_t>(channels, ceil_div(wanted, most_tasks)), unit);
+    set_channels(static_cast<int32_t>(lesser<int64_t>(narrow, channels)));
+  }
+  if (p.form == AftForm::kernel) groups = blocks / p.batch * batch_groups;
+  if (any_groups && tasks() < wanted) {
+    groups = ceil_div(blocks, greater<int64_t>(blocks * chunks / wanted, 1));
+  }
+}
+
+Tokens Tiling::targets_of(int64_t task) const {
+  const Tokens all = chunk_with(task / groups / parts * chunk);
+  const int64_t part = task / groups % parts;
+  return {static_cast<int32_t>(all.begin + all.count() * part / parts),
+          static_cast<int32_t>(all.begin + all.count() * (part + 1) / parts)};
 }
 
 Block Tiling::block_at(int64_t index) const {

@@ -2,6 +2,10 @@
 //
 // Channels lie across the lanes. A task takes one chunk of targets through a group of blocks, so it
 // exponentiates the chunk's weights once, and is the only one to add to their gradient in its slab.
+//
+// Where that leaves workers idle, the tasks are cut further in one of two ways that change no
+// result. Channels meet only in the gradient of a band or bias, so without one the blocks get
+// narrower. Otherwise a chunk is cut into *parts*, which all keep its window.
 #pragma once
 
 #include "backend/cpu/simd/math.h"
@@ -19,6 +23,9 @@ inline constexpr Real kLowest = kSingle ? -__FLT_MAX__ : -__DBL_MAX__;
 
 /// Loops along the tokens carry this many vectors of channels at once.
 inline constexpr int kVectors = kLanes == 16 ? 2 : 4;
+
+/// Narrow blocks start at multiples of this, and so have the vectors of the wide ones.
+inline constexpr int32_t kLeastChannels = 32;
 
 AG_INLINE Sums no_sums() { return {splat(kLowest), Vec{}, Vec{}}; }
 
@@ -52,12 +59,12 @@ struct Block {
 struct Tiling {
   Tiling(const AftProblem& problem, bool is_backward, const Call& call);
 
-  AG_INLINE int64_t tasks() const { return chunks * groups; }
-  AG_INLINE Tokens chunk_at(int64_t index) const {
-    const auto begin = static_cast<int32_t>(index * chunk);
+  AG_INLINE int64_t tasks() const { return chunks * parts * groups; }
+  AG_INLINE Tokens chunk_with(int64_t token) const {
+    const auto begin = static_cast<int32_t>(token / chunk * chunk);
     return {begin, lesser(begin + chunk, p.length)};
   }
-  AG_INLINE Tokens targets_of(int64_t task) const { return chunk_at(task / groups); }
+  Tokens targets_of(int64_t task) const;
   AG_INLINE int64_t first_block(int64_t group) const { return blocks * group / groups; }
   Block block_at(int64_t index) const;
 
@@ -71,16 +78,22 @@ struct Tiling {
   bool backward;
   AftReach reach;
   int32_t granule;
-  int32_t chunk;        ///< Targets in a task: whole granules, or whole lines of an image.
+  int32_t chunk;        ///< Targets with one window: whole granules, or whole lines of an image.
+  int32_t parts = 1;    ///< Of a chunk.
   int32_t most_tokens;  ///< In a chunk or its window.
   int32_t channels;     ///< In a block.
   int32_t width;        ///< The same, rounded up to half of kVectors vectors.
   int64_t chunks;
   int64_t blocks;
   int64_t groups;
+  int64_t batch_groups = 1;  ///< Under a kernel, the groups that have the same channels.
   int workers;
   bool whole;   ///< Each window is the whole sequence, so there are no carries.
-  bool shared;  ///< Several chunks have that window, and its terms are scaled once for all.
+  bool shared;  ///< Several tasks have that window, and its terms are scaled once for all.
+
+ private:
+  void set_channels(int32_t count);
+  void add_groups();
 };
 
 /// Presents the tokens of a block as a tile: in place where the tensor is laid out like one, and
