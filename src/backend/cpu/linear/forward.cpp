@@ -5,7 +5,7 @@
 namespace attention_grid::cpu::AG_TARGET::linear {
 namespace {
 
-/// A task's states take at most this much, so that they stay in the second-level cache.
+/// A task's states take about this much, so that they stay in the second-level cache.
 constexpr int64_t kStateBytes = 300 << 10;
 constexpr int kMostHeads = 32;
 
@@ -123,7 +123,9 @@ void forward(const LinearProblem& p, Call& call) {
   const int slices = ceil_div(p.value_dim, columns);
   const int64_t bytes = p.head_dim * tile_stride(columns) * int64_t{sizeof(Real)};
   const bool side_by_side = p.v.head < p.v.row && p.sequences.longest > 1;
-  const int64_t most = side_by_side ? clamped<int64_t>(kStateBytes / bytes, 1, kMostHeads) : 1;
+  // Twice as many heads of 16 bits fill the same part of a page.
+  const int64_t room = kStateBytes * int64_t{sizeof(Real)} / size_of(p.v.dtype);
+  const int64_t most = side_by_side ? clamped<int64_t>(room / bytes, 1, kMostHeads) : 1;
   // Each sequence's heads form so many teams. Fewer and larger tasks must still come out even.
   auto teams = ceil_div<int64_t>(p.heads, most);
   const auto largest = [&] { return static_cast<int>(ceil_div<int64_t>(p.heads, teams)); };
