@@ -36,12 +36,13 @@ AG_INLINE Part part_of(const LinearProblem& p, int64_t head, int64_t slice, int 
           lesser(columns, p.value_dim - first)};
 }
 
-/// Each slice of a head's columns repeats the work on q and k, which costs about as much as these.
-inline constexpr int kLeastColumns = 32;
+/// Each slice of a head's columns repeats the work on q and k, which costs more than these do.
+inline constexpr int kLeastColumns = 16;
 
-/// The width of the slices that give each worker one. No state depends on it.
+/// The width of the slices that give each worker at most one. No state depends on it.
 AG_INLINE int slice_columns(const LinearProblem& p, int workers) {
-  const auto wanted = static_cast<int>(ceil_div<int64_t>(workers, p.sequences.count() * p.heads));
+  const auto wanted =
+      static_cast<int>(greater<int64_t>(workers / (p.sequences.count() * p.heads), 1));
   return round_up(ceil_div(p.value_dim, lesser(wanted, ceil_div(p.value_dim, kLeastColumns))),
                   kLanes);
 }

@@ -268,7 +268,7 @@ void convolve(const ConvolutionProblem& p, Call& call) {
   const int64_t blocks = ceil_div(p.channels, kForwardChannels);
   const int64_t tokens = p.sequences.count() * blocks * greater(p.sequences.longest, kLeastShare);
   const int workers = call.workers_for(tokens / kLeastShare, cost_of(p));
-  const int32_t run = share(tokens, 2 * workers, kForwardTokens);
+  const int32_t run = share(tokens, greater(4 * (workers - 1), 2), kForwardTokens);
   const int64_t runs = greater(ceil_div(p.sequences.longest, run), 1);
   touch_pages(&p.out, 1, {p.sequences.batch, 1, p.sequences.length}, workers, call);
   Forward* own = make_workers<Forward>(call, workers, p);
