@@ -81,19 +81,21 @@ def loss_refusal(name: str, expectation: str, got: object) -> str:
     return f"linear_cross_entropy: {name} must {expectation}, got {got}"
 
 
-def check_head_shapes(hidden: Any, weight: Any, targets: Any, **per_class: Any) -> None:
+def check_head_shapes(
+    hidden: Any, weight: Any, targets: Any, bias: Any = None, class_weight: Any = None
+) -> None:
     """Of the tensors of `linear_cross_entropy`."""
-    if hidden.ndim == 0:
+    shape, head = tuple(hidden.shape), weight.shape
+    if not shape:
         raise ValueError(loss_refusal("hidden", "have shape [..., C]", "a scalar"))
-    *rows, width = hidden.shape
-    if weight.ndim != 2 or weight.shape[1] != width or weight.shape[0] == 0:
-        expected = f"have shape [V > 0, C={width}]"
-        raise ValueError(loss_refusal("weight", expected, list(weight.shape)))
-    for name, x in per_class.items():
-        if x.shape != weight.shape[:1]:
-            raise ValueError(loss_refusal(name, f"have shape [V={weight.shape[0]}]", list(x.shape)))
-    if targets.shape != hidden.shape[:-1]:
-        raise ValueError(loss_refusal("targets", f"have shape {rows}", list(targets.shape)))
+    if len(head) != 2 or head[1] != shape[-1] or head[0] == 0:
+        raise ValueError(loss_refusal("weight", f"have shape [V > 0, C={shape[-1]}]", list(head)))
+    for name, x in (("bias", bias), ("class_weight", class_weight)):
+        if x is not None and x.shape != head[:1]:
+            raise ValueError(loss_refusal(name, f"have shape [V={head[0]}]", list(x.shape)))
+    if targets.shape != shape[:-1]:
+        expected = f"have shape {list(shape[:-1])}"
+        raise ValueError(loss_refusal("targets", expected, list(targets.shape)))
 
 
 def check_loss_options(ignore_index: Any, reduction: Any, smoothing: Any, softcap: Any) -> None:

@@ -32,11 +32,15 @@ def differentiable(op: "Operator") -> Any:
     absent = (None,) * visible
     is_native = hasattr(op, "native")
     frees_input = op.has(0, Trait.UNSAVED)
+    # Callers may then change that result in place, as they do a loss.
+    frees_result = not is_native and op.schema.results[0].traits & Trait.UNSAVED
 
     def forward(ctx: Any, call: Items, *tensors: Any) -> Items:
         results, ctx.options, count = call
         # If the gradient needs only the layout of the first tensor, the result stands in for it.
         saved = results + ((results[0], *tensors[1:]) if frees_input else tensors)
+        if frees_result:
+            saved = (None, *saved[1:])
         ctx.save_for_backward(*saved)
         if has_tangents():
             ctx.count = count

@@ -2,7 +2,7 @@
 
 Each chunk takes three matrix products, as many as a pass over all the logits would. Between the
 first and the other two, one C++ pass turns the logits into their losses and, in place, their
-gradient.
+gradient. A small head is done in the time of ten PyTorch calls, so each call here counts.
 """
 
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from .. import _native
 from ..schema import Signature
@@ -36,6 +37,7 @@ _MULTIPLIES_BFLOAT16 = (
     and torch.backends.cpu.get_cpu_capability() == "AVX512"
 )
 _cross_entropy = Signature("cross_entropy").native.run_into
+_linear: Any = functional.linear  # Its stub lacks `out`.
 
 
 def product_dtype(dtype: torch.dtype, device: str) -> torch.dtype:
@@ -46,16 +48,20 @@ def product_dtype(dtype: torch.dtype, device: str) -> torch.dtype:
 
 def chunk_rows(rows: int, classes: int, width: int, device: str, least_chunks: int) -> int:
     """A chunk smaller than the weight's gradient would cost time and save little."""
+    if rows * classes <= _AMPLE_LOGITS[device]:
+        return rows
     enough = max(min(width, _AMPLE_ROWS[device]), _AMPLE_LOGITS[device] // classes, 1)
     most = max(enough, min(rows // least_chunks, _AMPLE_ROWS[device]))
-    chunks = max(-(-rows // most), 1)
-    return max(-(-rows // chunks), 1)
+    return -(-rows // -(-rows // most))
 
 
 def _add_product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
     """Adds a @ b to `total`, which may be wider than both. The first term overwrites it."""
     if a.dtype is total.dtype:
-        total.addmm_(a, b, beta=0 if first else 1)
+        if first:
+            torch.mm(a, b, out=total)
+        else:
+            total.addmm_(a, b)
         return
     if total.is_cuda:
         term = torch.mm(
@@ -69,9 +75,17 @@ def _add_product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
         total.add_(term)
 
 
-def _cut(x: Tensor | None, step: int, count: int, axis: int = 0) -> Sequence[Any]:
-    """`count` pieces. What is absent or a scalar belongs to each."""
-    return [x] * count if count == 1 or x is None or x.ndim == 0 else x.split(step, axis)
+def _given(items: Items) -> list[Tensor]:
+    return [x for x in items if x is not None]
+
+
+def _cut(items: Items, size: int, step: int) -> Sequence[Items]:
+    """Their pieces of `step` rows out of `size`. What is absent or a scalar belongs to each."""
+    if size <= step:
+        return (items,)
+    count = -(-size // step)
+    pieces = ([x] * count if x is None or x.ndim == 0 else x.split(step) for x in items)
+    return list(zip(*pieces, strict=True))
 
 
 class Head:
@@ -82,35 +96,52 @@ class Head:
     """
 
     def __init__(self, tensors: Items, formula: Items, dtype: torch.dtype) -> None:
-        hidden, weight, bias, targets, class_weight = tensors
-        self.device = device_kind(hidden)
-        self.dtype, self.real = product_dtype(dtype, self.device), accumulator_dtype(dtype)
-        self.least_chunks = _LEAST_CHUNKS * self.dtype.itemsize // dtype.itemsize
+        self.hidden, self.weight, self.bias, self.targets, self.class_weight = tensors
+        self.formula, self.least_chunks = formula, _LEAST_CHUNKS
+        self.device = device_kind(self.hidden)
+        self.dtype = self.real = accumulator_dtype(dtype)
+        if dtype is not self.real:
+            self.dtype = product_dtype(dtype, self.device)
+            self.least_chunks *= self.dtype.itemsize // dtype.itemsize
         # A narrower copy is made once. A wider one would be the largest tensor here.
-        narrows = self.dtype.itemsize <= weight.dtype.itemsize
-        self.weight = cast(weight, self.dtype) if narrows else weight
-        self.hidden, self.bias, self.targets = hidden, cast(bias, self.dtype), targets
-        self.formula, self.class_weight = formula, cast(class_weight, self.real)
-        self.counts = targets != formula[0]
-        self.count = self.counts.count_nonzero()
+        if self.dtype is dtype:
+            self.weight = cast(self.weight, dtype)
+        if self.bias is not None:
+            self.bias = cast(self.bias, self.dtype)
+        if self.class_weight is not None:
+            self.class_weight = cast(self.class_weight, self.real)
+        self.kept = self._kept_rows() if self.device == "cpu" else None
+
+    def _kept_rows(self) -> Tensor | None:
+        """The indices of the rows that count, or None if all do."""
+        rows = self.targets.numel()
+        if rows == 0 or self.targets.min().item() > self.formula[0]:
+            return None
+        kept = self._counts().nonzero(as_tuple=True)[0]
+        return kept if kept.numel() < rows else None
+
+    def _counts(self) -> Tensor:
+        return self.targets != self.formula[0]
 
     def new_gradients(self, wanted: Sequence[int]) -> Items:
         """Uninitialised sums for those of hidden, weight and bias whose indices are `wanted`."""
-        return tuple(
-            x.new_empty(size=x.shape, dtype=self.real) if i in wanted else None
-            for i, x in enumerate((self.hidden, self.weight, self.bias))
-        )
+        sums: list[Tensor | None] = [None, None, None]
+        for index in wanted:
+            x = (self.hidden, self.weight, self.bias)[index]
+            sums[index] = x.new_empty(size=x.shape, dtype=self.real)
+        return tuple(sums)
 
     def share(self) -> Tensor:
         """What each loss counts for in the mean."""
         if self.class_weight is not None:
             # A target out of range is the kernel's to refuse.
             weights = self.class_weight[self.targets.clamp(0, len(self.class_weight) - 1)]
-            total = weights.where(self.counts, 0).sum()
+            total = weights.where(self._counts(), 0).sum()
             return total.reciprocal().where(total != 0, 0)
         if self.device == "cpu":
-            return self.count.new_full((), 1 / max(int(self.count), 1), dtype=self.real)
-        return self.count.clamp(min=1).to(self.real).reciprocal_()
+            count = (self.targets if self.kept is None else self.kept).numel()
+            return self.targets.new_full((), 1 / (count or 1), dtype=self.real)
+        return self._counts().count_nonzero().clamp(min=1).to(self.real).reciprocal_()
 
     def run(self, upstream: Tensor | None, gradients: Items) -> Tensor:
         """Returns the losses [N].
@@ -119,32 +150,31 @@ class Head:
             upstream: the gradient of each loss, [N] or [], or None for 1.
             gradients: from `new_gradients`; they are overwritten.
         """
-        hidden, targets = self.hidden, self.targets
+        hidden, targets, rows = self.hidden, self.targets, self.kept
         if self.device == "cuda":
             # Leaving rows out would make the host wait. Zeros keep a NaN there out of the sums.
-            return self._lifted(hidden.where(self.counts[:, None], 0), targets, upstream, gradients)
-        if int(self.count) == targets.shape[0]:
+            hidden = hidden.where(self._counts()[:, None], 0)
+        if rows is None:
             return self._lifted(hidden, targets, upstream, gradients)
 
-        rows = self.counts.nonzero()[:, 0]
         grad_hidden, *others = gradients
         part = None if grad_hidden is None else grad_hidden.new_empty(len(rows), hidden.shape[1])
         if upstream is not None and upstream.ndim:
             upstream = upstream[rows]
-        losses = self._lifted(hidden[rows], targets[rows], upstream, (part, *others))
+        hidden, kept_targets = hidden.index_select(0, rows), targets.index_select(0, rows)
+        losses = self._lifted(hidden, kept_targets, upstream, (part, *others))
         if grad_hidden is not None:
             grad_hidden.zero_().index_copy_(0, rows, part)
-        return losses.new_zeros(len(targets)).index_copy_(0, rows, losses)
+        return losses.new_zeros(targets.numel()).index_copy_(0, rows, losses)
 
     def _lifted(
         self, hidden: Tensor, targets: Tensor, upstream: Tensor | None, gradients: Items
     ) -> Tensor:
-        wanted = [x for x in gradients if x is not None]
-        losses = hidden.new_empty(size=targets.shape, dtype=self.real)
-        if targets.shape[0] == 0:
-            for gradient in wanted:
+        losses = torch.empty_like(targets, dtype=self.real)
+        if targets.numel() == 0:
+            for gradient in _given(gradients):
                 gradient.zero_()
-        elif wanted and self.dtype is torch.float16:
+        elif self.dtype is torch.float16 and (wanted := _given(gradients)):
             upstream = losses.new_ones(()) if upstream is None else upstream
             largest = upstream.abs().max()
             if self.class_weight is not None:
@@ -165,36 +195,31 @@ class Head:
         losses: Tensor,
         gradients: Items,
     ) -> None:
-        rows, (classes, width), dtype = hidden.shape[0], self.weight.shape, self.dtype
+        rows, (classes, width), dtype = targets.numel(), self.weight.shape, self.dtype
         grad_hidden, grad_weight, grad_bias = gradients
         trains = not (grad_hidden is None and grad_weight is None and grad_bias is None)
         step = chunk_rows(rows, classes, width, self.device, self.least_chunks)
         # cuBLAS is fastest on rows that start at multiples of 16 bytes.
-        stride = -(-classes // 8) * 8
-        logits = hidden.new_empty(size=(step, stride), dtype=dtype)
+        logits = hidden.new_empty_strided((step, classes), (-(-classes // 8) * 8, 1), dtype=dtype)
         _native.prepare_pages((logits, grad_weight))
-        logits = logits if stride == classes else logits[:, :classes]
 
         # Slabs are runs of classes. They bound the temporaries that a second dtype needs.
         slab = classes
         if not (self.weight.dtype is dtype is self.real):
-            slab = -(-_SLAB_WEIGHTS[self.device] // (8 * max(width, 1))) * 8
-        slabs, chunks = -(-classes // slab), -(-rows // step)
-        by_slab = [_cut(x, slab, slabs) for x in (self.weight, self.bias, grad_weight, grad_bias)]
-        by_chunk = [_cut(x, step, chunks) for x in (hidden, targets, upstream, losses, grad_hidden)]
+            slab = -(-_SLAB_WEIGHTS[self.device] // (8 * (width or 1))) * 8
+        slabs = _cut((self.weight, self.bias, grad_weight, grad_bias), classes, slab)
+        chunks = _cut((hidden, targets, upstream, losses, grad_hidden), rows, step)
 
-        for chunk, (x, ids, scales, loss, grad_x) in enumerate(zip(*by_chunk, strict=True)):
+        for chunk, (x, ids, scales, loss, grad_x) in enumerate(chunks):
             x = cast(x, dtype)
-            logits = logits if x.shape[0] == step else logits[: x.shape[0]]
-            parts = list(zip(_cut(logits, slab, slabs, 1), *by_slab, strict=True))
-            for part, w, b, _, _ in parts:
-                if b is None:
-                    torch.mm(x, cast(w, dtype).t(), out=part)
-                else:
-                    torch.addmm(b, x, cast(w, dtype).t(), out=part)
+            logits = logits if ids.numel() == step else logits[: ids.numel()]
+            parts = (logits,) if classes <= slab else logits.split(slab, 1)
+            for place, (w, b, _, _) in enumerate(slabs):
+                _linear(x, cast(w, dtype), b, out=parts[place])
             results = loss, logits if trains else None
             _cross_entropy((logits, ids, scales, self.class_weight), self.formula, results, (), ())
-            for place, (part, w, _, grad_w, grad_b) in enumerate(parts):
+            for place, (w, _, grad_w, grad_b) in enumerate(slabs if trains else ()):
+                part = parts[place]
                 if grad_x is not None:
                     _add_product(grad_x, part, cast(w, dtype), place == 0)
                 if grad_w is not None:

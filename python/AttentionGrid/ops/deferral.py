@@ -3,9 +3,9 @@
 import torch
 
 from . import internals
+from .tensors import FLOATS
 
 _ON_AMX = internals.amx_dtypes()  # Our kernels do not use these units.
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 def reason_to_defer(x: torch.Tensor) -> str | None:
@@ -15,7 +15,7 @@ def reason_to_defer(x: torch.Tensor) -> str | None:
             return "our CUDA kernels have not been measured against PyTorch's"
         return f"we have no kernels for the {x.device.type} device"
     dtype = x.dtype
-    if dtype not in _DTYPES:
+    if dtype not in FLOATS:
         return f"we have no kernels for {dtype}"
     if _ON_AMX:
         if dtype is not torch.float64 and torch.is_autocast_enabled("cpu"):

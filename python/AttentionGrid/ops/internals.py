@@ -35,6 +35,7 @@ is_autocasting = _is_any_autocast_enabled
 function_modes = torch.overrides._get_current_function_mode_stack
 _FLASH = torch._C._SDPBackend.FLASH_ATTENTION.value
 keeps_graph = _get_current_graph_task_keep_graph
+set_grad_enabled = torch._C._set_grad_enabled
 
 
 def is_observed() -> bool:
@@ -174,15 +175,20 @@ def with_dual_level(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """For an autograd kernel. A graph that Dynamo has made enters forward mode without telling
     Python, and its tangents would be dropped."""
 
-    def has_tangent(x: Any) -> bool:
-        if type(x) is list:
-            return any(map(has_tangent, x))
-        is_float = isinstance(x, torch.Tensor) and x.is_floating_point()
-        return is_float and torch._unpack_dual(x, 0)[1] is not None
+    def has_tangent(items: Any) -> bool:
+        for x in items:
+            if x is None:
+                continue
+            if isinstance(x, torch.Tensor):
+                if x.is_floating_point() and torch._unpack_dual(x, 0)[1] is not None:
+                    return True
+            elif type(x) is list and has_tangent(x):
+                return True
+        return False
 
     def run(keys: Any, *arguments: Any) -> Any:
         is_told = forward_ad._current_level >= 0 or not torch._C._is_fwd_grad_enabled()
-        if is_told or not any(map(has_tangent, arguments)):
+        if is_told or not has_tangent(arguments):
             return kernel(keys, *arguments)
         forward_ad._current_level = 0
         try:

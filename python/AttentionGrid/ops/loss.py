@@ -1,7 +1,7 @@
 """The cross entropy of a linear head, without all of its logits."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -9,12 +9,12 @@ from torch import Tensor
 from .. import _native
 from ..checks import check_head_shapes, check_loss_options, loss_refusal
 from ..schema import Operand, Schema, Trait
-from .checks import require_tensors
+from .checks import require_tensor
 from .chunked_head import Head
-from .internals import is_observed, keeps_graph
+from .internals import is_autocasting, is_observed, keeps_graph, set_grad_enabled
 from .operator import Operator
 from .reporting import OPEN, count_call
-from .tensors import Items, accumulator_dtype, cast, device_kind
+from .tensors import FLOATS, Items, accumulator_dtype, cast, device_kind
 
 _SCHEMA = Schema(
     inputs=[
@@ -33,7 +33,7 @@ _SCHEMA = Schema(
         ("early", "int[]", ()),
     ],
     results=[
-        Operand("loss", Trait.DIFFERENTIABLE),
+        Operand("loss", Trait.DIFFERENTIABLE | Trait.UNSAVED),
         *(Operand(f"early_{name}", 0) for name in ("hidden", "weight", "bias")),
     ],
 )
@@ -58,13 +58,15 @@ class LinearCrossEntropy(Operator):
     def apply(self, tensors: Items, options: Items, count: int) -> Sequence[Tensor]:
         if is_observed() or not _native.are_plain(tensors):
             return self.check_and_dispatch(tensors, options, count)
-        if not (
-            torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
-        ):
-            return self.run_forward(tensors, options, count)
+        records = torch.is_grad_enabled() and bool(options[-1] or _learned(tensors))
+        if not records:
+            return self._loss_and_gradients(tensors, options)
         self.require_constants(tensors)
-        with torch.no_grad():
+        set_grad_enabled(False)
+        try:
             results = self._loss_and_gradients(tensors, options)
+        finally:
+            set_grad_enabled(True)
         return self.record((results, options, count), *tensors)
 
     def run_forward(self, tensors: Items, options: Items, count: int) -> Items:
@@ -75,8 +77,8 @@ class LinearCrossEntropy(Operator):
     def _loss_and_gradients(self, tensors: Items, options: Items) -> Items:
         if OPEN:
             count_call(self.name)
-        *formula, reduction, dtype, early = options
-        head = Head(tensors, tuple(formula), dtype)
+        reduction, dtype, early = options[3:]
+        head = Head(tensors, options[:3], dtype)
         gradients = head.new_gradients(early)
         share = head.share() if reduction == "mean" else None
         loss = head.run(share, gradients)
@@ -87,63 +89,70 @@ class LinearCrossEntropy(Operator):
     def run_backward(
         self, tensors: Items, options: Items, results: Items, upstream: Items, selected: list[int]
     ) -> Items:
-        *formula, reduction, dtype, early = options
+        reduction, dtype, early = options[3:]
         (scale,) = upstream
         if set(selected) <= set(early):
-            sums = tuple(results[1 + i] * scale if i in selected else None for i in range(3))
-        else:
-            head = Head(tensors, tuple(formula), dtype)
-            sums = head.new_gradients(selected)
-            head.run(scale * head.share() if reduction == "mean" else scale, sums)
-        return self._rounded(tensors, sums)
+            return self._rounded(tensors, {i: results[1 + i] * scale for i in selected}, selected)
+        head = Head(tensors, options[:3], dtype)
+        sums = head.new_gradients(selected)
+        head.run(scale * head.share() if reduction == "mean" else scale, sums)
+        return self._rounded(tensors, sums, selected)
 
     def run_plain_backward(
         self, tensors: Items, options: Items, results: Items, upstream: Items, selected: list[int]
     ) -> Items:
         """Hands the early gradients over, since a copy of the weight's would double the memory."""
-        if keeps_graph() or not set(selected) <= set(options[-1]):
+        if keeps_graph() or selected != options[-1]:
             return self.run_backward(tensors, options, results, upstream, selected)
         (scale,) = upstream
-        sums = tuple(results[1 + i] if i in selected else None for i in range(3))
         if not (scale.is_cpu and scale.item() == 1):
             for i in selected:
                 results[1 + i].mul_(scale)
-        return self._rounded(tensors, sums)
+        return self._rounded(tensors, results[1:], selected)
 
     @staticmethod
-    def _rounded(tensors: Items, sums: Items) -> Items:
-        rounded = (None if x is None else cast(x, tensors[i].dtype) for i, x in enumerate(sums))
-        return *rounded, None, None
+    def _rounded(tensors: Items, sums: Any, selected: list[int]) -> Items:
+        rounded = [None] * len(tensors)
+        for i in selected:
+            rounded[i] = cast(sums[i], tensors[i].dtype)
+        return tuple(rounded)
 
 
 _linear_cross_entropy = LinearCrossEntropy("linear_cross_entropy", schema=_SCHEMA)
 
 
-def _check_layout(**tensors: Tensor) -> None:
-    require_tensors("linear_cross_entropy", **tensors)
-    device, targets = tensors["hidden"].device, tensors["targets"]
-    for name, x in tensors.items():
-        if x.device != device:
-            raise ValueError(loss_refusal(name, f"be on {device}", x.device))
-    check_head_shapes(**tensors)
+def _learned(tensors: Items) -> list[int]:
+    return [i for i, x in enumerate(tensors) if x is not None and x.requires_grad]
+
+
+def _check_layout(tensors: Items) -> None:
+    hidden, weight, bias, targets, class_weight = tensors
+    for index, x in enumerate(tensors):
+        name = _linear_cross_entropy.tensor_names[index]
+        if x is not None or name not in ("bias", "class_weight"):
+            require_tensor("linear_cross_entropy", name, x)
+            if not (x.is_cpu and hidden.is_cpu) and x.device != hidden.device:
+                raise ValueError(loss_refusal(name, f"be on {hidden.device}", x.device))
+    check_head_shapes(hidden, weight, targets, bias, class_weight)
     if targets.dtype not in (torch.int64, torch.int32):
         raise ValueError(loss_refusal("targets", "be int32 or int64", targets.dtype))
-    if "class_weight" in tensors and not tensors["class_weight"].is_floating_point():
-        raise ValueError(loss_refusal("class_weight", "be floats", tensors["class_weight"].dtype))
+    if class_weight is not None and not class_weight.is_floating_point():
+        raise ValueError(loss_refusal("class_weight", "be floats", class_weight.dtype))
 
 
 def _common_dtype(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
     """The dtype in which `linear` would multiply them."""
-    device = device_kind(hidden)
-    lowered = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-    dtype = hidden.dtype if lowered is None or hidden.dtype is torch.float64 else lowered
+    dtype, lowered = hidden.dtype, None
+    if is_autocasting() and torch.is_autocast_enabled(device := device_kind(hidden)):
+        lowered = torch.get_autocast_dtype(device)
+        dtype = dtype if dtype is torch.float64 else lowered
     for name, x in (("hidden", hidden), ("weight", weight), ("bias", bias)):
         if x is None:
             continue
-        if x.dtype not in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
-            raise ValueError(loss_refusal(name, "be a float of 16, 32 or 64 bits", x.dtype))
-        if x.dtype is not dtype and (lowered is not dtype or x.dtype is torch.float64):
-            raise ValueError(loss_refusal(name, f"be {dtype}, as hidden is", x.dtype))
+        if (own := x.dtype) not in FLOATS:
+            raise ValueError(loss_refusal(name, "be a float of 16, 32 or 64 bits", own))
+        if own is not dtype and (lowered is not dtype or own is torch.float64):
+            raise ValueError(loss_refusal(name, f"be {dtype}, as hidden is", own))
     return dtype
 
 
@@ -185,24 +194,15 @@ def linear_cross_entropy(
         >>> ag.linear_cross_entropy(hidden, weight, torch.randint(100, (2, 5)))  # log(100)
         tensor(4.6052)
     """
-    given = {"hidden": hidden, "weight": weight, "targets": targets}
-    if bias is not None:
-        given["bias"] = bias
-    if class_weight is not None:
-        given["class_weight"] = class_weight
-    _check_layout(**given)
+    tensors = hidden, weight, bias, targets, class_weight
+    _check_layout(tensors)
     check_loss_options(ignore_index, reduction, label_smoothing, softcap)
     dtype = _common_dtype(hidden, weight, bias)
-    early = []
-    if reduction != "none" and torch.is_grad_enabled():
-        early = [
-            i for i, x in enumerate((hidden, weight, bias)) if x is not None and x.requires_grad
-        ]
-    ids = targets
+    early = _learned(tensors[:3]) if reduction != "none" and torch.is_grad_enabled() else []
     if hidden.ndim != 2:
-        hidden, ids = hidden.reshape(targets.numel(), weight.shape[1]), targets.flatten()
-    formula = float(label_smoothing), None if softcap is None else float(softcap)
-    options = (ignore_index, *formula, reduction, dtype, early)
-    loss = _linear_cross_entropy.apply((hidden, weight, bias, ids, class_weight), options, 1)[0]
-    # The graph holds the op's result, and callers change their loss in place.
-    return (loss.view(targets.shape) if reduction == "none" else loss).clone()
+        rows = hidden.reshape(targets.numel(), weight.shape[1])
+        tensors = rows, weight, bias, targets.flatten(), class_weight
+    softcap = None if softcap is None else float(softcap)
+    options = ignore_index, float(label_smoothing), softcap, reduction, dtype, early
+    loss = _linear_cross_entropy.apply(tensors, options, 1)[0]
+    return loss.view(targets.shape) if reduction == "none" else loss

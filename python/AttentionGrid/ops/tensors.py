@@ -8,6 +8,8 @@ from torch import Tensor
 from ..schema import Items as Items
 from .internals import is_lazy, is_wrapped
 
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
 
 def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which sums over `dtype` are kept."""

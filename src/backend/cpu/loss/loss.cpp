@@ -16,7 +16,18 @@ constexpr int kStep = kChains * kLanes;
 /// A long sum moves into double precision after each run of this many columns.
 constexpr int kRun = 32 * kStep;
 
+/// A row's scalar work takes as long as this many more columns would.
+constexpr int kRowOverhead = 256;
+
 constexpr int kTaskElements = 16384;
+
+/// Combines the lanes of `x` in a tree, whose result is in each lane.
+template <int Run = kLanes / 2>
+AG_INLINE Vec across_lanes(Vec x, const auto& combine) {
+  x = combine(alternate<Run, 0>(x, x), alternate<Run, 1>(x, x));
+  if constexpr (Run > 1) return across_lanes<Run / 2>(x, combine);
+  return x;
+}
 
 /// A row of a matrix in the arithmetic's type, padded to whole steps.
 class Row {
@@ -34,7 +45,16 @@ class Row {
   }
 
   void pad(Real padding) const {
-    for (int32_t c = classes_; c < padded_; ++c) data_[c] = padding;
+    for (int32_t c = classes_ - classes_ % kLanes; c < padded_; c += kLanes) {
+      store(data_ + c, first_lanes(classes_ - c) ? vector(c) : splat(padding));
+    }
+  }
+
+  /// It stores a whole vector, since the load of one would wait for the store of a single lane.
+  void set(int32_t column, Real value) const {
+    const int32_t lane = column % kLanes;
+    const Ints is_it = first_lanes(lane + 1) & ~first_lanes(lane);
+    store(data_ + column - lane, is_it ? splat(value) : vector(column - lane));
   }
 
   void write(const Strided& matrix, int64_t row, Real factor = 1) const {
@@ -54,9 +74,7 @@ class Row {
         row_maxes[i] = maximum(vector(c + i * kLanes), row_maxes[i]);
     }
     for (int i = 1; i < kChains; ++i) row_maxes[0] = maximum(row_maxes[i], row_maxes[0]);
-    Real row_max = -kInfinity;
-    for (int lane = 0; lane < kLanes; ++lane) row_max = greater<Real>(row_max, row_maxes[0][lane]);
-    return row_max;
+    return across_lanes(row_maxes[0], [](Vec a, Vec b) { return maximum(a, b); })[0];
   }
 
   /// The first column that holds `row_max`, or 0 in a row of NaN.
@@ -84,7 +102,7 @@ class Row {
         for (int i = 0; i < kChains; ++i) sums[i] += term(data + c + i * kLanes);
       }
       for (int i = 1; i < kChains; ++i) sums[0] += sums[i];
-      for (int lane = 0; lane < kLanes; ++lane) total += sums[0][lane];
+      total += across_lanes(sums[0], [](Vec a, Vec b) { return a + b; })[0];
     }
     return static_cast<Real>(total);
   }
@@ -102,9 +120,10 @@ class Row {
 
 /// Calls `body(copies, row)`, in which `copies` are `count` Rows of the worker's own.
 AG_INLINE void for_each_row(const LogitRows& p, int count, Call& call, const auto& body) {
-  const int64_t task_rows = ceil_div(kTaskElements, p.classes);
+  const int64_t row_cost = int64_t{p.classes} + kRowOverhead;
+  const int64_t task_rows = ceil_div(int64_t{kTaskElements}, row_cost);
   const int64_t tasks = ceil_div(p.rows, task_rows);
-  const int workers = call.workers_for(tasks, 16.0 * static_cast<double>(p.rows) * p.classes);
+  const int workers = call.workers_for(tasks, 16.0 * static_cast<double>(p.rows * row_cost));
   const Row* copies = make_workers<Row>(call, workers * count, p.classes);
   call.for_each(workers, tasks, [&](int worker, int64_t task) {
     [[maybe_unused]] const FlushToZero flush;
@@ -155,7 +174,7 @@ Real score(const LossProblem& p, const Smoothing& smoothing, const Row* copies, 
   const Row& x = copies[0];
   const Real distance = smoothing.shares != nullptr ? smoothing.distance(x, row_max) : 0;
   const Real gap = row_max - x[target];
-  x[target] = -kInfinity;
+  x.set(target, -kInfinity);
   const Real others = x.sum([row_max, exp = Exponential()](Real* at) {
     const Vec term = exp(load(at) - row_max);
     store(at, term);
@@ -166,7 +185,7 @@ Real score(const LossProblem& p, const Smoothing& smoothing, const Row* copies, 
   if (p.output) {
     Real factor = p.weight<Real>(row) / (others + own);
     if (smoothing.shares == nullptr) {
-      x[target] = -others;
+      x.set(target, -others);
       factor *= share;
     } else {
       x.assign([&x, &shares = *smoothing.shares, all = share + smoothing.total, sum = others + own](
