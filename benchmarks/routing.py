@@ -1,7 +1,7 @@
 """Times random calls of `F.scaled_dot_product_attention` with and without `enable()`.
 
-It checks the limits in `switching/routing.py`: a call that we take should not be slower, and one
-that we leave should cost only the decision.
+It checks the limits in `switching/routing.py`. A call that we leave costs the decision, and one that
+we take should lose no more than that.
 """
 
 import argparse
@@ -80,15 +80,16 @@ def main() -> None:
         with ag.enable(), ag.report() as ran:
             call()
         if ran.calls:
-            taken.append((theirs / ours, ours, name))
+            taken.append((theirs / ours, ours - theirs, name))
         else:
             costs.append(ours - theirs)
-    ratios = [x[0] for x in taken]
+    ratios, losses = [x[0] for x in taken], [x[1] for x in taken if x[0] < 0.95]
     print(f"Left {len(costs)}, at a median cost of {statistics.median(costs) * 1e6:.1f} µs.")
     print(f"Took {len(taken)}, at a median {statistics.median(ratios):.2f}x.", end=" ")
-    print(f"{sum(x < 0.95 for x in ratios)} were below 0.95x. The lowest:")
-    for ratio, ours, name in sorted(taken)[:20]:
-        print(f"{ratio:5.2f}x {ours * 1e6:7.0f} µs  {name}")
+    loss = statistics.median(losses or [0])
+    print(f"{len(losses)} were below 0.95x, by a median {loss * 1e6:.1f} µs. The largest losses:")
+    for ratio, loss, name in sorted(taken, key=lambda x: -x[1])[:20]:
+        print(f"{ratio:5.2f}x {loss * 1e6:7.0f} µs  {name}")
 
 
 if __name__ == "__main__":

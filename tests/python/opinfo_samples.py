@@ -1,6 +1,6 @@
 """Runs PyTorch's own samples for `scaled_dot_product_attention` under `enable()`.
 
-They are so small that most would stay with PyTorch, so they also run with the limits on size off.
+Some have so few queries that they would stay with PyTorch, so they also run with the limits off.
 """
 
 from functools import partial

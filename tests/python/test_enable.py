@@ -133,8 +133,25 @@ def test_a_swapped_model_is_counted_once():
     model = ag.swap_attention(Direct())
     with ag.enable(), ag.report() as r:
         model(tokens())
-        model(tokens()[:, :2])
-    assert (r.calls, r.passed_over) == ({"attention": 1}, {"it is too small to gain": 1})
+        model(tokens()[:, :2].repeat(16, 1, 1))
+    assert (r.calls, r.passed_over.total()) == ({"attention": 1}, 1)
+
+
+@pytest.mark.parametrize(
+    ("q", "k", "trains", "expected"),
+    [
+        ((1, 2, 1, 16), (1, 2, 9, 16), True, True),
+        ((4, 8, 1, 64), (4, 8, 100, 64), False, False),
+        ((4, 8, 1, 64), (4, 4, 100, 64), False, True),
+        ((4, 8, 1, 64), (4, 4, 100, 64), True, False),
+        ((1, 2, 1, 64), (1, 2, 2048, 64), False, True),
+    ],
+    ids=["tiny", "one row", "grouped", "grouped in training", "long"],
+)
+def test_which_calls_of_one_query_are_taken(q, k, trains, expected):
+    inputs = [torch.randn(x, requires_grad=trains) for x in (q, k, k)]
+    with ag.enable():
+        assert is_taken(partial(sdpa, *inputs, enable_gqa=True)) == expected
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -146,6 +163,17 @@ def test_a_compiled_function_reaches_our_kernels(dynamic):
         out = compile_(lambda *x: sdpa(*x), dynamic=dynamic)(*inputs)
         assert_close(torch.autograd.grad(out.sum(), inputs), expected)
     assert r.calls == {"attention": 1, "attention_backward": 1}, r
+
+
+def test_a_tiny_call_in_a_graph_stays_with_pytorch():
+    torch.compiler.reset()
+    inputs, compiled = (
+        qkv(shape=(1, 2, 8, 16)),
+        torch.compile(lambda *x: sdpa(*x), backend="aot_eager"),
+    )
+    with ag.enable():
+        assert is_taken(partial(sdpa, *inputs))
+        assert not is_taken(partial(compiled, *inputs))
 
 
 def test_the_samples_of_pytorch_pass():

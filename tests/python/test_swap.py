@@ -277,14 +277,14 @@ def test_another_thread_is_untouched_while_the_model_runs():
 
 @pytest.mark.parametrize(
     ("model", "length", "reason"),
-    [(nn.Linear(WIDTH, 2), 40, "its own formula"), (Direct(), 2, "too small")],
+    [(nn.Linear(WIDTH, 2), 40, "its own formula"), (Direct(), 2, "too few queries")],
 )
 def test_a_model_that_reaches_no_kernel_warns_once(model, length, reason):
     ag.swap_attention(model)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):
-            model(torch.randn(1, length, WIDTH))
+            model(torch.randn(32, length, WIDTH))
     assert [reason in str(x.message) for x in caught] == [True]
     assert caught[0].filename == __file__
 

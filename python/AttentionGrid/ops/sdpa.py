@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from . import attention
-from .checks import require_flags, require_tensors
+from .checks import require_flags, require_tensor, require_tensors
 
 _NAME = "scaled_dot_product_attention"
 attention_op = attention.attention_op.called(
@@ -69,7 +69,7 @@ def scaled_dot_product_attention(
         attn_mask, is_causal = None, True
 
     if attn_mask is not None:
-        require_tensors(_NAME, attn_mask=attn_mask)
+        require_tensor(_NAME, "attn_mask", attn_mask)
     if enable_gqa is not False:
         require_flags(_NAME, enable_gqa=enable_gqa)
     try:

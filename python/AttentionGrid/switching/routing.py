@@ -1,6 +1,7 @@
 """Which calls of `F.scaled_dot_product_attention` we take."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,11 +12,24 @@ from ..ops.reporting import count_passed_over
 from ..ops.sdpa import scaled_dot_product_attention
 from ..ops.tensors import Items
 
-_LEAST_WORK = 2**16
-"""In multiplications for q·k. Below it, PyTorch is done before our call has got through Python."""
+_FEW_ELEMENTS = 2**11
+"""Of k, with at least 16 x 16 for each head. Up to it, handing a call back to PyTorch costs more
+than its kernel could save."""
+
+_LEAST_COMPILED_WORK = 2**16
+"""In multiplications for q·k. A graph calls PyTorch's kernel directly, and ours through Python."""
 
 
-def route(
+def route(pytorch: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+    """Computes the call, or hands it to `pytorch`, which also words the error for a wrong one."""
+    found = _try(pytorch, *args, **kwargs)
+    if type(found) is not str:
+        return found
+    count_passed_over(found)
+    return pytorch(*args, **kwargs)
+
+
+def _try(
     pytorch: Callable[..., Tensor],
     /,
     query: Tensor,
@@ -27,20 +41,17 @@ def route(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> Tensor:
-    """Computes the call, or hands it to `pytorch`, which also words the error for a wrong one."""
+) -> Any:
+    """The output, or the reason for leaving the call to PyTorch."""
     arguments = (query, key, value, attn_mask, dropout_p, is_causal)
-    reason = _reason_to_pass(*arguments)
-    if reason is None:
-        try:
-            out = scaled_dot_product_attention(*arguments, scale, enable_gqa)
-        except (TypeError, ValueError) as error:
-            reason = f"our kernels refused it ({error})"
-        else:
-            is_alike = out.is_contiguous() or _follows_query(pytorch, arguments, enable_gqa)
-            return out if is_alike else out.contiguous()
-    count_passed_over(reason)
-    return pytorch(*arguments, scale=scale, enable_gqa=enable_gqa)
+    if reason := _reason_to_pass(*arguments):
+        return reason
+    try:
+        out = scaled_dot_product_attention(*arguments, scale, enable_gqa)
+    except (TypeError, ValueError) as error:
+        return f"our kernels refused it ({error})"
+    is_alike = out.is_contiguous() or _follows_query(pytorch, arguments, enable_gqa)
+    return out if is_alike else out.contiguous()
 
 
 def _reason_to_pass(
@@ -62,24 +73,27 @@ def _reason_from_shape(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> str |
     q_shape, k_shape = q.shape, k.shape
     if len(q_shape) < 2 or len(k_shape) < 2:
         return "an input has too few axes"
-    queries, keys, width = q_shape[-2], k_shape[-2], q_shape[-1]
-    if q.numel() * keys < (1 if dropout else _LEAST_WORK) or v.numel() == 0:
-        return "it is too small to gain"
+    keys, width, elements = k_shape[-2], q_shape[-1], k.numel()
+    work = q.numel() * keys
+    if work == 0 or elements == 0 or v.numel() == 0:
+        return "it is empty"
+    if not dropout and work < _LEAST_COMPILED_WORK and internals.is_in_compiler():
+        return "it is too small to gain in a graph"
+    rows, size = q_shape[-2], q.dtype.itemsize
+    if len(q_shape) == len(k_shape) == 4:
+        rows *= q_shape[1] // k_shape[1] or 1  # The heads that share keys go through them together.
     # Reentrant checkpointing must draw the same dropout mask without a gradient as with one.
-    trains = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
     if dropout:
-        gains = queries >= 4 and keys >= 4 and 16 * keys >= width
-    elif q.dtype.itemsize == 2:
-        gains = keys >= 4 and (queries >= 4 or not trains)
-    elif keys < 16 or 4 * keys < width or keys * width < 256:
-        gains = False
-    elif trains or q.dtype is torch.float64:
-        is_long = queries >= 32 and keys >= 32 and 4 * queries >= width
-        gains = is_long and q.dtype.itemsize * width <= 1024
+        gains = rows >= 4 and keys >= 4 and 16 * keys >= width
+    elif torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
+        fills_tiles = rows >= 8 and rows * width >= 128 and 32 * min(rows, keys) >= width
+        gains = rows >= 2 if size == 2 else fills_tiles and size * width <= 1024
     else:
-        shares_keys = len(q_shape) == len(k_shape) == 4 and q_shape[1] >= 3 * k_shape[1]
-        gains = queries >= 16 or (width >= 32 and (queries >= 4 or shares_keys))
-    return None if gains else "it has too few queries or keys for the width of its heads"
+        fills_tiles = rows >= 2 and rows * width >= 64 and keys >= 2 and 64 * keys >= width
+        gains = size == 2 or fills_tiles or (keys >= 2048 and width >= 64)
+    if gains or elements * max(keys, 16) * max(width, 16) <= _FEW_ELEMENTS * keys * width:
+        return None
+    return "it has too few queries or keys for the width of its heads"
 
 
 def _follows_query(pytorch: Callable[..., Tensor], arguments: Items, enable_gqa: bool) -> bool:
