@@ -51,7 +51,7 @@ class InPlaceLayer(hf.DynamicLayer):
         if self.kv_dtype is None:
             return self._extend(key_states, value_states)
         new = key_states, value_states
-        keys, values = self._extend(*quantize_kv(key_states.detach(), value_states.detach()))
+        keys, values = self._extend(*quantize_kv(*new))
         past = keys.shape[2] - key_states.shape[2]
         if not past:
             return new  # A prompt attends to itself as it is, which is exact and no slower.

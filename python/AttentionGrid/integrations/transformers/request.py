@@ -41,7 +41,7 @@ class MaskRequest:
         self.has_rules = bool(functions)
         self.options = self._options(functions)
         self.wants_weights = False
-        self.packed: tuple[Any, MaskRequest] | None = None
+        self.packed: tuple[Any, MaskRequest | None] | None = None  # None in place of itself.
         self.narrowed: dict[Any, Any] = {}  # What a pattern comes to, found once for all layers.
 
     @property

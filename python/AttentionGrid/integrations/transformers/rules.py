@@ -60,6 +60,8 @@ def _remapped(function: MaskFunction, positions: Tensor) -> MaskFunction:
 
 def restart_chunks(function: MaskFunction) -> MaskFunction:
     """`function`, with any chunks counted from the first real token of each packed document."""
+    if _code(function) not in (_AND, _REMAPPED):
+        return function
     parts = conjuncts(function)
     documents = [_captured(x, "packed_sequence_mask") for x in parts if _code(x) is _PACKED]
     chunks = [x for x in parts if _code(x) is _CHUNKED]

@@ -72,13 +72,13 @@ def _packed(request: MaskRequest, query: Tensor, kwargs: dict[str, Any]) -> Mask
     position_ids = kwargs.get("position_ids") if request.is_causal else None
     marks = (*map(kwargs.get, MARKS), position_ids)
     if request.packed is not None and all(map(is_, marks, request.packed[0])):
-        return request.packed[1]
-    sizes = len(query), request.q_length, request.kv_length
+        return request.packed[1] or request
+    sizes = query.shape[0], request.q_length, request.kv_length
     starts = starts_from_marks(kwargs, sizes, query.device, request.is_causal)
     if starts is not None:
         packed = request.split(starts)
     else:
         packed = request if position_ids is None else request.split_at_positions(position_ids)
-    if not torch.compiler.is_compiling() and packed is not request:
-        request.packed = (marks, packed)
+    if not torch.compiler.is_compiling():
+        request.packed = (marks, None if packed is request else packed)
     return packed
