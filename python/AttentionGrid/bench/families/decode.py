@@ -91,21 +91,26 @@ def trial(case: Case, pages: int | None = None, kv_dtype: str = "") -> Trial:
     return Trial(ours, peers, error, size, bounds, "B", figures=lambda _: {"memory_ratios": saved})
 
 
-def latent(case: Case) -> Trial:
-    """The values are the first columns of the keys. The peer's heads are the rows of a product."""
+def over_latents(attend: Form, q: Any, k: Any) -> Any:
+    """The values are the first columns of the keys."""
+    return attend(q, k, k[..., :-ROTARY_DIM])
 
-    def absorbed(q: Tensor, k: Tensor) -> Tensor:
-        weights = torch.softmax((q.transpose(1, 2) * k.shape[3] ** -0.5) @ k.mT, 3)
-        return (weights @ k[..., :-ROTARY_DIM]).transpose(1, 2)
+
+def over_rows(attend: Form, q: Any, k: Any) -> Any:
+    """The same, with the heads as the rows of a product."""
+    return over_latents(attend, q.swapaxes(1, 2), k).swapaxes(1, 2)
+
+
+def latent(case: Case) -> Trial:
+    def absorbed(rows: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return torch.softmax((rows * k.shape[3] ** -0.5) @ k.mT, 3) @ v
 
     work, shape = Workload.random(case, case.shape.q, case.shape.kv), case.shape
     caches = copies(work)
-    ours = _cold(caches, lambda q, k: ag.attention(q, k, k[..., :-ROTARY_DIM]))
+    ours = _cold(caches, partial(over_latents, ag.attention))
     flops = 2.0 * shape.batch * shape.heads * shape.length * (2 * shape.head_dim - ROTARY_DIM)
-    peer = Peer("pytorch", partial(_cold, caches, absorbed))
-    error = work.against(
-        lambda q, k: reference.attention(q.transpose(1, 2), k, k[..., :-ROTARY_DIM]).transpose(1, 2)
-    )
+    peer = Peer("pytorch", partial(_cold, caches, partial(over_rows, absorbed)))
+    error = work.against(partial(over_rows, reference.attention))
     return Trial(ours, [peer], error, flops, {"peak": limits.arithmetic("cpu", case.dtype)})
 
 

@@ -34,9 +34,10 @@ def workload(case: Case) -> Workload:
     return work.on(q, k, v, *(x.transpose(1, 2) for x in gates))
 
 
-def form(library: Any, state: Any, q: Any, k: Any, v: Any, decay: Any, beta: Any = None) -> Any:
-    options = {"decay": decay, "beta": beta, "scale": 1 if beta is None else None, "state": state}
-    return library.linear_attention(q, k, v, **options, return_state=True)[0]
+def form(library: Any, q: Any, k: Any, v: Any, decay: Any, beta: Any = None, **options: Any) -> Any:
+    options |= {"decay": decay, "beta": beta, "scale": 1 if beta is None else None}
+    out = library.linear_attention(q, k, v, **options)
+    return out[0] if options.get("return_state") else out
 
 
 def recurrence(case: Case) -> Trial:
@@ -51,12 +52,12 @@ def recurrence(case: Case) -> Trial:
     ]
     if onnx_runtime.serves(case):
         peers.append(onnx_runtime.linear_attention(work, state))
-    exact = partial(form, reference, None if state is None else state[head])
+    exact = partial(form, reference, state=None if state is None else state[head])
     error = work.against(exact, [head] * len(work.inputs))
     # Each token reads the state once or twice, and writes to it.
     products = (2 if case.mechanism == "mamba2" else 3) * (3 if case.train else 1)
     flops = 2.0 * products * work.inputs[2].numel() * shape.head_dim
-    trial = work.trial(partial(form, ag, state), peers, error, flops)
+    trial = work.trial(partial(form, ag, state=state, return_state=True), peers, error, flops)
     return replace(trial, limits={}) if case.dtype is BF16 else trial  # Its products are fp32.
 
 

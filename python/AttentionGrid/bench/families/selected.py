@@ -1,6 +1,7 @@
 """Top-k attention: `selected` beside gathering in PyTorch, and `top_keys` beside `topk`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache, partial
 
 import torch
@@ -12,9 +13,9 @@ from AttentionGrid import reference
 
 from .. import softmax
 from ..case import BF16, FP32, Case, Cases, Shape
-from ..compare import Trial
-from ..sampler import BARE, CaseSampler, Swept
-from ..workload import Workload
+from ..compare import Peer, Trial
+from ..sampler import CaseSampler, Swept
+from ..workload import Check, Form, Workload
 from . import memory
 
 # PyTorch takes so many queries at a time, or what it gathers would not stay in cache.
@@ -38,61 +39,85 @@ def _gathered(q: Tensor, k: Tensor, v: Tensor, indices: Tensor, block: int) -> T
     return torch.cat(pieces, 1).transpose(1, 2).flatten(0, 1)[None]
 
 
-def trial(case: Case, top_k: int, block: int = 1) -> Trial:
-    """Each query of each KV head selects `top_k` blocks at random."""
+def _looped(work: Workload, form: Form, name: str) -> list[Peer]:
+    """Compiling unrolls the loop over the queries, so a long one stays eager."""
+    if work.case.shape.q[2] > 4 * QUERIES_AT_ONCE:
+        work = replace(work, case=work.case.but(interface="function"))
+    return work.peers(form, name)
+
+
+def workload(case: Case, top_k: int, block: int) -> tuple[Workload, Tensor]:
+    """Each query of each KV head selects `top_k` blocks at random. It has one KV head, or H."""
     (_, kv_heads, keys, _), queries = case.shape.kv, case.shape.q[2]
     chances = torch.rand(1, kv_heads, queries, keys // block, device=case.device)
     indices = chances.topk(top_k).indices.sort().values.int()
     chosen = reference.selected_mask(indices, keys // block)
     group = case.shape.heads // kv_heads
     work = Workload.random(case, visible=lambda b, h, i, j: chosen[b, h // group, i, j // block])
-    for_each_head = indices.repeat_interleave(group if kv_heads > 1 else 1, 1)
-    ours = partial(ag.attention, pattern=ag.patterns.selected(for_each_head, block))
+    return work, indices
+
+
+def trial(case: Case, top_k: int, block: int = 1) -> Trial:
+    work, indices = workload(case, top_k, block)
+    ours = partial(ag.attention, pattern=ag.patterns.selected(indices, block))
     gathered = partial(_gathered, indices=indices, block=block)
     # Training keeps all that it has gathered, which for the blocks of each head is gigabytes.
-    peers = [] if case.train and group == 1 else work.peers(gathered, "gather")
+    is_shared = case.shape.heads > case.shape.kv[1]
+    peers = [] if case.train and not is_shared else _looped(work, gathered, "gather")
     if case.swept:
 
         def masked(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            mask = reference.selected_mask(for_each_head, keys, block)
+            mask = reference.selected_mask(indices, k.shape[2], block)
             return scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
 
         peers += work.peers(masked, "sdpa")
     return softmax.beside_dense(softmax.trial(work, ours, peers), case)
 
 
-def indexer(case: Case, top_k: int) -> Trial:
+def _scores(q: Tensor, k: Tensor, weights: Tensor, first: int) -> Tensor:
+    """Of queries that stand at the positions from `first` on."""
+    products = (q.flatten(1, 2) @ k.mT).relu_().unflatten(1, q.shape[1:3])
+    total = (weights[..., None] * products).sum(1)
+    rows, keys = (torch.arange(size, device=q.device) for size in total.shape[1:])
+    return total.masked_fill_(keys > rows[:, None] + first, -torch.inf)
+
+
+def indexer_workload(case: Case, top_k: int) -> tuple[Workload, Check]:
     """The error is the share of the best keys' summed scores that the chosen ones lack."""
     (batch, heads, queries, width), keys = case.shape.q, case.shape.length
     work = Workload.random(case, case.shape.q, (batch, keys, width), (batch, heads, queries))
+    last = min(CHECKED_ROWS, queries, keys - top_k + 1)  # The earlier rows have empty slots.
     q, k, weights = work.inputs
-    future = torch.arange(keys, device=case.device) - (keys - queries)
-
-    def scores(q: Tensor, k: Tensor, weights: Tensor, rows: Tensor) -> Tensor:
-        products = (q[:, :, rows].flatten(1, 2) @ k.mT).relu_().unflatten(1, (heads, -1))
-        total = (weights[:, :, rows, None] * products).sum(1)
-        return total.masked_fill_(future[: k.shape[1]] > rows[:, None], -torch.inf)
-
-    def plain(q: Tensor, k: Tensor, weights: Tensor) -> Tensor:
-        pieces = []
-        for rows in torch.arange(queries, device=case.device).split(QUERIES_AT_ONCE):
-            reach = max(int(rows[-1]) + keys - queries + 1, top_k)
-            pieces.append(scores(q, k[:, :reach], weights, rows).topk(top_k, sorted=False).indices)
-        return torch.cat(pieces, 1)
-
-    last = torch.arange(queries, device=case.device)[-CHECKED_ROWS:]
-    last = last[last + keys - queries >= top_k - 1]  # The earlier rows have empty slots.
-    exact = cache(lambda: scores(q.double(), k.double(), weights.double(), last))
+    inputs = q[:, :, -last:], k, weights[:, :, -last:]
+    exact = cache(lambda: _scores(*(x.double() for x in inputs), first=keys - last))
 
     def error(results: Sequence[Tensor]) -> float:
         best = exact().topk(top_k).values
-        lacking = best.sum() - exact().gather(2, results[0][:, last].long()).sum()
+        lacking = best.sum() - exact().gather(2, results[0][:, -last:].long()).sum()
         return abs(float(lacking / best.abs().sum().clamp(min=1)))
 
+    return work, error
+
+
+def indexer(case: Case, top_k: int) -> Trial:
+    (batch, heads, queries, width), keys = case.shape.q, case.shape.length
+    work, error = indexer_workload(case, top_k)
+
+    def plain(at_once: int, q: Tensor, k: Tensor, weights: Tensor) -> Tensor:
+        pieces = []
+        for start in range(0, queries, at_once):
+            rows, first = slice(start, start + at_once), start + keys - queries
+            seen = k[:, : max(first + at_once, top_k)]
+            scores = _scores(q[:, :, rows], seen, weights[:, :, rows], first)
+            pieces.append(scores.topk(top_k, sorted=False).indices)
+        return torch.cat(pieces, 1)
+
+    peers = _looped(work, partial(plain, QUERIES_AT_ONCE), "pytorch")
+    peers += work.peers(partial(plain, queries), "whole") if case.compiled else []
     # A query that sees at most top_k keys needs no scores.
     seen = range(max(keys - queries, top_k) + 1, keys + 1)
     flops = 2.0 * batch * heads * width * sum(seen)
-    return work.trial(partial(ag.top_keys, top_k=top_k), work.peers(plain), error, flops)
+    return work.trial(partial(ag.top_keys, top_k=top_k), peers, error, flops)
 
 
 def rows(seed: int) -> Cases:
@@ -125,6 +150,6 @@ def draw(sampler: CaseSampler) -> Case:
 
 
 SWEPT = [
-    Swept("selected", trial, draw, BARE),
-    Swept("top-keys", indexer, draw, BARE, train_share=0),
+    Swept("selected", trial, draw),
+    Swept("top-keys", indexer, draw, train_share=0),
 ]

@@ -16,8 +16,8 @@ from .. import softmax
 from ..case import BF16, FP16, FP32, Case, Cases, Shape
 from ..compare import Peer, Trial
 from ..sampler import CaseSampler, Swept
-from ..workload import Form, Workload
-from . import linear, structured
+from ..workload import Check, Form, Workload
+from . import decode, linear, selected, structured
 
 
 def trial(case: Case, causal: bool = False, window: int | None = None) -> Trial:
@@ -39,33 +39,67 @@ def trial(case: Case, causal: bool = False, window: int | None = None) -> Trial:
             results = tuple(torch.from_dlpack(x).transpose(1, 2) for x in results)
         return in_torch.error(results)
 
-    peer, wide = partial(Peer, own_threads=True), partial(step, xla.in_fp32(theirs))
+    peer, wide = partial(Peer, own_threads=True), partial(step, xla.in_dtype("float32", theirs))
     native = wide if case.dtype is FP16 else partial(step, theirs)  # It has no fp16 on the CPU.
     peers = [peer("ours in torch", lambda: in_torch.ours), peer("jax.nn", native)]
     peers += [peer("jax.nn in fp32", wide, on_request=True)] * (case.dtype is BF16)
     return replace(in_torch, ours=step(ours), peers=peers, error=error)
 
 
-def other_op(case: Case, kernel: int = 0) -> Trial:
+def _beside(work: Workload, error: Check, ours: Form, *fixed: Any, **theirs: Form) -> Trial:
+    """Each peer runs in fp32, and also in bf16 if the inputs are."""
+    from ..peers import xla
+
+    def peer(name: str, dtype: str, form: Form) -> Peer:
+        build = partial(xla.step, work, xla.in_dtype(dtype, form), *fixed)
+        return Peer(name, build, own_threads=True)
+
+    peers = [peer(name, "float32", form) for name, form in theirs.items()]
+    if work.case.dtype is BF16:
+        peers += [peer(f"{name} in bf16", "bfloat16", form) for name, form in theirs.items()]
+    step = xla.step(work, ours, *fixed)
+    return Trial(step, peers, lambda results: error([*map(torch.from_dlpack, results)]))
+
+
+def other_op(case: Case, kernel: int = 0, top_k: int = 0, block: int = 1) -> Trial:
     from ..peers import xla
 
     shape, image = case.shape, (math.isqrt(case.shape.length),) * 2
-    theirs: Form
-    if case.mechanism == "gated-delta":
-        work, theirs = linear.workload(case), xla.gated_delta
-        ours, exact = (partial(linear.form, x, None) for x in (ag.jax, reference))
-    elif case.mechanism == "conv1d":
-        sizes = (shape.batch, shape.length, shape.d_model), (shape.d_model, 4)
-        work, theirs = Workload.random(case, *sizes), xla.convolution
-        ours, exact = (partial(x.causal_conv1d, activation="silu") for x in (ag.jax, reference))
-    else:
-        work, mask = Workload.random(case), reference.neighborhood_mask(image, kernel)
-        ours = partial(ag.jax.attention, pattern=ag.patterns.neighborhood(image, kernel))
-        exact = partial(reference.attention, mask=mask)
-        theirs = partial(xla.masked, mask.numpy()[None, None])
-    step, error = xla.step(work, ours), work.against(exact)
-    peer = Peer("jax", partial(xla.step, work, xla.in_fp32(theirs)), own_threads=True)
-    return Trial(step, [peer], lambda results: error([*map(torch.from_dlpack, results)]))
+    ours: Form
+    match case.mechanism:
+        case "conv1d":
+            sizes = (shape.batch, shape.length, shape.d_model), (shape.d_model, 4)
+            work = Workload.random(case, *sizes)
+            ours, exact = (partial(x.causal_conv1d, activation="silu") for x in (ag.jax, reference))
+            return _beside(work, work.against(exact), ours, jax=xla.convolution)
+        case "neighborhood":
+            work, mask = Workload.random(case), reference.neighborhood_mask(image, kernel)
+            ours = partial(ag.jax.attention, pattern=ag.patterns.neighborhood(image, kernel))
+            error = work.against(partial(reference.attention, mask=mask))
+            return _beside(work, error, ours, jax=partial(xla.masked, mask.numpy()[None, None]))
+        case "selected":
+            work, indices = selected.workload(case, top_k, block)
+            return _beside(
+                work,
+                softmax.against_reference(work),
+                lambda at, *qkv: ag.jax.attention(*qkv, ag.patterns.selected(at, block)),
+                indices,
+                jax=partial(xla.masked_to_blocks, block),
+                gather=partial(xla.gathered, selected.QUERIES_AT_ONCE, block),
+            )
+        case "top-keys":
+            ours, theirs = partial(ag.jax.top_keys, top_k=top_k), partial(xla.top_keys, top_k)
+            return _beside(*selected.indexer_workload(case, top_k), ours, jax=theirs)
+        case "latent-decode":
+            work = Workload.random(case, shape.q, shape.kv)
+            error = work.against(partial(decode.over_rows, reference.attention))
+            ours = partial(decode.over_latents, ag.jax.attention)
+            return _beside(work, error, ours, jax=partial(decode.over_rows, xla.absorbed))
+    work = linear.workload(case)
+    # XLA drops the peers' last state, which nothing reads, so ours is not asked for either.
+    ours, exact = (partial(linear.form, x) for x in (ag.jax, reference))
+    chunked = {"chunked": xla.by_chunk} if case.mechanism == "mamba2" else {}
+    return _beside(work, work.against(exact), ours, jax=xla.by_token, **chunked)
 
 
 def rows(seed: int) -> Cases:
@@ -97,7 +131,9 @@ def draw(sampler: CaseSampler) -> Case:
 SWEPT = [
     *(Swept(mechanism, trial, draw, ["jax"], 0.6) for mechanism in ("dense", "causal", "window")),
     Swept("decode", trial, draw, ["jax"], 0.6, train_share=0),
-    Swept("gated-delta", other_op, linear.draw, ["jax"], 0.3),
-    Swept("conv1d", other_op, linear.draw, ["jax"], 0.3),
+    *(Swept(x, other_op, linear.draw, ["jax"], 0.3) for x in (*linear.CHUNK_SIZES, "conv1d")),
+    Swept("selected", other_op, selected.draw, ["jax"], 0.3),
+    Swept("top-keys", other_op, selected.draw, ["jax"], 0.3, train_share=0),
+    Swept("latent-decode", other_op, decode.draw_latent, ["jax"], 0.3, train_share=0),
     Swept("neighborhood", other_op, structured.draw_image, ["jax"], 0.3),
 ] * bool(find_spec("jax"))
