@@ -7,18 +7,24 @@
 namespace attention_grid::cpu::AG_TARGET {
 namespace {
 
-/// Puts the columns of `rows` rows in the order in which read_step gives `dtype`, or back.
-void reorder(DType dtype, Tile tile, int rows, int width, bool back) {
-  if (dtype != DType::bf16) return;
+/// One half of the step whose column i is column `From(i)` of the given one.
+template <auto From, int Half, std::size_t... Lane>
+AG_INLINE Vec pick(Step step, std::index_sequence<Lane...> /*lanes*/) {
+  return __builtin_shufflevector(step.first, step.second, From(Half * kLanes + Lane)...);
+}
+
+constexpr int evens_first(int i) { return i % kLanes * 2 + i / kLanes; }
+constexpr int in_turns(int i) { return i / 2 + i % 2 * kLanes; }
+
+/// Puts the columns of `rows` rows in the order in which bf16 is read, or back.
+template <auto From>
+void reorder(Tile tile, int rows, int width) {
+  constexpr auto kAll = std::make_index_sequence<kLanes>{};
   for (int row = 0; row < rows; ++row) {
-    for (Real* step = tile[row]; step < tile[row] + width; step += kStep) {
-      Real old[kStep];
-      __builtin_memcpy(old, step, sizeof old);
-#pragma GCC unroll 32
-      for (int i = 0; i < kStep; ++i) {
-        const int split = i / 2 + i % 2 * kLanes;
-        step[back ? i : split] = old[back ? split : i];
-      }
+    for (Real* at = tile[row]; at < tile[row] + width; at += kStep) {
+      const Step step = {load(at), load(at + kLanes)};
+      store(at, pick<From, 0>(step, kAll));
+      store(at + kLanes, pick<From, 1>(step, kAll));
     }
   }
 }
@@ -67,6 +73,7 @@ Decode::Decode(Arena& arena, const Problem& problem, int /*max_panels*/)
       sums_(arena.tile(kDecodeMembers, value_dim_)),
       block_sums_(arena.tile(kDecodeMembers, value_dim_)),
       scores_(arena.panel(kBlock + kSums)),
+      pairs_(arena.panel(kInPairs<Bf16> ? kBlock + kSums : 0).data),
       k_(arena, problem, DecodedRows::Side::keys),
       v_(arena, problem, DecodedRows::Side::values),
       lines_(arena, greater(k_.row_bytes(), v_.row_bytes())) {}
@@ -90,10 +97,11 @@ void Decode::start(const Panel* panels, int /*count*/) {
 #endif
   if (k_.is_narrow()) return;
   repeat_columns(queries_, panel.count, problem_.head_dim);
-  if (kScoresPairs<Bf16> && problem_.kv.dtype() == DType::bf16) {
+  if (problem_.kv.dtype() != DType::bf16) return;
+  if (kInPairs<Bf16>) {
     pair_columns(queries_, queries_, panel.count, head_dim_);
   } else {
-    reorder(problem_.kv.dtype(), queries_, panel.count, head_dim_, false);
+    reorder<evens_first>(queries_, panel.count, head_dim_);
   }
 }
 
@@ -193,19 +201,27 @@ void Decode::meet(int /*panel*/, const ScoreTile& score_tile, Logits& logits, So
     softmax.update(problem_, score_tile, logits.unit(), scores);
   }
   const Stream v = v_.stream(score_tile);
+  Tile weights = scores;
+#ifdef AG_PAIRS
+  if (problem_.kv.dtype() == DType::bf16 && !v_.is_narrow()) {
+    weights.data = pairs_;
+    pair_weights(scores, weights, v.count, queries);
+  }
+#endif
   fill(block_sums_.data, round_up(queries, 4) * block_sums_.stride, 0);
-  add_values(v, queries, scores, block_sums_, ahead);
+  add_values(v, queries, weights, block_sums_, ahead);
 
-  // A weight of 0 does not keep a NaN value out of a sum, so try again without such keys.
+  // A weight of 0 does not keep a NaN value out of a sum, so try again with zeros for such values.
   const bool may_leak = hidden && problem_.kv.dtype() != DType::i8 && !v_.is_narrow();
   if (may_leak && clear_non_finite(block_sums_, queries, value_dim_)) {
     fill(block_sums_.data, queries * block_sums_.stride, 0);
-    for (int key = 0; key < v.count; ++key) {
-      const Stream row = {v.rows + key, 1, v.width, v.channels};
-      for (int i = 0; i < queries; ++i) {
-        if (scores[key][i] != 0)
-          add_values(row, 1, scores.from(key, i), block_sums_.from(i), ahead);
+    for (int i = 0; i < queries; ++i) {
+      intptr_t rows[kBlock + 1];
+      for (int key = 0; key <= v.count; ++key) {
+        rows[key] = v.rows[key < v.count && scores[key][i] != 0 ? key : v.count];
       }
+      add_values({rows, v.count, v.width, v.channels}, 1, weights.from(0, i), block_sums_.from(i),
+                 ahead);
     }
   }
   for (int i = 0; i < queries; ++i) {
@@ -221,7 +237,7 @@ Tile Decode::values(int /*panel*/, int queries) {
   }
 #endif
   if (v_.is_narrow()) return sums_;
-  reorder(problem_.kv.dtype(), sums_, queries, value_dim_, true);
+  if (problem_.kv.dtype() == DType::bf16) reorder<in_turns>(sums_, queries, value_dim_);
   drop_repeats(sums_, queries, problem_.value_dim);
   return sums_;
 }

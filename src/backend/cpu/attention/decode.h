@@ -35,6 +35,7 @@ class Decode {
   Tile sums_;
   Tile block_sums_;
   Tile scores_;
+  Real* pairs_;  // Of weights.
   DecodedRows k_;
   DecodedRows v_;
   LineList lines_;

@@ -3,6 +3,7 @@
 
 #include "backend/cpu/attention/decode_prefetch.h"
 #include "backend/cpu/simd/elements.h"
+#include "backend/cpu/tile/strips.h"
 
 namespace attention_grid::cpu::AG_TARGET {
 
@@ -19,7 +20,7 @@ inline constexpr int kSpareRows = kSums + kNear;
 /// Rows of k or v. A last step that would pass the end of a row ends with the row instead, and
 /// reads some columns a second time. Rows that are narrower than a step have products of their own.
 struct Stream {
-  const intptr_t* rows;  ///< Their addresses. kSpareRows more repeat the last.
+  const intptr_t* rows;  ///< Their addresses. kSpareRows more are rows of zeros.
   int count;
   int width;     ///< The columns that may be read.
   int channels;  ///< Those that belong to the row.
@@ -46,9 +47,23 @@ AG_INLINE Step read_step(const char* bytes) {
   return {read(from), read(from + kLanes)};
 }
 
-/// Whether `score` multiplies the elements of k in pairs, as they lie. q is then paired too.
+/// Whether the products take two elements to a lane: neighbouring columns of k and of q, and the
+/// values and weights of neighbouring keys.
 template <class Element>
-inline constexpr bool kScoresPairs = kPair == 2 && std::is_same_v<Element, Bf16>;
+inline constexpr bool kInPairs = kPair == 2 && std::is_same_v<Element, Bf16>;
+
+template <int Odd, std::size_t... I>
+AG_INLINE Vec paired(Shorts a, Shorts b, std::index_sequence<I...> /*elements*/) {
+  return bit_cast<Vec>(__builtin_shufflevector(a, b, (I / 2 * 2 + Odd + I % 2 * sizeof...(I))...));
+}
+
+/// As read_step(), for the same columns of two rows of bf16.
+AG_INLINE Step read_paired_step(const char* first, const char* second) {
+  constexpr auto kElements = std::make_index_sequence<sizeof(Vec) / 2>{};
+  const auto a = load<Shorts>(first);
+  const auto b = load<Shorts>(second);
+  return {paired<0>(a, b, kElements), paired<1>(a, b, kElements)};
+}
 
 /// Stores kSums scores, key after key. `vector(first)` gives those from number `first` on.
 template <int Queries>
@@ -67,7 +82,7 @@ template <class Element, int Queries>
 __attribute__((noinline)) void score(Stream k, Tile queries, Tile scores, Prefetcher& prefetcher) {
   constexpr int kKeys = kSums / Queries;
   constexpr int64_t kSize = sizeof(Element);
-  constexpr bool kPairs = kScoresPairs<Element>;
+  constexpr bool kPairs = kInPairs<Element>;
   Prefetcher ahead = prefetcher;
   for (int key = 0; key < k.count; key += kKeys) {
     Vec sums[kSums] = {};
@@ -108,6 +123,8 @@ AG_INLINE void weigh_columns(const Stream& v, int first, int64_t column, Tile we
                              Prefetcher& ahead) {
   constexpr int kVectors = 2 * Steps;
   constexpr int64_t kSize = sizeof(Element);
+  constexpr bool kPairs = kInPairs<Element>;
+  constexpr int kKeys = kPairs ? 2 : 1;
   const int count = lesser(kWeighedKeys, v.count - first);
   for (; column + (Steps - 1) * kStep < v.width; column += Steps * kStep) {
     const auto place = [&](int n) { return to[n / kVectors] + column + n % kVectors * kLanes; };
@@ -116,17 +133,21 @@ AG_INLINE void weigh_columns(const Stream& v, int first, int64_t column, Tile we
     for (int n = 0; n < Queries * kVectors; ++n) sums[n] = load(place(n));
     const int64_t last = v.start_of(column + (Steps - 1) * kStep) - column;
     const Real* weight = weights[first];
-    for (int key = 0; key < count; ++key, weight += weights.stride) {
-      ahead.fetch<Steps * kStep * kSize>();
+    for (int key = 0; key < count; key += kKeys, weight += kKeys * weights.stride) {
+      ahead.fetch<kKeys * Steps * kStep * kSize>();
       const char* row = v.row(first + key) + column * kSize;
+      const char* next = v.row(first + key + kKeys - 1) + column * kSize;
 #pragma GCC unroll 8
       for (int s = 0; s < Steps; ++s) {
-        const Step step = read_step<Element>(row + (s + 1 < Steps ? s * kStep : last) * kSize);
+        const int64_t at = (s + 1 < Steps ? s * kStep : last) * kSize;
+        const Step step =
+            kPairs ? read_paired_step(row + at, next + at) : read_step<Element>(row + at);
 #pragma GCC unroll 8
         for (int query = 0; query < Queries; ++query) {
           Vec* sum = sums + query * kVectors + 2 * s;
-          sum[0] = fma(step.first, splat(weight[query]), sum[0]);
-          sum[1] = fma(step.second, splat(weight[query]), sum[1]);
+          const Vec w = broadcast(weight + query);
+          sum[0] = kPairs ? dot_step(step.first, w, sum[0]) : fma(step.first, w, sum[0]);
+          sum[1] = kPairs ? dot_step(step.second, w, sum[1]) : fma(step.second, w, sum[1]);
         }
       }
     }
@@ -136,6 +157,19 @@ AG_INLINE void weigh_columns(const Stream& v, int first, int64_t column, Tile we
   if constexpr (Steps > 1)
     weigh_columns<Element, Queries, Steps / 2>(v, first, column, weights, to, ahead);
 }
+
+#ifdef AG_PAIRS
+/// Pairs the weights of each even key with those of the next, in the row of the first. Both tiles
+/// have a stride of kPanel or of a proper divisor of kLanes, and room past the last key.
+AG_INLINE void pair_weights(Tile from, Tile to, int keys, int queries) {
+  fill(from[keys], from.stride, 0);
+  for (int key = 0; key < keys; key += greater<int>(kLanes / from.stride, 2)) {
+    for (int lane = 0; lane < queries; lane += kLanes) {
+      store(to[key] + lane, pair_lanes(load(from[key] + lane), load(from[key + 1] + lane)));
+    }
+  }
+}
+#endif
 
 /// Adds the values, weighted by weights[key][query], to the row of `to` of each of the queries.
 template <class Element, int Queries>

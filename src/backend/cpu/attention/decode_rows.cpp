@@ -130,7 +130,7 @@ Stream DecodedRows::stream(const ScoreTile& score_tile) {
     const int64_t last = rising ? ceil_div<int64_t>(width_ - channels_, tensor_.row) : count;
     copy(score_tile, static_cast<int>(greater<int64_t>(count - last, 0)));
   }
-  for (int i = 0; i < kSpareRows; ++i) rows_[count + i] = rows_[count - 1];
+  for (int i = 0; i < kSpareRows; ++i) rows_[count + i] = reinterpret_cast<intptr_t>(kZeros.data);
   return {rows_, count, width_, channels_};
 }
 
