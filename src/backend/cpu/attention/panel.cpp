@@ -25,21 +25,33 @@ void Panel::assign(const Problem& problem, const HeadGroup& of, int64_t first, i
   lanes = round_up(members, kLanes);
   Reach some = {};
   Reach all = {{0, plan.keys}, {0, plan.keys}};
-  auto at = static_cast<int32_t>(first / of.fold);
-  auto turn = static_cast<int32_t>(first % of.fold);
-  for (int lane = 0; lane < lanes; ++lane) {
+  const auto put = [&]<int Lanes>(int first_lane, int32_t at, int32_t turn) {
     const RowSpans spans = plan.row_spans(of.b, of.head, at);
-    head[lane] = of.head + turn;
-    slot[lane] = at;
-    row[lane] = plan.query_row(of.b, of.head, at);
-    position[lane] = plan.position(of.b, row[lane]);
-    near_begin[lane] = spans.near.begin;
-    near_end[lane] = spans.near.end;
-    fixed_begin[lane] = spans.fixed.begin;
-    fixed_end[lane] = spans.fixed.end;
+    const int32_t query = plan.query_row(of.b, of.head, at);
+    const Int place = plan.position(of.b, query);
+    const int32_t own_head = of.head + turn;
+    for (int lane = first_lane; lane < first_lane + Lanes; ++lane) {
+      head[lane] = own_head;
+      slot[lane] = at;
+      row[lane] = query;
+      position[lane] = place;
+      near_begin[lane] = spans.near.begin;
+      near_end[lane] = spans.near.end;
+      fixed_begin[lane] = spans.fixed.begin;
+      fixed_end[lane] = spans.fixed.end;
+    }
     some.include({spans.near, spans.fixed});
     all = {overlap(all.near, spans.near), overlap(all.fixed, spans.fixed)};
-    if (lane + 1 < members && ++turn == of.fold) {
+  };
+  // The last member fills the last vector, and the others then take their lanes.
+  const int64_t last = first + members - 1;
+  put.operator()<kLanes>(lanes - kLanes, static_cast<int32_t>(last / of.fold),
+                         static_cast<int32_t>(last % of.fold));
+  auto at = static_cast<int32_t>(first / of.fold);
+  auto turn = static_cast<int32_t>(first % of.fold);
+  for (int lane = 0; lane + 1 < members; ++lane) {
+    put.operator()<1>(lane, at, turn);
+    if (++turn == of.fold) {
       turn = 0;
       ++at;
     }
@@ -72,7 +84,10 @@ Span Panel::keys_in(const Plan& plan, Span block) const {
 
 void Panel::offsets(const Strided& tensor, int64_t* to) const {
   const Strided t = tensor;
-  for (int lane = 0; lane < lanes; ++lane) to[lane] = t.offset(head_group.b, head[lane], row[lane]);
+  const auto of = [&](int lane) { return t.offset(head_group.b, head[lane], row[lane]); };
+  const int64_t last = of(count - 1);
+  for (int64_t lane = lanes - kLanes, i = 0; i < kLanes; ++i) to[lane + i] = last;
+  for (int lane = 0, end = count - 1; lane < end; ++lane) to[lane] = of(lane);
 }
 
 bool Keys::assign(const Problem& problem, Span block, const Panel* panels, int panel_count,

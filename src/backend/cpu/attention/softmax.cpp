@@ -41,7 +41,10 @@ AG_INLINE Vec fold(Vec x, int64_t period, const auto& combine) {
 
 void Softmax::update_packed(const Problem& problem, Real unit, Tile scores, int keys) {
   const int64_t period = scores.stride;
-  for (int64_t lane = period; lane < kLanes; ++lane) row_max[lane] = row_max[lane - period];
+  // Each query's maximum goes to all of its lanes.
+  store(row_max, fold(first_lanes(period) ? load(row_max) : Vec{}, period, [](Vec a, Vec b) {
+          return bit_cast<Vec>(bit_cast<Ints>(a) | bit_cast<Ints>(b));
+        }));
   fill(scores[keys], kLanes, -kInfinity);
   update_lanes(*this, 0, {scores.data, kLanes}, ceil_div(static_cast<int>(keys * period), kLanes),
                Exponential(unit), may_be_rough(problem),

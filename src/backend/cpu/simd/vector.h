@@ -105,14 +105,27 @@ AG_INLINE void transpose(Vec* v) {
   if constexpr (Run > 1) transpose<Run / 2>(v);
 }
 
-/// Lane i of the result combines the lanes of v[i], for kLanes vectors. Overwrites them.
-template <int Run = kLanes / 2>
+/// Within each 16 bytes, the even or odd lanes of `a` and then those of `b`.
+template <int Odd, std::size_t... Lane>
+AG_INLINE Vec every_other(Vec a, Vec b, std::index_sequence<Lane...> /*lanes*/) {
+  constexpr std::size_t kRun = 16 / sizeof(Real);
+  return __builtin_shufflevector(
+      a, b, (Lane % kRun / (kRun / 2) * kLanes + Lane / kRun * kRun + Lane * 2 % kRun + Odd)...);
+}
+
+/// Lane i of the result combines the lanes of v[i], for kLanes vectors. Overwrites them. The first
+/// rounds have the most shuffles, and keep within 16 bytes, where shuffles are cheap.
+template <int Run = 1>
 AG_INLINE Vec reduce_each(Vec* v, const auto& combine) {
+  constexpr auto kAll = std::make_index_sequence<kLanes>{};
 #pragma GCC unroll 16
-  for (int i = 0; i < Run; ++i) {
-    v[i] = combine(alternate<Run, 0>(v[i], v[i + Run]), alternate<Run, 1>(v[i], v[i + Run]));
+  for (int64_t i = 0; i < kLanes / 2 / Run; ++i) {
+    const Vec a = v[2 * i];
+    const Vec b = v[2 * i + 1];
+    v[i] = Run * sizeof(Real) < 16 ? combine(every_other<0>(a, b, kAll), every_other<1>(a, b, kAll))
+                                   : combine(alternate<Run, 0>(a, b), alternate<Run, 1>(a, b));
   }
-  if constexpr (Run > 1) return reduce_each<Run / 2>(v, combine);
+  if constexpr (2 * Run < kLanes) return reduce_each<2 * Run>(v, combine);
   return v[0];
 }
 
