@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import AttentionGrid as ag
 from AttentionGrid import patterns, reference
+from AttentionGrid.bench.processes import threads
 from AttentionGrid.reference import DTYPES, dtype_name
 from cases import OPTIONS, Shape, check, draw_options, dropout_gains
 from pattern_cases import Grid
@@ -152,6 +153,22 @@ def test_top_keys_equals_a_full_sort(backend, sizes, top_k, options, dtype, seed
     options["key_mask"] = (torch.rand(2, nk) < 0.8).to(backend) if seed % 2 else None
     expected = reference.top_keys(*(x.double() for x in inputs), top_k, **options)
     assert torch.equal(ag.top_keys(*inputs, top_k, **options), expected)
+
+
+@pytest.mark.parametrize(("top_k", "causal"), [(7, False), (7, True), (2497, True)])
+@pytest.mark.parametrize(
+    ("sizes", "count"), [((4, 1, 40), 3), ((3, 5, 20), 16), ((36, 7, 400), 24)]
+)
+def test_more_threads_than_queries_divide_the_keys(backend, sizes, count, top_k, causal):
+    heads, queries, width = sizes
+    shapes = (2, heads, queries, width), (2, 2500, width), (2, heads, queries)
+    inputs = [torch.randint(-2, 3, shape).to(backend, torch.float32) for shape in shapes]
+    mask = torch.rand(2, 2500, device=backend) < 0.9
+    mask[0, 400:1400] = False
+    options = {"causal": causal, "key_mask": mask, "scale": 1.0}
+    expected = reference.top_keys(*(x.double() for x in inputs), top_k, **options)
+    with threads(count):
+        assert torch.equal(ag.top_keys(*inputs, top_k, **options), expected)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=dtype_name)

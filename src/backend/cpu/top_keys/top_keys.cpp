@@ -14,6 +14,18 @@ static_assert(kStrip <= Shortlist::kMostOffered);
 /// Rows of q, one for each query and head, in one product.
 constexpr int kRows = 24;
 
+/// With fewer queries than workers, tasks take so many keys or more.
+constexpr int32_t kLeastSplit = 8 * kStrip;
+
+/// Where they leave each query's ranks of all keys.
+struct RankTable {
+  Int* data;
+  int32_t queries;
+  int32_t keys;  ///< Whole strips.
+
+  AG_INLINE Int* row(int64_t b, int32_t query) const { return data + (b * queries + query) * keys; }
+};
+
 class alignas(kCacheLine) Indexer {
  public:
   Indexer(Arena& arena, const TopKeysProblem& p, int32_t most_queries)
@@ -33,25 +45,61 @@ class alignas(kCacheLine) Indexer {
   }
 
   void run(int64_t b, int32_t first, int32_t count) {
-    for (int32_t i = 0; i < count; ++i) lists_[i].reset();
-    const int32_t reach = p_.reach(first + count - 1);
     // With room for every key, no score is needed.
-    if (reach <= p_.top_k) return write_all(b, first, count);
-    load_queries(b, first, count);
-    for (int32_t key = 0, skipped = 0; key < reach; key += kStrip) {
-      while (p_.reach(first + skipped) <= key) ++skipped;
-      if (load_keys(b, key, lesser(kStrip, reach - key))) meet(first, skipped, count);
-    }
+    if (p_.reach(first + count - 1) <= p_.top_k) return write_all(b, first, count);
+    for (int32_t i = 0; i < count; ++i) lists_[i].reset();
+    score(b, first, count, 0, p_.keys,
+          [&](int32_t query, int32_t /*key*/) { lists_[query].offer(ranks_, shown_, kStrip); });
+    for (int32_t i = 0; i < count; ++i) write_best(lists_[i], b, first + i);
+  }
+
+  /// The first half of run(), for the whole strips of keys [begin, end).
+  void rank(int64_t b, int32_t first, int32_t count, int32_t begin, int32_t end,
+            const RankTable& table) {
+    if (p_.reach(first + count - 1) <= p_.top_k) return;
     for (int32_t i = 0; i < count; ++i) {
-      lists_[i].thin_out();
-      for (int32_t j = 0; j < p_.top_k; ++j) {
-        *p_.indices.at<int32_t>(b, 0, first + i, j) =
-            j < lists_[i].count() ? static_cast<int32_t>(lists_[i].keys()[j]) : -1;
+      for (int32_t key = begin; key < end; key += kLanes) {
+        store(table.row(b, first + i) + key, Ints{} + kNoRank);
       }
     }
+    score(b, first, count, begin, end, [&](int32_t query, int32_t key) {
+      __builtin_memcpy(table.row(b, first + query) + key, ranks_, kStrip * sizeof(Int));
+    });
+  }
+
+  /// The second half, for one query.
+  void choose(int64_t b, int32_t row, const RankTable& table) {
+    if (p_.reach(row) <= p_.top_k) return write_all(b, row, 1);
+    lists_->reset();
+    const Ints lanes = __builtin_convertvector(lane_numbers(), Ints);
+    for (int32_t key = 0; key < p_.reach(row); key += kStrip) {
+      for (int i = 0; i < kStrip; i += kLanes) store(shown_ + i, lanes + (key + i));
+      lists_->offer(table.row(b, row) + key, shown_, kStrip);
+    }
+    write_best(*lists_, b, row);
   }
 
  private:
+  /// Calls `take(query, key)` with the `ranks_` of each strip of which the query may see a part.
+  void score(int64_t b, int32_t first, int32_t count, int32_t begin, int32_t end,
+             const auto& take) {
+    end = lesser(end, p_.reach(first + count - 1));
+    load_queries(b, first, count);
+    for (int32_t key = begin, skipped = 0; key < end; key += kStrip) {
+      while (p_.reach(first + skipped) <= key) ++skipped;
+      if (!load_keys(b, key, lesser(kStrip, end - key))) continue;
+      meet(first, skipped, count, [&](int32_t query) { take(query, key); });
+    }
+  }
+
+  void write_best(Shortlist& list, int64_t b, int32_t row) const {
+    list.thin_out();
+    for (int32_t j = 0; j < p_.top_k; ++j) {
+      *p_.indices.at<int32_t>(b, 0, row, j) =
+          j < list.count() ? static_cast<int32_t>(list.keys()[j]) : -1;
+    }
+  }
+
   void write_all(int64_t b, int32_t first, int32_t count) const {
     for (int32_t row = first; row < first + count; ++row) {
       int32_t j = 0;
@@ -98,7 +146,7 @@ class alignas(kCacheLine) Indexer {
     return true;
   }
 
-  void meet(int32_t first, int32_t skipped, int32_t count) {
+  void meet(int32_t first, int32_t skipped, int32_t count, const auto& take) {
     const int32_t heads = p_.heads;
     const int64_t end = int64_t{count} * heads;
     int64_t row = int64_t{skipped} * heads;
@@ -125,7 +173,7 @@ class alignas(kCacheLine) Indexer {
         store(ranks_ + v * kLanes,
               load<Ints>(shown_ + v * kLanes) < reach ? rank_of(scores[v]) : Ints{} + kNoRank);
       }
-      lists_[query].offer(ranks_, shown_, kStrip);
+      take(query);
     }
   }
 
@@ -141,18 +189,45 @@ class alignas(kCacheLine) Indexer {
   PrefetchQueue ahead_;
 };
 
-void top_keys(const TopKeysProblem& p, Call& call) {
-  // The rows of a run stay in the second-level cache, and pay for transposing the keys.
+/// The rows of a run stay in the second-level cache, and pay for transposing the keys.
+int32_t run_length(const TopKeysProblem& p, int64_t most) {
   constexpr int64_t kRunBytes = 384 << 10;
   constexpr int64_t kLongestRun = 128;
-  const double cost =
-      static_cast<double>(p.batch) * p.queries * p.keys * (p.heads * (p.head_dim + 2.0) + 32);
-  const int workers = call.workers_for(p.batch * p.queries, cost);
   const int64_t query_bytes =
       greater<int64_t>(p.heads, 1) * tile_stride(p.head_dim) * int64_t{sizeof(Real)};
-  const int64_t share = ceil_div<int64_t>(p.batch * p.queries, int64_t{4} * workers);
-  const auto run = static_cast<int32_t>(clamped<int64_t>(lesser(kRunBytes / query_bytes, share), 1,
-                                                         lesser<int64_t>(kLongestRun, p.queries)));
+  return static_cast<int32_t>(clamped<int64_t>(lesser(kRunBytes / query_bytes, most), 1,
+                                               lesser<int64_t>(kLongestRun, p.queries)));
+}
+
+void split_keys(const TopKeysProblem& p, int workers, Call& call) {
+  const int32_t run = run_length(p, p.queries);
+  const int32_t runs = ceil_div(p.queries, run);
+  const int32_t keys = round_up(p.keys, kStrip);
+  const int64_t rows = p.batch * p.queries;
+  const RankTable table = {call.allocate<Int>(rows * keys), p.queries, keys};
+  const int64_t strips = keys / kStrip;
+  const int64_t splits =
+      lesser<int64_t>(keys / kLeastSplit, int64_t{4} * workers / (p.batch * runs));
+  const auto key_at = [&](int64_t i) { return static_cast<int32_t>(strips * i / splits * kStrip); };
+  auto* team = make_workers<Indexer>(call, workers, p, run);
+  call.for_each(workers, p.batch * runs * splits, [&](int worker, int64_t task) {
+    const auto first = static_cast<int32_t>(task / splits % runs * run);
+    team[worker].rank(task / splits / runs, first, lesser(run, p.queries - first),
+                      key_at(task % splits), key_at(task % splits + 1), table);
+  });
+  call.for_each(static_cast<int>(rows), rows, [&](int worker, int64_t row) {
+    team[worker].choose(row / p.queries, static_cast<int32_t>(row % p.queries), table);
+  });
+}
+
+void top_keys(const TopKeysProblem& p, Call& call) {
+  const double cost =
+      static_cast<double>(p.batch) * p.queries * p.keys * (p.heads * (p.head_dim + 2.0) + 32);
+  const int64_t rows = p.batch * p.queries;
+  const int64_t most_splits = p.keys > p.top_k ? greater(p.keys / kLeastSplit, 1) : 1;
+  const int workers = call.workers_for(rows * most_splits, cost);
+  if (workers > rows) return split_keys(p, workers, call);
+  const int32_t run = run_length(p, ceil_div(rows, int64_t{4} * workers));
   const int32_t runs = ceil_div(p.queries, run);
   auto* team = make_workers<Indexer>(call, workers, p, run);
   call.for_each(workers, p.batch * runs, [&](int worker, int64_t task) {
