@@ -1,7 +1,7 @@
 """Times random calls of `F.scaled_dot_product_attention` with and without `enable()`.
 
-It checks the limits in `switching/routing.py`. A call that we leave costs the decision, and one that
-we take should lose no more than that.
+It checks the limits in `switching/routing.py`. A call that we leave costs the decision, and one
+that we take should lose no more than that.
 """
 
 import argparse
