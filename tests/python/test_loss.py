@@ -158,6 +158,19 @@ def test_many_chunks_add_no_rounding_to_16_bit_gradients(device, monkeypatch, na
     assert max(map(relative_error, got, exact)) < torch.finfo(torch.bfloat16).eps / 2
 
 
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize(("rows", "classes"), [(9, 203), (99, 24), (99, 203)])
+def test_bfloat16_in_one_or_more_chunks_and_slabs(
+    device, poisoned, monkeypatch, rows, classes, compiles
+):
+    monkeypatch.setattr(chunked_head, "_MULTIPLIES_BFLOAT16", True)
+    inputs, targets = head(device, (rows,), classes, dtype=torch.bfloat16)
+    loss = partial(torch.compile, backend="aot_eager") if compiles else lambda f: f
+    got = step(loss(linear_cross_entropy), inputs, targets, 1.7)
+    exact = step(reference.linear_cross_entropy, in_float64(inputs), targets, 1.7)
+    assert max(map(relative_error, got, exact)) < 2 * torch.finfo(torch.bfloat16).eps
+
+
 @pytest.mark.parametrize(("reduction", "scale"), [("mean", 2.0**16), ("none", 2.0**-20)])
 def test_float16_products_keep_small_probabilities(device, monkeypatch, reduction, scale):
     if device.type == "cpu":  # As on CUDA: float16 operands, and sums in float32.
@@ -254,10 +267,9 @@ def test_the_cuda_products_are_valid_and_read_nothing_back(monkeypatch, dtype):
     monkeypatch.setattr(chunked_head, "device_kind", lambda x: "cuda")
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     inputs, targets = head("meta", (100,), dtype=dtype)
-    chunks = chunked_head.Head(
-        (*(x.detach() for x in inputs.values()), targets, None), (-100, 0.0, None), dtype
-    )
-    losses = chunks.run(chunks.share(), chunks.new_gradients([0, 1, 2]))
+    tensors = (*(x.detach() for x in inputs.values()), targets, None)
+    chunks = chunked_head.Head(tensors, (-100, 0.0, None), dtype, [0, 1, 2])
+    losses = chunks.run(chunks.share())
     assert (losses.shape, losses.dtype) == ((100,), torch.float32)
     assert [(x.shape, x.dtype) for (x, *_), *_ in calls] == [((25, 203), dtype)] * 4
 

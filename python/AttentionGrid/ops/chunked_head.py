@@ -93,16 +93,22 @@ class Head:
 
     Args:
         formula: ignore_index, label_smoothing and softcap.
+        wanted: the indices of those among hidden, weight and bias that get a gradient.
+
+    Attributes:
+        gradients: an item for each of the three, which `run` fills if it is not None.
     """
 
-    def __init__(self, tensors: Items, formula: Items, dtype: torch.dtype) -> None:
+    def __init__(
+        self, tensors: Items, formula: Items, dtype: torch.dtype, wanted: Sequence[int]
+    ) -> None:
         self.hidden, self.weight, self.bias, self.targets, self.class_weight = tensors
-        self.formula, self.least_chunks = formula, _LEAST_CHUNKS
+        self.formula, least_chunks = formula, _LEAST_CHUNKS
         self.device = device_kind(self.hidden)
         self.dtype = self.real = accumulator_dtype(dtype)
         if dtype is not self.real:
             self.dtype = product_dtype(dtype, self.device)
-            self.least_chunks *= self.dtype.itemsize // dtype.itemsize
+            least_chunks *= self.dtype.itemsize // dtype.itemsize
         # A narrower copy is made once. A wider one would be the largest tensor here.
         if self.dtype is dtype:
             self.weight = cast(self.weight, dtype)
@@ -111,6 +117,21 @@ class Head:
         if self.class_weight is not None:
             self.class_weight = cast(self.class_weight, self.real)
         self.kept = self._kept_rows() if self.device == "cpu" else None
+        self.rows = (self.targets if self.kept is None else self.kept).numel()
+        self.classes, width = self.weight.shape
+        self.step = chunk_rows(self.rows, self.classes, width, self.device, least_chunks)
+        # The CPU rounds each product to bfloat16, so a single one gains nothing from a wider sum.
+        is_rounded = self.dtype is torch.bfloat16 and self.device == "cpu"
+        over_rows = self.dtype if is_rounded and self.rows <= self.step else self.real
+        # Slabs are runs of classes. They bound the temporaries that a second dtype needs.
+        self.slab = self.classes
+        if self.weight.dtype is not self.dtype or (over_rows is not self.dtype and 1 in wanted):
+            self.slab = -(-_SLAB_WEIGHTS[self.device] // (8 * (width or 1))) * 8
+        over_classes = self.dtype if is_rounded and self.classes <= self.slab else self.real
+        self.gradients: list[Any] = [None, None, None]
+        for index in wanted:
+            x, kind = tensors[index], over_rows if index else over_classes
+            self.gradients[index] = x.new_empty(size=x.shape, dtype=kind)
 
     def _kept_rows(self) -> Tensor | None:
         """The indices of the rows that count, or None if all do."""
@@ -123,14 +144,6 @@ class Head:
     def _counts(self) -> Tensor:
         return self.targets != self.formula[0]
 
-    def new_gradients(self, wanted: Sequence[int]) -> Items:
-        """Uninitialised sums for those of hidden, weight and bias whose indices are `wanted`."""
-        sums: list[Tensor | None] = [None, None, None]
-        for index in wanted:
-            x = (self.hidden, self.weight, self.bias)[index]
-            sums[index] = x.new_empty(size=x.shape, dtype=self.real)
-        return tuple(sums)
-
     def share(self) -> Tensor:
         """What each loss counts for in the mean."""
         if self.class_weight is not None:
@@ -139,18 +152,13 @@ class Head:
             total = weights.where(self._counts(), 0).sum()
             return total.reciprocal().where(total != 0, 0)
         if self.device == "cpu":
-            count = (self.targets if self.kept is None else self.kept).numel()
-            return self.targets.new_full((), 1 / (count or 1), dtype=self.real)
+            return self.targets.new_full((), 1 / (self.rows or 1), dtype=self.real)
         return self._counts().count_nonzero().clamp(min=1).to(self.real).reciprocal_()
 
-    def run(self, upstream: Tensor | None, gradients: Items) -> Tensor:
-        """Returns the losses [N].
-
-        Args:
-            upstream: the gradient of each loss, [N] or [], or None for 1.
-            gradients: from `new_gradients`; they are overwritten.
-        """
+    def run(self, upstream: Tensor | None) -> Tensor:
+        """Returns the losses [N]. `upstream` is the gradient of each, [N] or [], or None for 1."""
         hidden, targets, rows = self.hidden, self.targets, self.kept
+        gradients = tuple(self.gradients)
         if self.device == "cuda":
             # Leaving rows out would make the host wait. Zeros keep a NaN there out of the sums.
             hidden = hidden.where(self._counts()[:, None], 0)
@@ -171,7 +179,7 @@ class Head:
         self, hidden: Tensor, targets: Tensor, upstream: Tensor | None, gradients: Items
     ) -> Tensor:
         losses = torch.empty_like(targets, dtype=self.real)
-        if targets.numel() == 0:
+        if self.rows == 0:
             for gradient in _given(gradients):
                 gradient.zero_()
         elif self.dtype is torch.float16 and (wanted := _given(gradients)):
@@ -195,20 +203,15 @@ class Head:
         losses: Tensor,
         gradients: Items,
     ) -> None:
-        rows, (classes, width), dtype = targets.numel(), self.weight.shape, self.dtype
+        classes, step, slab, dtype = self.classes, self.step, self.slab, self.dtype
         grad_hidden, grad_weight, grad_bias = gradients
         trains = not (grad_hidden is None and grad_weight is None and grad_bias is None)
-        step = chunk_rows(rows, classes, width, self.device, self.least_chunks)
         # cuBLAS is fastest on rows that start at multiples of 16 bytes.
         logits = hidden.new_empty_strided((step, classes), (-(-classes // 8) * 8, 1), dtype=dtype)
         _native.prepare_pages((logits, grad_weight))
 
-        # Slabs are runs of classes. They bound the temporaries that a second dtype needs.
-        slab = classes
-        if not (self.weight.dtype is dtype is self.real):
-            slab = -(-_SLAB_WEIGHTS[self.device] // (8 * (width or 1))) * 8
         slabs = _cut((self.weight, self.bias, grad_weight, grad_bias), classes, slab)
-        chunks = _cut((hidden, targets, upstream, losses, grad_hidden), rows, step)
+        chunks = _cut((hidden, targets, upstream, losses, grad_hidden), self.rows, step)
 
         for chunk, (x, ids, scales, loss, grad_x) in enumerate(chunks):
             x = cast(x, dtype)

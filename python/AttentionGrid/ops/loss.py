@@ -1,6 +1,7 @@
 """The cross entropy of a linear head, without all of its logits."""
 
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any, Literal
 
 import torch
@@ -72,19 +73,19 @@ class LinearCrossEntropy(Operator):
     def run_forward(self, tensors: Items, options: Items, count: int) -> Items:
         early = options[-1] if count > 1 else ()
         loss, *residuals = self._loss_and_gradients(tensors, (*options[:-1], early))
-        return loss, *(loss.new_empty(0) if x is None else x for x in residuals[: count - 1])
+        sums = (loss.new_empty(0) if x is None else cast(x, loss.dtype) for x in residuals)
+        return loss, *islice(sums, count - 1)
 
     def _loss_and_gradients(self, tensors: Items, options: Items) -> Items:
         if OPEN:
             count_call(self.name)
         reduction, dtype, early = options[3:]
-        head = Head(tensors, options[:3], dtype)
-        gradients = head.new_gradients(early)
+        head = Head(tensors, options[:3], dtype, early)
         share = head.share() if reduction == "mean" else None
-        loss = head.run(share, gradients)
+        loss = head.run(share)
         if reduction != "none":
             loss = loss.sum() if share is None else loss.sum().mul_(share)
-        return loss, *gradients
+        return loss, *head.gradients
 
     def run_backward(
         self, tensors: Items, options: Items, results: Items, upstream: Items, selected: list[int]
@@ -93,10 +94,9 @@ class LinearCrossEntropy(Operator):
         (scale,) = upstream
         if set(selected) <= set(early):
             return self._rounded(tensors, {i: results[1 + i] * scale for i in selected}, selected)
-        head = Head(tensors, options[:3], dtype)
-        sums = head.new_gradients(selected)
-        head.run(scale * head.share() if reduction == "mean" else scale, sums)
-        return self._rounded(tensors, sums, selected)
+        head = Head(tensors, options[:3], dtype, selected)
+        head.run(scale * head.share() if reduction == "mean" else scale)
+        return self._rounded(tensors, head.gradients, selected)
 
     def run_plain_backward(
         self, tensors: Items, options: Items, results: Items, upstream: Items, selected: list[int]
