@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/cpu/attention/softmax.h"
+#include "backend/cpu/tile/strips.h"
 
 namespace attention_grid::cpu::AG_TARGET {
 
@@ -9,7 +10,7 @@ namespace attention_grid::cpu::AG_TARGET {
 /// that packing it would not pay, so the products read it where it lies.
 class Listed {
  public:
-  /// It needs rows of whole vectors of Real, and no hidden key, whose value might be NaN.
+  /// It needs rows of whole vectors in the type of the products, and no hidden key, whose value might be NaN.
   static bool suits(const Problem& problem);
 
   Listed(Arena& arena, const Problem& problem, int max_panels);
@@ -21,7 +22,7 @@ class Listed {
 
  private:
   /// Keys in a strip of the first product.
-  static constexpr int kKeys = 8;
+  static constexpr int kKeys = kFewestSums;
 
   void find_rows(const ScoreTile& score_tile);
   void score(int keys, int lane);
@@ -32,8 +33,8 @@ class Listed {
   Tile sums_;     // A row for each head.
   Tile scores_;
   Tile rows_;
-  const Real* k_[kBlock + 2 * kKeys] = {};  // The rows of a block, and the first of the next.
-  const Real* v_[kBlock + 2 * kKeys] = {};
+  const char* k_[kBlock + 2 * kKeys] = {};  // The rows of a block, and the first of the next.
+  const char* v_[kBlock + 2 * kKeys] = {};
 };
 
 }  // namespace attention_grid::cpu::AG_TARGET

@@ -1,6 +1,7 @@
 #include "backend/cpu/attention/tiled.h"
 
 #include "backend/cpu/attention/stored.h"
+#include "backend/cpu/tile/pairs.h"
 
 namespace attention_grid::cpu::AG_TARGET {
 
@@ -20,9 +21,8 @@ void Tiled::start(const Panel* panels, int count) {
     const int lanes = panels[i].lanes;
     int64_t offsets[kPanel];
     panels[i].offsets(problem_.q, offsets);
-    load_rows({problem_.q, offsets, lanes, problem_.head_dim}, rows_);
-    transpose(pair_columns(rows_, rows_, lanes, head_dim_), queries_of(i), lanes,
-              head_dim_ / kPair);
+    load_column_pairs({problem_.q, offsets, lanes, problem_.head_dim}, rows_);
+    transpose(rows_, queries_of(i), lanes, head_dim_ / kPair);
   }
   fill(sums_.data, int64_t{count} * value_dim_ * kPanel, 0);
   if (rule_ != nullptr) rule_->start({panels, count, queries_, {}});
@@ -30,9 +30,15 @@ void Tiled::start(const Panel* panels, int count) {
 
 void Tiled::load_block(Keys& keys, const HeadGroup& head_group) {
   if (rule_ != nullptr) rule_->enter(keys.slots);
-  load_keys(keys.rows_of(problem_.kv.k, head_group, problem_.head_dim), k_);
-  pair_columns(k_, k_, keys.count(), head_dim_);
-  non_finite_ = !load_values(keys.rows_of(problem_.kv.v, head_group, problem_.value_dim), v_);
+  const Rows k = keys.rows_of(problem_.kv.k, head_group, problem_.head_dim);
+  if (!copy_column_pairs(k, k_)) {
+    load_keys(k, k_);
+    pair_columns(k_, k_, keys.count(), head_dim_);
+  }
+  const Rows v = keys.rows_of(problem_.kv.v, head_group, problem_.value_dim);
+  non_finite_ = false;
+  if (copy_row_pairs(v, v_)) return;
+  non_finite_ = !load_values(v, v_);
   if (non_finite_) clear_non_finite(v_, keys.count(), value_dim_);
   pair_rows(v_, v_, keys.count(), value_dim_);
 }

@@ -11,12 +11,15 @@ namespace attention_grid::cpu::AG_TARGET {
 /// The products prefetch one byte for so many scalar steps, which memory keeps up with.
 inline constexpr int kStepsPerByte = 16;
 
-/// A block needs at least eight sums to hide the latency of a multiply-add.
+/// A block needs so many sums to hide the latency of a step.
+inline constexpr int kFewestSums = kPair == 2 ? 12 : 8;
+
 template <int Vectors>
-inline constexpr int kStripRows = 2 * Vectors <= kStripVectors ? 8 : 6;
+inline constexpr int kStripRows =
+    greater(kFewestSums / Vectors, 2 * Vectors <= kStripVectors ? 8 : 6);
 
 /// Copies bits, where `splat` would do arithmetic on a pair.
-AG_INLINE Vec broadcast(const Real* from) { return bit_cast<Vec>(Ints{} + load<Int>(from)); }
+AG_INLINE Vec broadcast(const void* from) { return bit_cast<Vec>(Ints{} + load<Int>(from)); }
 
 template <class Arithmetic>
 struct Operands {
@@ -31,7 +34,7 @@ struct Operands {
 /// Stores `combine(old, row, column, sum)` for each vector of a block.
 template <int Rows, int Vectors>
 AG_INLINE void store_block(const Vec (&sums)[Rows][Vectors], Tile c, const auto& combine) {
-#pragma GCC unroll 8
+#pragma GCC unroll 12
   for (int r = 0; r < Rows; ++r) {
 #pragma GCC unroll 8
     for (int v = 0; v < Vectors; ++v) {
@@ -56,7 +59,7 @@ __attribute__((noinline)) void strips(const Operands<Arithmetic>& operands, int 
       Vec right[Vectors];
 #pragma GCC unroll 8
       for (int v = 0; v < Vectors; ++v) right[v] = load(b + v * kLanes);
-#pragma GCC unroll 8
+#pragma GCC unroll 12
       for (int r = 0; r < Rows; ++r) {
         const Vec left = broadcast(a + r * x.a.row);
 #pragma GCC unroll 8
@@ -82,6 +85,12 @@ void all_strips(const auto& x, int rows, int vectors) {
     rest += kRows;
   }
   if (whole > 0) strips<kRows, Vectors>(x, 0, whole);
+  if constexpr (kRows > 8) {
+    if (rest >= 8 && rest != 9 && rest != 10) {
+      strips<8, Vectors>(x, rows - rest, 1);
+      rest -= 8;
+    }
+  }
   if (rest > 8) {
     strips<5, Vectors>(x, rows - rest, 1);
     rest -= 5;
