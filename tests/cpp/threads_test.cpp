@@ -60,6 +60,15 @@ TEST(Threads, NeverChangeABit) {
       {.dtype = DType::bf16, .kv_heads = 1, .queries = 300, .keys = 300, .pattern = "buckets"},
       {.queries = 260, .keys = 260, .options = "mask", .pattern = "branches"},
       {.batch = 1, .heads = 4, .kv_heads = 1, .queries = 1, .keys = 9000},
+      // Enough workers take the strands of a run apart.
+      {.dtype = DType::bf16,
+       .batch = 3,
+       .heads = 1,
+       .kv_heads = 1,
+       .queries = 300,
+       .keys = 450,
+       .options = "dropout lse_gradient"},
+      {.batch = 1, .kv_heads = 1, .queries = 400, .keys = 600, .pattern = "window global |"},
   };
   for (const Case& c : cases) {
     const Instance instance(c);

@@ -1,5 +1,7 @@
 """`selected` and `top_keys`, at sizes that reach each form of plan."""
 
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -9,7 +11,7 @@ import AttentionGrid as ag
 from AttentionGrid import patterns, reference
 from AttentionGrid.bench.processes import threads
 from AttentionGrid.reference import DTYPES, dtype_name
-from cases import OPTIONS, Shape, check, draw_options, dropout_gains
+from cases import OPTIONS, Shape, check, draw_options, dropout_gains, seeded_attention
 from pattern_cases import Grid
 
 # Each has a shape, the heads of its indices, K and the size of a block.
@@ -20,6 +22,7 @@ FORMS = {
     "blocks of each head": (Shape(1, 4, 2, 530, 530), 4, 3, 64),
     "long blocks of 2 heads": (Shape(2, 2, 1, 300, 700), 1, 2, 200),
     "a step": (Shape(2, 8, 2, 1, 4500), 1, 30, 64),
+    "a step with narrow rows": (Shape(1, 3, 1, 2, 900, 6), 3, 4, 16),
     "many tokens": (Shape(1, 2, 2, 70, 530), 2, 200, 1),
 }
 
@@ -77,25 +80,53 @@ def test_selected_reads_pages(device, form):
     torch.testing.assert_close(out, reference.attention(q, k, v, mask=visible, causal=True))
 
 
-@pytest.mark.parametrize("size", [1, 32])
-def test_one_kv_head_trains_alike_on_any_number_of_threads(size):
-    """So much work cuts the sums of k and v into parts."""
-    q, k, v = Shape(1, 16, 1, 1024, 256, 16).draw("cpu")
-    indices = torch.randint(256 // size, (1, 1, 1024, 128 // size))
-    inputs = {"q": q, "k": k, "v": v, "sinks": torch.randn(16)}
-    pattern = patterns.selected(indices, size)
-    mask = reference.selected_mask(indices, 256, size)
-    check(q, k, v, {"pattern": pattern, "sinks": inputs["sinks"]}, {"mask": mask})
-    threads, results = torch.get_num_threads(), []
+@pytest.mark.usefixtures("poisoned")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=dtype_name)
+@pytest.mark.parametrize(("heads", "width"), [(3, 64), (16, 128), (19, 34), (270, 32)])
+def test_lists_of_every_length_for_few_and_many_heads(backend, dtype, heads, width):
+    """Few heads read the rows in place, and others pack them. Rows that no list names hold NaN."""
+    lengths = torch.tensor([0, 1, 2, 13, 191, 192, 193, 205])
+    q, k, v = Shape(1, heads, 1, len(lengths), 420, width, 64).draw(backend, dtype)
+    indices = torch.rand(len(lengths), 210).argsort()[:, :205] * 2
+    indices = indices.where(torch.arange(205) < lengths[:, None], -1)[None, None].to(backend)
+    pattern = patterns.selected(indices)
+    check(q, k, v, {"pattern": pattern}, {"mask": reference.selected_mask(indices, 420)})
+    spoiled = [x.index_fill(2, torch.arange(1, 420, 2, device=backend), torch.nan) for x in (k, v)]
+    found = [
+        reference.differentiate(partial(ag.attention, pattern=pattern), {"q": q, "k": x, "v": y})
+        for x, y in ((k, v), spoiled)
+    ]
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=dtype_name)
+@pytest.mark.parametrize("names", [(), ("sinks", "return_lse", "causal"), ("dropout", "window")])
+@pytest.mark.parametrize(
+    ("shape", "heads", "count", "size"),
+    [
+        (Shape(1, 16, 1, 300, 256, 64), 1, 100, 1),
+        (Shape(3, 2, 1, 200, 700, 19), 2, 40, 1),
+        (Shape(1, 4, 1, 600, 640, 32), 1, 4, 32),
+        (Shape(1, 6, 3, 400, 500, 19), 6, 2, 100),
+    ],
+    ids=["shared lists", "own lists", "shared blocks", "own blocks"],
+)
+def test_workers_that_share_a_kv_head_change_no_bit(shape, heads, count, size, names, dtype):
+    q, k, v = shape.draw("cpu", dtype)
+    indices = torch.randint(-1, shape.nk // size, (shape.batch, heads, shape.nq, count))
+    options, _ = draw_options(set(names) - {"window"}, shape, "cpu", dtype)
+    options["pattern"] = patterns.selected(indices, size)
+    if "window" in names:
+        options["pattern"] |= patterns.window(5)
+    inputs = {"q": q, "k": k, "v": v} | {x: options.pop(x) for x in {"sinks"} & set(names)}
+    threads, found = torch.get_num_threads(), []
     try:
-        for count in (1, 3):
-            torch.set_num_threads(count)
-            results.append(
-                reference.differentiate(lambda **x: ag.attention(pattern=pattern, **x), inputs)
-            )
+        for workers in (1, 2, 7):
+            torch.set_num_threads(workers)
+            found.append(reference.differentiate(partial(seeded_attention, **options), inputs))
     finally:
         torch.set_num_threads(threads)
-    torch.testing.assert_close(*results, rtol=0, atol=0)
+    torch.testing.assert_close(found[1:], found[:1] * 2, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("size", [1, 16])

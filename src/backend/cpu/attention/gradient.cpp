@@ -3,6 +3,7 @@
 #include <sched.h>
 
 #include "backend/cpu/simd/math.h"
+#include "backend/cpu/tile/pairs.h"
 
 namespace attention_grid::cpu::AG_TARGET {
 
@@ -13,12 +14,13 @@ void OrderedReduction::wait(int32_t slot) const {
 }
 
 Gradient::Gradient(Arena& arena, const Problem& problem, const Gradients& gradients,
-                   const Rule* rule, int max_panels)
+                   const Rule* rule, int max_panels, int strands)
     : problem_(problem),
       gradients_(gradients),
       rule_(rule),
       tile_rule_(rule == nullptr ? nullptr : rule->for_worker(arena, max_panels)),
       max_panels_(max_panels),
+      strands_(strands),
       bin_count_(gradients.relative_bias
                      ? HeadGroups(problem).fold * (2 * int64_t{problem.mods.radius} + 1)
                      : 0),
@@ -26,7 +28,8 @@ Gradient::Gradient(Arena& arena, const Problem& problem, const Gradients& gradie
       terms_(arena.take<RowTerms>(max_panels)),
       logits_(arena, problem),
       shifts_(gradients.bias && gradients.bias.column == 0 &&
-              gradients.sink_share != SinkShare::alone) {
+              gradients.sink_share != SinkShare::alone),
+      ahead_(problem) {
   const auto columns = [&](int width) {
     return arena.panel(int64_t{max_panels} * round_up(width, kLanes));
   };
@@ -37,6 +40,7 @@ Gradient::Gradient(Arena& arena, const Problem& problem, const Gradients& gradie
   q_ = {width, arena.tile(members, width), columns(width)};
   dout_ = {value_dim, arena.tile(members, value_dim), columns(value_dim)};
   dq_ = {width, {}, columns(width)};
+  strand_sums_ = {width, {}, columns(strands > 1 ? width : 0)};
   k_ = arena.tile(keys, width);
   finite_k_ = arena.tile(keys, width);
   v_ = arena.tile(keys, value_dim);
@@ -48,41 +52,46 @@ Gradient::Gradient(Arena& arena, const Problem& problem, const Gradients& gradie
   out_ = arena.panel(value_dim);
   rows_ = arena.tile(kPanel, greater(width, value_dim));
   bins_ = gradients.relative_bias ? arena.take<Real>(bin_count_) : nullptr;
+  if (!ListProducts::suit(problem, ListProducts::kKeys)) return;
+  dq_rows_ = arena.tile(kPanel, width);
+  in_place_ = arena.take<ListProducts>(1);
+  if (in_place_ != nullptr) ::new (in_place_) ListProducts(problem);
 }
 
 void Gradient::run(const HeadGroup& head_group, int64_t first_member, const KeySums& sums,
                    const OrderedReduction& reduction, const KvSplit& split) {
   [[maybe_unused]] const FlushToZero flush;
-  const int count = assign_panels(problem_, head_group, first_member, max_panels_, panels_);
+  const int count = count_ =
+      assign_panels(problem_, head_group, first_member, max_panels_, panels_);
   Reach reach = {};
   for (int i = 0; i < count; ++i) reach.include(panels_[i].reach);
   reach = {overlap(reach.near, split.slots), overlap(reach.fixed, split.slots)};
+  const Blocks blocks = rule_ == nullptr ? Blocks(reach) : rule_->blocks(head_group, reach);
+  uint32_t strands = 0;
+  for (int block = 0; block < blocks.count() && strands + 1 != 1U << strands_; ++block)
+    strands |= 1U << blocks[block].begin / kBlock % strands_;
+  if (split.strand >= 0) strands &= 1U << split.strand;
   bias_ = shifts_ ? Strided{} : sums.bias;
   const bool per_row = sums.sinks != nullptr || shifts_;
-  const bool idle = reach.empty() && !per_row && tile_rule_ == nullptr;
+  const bool idle = strands == 0 && !per_row && tile_rule_ == nullptr;
   for (int i = 0; i < count && !idle; ++i) start(i, split);
   fill(bins_, bin_count_, 0);
   if (tile_rule_ != nullptr) tile_rule_->start({panels_, count, q_.columns, dout_.columns});
-
-  const Blocks blocks = rule_ == nullptr ? Blocks(reach) : rule_->blocks(head_group, reach);
-  Span parts[kMembers / kPanel];
-  int32_t delivered = split.slots.begin;
-  for (int block = 0; block < blocks.count(); ++block) {
-    const Span slots = blocks[block];
-    if (!keys_.assign(problem_, slots, panels_, count, parts)) continue;
-    load_block(head_group);
-    reduction.wait(slots.end);
-    reduction.pass(slots.begin);
-    for (int first = 0; first < count; first += kBandPanels) {
-      meet_band(first, lesser(kBandPanels, count - first), parts + first);
-    }
-    deliver_zeros(head_group, sums, {delivered, keys_.slots.begin});
-    deliver_block(head_group, sums);
-    delivered = keys_.slots.end;
-    reduction.pass(slots.end);
+  if (sums.later != nullptr && !idle) {
+    const int rows = ceil_div((count - 1) * kPanel + panels_[count - 1].count, kPair);
+    copy_rows(q_.rows, sums.later[0].rows, rows, q_.width);
+    copy_rows(dout_.rows, sums.later[1].rows, rows, dout_.width);
   }
-  deliver_zeros(head_group, sums, {delivered, split.slots.end});
-  for (int i = 0; i < count; ++i) finish(i, idle, split);
+
+  delivered_ = split.slots.begin;
+  const bool several = (strands & (strands - 1)) != 0;
+  for (int strand = 0; strand < strands_; ++strand) {
+    if ((strands >> strand & 1) == 0) continue;
+    walk(blocks, strand, sums, reduction);
+    if (several) add_strand(strand == __builtin_ctz(strands));
+  }
+  deliver_zeros(head_group, sums, {delivered_, split.slots.end});
+  for (int i = 0; i < count; ++i) finish(i, idle ? nullptr : several ? &strand_sums_ : &dq_, split);
 
   reduction.wait(OrderedReduction::kEnd);
   const int32_t group_start = head_group.kv_head * problem_.group();
@@ -92,6 +101,69 @@ void Gradient::run(const HeadGroup& head_group, int64_t first_member, const KeyS
   }
   for (int i = 0; i < count && per_row; ++i) add_row_gradients(i, sums, split.leads);
   reduction.pass(OrderedReduction::kEnd);
+}
+
+void Gradient::walk(const Blocks& blocks, int strand, const KeySums& sums,
+                    const OrderedReduction& reduction) {
+  const HeadGroup& head_group = panels_[0].head_group;
+  // Progress counts on from strand to strand.
+  const int32_t passed = strand * round_up(problem_.plan.keys, kBlock);
+  Span parts[kMembers / kPanel];
+  for (int block = 0; block < blocks.count(); ++block) {
+    const Span slots = blocks[block];
+    if (slots.begin / kBlock % strands_ != strand) continue;
+    if (!keys_.assign(problem_, slots, panels_, count_, parts)) continue;
+    if (in_place_ == nullptr) load_block(head_group);
+    if (in_place_ == nullptr && problem_.plan.selection)
+      ahead_.follow(block, blocks, panels_, count_);
+    if (sums.later != nullptr) {
+      put_aside(sums.later);
+      continue;
+    }
+    const auto take_turn = [&] {
+      reduction.wait(passed + slots.end);
+      reduction.pass(passed + slots.begin);
+    };
+    // Only the gradient of a bias is added to before the block is delivered.
+    if (bias_) take_turn();
+    for (int first = 0; first < count_; first += kBandPanels) {
+      meet_band(first, lesser(kBandPanels, count_ - first), parts + first);
+    }
+    if (!bias_) take_turn();
+    deliver_zeros(head_group, sums, {delivered_, keys_.slots.begin});
+    deliver_block(head_group, sums);
+    delivered_ = keys_.slots.end;
+    reduction.pass(passed + slots.end);
+  }
+}
+
+void Gradient::add_strand(bool first) {
+  const auto scale = static_cast<Real>(problem_.mods.scale);
+  Real* total = strand_sums_.columns.data;
+  const Real* end = dq_.columns_of(count_).data;
+  for (Real* term = dq_.columns.data; term < end; term += kLanes, total += kLanes) {
+    store(total, first ? load(term) * scale : load(total) + load(term) * scale);
+    store(term, Vec{});
+  }
+}
+
+void Gradient::put_aside(const KeyTerms* terms) {
+  const int keys = keys_.count();
+  for (int i = 0; i < count_; ++i) {
+    const ScoreTile score_tile = {panels_[i], keys_, keys_.slots, &ahead_};
+    const int lanes = panels_[i].lanes;
+    const Tile to[] = {terms[0].factors.from(keys_.slots.begin, i * kPanel / kPair),
+                       terms[1].factors.from(keys_.slots.begin, i * kPanel / kPair)};
+    const bool direct = kPair == 1 && to[0].stride == lanes;
+    const Tile from[] = {direct ? to[0] : Tile{slopes_.data, lanes},
+                         direct ? to[1] : Tile{weights_.data, lanes}};
+    in_place_ != nullptr ? meet_in_place(score_tile, from[1], from[0])
+                         : meet(i, score_tile, from[1], from[0]);
+    for (int side = 0; side < 2 && !direct; ++side) {
+      if (kPair == 1) copy_rows(from[side], to[side], keys, panels_[i].count);
+      pair_columns(from[side], to[side], keys, panels_[i].count);
+    }
+  }
 }
 
 // Shifting a row's logits and its sink together changes only lse. So the gradient of a bias that is
@@ -115,6 +187,14 @@ void Gradient::add_row_gradients(int index, const KeySums& sums, bool leads) con
   }
 }
 
+// Returns false if the rows must go through floats and make_operand().
+bool Gradient::copy_operand(int index, const Rows& rows, const Operand& operand) {
+  if (!copy_row_pairs(rows, operand.rows.from(int64_t{index} * kPanel / kPair))) return false;
+  copy_column_pairs(rows, rows_);
+  transpose(rows_, operand.columns_of(index), rows.count, ceil_div(operand.width, kPair));
+  return true;
+}
+
 void Gradient::make_operand(int index, const Operand& operand, bool clear) {
   const int lanes = panels_[index].lanes;
   const int64_t first = int64_t{index} * kPanel;
@@ -133,22 +213,28 @@ void Gradient::start(int index, const KvSplit& split) {
   RowTerms& terms = terms_[index];
   const int64_t b = panel.head_group.b;
   const int64_t first = int64_t{index} * kPanel;
-  const auto load_panel = [&panel](const Strided& tensor, int width, Tile to) {
-    int64_t offsets[kPanel];
+  int64_t offsets[kPanel];
+  const auto rows_of = [&](const Strided& tensor, int width) {
     panel.offsets(tensor, offsets);
-    return load_rows({tensor, offsets, panel.lanes, width}, to);
+    return Rows{tensor, offsets, panel.lanes, width};
   };
-  const bool finite = load_panel(problem_.q, q_.width, q_.rows.from(first));
-  load_panel(gradients_.out, dout_.width, dout_.rows.from(first));
+  uint32_t blind = 0;
   for (int lane = 0; lane < panel.lanes; ++lane) {
     const Real sum = *problem_.stats.at<Real>(b, panel.head[lane], panel.row[lane], 1);
     terms.row_max[lane] =
         sum == 0 ? 0 : *problem_.stats.at<Real>(b, panel.head[lane], panel.row[lane], 0);
     terms.inverse[lane] = lane < panel.count && sum != 0 ? 1 / sum : 0;
-    if (sum == 0) fill(dout_.rows[first + lane], dout_.width, 0);
+    blind |= sum == 0 ? 1U << lane : 0;
   }
-  make_operand(index, q_, !finite);
-  make_operand(index, dout_, false);
+  const Rows q = rows_of(problem_.q, q_.width);
+  if (!copy_operand(index, q, q_)) make_operand(index, q_, !load_rows(q, q_.rows.from(first)));
+  const Rows upstream = rows_of(gradients_.out, dout_.width);
+  if (blind != 0 || !copy_operand(index, upstream, dout_)) {
+    load_rows(upstream, dout_.rows.from(first));
+    for (; blind != 0; blind &= blind - 1)
+      fill(dout_.rows[first + __builtin_ctz(blind)], dout_.width, 0);
+    make_operand(index, dout_, false);
+  }
 
   // dout.out is summed as dout.v will be, so the two cancel exactly where one key has all the
   // weight.
@@ -156,8 +242,8 @@ void Gradient::start(int index, const KvSplit& split) {
   const Tile dout = dout_.columns_of(index);
   const bool leads =
       split.leads && split.slots.begin == 0 && gradients_.sink_share != SinkShare::later;
-  load_panel(problem_.out, dout_.width, rows_);
-  transpose(pair_columns(rows_, rows_, panel.lanes, dout_.width), out_, panel.lanes, depth);
+  load_column_pairs(rows_of(problem_.out, dout_.width), rows_);
+  transpose(rows_, out_, panel.lanes, depth);
   for (int lane = 0; lane < panel.lanes; lane += kLanes) {
     Vec sum = {};
     for (int d = 0; d < depth; ++d) sum = dot_step(load(out_[d] + lane), load(dout[d] + lane), sum);
@@ -170,6 +256,7 @@ void Gradient::start(int index, const KvSplit& split) {
     terms.delta[lane] -= dlse;
     if (leads) terms.sink[lane] -= dlse;
   }
+  if (in_place_ != nullptr) return fill(dq_rows_.data, panel.lanes * dq_rows_.stride, 0);
   fill(dq_.columns_of(index).data, int64_t{round_up(dq_.width, kLanes)} * kPanel, 0);
 }
 
@@ -177,16 +264,19 @@ void Gradient::load_block(const HeadGroup& head_group) {
   if (tile_rule_ != nullptr) tile_rule_->enter(keys_.slots);
   const int count = keys_.count();
   const Rows k = keys_.rows_of(problem_.kv.k, head_group, q_.width);
-  if (load_rows(k, finite_k_)) {
-    k_operand_ = pair_columns(finite_k_, k_, count, q_.width);
+  k_operand_ = k_;
+  if (copy_row_pairs(k, finite_k_)) {
+    copy_column_pairs(k, k_);
   } else {
-    clear_non_finite(finite_k_, count, q_.width);
-    load_rows(k, k_);
-    k_operand_ = pair_columns(k_, k_, count, q_.width);
+    if (load_rows(k, finite_k_)) {
+      k_operand_ = pair_columns(finite_k_, k_, count, q_.width);
+    } else {
+      clear_non_finite(finite_k_, count, q_.width);
+      load_column_pairs(k, k_);
+    }
+    pair_rows(finite_k_, finite_k_, count, q_.width);
   }
-  pair_rows(finite_k_, finite_k_, count, q_.width);
-  load_rows(keys_.rows_of(problem_.kv.v, head_group, dout_.width), v_);
-  pair_columns(v_, v_, count, dout_.width);
+  load_column_pairs(keys_.rows_of(problem_.kv.v, head_group, dout_.width), v_);
   summed_ = false;
 }
 
@@ -242,7 +332,7 @@ void Gradient::meet_band(int first_panel, int panel_count, const Span* parts) {
     clear(0, skipped);
     clear(part.end - slots.begin, keys);
     if (part.empty()) continue;
-    meet(first_panel + i, {panels_[first_panel + i], keys_, part}, weights.from(skipped),
+    meet(first_panel + i, {panels_[first_panel + i], keys_, part, &ahead_}, weights.from(skipped),
          slopes.from(skipped));
   }
   const int queries = (panel_count - 1) * kPanel + panels_[first_panel + panel_count - 1].count;
@@ -268,17 +358,36 @@ void Gradient::meet(int panel, const ScoreTile& score_tile, Tile weights, Tile s
   const int lanes = score_tile.panel.lanes;
   const int count = score_tile.count();
   multiply(by_rows(k_operand_.from(score_tile.first())), q_.columns_of(panel), weights,
-           {count, lanes, q_.width});
-  logits_.apply(score_tile, weights);
+           {count, lanes, q_.width, score_tile.ahead});
   multiply(by_rows(v_.from(score_tile.first())), dout_.columns_of(panel), slopes,
-           {count, lanes, dout_.width});
+           {count, lanes, dout_.width, score_tile.ahead});
+  differentiate(panel, score_tile, weights, slopes);
+  multiply_add(by_columns(finite_k_.from(score_tile.first() / kPair)),
+               pair_rows(slopes, paired_slopes_, count, lanes), dq_.columns_of(panel),
+               {q_.width, lanes, count, score_tile.ahead});
+}
 
+void Gradient::meet_in_place(const ScoreTile& score_tile, Tile weights, Tile slopes) {
+  in_place_->find_rows(score_tile);
+  in_place_->dot(ListProducts::kKeys, q_.columns, weights);
+  in_place_->dot(ListProducts::kValues, dout_.columns, slopes);
+  differentiate(0, score_tile, weights, slopes);
+  in_place_->weigh(ListProducts::kKeys,
+                   pair_rows(slopes, paired_slopes_, score_tile.count(), score_tile.panel.lanes),
+                   dq_rows_);
+}
+
+// Starts from the products of q and k, and those of dout and v.
+void Gradient::differentiate(int panel, const ScoreTile& score_tile, Tile weights, Tile slopes) {
+  const int lanes = score_tile.panel.lanes;
+  const int count = score_tile.count();
+  logits_.apply(score_tile, weights);
   const Exponential exp(logits_.unit());
   RowTerms& terms = terms_[panel];
   const bool sums_sinks = shifts_ ? static_cast<bool>(problem_.mods.sinks)
                                   : gradients_.sinks && gradients_.sink_share != SinkShare::alone;
   const Vec whole = splat(gradients_.lse ? kInfinity : 1);
-  const auto differentiate = [&](const auto& dropout_factor) {
+  const auto find_slopes = [&](const auto& dropout_factor) {
     for (int lane = 0; lane < lanes; lane += kLanes) {
       const Vec row_max = load(terms.row_max + lane);
       const Vec inverse = load(terms.inverse + lane);
@@ -308,29 +417,31 @@ void Gradient::meet(int panel, const ScoreTile& score_tile, Tile weights, Tile s
   } else if (problem_.dropout > 0) {
     const Dropout dropout = dropout_of(problem_, score_tile.panel.head_group);
     const Vec gain = splat(static_cast<Real>(Dropout::gain(problem_.dropout)));
-    differentiate(
+    find_slopes(
         [&](int key, int lane) { return score_tile.kept(dropout, key, lane) ? gain : Vec{}; });
   } else {
-    differentiate([](int /*key*/, int /*lane*/) { return Real{1}; });
+    find_slopes([](int /*key*/, int /*lane*/) { return Real{1}; });
   }
   logits_.backward(score_tile, slopes, bias_, bins_);
-  multiply_add(by_columns(finite_k_.from(score_tile.first() / kPair)),
-               pair_rows(slopes, paired_slopes_, count, lanes), dq_.columns_of(panel),
-               {q_.width, lanes, count});
 }
 
-void Gradient::finish(int index, bool idle, const KvSplit& split) {
-  if (idle && split.adds) return;
+// `dq` is null for a run that has met no keys.
+void Gradient::finish(int index, const Operand* dq, const KvSplit& split) {
+  if (dq == nullptr && split.adds) return;
   const Panel& panel = panels_[index];
-  const auto scale = static_cast<Real>(problem_.mods.scale);
+  const Tile rows = dq == nullptr ? kZeros : in_place_ != nullptr ? dq_rows_ : rows_;
+  if (rows.data == rows_.data) transpose(dq->columns_of(index), rows, dq->width, panel.lanes);
+  if (split.terms.data != nullptr) {
+    return copy_rows(rows, split.terms.from(int64_t{index} * kPanel), panel.count, dq_.width);
+  }
+  const auto scale = dq == &strand_sums_ ? 1 : static_cast<Real>(problem_.mods.scale);
   int64_t offsets[kPanel];
   panel.offsets(split.q, offsets);
   const Rows to = {split.q, offsets, panel.count, dq_.width};
-  if (!idle) transpose(dq_.columns_of(index), rows_, dq_.width, panel.lanes);
-  if (split.adds) return add_rows(rows_, to, scale);
+  if (split.adds) return add_rows(rows, to, scale);
   Real scales[kPanel];
   fill(scales, kPanel, scale);
-  store_rows(idle ? kZeros : rows_, to, scales);
+  store_rows(rows, to, scales);
 }
 
 }  // namespace attention_grid::cpu::AG_TARGET

@@ -36,6 +36,8 @@ class Lookahead : public PrefetchQueue {
     const HeadGroup& head_group = panels[0].head_group;
     const Panel& last = panels[count - 1];
     const int32_t next = last.slot[last.count - 1] + 1;
+    // A row that serves few queries leaves little time to fetch the next.
+    clear(ceil_div(64, (count - 1) * kPanel + last.lanes));
     if (done < last.reach.near.end) {
       return push_keys(head_group, overlap({done, done + kBlock}, last.reach.near), next - 1);
     }

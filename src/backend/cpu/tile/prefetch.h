@@ -9,7 +9,11 @@ namespace attention_grid::cpu::AG_TARGET {
 /// wait just as long. So the rows are queued here, and the products fetch a few lines at a time.
 class PrefetchQueue {
  public:
-  AG_INLINE void clear() { next_ = end_ = 0; }
+  /// With a `pace` above 1, so many times the usual bytes are fetched for each step of a product.
+  AG_INLINE void clear(int pace = 1) {
+    next_ = end_ = 0;
+    pace_ = pace;
+  }
 
   /// Queues the rows `first` to `first + count` of one head, or those that `map` has there.
   AG_INLINE void push(const Strided& tensor, int64_t b, int64_t head, const int32_t* map,
@@ -22,7 +26,20 @@ class PrefetchQueue {
                      first, first + count + 1 - joined};
   }
 
+  /// Queues scratch memory.
+  AG_INLINE void push(const Real* begin, const Real* end) {
+    if (begin == end || end_ == kMostRuns) return;
+    runs_[end_++] = {reinterpret_cast<intptr_t>(begin),
+                     0,
+                     (end - begin) * int64_t{sizeof(Real)},
+                     0,
+                     nullptr,
+                     0,
+                     1};
+  }
+
   AG_INLINE void fetch(int64_t bytes) {
+    bytes *= pace_;
     while (bytes > 0 && next_ < end_) {
       Run& run = runs_[next_];
       const intptr_t row = run.start + run.stride * (run.map != nullptr ? run.map[run.at] : run.at);
@@ -52,6 +69,7 @@ class PrefetchQueue {
   Run runs_[kMostRuns];
   int next_ = 0;
   int end_ = 0;
+  int pace_ = 1;
 };
 
 }  // namespace attention_grid::cpu::AG_TARGET

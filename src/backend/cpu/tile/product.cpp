@@ -26,6 +26,29 @@ struct Floats {
   }
 };
 
+struct Scattered {
+  Tile to;
+  const int32_t* rows;
+  int last;  // Of `rows`.
+  Real factor;
+
+  AG_INLINE static Vec step(Vec a, Vec b, Vec sum) { return dot_step(a, b, sum); }
+
+  template <int Rows, int Vectors>
+  AG_INLINE void finish(Tile /*c*/, int first, const Vec (&sums)[Rows][Vectors]) const {
+#pragma GCC unroll 12
+    for (int r = 0; r < Rows; ++r) {
+      Real* row = to[rows[first + r]];
+      const Real* later = to[rows[lesser(first + Rows + r, last)]];
+#pragma GCC unroll 4
+      for (int v = 0; v < Vectors * kLanes; v += kLanes) {
+        if (v * sizeof(Real) % kCacheLine == 0) __builtin_prefetch(later + v);
+        store(row + v, load(row + v) + sums[r][v / kLanes] * factor);
+      }
+    }
+  }
+};
+
 void product(Broadcast a, Tile b, Tile c, Extent extent, Result result, const Real* keep) {
   for (int column = 0; column < extent.columns; column += kStripVectors * kLanes) {
     const Operands<Floats> x = {a,
@@ -46,6 +69,19 @@ void multiply(Broadcast a, Tile b, Tile c, Extent extent) {
 
 void multiply_add(Broadcast a, Tile b, Tile c, Extent extent, const Real* keep) {
   product(a, b, c, extent, keep == nullptr ? Result::adds : Result::rescales, keep);
+}
+
+void multiply_scatter(Broadcast a, Tile b, Tile c, const int32_t* rows, Extent extent,
+                      Real factor) {
+  for (int column = 0; column < extent.columns; column += kStripVectors * kLanes) {
+    const Operands<Scattered> x = {a,
+                                   b.from(0, column),
+                                   {c.data, 0},
+                                   ceil_div(extent.depth, kPair),
+                                   extent.ahead,
+                                   {c.from(0, column), rows, extent.rows - 1, factor}};
+    all_strips<kStripVectors>(x, extent.rows, ceil_div(extent.columns - column, kLanes));
+  }
 }
 
 double multiply_add_probe(int64_t rounds) {

@@ -63,6 +63,9 @@ void multiply(Broadcast a, Tile b, Tile c, Extent extent);
 /// c = c * keep + a b, where `keep` has one factor for each column, or is null for 1.
 void multiply_add(Broadcast a, Tile b, Tile c, Extent extent, const Real* keep = nullptr);
 
+/// Adds row i of `factor` * a b to row `rows[i]` of c. No row may be named twice.
+void multiply_scatter(Broadcast a, Tile b, Tile c, const int32_t* rows, Extent extent, Real factor);
+
 /// Runs multiply-adds of the kind that the products use, and returns their number of operations.
 double multiply_add_probe(int64_t rounds);
 

@@ -15,8 +15,8 @@ inline constexpr int kStepsPerByte = 16;
 inline constexpr int kFewestSums = kPair == 2 ? 12 : 8;
 
 template <int Vectors>
-inline constexpr int kStripRows =
-    greater(kFewestSums / Vectors, 2 * Vectors <= kStripVectors ? 8 : 6);
+inline constexpr int kStripRows = greater(kFewestSums / Vectors,
+                                          2 * Vectors <= kStripVectors ? 8 : 6);
 
 /// Copies bits, where `splat` would do arithmetic on a pair.
 AG_INLINE Vec broadcast(const void* from) { return bit_cast<Vec>(Ints{} + load<Int>(from)); }
