@@ -12,6 +12,7 @@ import AttentionGrid as ag
 from AttentionGrid.integrations.transformers.layers import families
 from swapped_families import assert_near, each_family, pair
 from transformers_support import CACHE, enable_checkpointing
+from world import World
 
 ROW, BATCH = [[9, 1, 2, 9]], [[3, 9], [9, 2, 1]]
 OFFSETS = ("cu_seq_lens_q", "cu_seq_lens_k")
@@ -44,6 +45,10 @@ def gradients(model, logits):
     return {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
 
 
+def noise_floor(grads):
+    return 1e-3 * max(x.abs().max().item() for x in grads.values())
+
+
 @each_family(
     families.ALL - {"liquid_codec"},  # It takes no text.
     *("deepseek_v32", "qwen3_next", "mamba", "youtu"),
@@ -53,7 +58,7 @@ def test_each_document_equals_itself_alone(family):
     for rows in (ROW, BATCH):
         expected = alone(eager.train(), rows)
         expected_gradients = gradients(eager, expected)
-        floor = 1e-3 * max(x.abs().max().item() for x in expected_gradients.values())
+        floor = noise_floor(expected_gradients)
         for names in (names for marked, names in MARKINGS if marked is rows):
             logits = ours.train()(**packed(rows, names)).logits
             assert_near(logits, expected, f"{rows} by {names}")
@@ -157,3 +162,34 @@ def test_a_scan_that_is_called_by_itself_refuses_marks():
 def test_marks_of_another_length_are_refused():
     with pytest.raises(ValueError, match=r"seq_idx must have shape \[1, 4\], got \[1, 3\]"):
         pair("lfm2")[0](torch.ones(1, 4).long(), seq_idx=torch.tensor([[0, 0, 1]]))
+
+
+def _sharded_step(family):
+    from torch.distributed.fsdp import fully_shard
+
+    ours, eager = pair(family)
+    mesh = torch.distributed.init_device_mesh("cpu", (2,))
+    layers = [x for x in ours.modules() if isinstance(x, hf.GradientCheckpointingLayer)]
+    assert layers
+    for module in (*layers, ours):
+        fully_shard(module, mesh=mesh)
+    batches = [BATCH, [[12]]]  # Four lengths of document on one rank, and one on the other.
+    rank = torch.distributed.get_rank()
+    logits = ours.train()(**packed(batches[rank])).logits
+    expected = [alone(eager.train(), rows) for rows in batches]
+    assert_near(logits, expected[rank])
+    found, totals = gradients(ours, logits), gradients(eager, torch.cat(expected))
+    for name, total in totals.items():
+        assert_near(2 * found[name].full_tensor(), total, name, noise_floor(totals))
+
+
+@pytest.fixture(scope="module")
+def world():
+    with World(2) as processes:
+        yield processes
+
+
+# The layers of Zamba share weights, and cannot be sharded one by one.
+@each_family(families.ALL - {"liquid_codec", "zamba", "zamba2"}, "jamba", "mamba", "deepseek_v32")
+def test_sharded_ranks_may_have_different_documents(world, family):
+    world.run(_sharded_step, family)

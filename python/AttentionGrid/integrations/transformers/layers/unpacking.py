@@ -2,13 +2,29 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
+from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_managed_module
 
 from ..packing import offsets_of
+
+
+class _Rows(NamedTuple):
+    """A document in each row. Padding repeats its last token."""
+
+    slots: Tensor
+    """[S, L], the place of each token in the flattened batch."""
+    excess: Tensor
+    """[S, L], how far each lies past the last token."""
+
+    @staticmethod
+    def of(firsts: Tensor, lengths: Tensor, width: int) -> "_Rows":
+        columns = torch.arange(width, device=firsts.device)
+        excess = (columns - lengths[:, None] + 1).clamp(min=0)
+        return _Rows(firsts[:, None] + columns - excess, excess)
 
 
 def run_separately(
@@ -16,20 +32,24 @@ def run_separately(
 ) -> Any:
     """`forward(model, **given)`, with a document from each token that `starts` [B, N] flags.
 
-    Documents of one length share a call, so none is padded.
+    Documents of one length share a call, so none is padded. The ranks of a sharded model must all
+    run its layers equally often, so there all documents share one call. They are padded on the
+    right, which no token of a causal model sees.
     """
     _check_arguments(model, forward, given, starts.shape)
     offsets = offsets_of(starts)
     lengths = offsets.diff()
+    widths = lengths.max().expand_as(lengths) if _is_sharded(model) else lengths
     groups = [
-        offsets[:-1][lengths == n, None] + torch.arange(n, device=starts.device)
-        for n in lengths.unique().tolist()
+        _Rows.of(offsets[:-1][widths == n], lengths[widths == n], n)
+        for n in widths.unique().tolist()
     ]
     results = [
-        forward(model, **{name: _select(name, x, slots, starts.shape) for name, x in given.items()})
-        for slots in groups
+        forward(model, **{name: _select(name, x, rows, starts.shape) for name, x in given.items()})
+        for rows in groups
     ]
-    order = torch.cat([slots.flatten() for slots in groups]).argsort()
+    places = [torch.where(rows.excess > 0, starts.numel(), rows.slots) for rows in groups]
+    order = torch.cat([x.flatten() for x in places]).argsort()[: starts.numel()]
 
     def join(*parts: Any) -> Any:
         if not isinstance(parts[0], Tensor):
@@ -42,11 +62,16 @@ def run_separately(
     return tree_map(join, *results)
 
 
-def _select(name: str, x: Any, slots: Tensor, shape: torch.Size) -> Any:
-    """An argument for the tokens at `slots` [S, L] of the flattened batch."""
+def _is_sharded(model: Any) -> bool:
+    return is_deepspeed_zero3_enabled() or any(map(is_fsdp_managed_module, model.modules()))
+
+
+def _select(name: str, x: Any, rows: _Rows, shape: torch.Size) -> Any:
+    """An argument for these rows."""
     if name == "position_ids" and x is not None:
-        return x.expand(*x.shape[:-2], *shape).flatten(-2)[..., slots.to(x.device)]
-    return x.flatten(0, 1)[slots.to(x.device)] if _is_by_token(x, shape) else x
+        positions = x.expand(*x.shape[:-2], *shape).flatten(-2)[..., rows.slots.to(x.device)]
+        return positions + rows.excess.to(x)
+    return x.flatten(0, 1)[rows.slots.to(x.device)] if _is_by_token(x, shape) else x
 
 
 def _is_by_token(x: Any, shape: torch.Size) -> bool:
