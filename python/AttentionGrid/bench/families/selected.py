@@ -88,8 +88,8 @@ def indexer_workload(case: Case, top_k: int) -> tuple[Workload, Check]:
     work = Workload.random(case, case.shape.q, (batch, keys, width), (batch, heads, queries))
     last = min(CHECKED_ROWS, queries, keys - top_k + 1)  # The earlier rows have empty slots.
     q, k, weights = work.inputs
-    inputs = q[:, :, -last:], k, weights[:, :, -last:]
-    exact = cache(lambda: _scores(*(x.double() for x in inputs), first=keys - last))
+    q, weights = q[:, :, -last:], weights[:, :, -last:]
+    exact = cache(lambda: _scores(q.double(), k.double(), weights.double(), keys - last))
 
     def error(results: Sequence[Tensor]) -> float:
         best = exact().topk(top_k).values

@@ -65,7 +65,7 @@ def other_op(case: Case, kernel: int = 0, top_k: int = 0, block: int = 1) -> Tri
     from ..peers import xla
 
     shape, image = case.shape, (math.isqrt(case.shape.length),) * 2
-    ours: Form
+    ours: Any
     match case.mechanism:
         case "conv1d":
             sizes = (shape.batch, shape.length, shape.d_model), (shape.d_model, 4)
@@ -82,7 +82,7 @@ def other_op(case: Case, kernel: int = 0, top_k: int = 0, block: int = 1) -> Tri
             return _beside(
                 work,
                 softmax.against_reference(work),
-                lambda at, *qkv: ag.jax.attention(*qkv, ag.patterns.selected(at, block)),
+                lambda at, q, k, v: ag.jax.attention(q, k, v, ag.patterns.selected(at, block)),
                 indices,
                 jax=partial(xla.masked_to_blocks, block),
                 gather=partial(xla.gathered, selected.QUERIES_AT_ONCE, block),

@@ -104,7 +104,8 @@ def by_chunk(*inputs: Any) -> Any:
     """Mamba-2 in its chunked form."""
 
     def chunk(state: Any, rows: Any) -> tuple[Any, Any]:
-        q, k, v, sums = *rows[:3], rows[3].cumsum(2)[..., None]
+        q, k, v, decay = rows
+        sums = decay.cumsum(2)[..., None]
         gaps = jnp.where(jnp.tri(size, dtype=bool), sums - sums.mT, -jnp.inf)
         out = (q @ k.mT * jnp.exp(gaps)) @ v + jnp.exp(sums) * (q @ state)
         return jnp.exp(sums[:, :, -1:]) * state + (k * jnp.exp(sums[:, :, -1:] - sums)).mT @ v, out
