@@ -74,7 +74,8 @@ class Row {
         row_maxes[i] = maximum(vector(c + i * kLanes), row_maxes[i]);
     }
     for (int i = 1; i < kChains; ++i) row_maxes[0] = maximum(row_maxes[i], row_maxes[0]);
-    return across_lanes(row_maxes[0], [](Vec a, Vec b) { return maximum(a, b); })[0];
+    const Vec numbers = row_maxes[0] > -kInfinity ? row_maxes[0] : splat(-kInfinity);
+    return across_lanes(numbers, [](Vec a, Vec b) { return maximum(a, b); })[0];
   }
 
   /// The first column that holds `row_max`, or 0 in a row of NaN.
