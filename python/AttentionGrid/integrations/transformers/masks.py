@@ -67,7 +67,7 @@ def create_dense_mask(*args: Any, **kwargs: Any) -> Tensor:
 
 
 def is_ours(config: Any) -> bool:
-    builder = AttentionMaskInterface._global_mapping.get(config._attn_implementation_internal)
+    builder = AttentionMaskInterface._global_mapping.get(config._attn_implementation)
     return builder is create_mask or builder is create_dense_mask
 
 
