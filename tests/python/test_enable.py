@@ -141,12 +141,13 @@ def test_a_swapped_model_is_counted_once():
     ("q", "k", "trains", "expected"),
     [
         ((1, 2, 1, 16), (1, 2, 9, 16), True, True),
-        ((4, 8, 1, 64), (4, 8, 100, 64), False, False),
-        ((4, 8, 1, 64), (4, 4, 100, 64), False, True),
-        ((4, 8, 1, 64), (4, 4, 100, 64), True, False),
-        ((1, 2, 1, 64), (1, 2, 2048, 64), False, True),
+        ((4, 8, 1, 32), (4, 8, 200, 32), False, False),
+        ((4, 8, 1, 32), (4, 4, 200, 32), False, True),
+        ((4, 8, 1, 32), (4, 4, 200, 32), True, False),
+        ((1, 2, 1, 256), (1, 2, 200, 256), False, False),
+        ((1, 2, 1, 256), (1, 2, 2048, 256), False, True),
     ],
-    ids=["tiny", "one row", "grouped", "grouped in training", "long"],
+    ids=["tiny", "narrow", "grouped", "grouped in training", "wide", "wide and long"],
 )
 def test_which_calls_of_one_query_are_taken(q, k, trains, expected):
     inputs = [torch.randn(x, requires_grad=trains) for x in (q, k, k)]

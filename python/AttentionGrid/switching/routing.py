@@ -88,9 +88,13 @@ def _reason_from_shape(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> str |
     elif torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
         fills_tiles = rows >= 8 and rows * width >= 128 and 32 * min(rows, keys) >= width
         gains = rows >= 2 if size == 2 else fills_tiles and size * width <= 1024
+    elif size == 2:
+        gains = True
+    elif keys < 2 or 64 * keys < width:
+        gains = False
     else:
-        fills_tiles = rows >= 2 and rows * width >= 64 and keys >= 2 and 64 * keys >= width
-        gains = size == 2 or fills_tiles or (keys >= 2048 and width >= 64)
+        is_wide_row = rows == 1 and width > 128 and keys < 2048
+        gains = (rows * width >= 64 or keys < 128) and not is_wide_row
     if gains or elements * max(keys, 16) * max(width, 16) <= _FEW_ELEMENTS * keys * width:
         return None
     return "it has too few queries or keys for the width of its heads"
