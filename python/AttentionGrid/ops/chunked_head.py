@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from .. import _native
 from ..schema import Signature
@@ -37,7 +36,6 @@ _MULTIPLIES_BFLOAT16 = (
     and torch.backends.cpu.get_cpu_capability() == "AVX512"
 )
 _cross_entropy = Signature("cross_entropy").native.run_into
-_linear: Any = functional.linear  # Its stub lacks `out`.
 
 
 def product_dtype(dtype: torch.dtype, device: str) -> torch.dtype:
@@ -218,7 +216,10 @@ class Head:
             logits = logits if ids.numel() == step else logits[: ids.numel()]
             parts = (logits,) if classes <= slab else logits.split(slab, 1)
             for place, (w, b, _, _) in enumerate(slabs):
-                _linear(x, cast(w, dtype), b, out=parts[place])
+                if b is None:
+                    torch.mm(x, cast(w, dtype).t(), out=parts[place])
+                else:
+                    torch.addmm(b, x, cast(w, dtype).t(), out=parts[place])
             results = loss, logits if trains else None
             _cross_entropy((logits, ids, scales, self.class_weight), self.formula, results, (), ())
             for place, (w, _, grad_w, grad_b) in enumerate(slabs if trains else ()):
