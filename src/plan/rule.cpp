@@ -6,6 +6,18 @@
 namespace attention_grid {
 namespace {
 
+/// Whether `size` indices lie within [-1, limit). Only signs are combined, so it runs on vectors.
+template <class Index>
+bool all_within(const Index* indices, int64_t step, int64_t size, int64_t limit) {
+  using Bits = std::make_unsigned_t<Index>;
+  Bits signs = 0;
+  for (int64_t i = 0; i < size; ++i) {
+    const Bits shifted = static_cast<Bits>(indices[i * step]) + 1;
+    signs |= shifted | (static_cast<Bits>(limit) - shifted);
+  }
+  return static_cast<Index>(signs) >= 0;
+}
+
 class RuleReader {
  public:
   RuleReader(const Pattern::Node& node, const Scores& scores, const Checker& check)
@@ -169,17 +181,22 @@ class RuleReader {
     for (int64_t row = 0; checkable(indices) > 0 && heads_.size > 0 && row < own.row_count();
          ++row) {
       const RowIndex at(own, row);
+      if (own.columns == 0 ||
+          (indices.dtype == DType::i32 ? all_within(indices.at<int32_t>(at.b, at.h, at.i),
+                                                    indices.column, own.columns, count)
+                                       : all_within(indices.at<int64_t>(at.b, at.h, at.i),
+                                                    indices.column, own.columns, count))) {
+        continue;
+      }
       int64_t low = -1;
       int64_t high = -1;
       for (int64_t i = 0; i < own.columns; ++i) {
         low = lesser(low, indices.integer(at.b, at.h, at.i, i));
         high = greater(high, indices.integer(at.b, at.h, at.i, i));
       }
-      if (low < -1 || high >= count) {
-        check_.fail(kName,
-                    "be at least -1 and below ceil(Nk / block_size) = " + std::to_string(count),
-                    std::to_string(low < -1 ? low : high) + " in row " + std::to_string(at.i));
-      }
+      check_.fail(kName,
+                  "be at least -1 and below ceil(Nk / block_size) = " + std::to_string(count),
+                  std::to_string(low < -1 ? low : high) + " in row " + std::to_string(at.i));
     }
     return rule;
   }

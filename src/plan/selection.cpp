@@ -1,6 +1,5 @@
 // The plans of `selected` for the CPU's engine. See Selection.
 #include <algorithm>
-#include <functional>
 #include <numeric>
 #include <span>
 #include <utility>
@@ -25,17 +24,26 @@ class RowSorter {
 
   /// Those that hold a key of `band`. Valid until the next call.
   std::span<const int32_t> operator()(const Query& query, Span band) const {
-    if (band.empty()) return {};
+    if (band.empty() || rule_.numbers[1] == 0) return {};
     const Strided indices = rule_.first;
     const int64_t low = band.begin / rule_.numbers[0];
     const int64_t high = (band.end - 1) / rule_.numbers[0];
-    int32_t* end = blocks_;
-    for (int32_t i = 0, count = rule_.numbers[1]; i < count; ++i) {
-      const int64_t block = indices.integer(query.b, query.h, query.row, i);
-      *end = static_cast<int32_t>(block);
-      end += low <= block && block <= high ? 1 : 0;
+    int32_t* end = blocks_ + rule_.numbers[1];
+    if (indices.dtype == DType::i32) {
+      copy_row(indices.at<int32_t>(query.b, query.h, query.row), indices.column);
+    } else {
+      copy_row(indices.at<int64_t>(query.b, query.h, query.row), indices.column);
     }
-    if (std::adjacent_find(blocks_, end, std::greater_equal()) == end) return {blocks_, end};
+    if (rises(blocks_, end)) {
+      return {std::lower_bound(blocks_, end, low), std::upper_bound(blocks_, end, high)};
+    }
+    int32_t* kept = blocks_;
+    for (const int32_t block : std::span(blocks_, end)) {
+      *kept = block;
+      kept += low <= block && block <= high ? 1 : 0;
+    }
+    end = kept;
+    if (rises(blocks_, end)) return {blocks_, end};
     if (!by_bits_) {
       std::sort(blocks_, end);
       return {blocks_, std::unique(blocks_, end)};
@@ -52,6 +60,18 @@ class RowSorter {
   }
 
  private:
+  void copy_row(const auto* from, int64_t step) const {
+    for (int32_t i = 0, count = rule_.numbers[1]; i < count; ++i)
+      blocks_[i] = static_cast<int32_t>(from[i * step]);
+  }
+
+  /// It has no early exit, so that it runs on vectors.
+  static bool rises(const int32_t* begin, const int32_t* end) {
+    int32_t falls = 0;
+    for (int64_t i = 1; i < end - begin; ++i) falls |= begin[i - 1] >= begin[i] ? 1 : 0;
+    return falls == 0;
+  }
+
   const Rule& rule_;
   int32_t words_;
   bool by_bits_;
@@ -101,6 +121,29 @@ void for_each_run(const MaskProgram& rest, const Query& query, Span keys, const 
   }
 }
 
+/// Writes the keys that a row sees in rising order, and returns their number.
+int32_t write_list(const PlanSpec& spec, int64_t table, int32_t row, const RowSorter& sorter,
+                   int32_t* list) {
+  if (spec.rest.rule_count == 0 && spec.leaders[0].numbers[0] == 1) {
+    const Query query = query_in_row(spec.band, spec.grid.b(table), spec.grid.h(table), row);
+    const std::span<const int32_t> keys =
+        sorter(query, spec.band.row_spans(query.b, query.h, row).near);
+    std::copy(keys.begin(), keys.end(), list);
+    return static_cast<int32_t>(keys.size());
+  }
+  int32_t count = 0;
+  for_each_block(spec, table, row, sorter, [&](const Query& query, int32_t, Span keys) {
+    if (spec.rest.rule_count == 0) {
+      for (int32_t key = keys.begin; key < keys.end; ++key) list[count++] = key;
+      return;
+    }
+    for_each_run(spec.rest, query, keys, [&](Span run, uint64_t bits) {
+      for (; bits != 0; bits &= bits - 1) list[count++] = run.begin + lowest_bit(bits);
+    });
+  });
+  return count;
+}
+
 Plan list_keys(const PlanSpec& spec, Call& call) {
   constexpr int32_t kChunk = 8;
   Plan plan = spec.band;
@@ -113,16 +156,7 @@ Plan list_keys(const PlanSpec& spec, Call& call) {
       [&](int, int64_t table, Span rows, const RowSorter& sorter) {
         for (int32_t row = rows.begin; row < rows.end; ++row) {
           int32_t* list = lists + table * stride + int64_t{row} * length;
-          int32_t count = 0;
-          for_each_block(spec, table, row, sorter, [&](const Query& query, int32_t, Span keys) {
-            if (spec.rest.rule_count == 0) {
-              for (int32_t key = keys.begin; key < keys.end; ++key) list[count++] = key;
-              return;
-            }
-            for_each_run(spec.rest, query, keys, [&](Span run, uint64_t bits) {
-              for (; bits != 0; bits &= bits - 1) list[count++] = run.begin + lowest_bit(bits);
-            });
-          });
+          const int32_t count = write_list(spec, table, row, sorter, list);
           std::fill(list + count, list + length, 0);
           spans[table * plan.queries + row] = {{0, count}, {}};
         }

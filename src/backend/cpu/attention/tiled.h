@@ -13,6 +13,9 @@ class Tiled {
 
   AG_INLINE void follow(TileRule* rule) { rule_ = rule; }
 
+  /// Precedes start(), and says whether a single block will follow.
+  AG_INLINE void expect_one_block(bool one) { defers_ = one; }
+
   void start(const Panel* panels, int count);
   void load_block(Keys& keys, const HeadGroup& head_group);
   void meet(int panel, const ScoreTile& score_tile, Logits& logits, Softmax& softmax);
@@ -37,6 +40,16 @@ class Tiled {
   Tile rows_;
   TileRule* rule_ = nullptr;
   bool non_finite_ = false;
+
+ private:
+  void clear_sums() const;
+
+  // With a single block there is nothing to rescale, so the second product waits for values(), and
+  // gives rows that need no transposition. `sums_` then holds the weights.
+  bool defers_ = false;
+  int panels_ = 0;
+  PrefetchQueue* ahead_ = nullptr;
+  Span* deferred_;  // For each panel, the rows of the block that it has met.
 };
 
 }  // namespace attention_grid::cpu::AG_TARGET

@@ -53,8 +53,10 @@ class alignas(kCacheLine) Walker {
 
   /// The same in steps: returns the numbers of the blocks to visit().
   Span enter(int64_t split, int splits) {
-    kernel_.start(panels_, count_);
     blocks_ = rule_ == nullptr ? Blocks(reach_) : rule_->blocks(panels_[0].head_group, reach_);
+    if constexpr (std::is_same_v<Kernel, Tiled>)
+      kernel_.expect_one_block(rule_ == nullptr && blocks_.count() == 1);
+    kernel_.start(panels_, count_);
     return {static_cast<int>(blocks_.count() * split / splits),
             static_cast<int>(blocks_.count() * (split + 1) / splits)};
   }

@@ -92,25 +92,29 @@ AG_INLINE Vec alternate(Vec a, Vec b) {
   return alternate<Run, Odd>(a, b, std::make_index_sequence<kLanes>{});
 }
 
-/// Transposes kLanes vectors by swapping ever smaller off-diagonal blocks.
-template <int Run = kLanes / 2>
-AG_INLINE void transpose(Vec* v) {
-#pragma GCC unroll 16
-  for (int i = 0; i < kLanes; ++i) {
-    if ((i & Run) != 0) continue;
-    const Vec even = alternate<Run, 0>(v[i], v[i + Run]);
-    v[i + Run] = alternate<Run, 1>(v[i], v[i + Run]);
-    v[i] = even;
-  }
-  if constexpr (Run > 1) transpose<Run / 2>(v);
-}
-
 /// Within each 16 bytes, the even or odd lanes of `a` and then those of `b`.
 template <int Odd, std::size_t... Lane>
 AG_INLINE Vec every_other(Vec a, Vec b, std::index_sequence<Lane...> /*lanes*/) {
   constexpr std::size_t kRun = 16 / sizeof(Real);
   return __builtin_shufflevector(
       a, b, (Lane % kRun / (kRun / 2) * kLanes + Lane / kRun * kRun + Lane * 2 % kRun + Odd)...);
+}
+
+/// Transposes kLanes vectors. The first rounds transpose the squares of 16 bytes, within which
+/// shuffles are cheap, and the others swap ever larger off-diagonal blocks.
+template <int Run = 1>
+AG_INLINE void transpose(Vec* v) {
+  constexpr auto kAll = std::make_index_sequence<kLanes>{};
+  constexpr bool kWithin = Run * sizeof(Real) < 16;
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) {
+    if ((i & Run) != 0) continue;
+    const Vec a = v[i];
+    const Vec b = v[i + Run];
+    v[i] = kWithin ? every_other<0>(a, b, kAll) : alternate<Run, 0>(a, b);
+    v[i + Run] = kWithin ? every_other<1>(a, b, kAll) : alternate<Run, 1>(a, b);
+  }
+  if constexpr (2 * Run < kLanes) transpose<2 * Run>(v);
 }
 
 /// Lane i of the result combines the lanes of v[i], for kLanes vectors. Overwrites them. The first
