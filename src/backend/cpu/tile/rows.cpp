@@ -61,6 +61,23 @@ AG_INLINE void for_each_vector(const Rows& rows, const auto& whole, const auto& 
   }
 }
 
+/// In a transposed tensor, the rows lie side by side. Calls `square(row, column, count, pointer)`
+/// for kLanes of them and `count` columns at a time, as far as they do, and returns the other rows.
+template <class Element>
+AG_INLINE Rows for_each_square(const Rows& rows, const auto& square) {
+  const int64_t step = rows.tensor.column;
+  if (step == 1 || rows.columns != nullptr || rows.width == 0) return rows;
+  int done = 0;
+  while (done < rows.count && rows.offsets[done] == rows.offsets[0] + done) ++done;
+  done -= done % kLanes;
+  Element* data = static_cast<Element*>(rows.tensor.data) + rows.first_column * step;
+  for (int c = 0; c < rows.width; c += kLanes) {
+    for (int row = 0; row < done; row += kLanes)
+      square(row, c, lesser(kLanes, rows.width - c), data + rows.offsets[row] + c * step);
+  }
+  return {rows.tensor, rows.offsets + done, rows.count - done, rows.width, rows.first_column};
+}
+
 Real zero_row[kMaxHeadDim] = {};
 
 }  // namespace
@@ -69,29 +86,54 @@ const Tile kZeros = {zero_row, 0};
 
 __attribute__((flatten)) bool load_rows(const Rows& rows, Tile to) {
   Ints seen = {};
-  const auto put = [&seen, to](int64_t row, int64_t c, Vec x) {
+  const auto put = [&seen](Real* at, Vec x) {
     seen |= non_finite_bits(x);
-    store(to[row] + c, x);
+    store(at, x);
   };
   with_element(rows.tensor.dtype, [&]<class Element>(Element*) {
+    const Rows rest =
+        for_each_square<Element>(rows, [&](int row, int c, int count, const Element* from) {
+          Vec square[kLanes];
+#pragma GCC unroll 16
+          for (int i = 0; i < kLanes; ++i)
+            square[i] = i < count ? read(from + i * rows.tensor.column) : Vec{};
+          transpose(square);
+#pragma GCC unroll 16
+          for (int i = 0; i < kLanes; ++i) put(to[row + i] + c, square[i]);
+        });
+    const Tile tile = to.from(rows.count - rest.count);
     for_each_vector<Element>(
-        rows, [put](int64_t row, int64_t c, const Element* from) { put(row, c, read(from)); },
-        [put](int row, int c, int count, const auto& at) {
+        rest,
+        [put, tile](int64_t row, int64_t c, const Element* from) {
+          put(tile[row] + c, read(from));
+        },
+        [put, tile](int row, int c, int count, const auto& at) {
           Element lanes[kLanes] = {};
           for (int lane = 0; lane < count; ++lane) lanes[lane] = at(lane);
-          put(row, c, read(lanes));
+          put(tile[row] + c, read(lanes));
         });
   });
   return !any(seen);
 }
 
 __attribute__((flatten)) void store_rows(Tile from, const Rows& rows, const Real* factors) {
-  const auto value = [from, factors](int64_t row, int64_t c) {
-    return load(from[row] + c) * (factors == nullptr ? 1 : factors[row]);
+  const auto values_from = [from, factors](int first) {
+    return [tile = from.from(first), own = factors == nullptr ? nullptr : factors + first](
+               int64_t row, int64_t c) {
+      return load(tile[row] + c) * (own == nullptr ? 1 : own[row]);
+    };
   };
   with_element(rows.tensor.dtype, [&]<class Element>(Element*) {
+    const Rows rest = for_each_square<Element>(rows, [&](int row, int c, int count, Element* to) {
+      Vec square[kLanes];
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) square[i] = values_from(row)(i, c);
+      transpose(square);
+      for (int i = 0; i < count; ++i) write(to + i * rows.tensor.column, square[i]);
+    });
+    const auto value = values_from(rows.count - rest.count);
     for_each_vector<Element>(
-        rows, [value](int64_t row, int64_t c, Element* to) { write(to, value(row, c)); },
+        rest, [value](int64_t row, int64_t c, Element* to) { write(to, value(row, c)); },
         [value](int row, int c, int count, const auto& at) {
           Element lanes[kLanes];
           write(lanes, value(row, c));
