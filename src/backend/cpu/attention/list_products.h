@@ -14,7 +14,7 @@ class ListProducts {
   /// The rows in a strip of dot(), which may write so many less one past the last.
   static constexpr int kStrip = kFewestSums;
 
-  /// They need rows of whole vectors in the type of the products, and no hidden key, whose value
+  /// They need rows of whole vectors, and no hidden key, whose value
   /// might be NaN. `weighed` is the side that weigh() is to take.
   static bool suit(const Problem& problem, Side weighed);
 

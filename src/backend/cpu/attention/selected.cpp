@@ -214,10 +214,12 @@ void by_block(const Problem& problem, Call& call) {
 
 void selected_attention(const Problem& problem, Call& call) {
   if (problem.plan.selection.choices != 0) return by_block(problem, call);
-  if (Listed::suits(problem)) return by_query<Listed>(problem, call);
-  // As in attention(), the backward pass needs the logits as Tiled rounds them.
-  if (HeadGroups(problem).fold <= kDecodeMembers / 2 && !problem.stats)
+  // Listed has a head in each lane, so Decode is faster for few. But as in attention(), the
+  // backward pass needs the logits as Tiled rounds them.
+  const bool listed = Listed::suits(problem);
+  if (HeadGroups(problem).fold <= (listed ? kLanes / kPair : kDecodeMembers) / 2 && !problem.stats)
     return by_query<Decode>(problem, call);
+  if (listed) return by_query<Listed>(problem, call);
   by_query<Tiled>(problem, call);
 }
 
