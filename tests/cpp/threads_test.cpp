@@ -68,6 +68,7 @@ TEST(Threads, NeverChangeABit) {
        .queries = 300,
        .keys = 450,
        .options = "dropout lse_gradient"},
+      {.batch = 1, .kv_heads = 1, .queries = 200, .keys = 400, .options = "bias"},
       {.batch = 1, .kv_heads = 1, .queries = 400, .keys = 600, .pattern = "window global |"},
   };
   for (const Case& c : cases) {

@@ -101,7 +101,7 @@ def test_a_shared_bias_has_one_gradient_for_any_number_of_threads(axes):
     q, dout = torch.randn(2, 16, 4, 300, 8)
     k, v = torch.randn(2, 16, 4, 90, 8)
     bias, threads, results = torch.randn(axes, requires_grad=True), torch.get_num_threads(), []
-    for count in (1, 2, 5):
+    for count in (1, 2, 5, 40):  # The last gives each sequence and head a sum of its own.
         torch.set_num_threads(count)
         out = ag.attention(q, k, v, bias=bias, sinks=torch.ones(4))
         results += torch.autograd.grad(out, bias, dout)

@@ -1,20 +1,17 @@
 // Divides the backward pass among workers, so that every sum has one order whatever their number.
 //
-// A *chain* is all the runs of queries that add to one KV head of one sequence. A *team* is all the
-// chains that add to the same entries of a broadcast bias; they go one after another, and a large
-// team is cut into shards with sums of their own. Workers take
-// whole teams while there is one for each, and share the runs of the last few through an
-// OrderedReduction. If those runs are still too few, their strands become tasks of their own. Where
-// few queries see many keys, chains are cut along the keys instead.
-#include "backend/cpu/attention/accumulators.h"
+// A *chain* is all the runs of queries that add to one KV head of one sequence, and chains form
+// Teams. Workers take whole teams while there is one for each, and share the runs of the last few
+// through an OrderedReduction. If those runs are still too few, their strands become tasks of their
+// own. Where few queries see many keys, chains are cut along the keys instead.
 #include "backend/cpu/attention/block_backward.h"
 #include "backend/cpu/attention/entry.h"
 #include "backend/cpu/attention/gradient.h"
 #include "backend/cpu/attention/list_backward.h"
 #include "backend/cpu/attention/selection.h"
+#include "backend/cpu/attention/teams.h"
 #include "backend/cpu/tangent/entry.h"
 #include "backend/cpu/tangent/gradient.h"
-#include "core/broadcast.h"
 #include "core/scratch.h"
 
 namespace attention_grid::cpu::AG_TARGET {
@@ -44,8 +41,7 @@ class Backward {
         panels_(p_.plan.selection
                     ? job_panels(p_, Gradient::kMembers)
                     : static_cast<int>(ceil_div(head_groups_.members, head_group_runs_ * kPanel))),
-        team_batch_(g_.bias && g_.bias.batch == 0 ? p_.batch : 1),
-        team_heads_(g_.bias && g_.bias.head == 0 ? p_.kv_heads : 1),
+        teams_(p_, g_.bias, runs_, tangent == nullptr, cost(), call),
         stretches_(is_direct() ? 0 : ceil_div(p_.plan.keys, kStretch)),
         bins_(g_.relative_bias ? 2 * int64_t{p_.mods.radius} + 1 : 0) {}
 
@@ -57,16 +53,20 @@ class Backward {
     } else {
       run_teams();
     }
-    if (shards_ > 1) add_bias_copies();
+    teams_.add_copies(workers_);
     add_up(sums_of_bins_, p_.batch, bins_, g_.relative_bias);
     add_up(sums_of_sinks_, sink_sums() * p_.batch, g_.sinks ? 1 : 0, g_.sinks);
   }
 
  private:
   /// Whether runs that meet different keys have no sum in common but the gradient of q. Heads of a
-  /// group that order the keys differently would share those of k and v.
+  /// group that order the keys differently would share those of k and v. Each chain must also be a
+  /// team.
   bool keys_are_disjoint() const {
-    return rule_ == nullptr && !p_.plan.selection && !g_.bias && !g_.relative_bias &&
+    const Strided& bias = g_.bias;
+    const bool shares_bias = bias && (bias.column == 0 || (bias.batch == 0 && p_.batch > 1) ||
+                                      (bias.head == 0 && p_.kv_heads > 1));
+    return rule_ == nullptr && !p_.plan.selection && !g_.relative_bias && !shares_bias &&
            (p_.group() == 1 || p_.plan.key_rows.head == 0);
   }
 
@@ -116,6 +116,7 @@ class Backward {
     const int32_t length = split_length_;
     const int64_t splits = splits_;
     workers_ = call_.workers_for(chains * splits, cost());
+    teams_.clear(workers_);
     allocate(chains);
     const Strided terms = allocate_terms(splits);
     for_each_stretch(&Accumulator::clear, 0, chains, 0);
@@ -124,7 +125,7 @@ class Backward {
       KvSplit split = {overlap({index * length, (index + 1) * length}, {0, p_.plan.keys}), terms};
       split.q.data = terms.at<Real>(index * p_.batch, 0);
       for (int64_t run = 0; run < runs_; ++run) {
-        work(worker, chain_of(task / splits, 0, task / splits), run, {}, split);
+        work(worker, teams_.chain(task / splits, 0, task / splits), run, {}, split);
       }
     });
     for_each_stretch(&Accumulator::write, 0, chains, 0);
@@ -178,10 +179,10 @@ class Backward {
 
   /// Each worker takes whole teams, and calls `body(worker, chain)` for their chains.
   void run_whole_teams(int64_t teams, const auto& body) {
-    if (g_.bias) clear_bias();
+    teams_.clear(workers_);
     for_each_in_batches(call_, workers_, teams, cost(), [&](int worker, int64_t team) {
-      for (int64_t member = 0; member < members_; ++member) {
-        const Chain chain = chain_of(team, member, worker);
+      for (int64_t member = 0; member < teams_.members(); ++member) {
+        const Chain chain = teams_.chain(team, member, worker);
         for (const Accumulator& a : accumulators_) a.clear_all(chain);
         body(worker, chain);
         for (const Accumulator& a : accumulators_) a.write_all(chain);
@@ -190,7 +191,7 @@ class Backward {
   }
 
   void run_teams() {
-    const int64_t teams = p_.batch * p_.kv_heads / members_;
+    const int64_t teams = teams_.count();
     // The ordered reduction orders additions by key, and a bias that is broadcast along keys has no
     // such order.
     const bool shares_runs = runs_ > 1 && !(g_.bias && g_.bias.column == 0);
@@ -204,13 +205,13 @@ class Backward {
 
     const int strands = shared * runs_ <= int64_t{2} * (workers_ - 1) ? strands_ : 1;
     auto* progress = call_.allocate<OrderedReduction::Progress>(shared * strands * runs_);
-    for (int64_t member = 0; member < members_; ++member) {
+    for (int64_t member = 0; member < teams_.members(); ++member) {
       share(teams - shared, shared, member, strands, progress);
     }
   }
 
   void run_selected() {
-    const int64_t teams = p_.batch * p_.kv_heads / members_;
+    const int64_t teams = teams_.count();
     const bool shares = !g_.bias && !g_.relative_bias;
     const int64_t jobs = shares ? runs_ * p_.plan.queries : 1;
     workers_ = call_.workers_for(teams * jobs, cost());
@@ -225,7 +226,8 @@ class Backward {
                       [&](int worker, Chain chain) { form.run(worker, describe(chain)); });
       if (shared == 0) return;
       auto* chains = call_.allocate<SelectedChain>(shared);
-      for (int64_t i = 0; i < shared; ++i) chains[i] = describe(chain_of(teams - shared + i, 0, i));
+      for (int64_t i = 0; i < shared; ++i)
+        chains[i] = describe(teams_.chain(teams - shared + i, 0, i));
       for_each_stretch(&Accumulator::clear, teams - shared, shared, 0);
       form.share(chains, shared);
       for_each_stretch(&Accumulator::write, teams - shared, shared, 0);
@@ -254,14 +256,6 @@ class Backward {
     sums_of_sinks_ = zeros(g_.sinks ? sink_sums() : 0);
   }
 
-  Chain chain_of(int64_t shard, int64_t index, int64_t slot) const {
-    const int64_t team = shard / shards_;
-    const int64_t member = shard % shards_ * members_ + index;
-    const int64_t teams_in_batch = p_.kv_heads / team_heads_;
-    return {team / teams_in_batch + member / team_heads_,
-            static_cast<int32_t>(team % teams_in_batch + member % team_heads_), slot};
-  }
-
   /// Clears or writes the sums of a stretch of keys.
   using Step = void (Accumulator::*)(Chain, Span) const;
 
@@ -271,7 +265,7 @@ class Backward {
       const int64_t slot = task % count;
       const auto first = static_cast<int32_t>(task / count) * kStretch;
       for (const Accumulator& a : accumulators_)
-        (a.*step)(chain_of(first_team + slot, member, slot),
+        (a.*step)(teams_.chain(first_team + slot, member, slot),
                   {first, lesser(first + kStretch, p_.plan.keys)});
     });
   }
@@ -286,7 +280,7 @@ class Backward {
             is_alone(),
             g_.relative_bias ? sums_of_bins_ + first_head(chain) * bins_ : nullptr,
             g_.sinks ? sums_of_sinks_ + first_head(chain) : nullptr,
-            bias_of(chain)};
+            teams_.sums(chain)};
   }
 
   // Runs go from the last queries to the first. Under a causal rule that is longest first, and
@@ -320,81 +314,11 @@ class Backward {
         split.strand = static_cast<int>(task % abreast / count);
         split.q.data = terms.at<Real>(split.strand * p_.batch, 0);
       }
-      work(worker, chain_of(first_team + task % count, member, task % count), run, reduction,
+      work(worker, teams_.chain(first_team + task % count, member, task % count), run, reduction,
            split);
     });
     for_each_stretch(&Accumulator::write, first_team, count, member);
     if (strands > 1) add_terms(terms, strands, first_team);
-  }
-
-  /// Each shard of a team adds to a copy of the bias's gradient, the first to the gradient itself.
-  /// Their number depends on the shape alone.
-  int64_t shard_count() const {
-    constexpr int64_t kWantedTasks = 64;
-    constexpr int64_t kFewestChains = 8;  // A copy costs a third of the time of a chain.
-    constexpr int64_t kMostEntries = 1 << 24;
-    const int64_t chains = team_batch_ * team_heads_;
-    if (chains == 1) return 1;
-    const Extents size = bias_extents();
-    const int64_t tasks = p_.batch * p_.kv_heads / chains * runs_;
-    int64_t shards = lesser(lesser(chains / kFewestChains, ceil_div(kWantedTasks, tasks)),
-                            kMostEntries / size.row_count() / greater<int64_t>(size.columns, 1));
-    while (shards > 1 && chains % shards != 0) --shards;
-    return greater<int64_t>(shards, 1);
-  }
-
-  Extents bias_extents() const {
-    return own_extents(g_.bias, {p_.batch, p_.heads, p_.plan.queries, p_.plan.keys});
-  }
-
-  Strided bias_of_shard(int64_t shard) const {
-    if (shard == 0) return g_.bias;
-    const Extents size = bias_extents();
-    return row_major(bias_copies_ + (shard - 1) * size.row_count() * size.columns, kRealDType,
-                     size);
-  }
-
-  Strided bias_of(Chain chain) const {
-    if (shards_ == 1) return g_.bias;
-    return bias_of_shard((chain.b % team_batch_ * team_heads_ + chain.kv_head % team_heads_) /
-                         members_);
-  }
-
-  /// Calls `body(copy, offset, offset in the gradient, columns)` for each row, shard after shard.
-  void for_each_bias_row(int64_t first_shard, const auto& body) const {
-    constexpr int64_t kRows = 16;
-    const Extents size = bias_extents();
-    const int64_t strips = ceil_div(size.rows, kRows);
-    call_.for_each(workers_, size.batch * size.heads * strips, [&](int, int64_t task) {
-      const int64_t b = task / strips / size.heads;
-      const int64_t head = task / strips % size.heads;
-      const int64_t first = task % strips * kRows;
-      for (int64_t shard = first_shard; shard < shards_; ++shard) {
-        const Strided part = bias_of_shard(shard);
-        for (int64_t row = first; row < lesser(first + kRows, size.rows); ++row) {
-          body(part, part.offset(b, head, row), g_.bias.offset(b, head, row),
-               static_cast<int>(size.columns));
-        }
-      }
-    });
-  }
-
-  void clear_bias() {
-    const Extents size = bias_extents();
-    if (shards_ > 1)
-      bias_copies_ = call_.allocate<Real>((shards_ - 1) * size.row_count() * size.columns);
-    for_each_bias_row(0, [](const Strided& part, int64_t start, int64_t, int columns) {
-      Real* row = static_cast<Real*>(part.data) + start;
-      if (part.column == 1)
-        return static_cast<void>(__builtin_memset(row, 0, columns * sizeof(Real)));
-      for (int c = 0; c < columns; ++c) row[c * part.column] = 0;
-    });
-  }
-
-  void add_bias_copies() const {
-    for_each_bias_row(1, [this](const Strided& part, int64_t start, int64_t to, int columns) {
-      add_rows({static_cast<Real*>(part.data) + start, 0}, {g_.bias, &to, 1, columns});
-    });
   }
 
   void add_up(const Real* sums, int64_t parts, int64_t per_head, const Strided& to) const {
@@ -416,13 +340,9 @@ class Backward {
   int64_t head_group_runs_;
   int64_t runs_;  // In a chain.
   int panels_;    // In a run.
-  int64_t team_batch_;
-  int64_t team_heads_;
+  Teams teams_;
   int stretches_;
   int64_t bins_;
-  int64_t shards_ = shard_count();                         // Of a team.
-  int64_t members_ = team_batch_ * team_heads_ / shards_;  // The chains of a shard.
-  Real* bias_copies_ = nullptr;
   int32_t split_length_ = greater(split_length(), 1);
   int64_t splits_ = greater(ceil_div(p_.plan.keys, split_length_), 1);
   KvSplit whole_ = {{0, p_.plan.keys}, g_.q, adds_};

@@ -108,6 +108,8 @@ void Gradient::walk(const Blocks& blocks, int strand, const KeySums& sums,
   const HeadGroup& head_group = panels_[0].head_group;
   // Progress counts on from strand to strand.
   const int32_t passed = strand * round_up(problem_.plan.keys, kBlock);
+  // The only sum that runs can have in common before they deliver a block.
+  const bool shares_bias = bias_ && (bias_.row == 0 || (bias_.head == 0 && problem_.group() > 1));
   Span parts[kMembers / kPanel];
   for (int block = 0; block < blocks.count(); ++block) {
     const Span slots = blocks[block];
@@ -124,12 +126,11 @@ void Gradient::walk(const Blocks& blocks, int strand, const KeySums& sums,
       reduction.wait(passed + slots.end);
       reduction.pass(passed + slots.begin);
     };
-    // Only the gradient of a bias is added to before the block is delivered.
-    if (bias_) take_turn();
+    if (shares_bias) take_turn();
     for (int first = 0; first < count_; first += kBandPanels) {
       meet_band(first, lesser(kBandPanels, count_ - first), parts + first);
     }
-    if (!bias_) take_turn();
+    if (!shares_bias) take_turn();
     deliver_zeros(head_group, sums, {delivered_, keys_.slots.begin});
     deliver_block(head_group, sums);
     delivered_ = keys_.slots.end;
