@@ -5,6 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+import AttentionGrid as ag
 from AttentionGrid.integrations.transformers.layers import families
 from swapped_families import (
     assert_near,
@@ -58,3 +59,9 @@ def test_no_tensor_grows_as_queries_times_keys(length):
     with Largest() as largest:
         model(ids).last_hidden_state.sum().backward()
     assert largest.size <= 300 * length
+
+
+@each_family(["deepseek_v32", "glm5_next", "deepseek_v4"], "deepseek_v32")
+def test_a_pattern_is_refused_since_the_indexer_would_not_follow_it(family):
+    with pytest.raises(ValueError, match="cannot take a pattern, since the indexer of"):
+        ag.swap_attention(pair(family)[0], pattern=ag.patterns.window(4))

@@ -24,7 +24,7 @@ def check_settings(model: Any, pattern: Pattern | None, kv_dtype: torch.dtype | 
     """Raises unless `model` can apply both. It changes nothing."""
     if pattern is not None:
         _check_decoder(model, "a pattern")
-        _check_pattern(pattern)
+        _check_pattern(model, pattern)
     if check_kv_dtype("swap_attention", kv_dtype) is not None:
         _check_decoder(model, "kv_dtype")
         _check_int8(model)
@@ -72,7 +72,12 @@ def _generates(model: Any) -> bool:
     return bool(keeps_keys and is_decoder and getattr(config, "is_causal", True))
 
 
-def _check_pattern(pattern: Pattern) -> None:
+def _check_pattern(model: Any, pattern: Pattern) -> None:
+    if selecting := next(filter(traits.has_indexer, traits.decoder_of(model).modules()), None):
+        raise ValueError(
+            f"swap_attention: {type(model).__name__} cannot take a pattern, since the indexer of "
+            f"{type(selecting).__name__} would go on selecting keys that the pattern hides"
+        )
     if others := kinds_of(pattern) - PLACEABLE:
         raise ValueError(
             f"swap_attention: the pattern must hold for every length and step, got {min(others)}, "
@@ -103,7 +108,7 @@ def _narrowing(model: Any, pattern: Pattern) -> Narrowing:
 
 def _can_forget(model: Any, layers: list[Any]) -> bool:
     """Not if a layer computes something from the number of keys that it gets from the cache."""
-    counts_keys = any(traits.mentions(x, "position_bias", "alibi", "indexer") for x in layers)
+    counts_keys = any(traits.mentions(x, "position_bias", "alibi") for x in layers)
     return not counts_keys and not model.config.is_encoder_decoder
 
 

@@ -48,8 +48,12 @@ def is_attention(module: nn.Module) -> bool:
     return calls_interface(module) or (has_softmax and "Attention" in type(module).__name__)
 
 
+def has_indexer(module: nn.Module) -> bool:
+    return getattr(module, "indexer", None) is not None
+
+
 def selects_blocks(layer: nn.Module) -> bool:
-    return mentions(layer, "block_indices") and getattr(layer, "indexer", None) is not None
+    return mentions(layer, "block_indices") and has_indexer(layer)
 
 
 def decoder_of(model: Any) -> Any:
