@@ -6,6 +6,7 @@
 #include "core/chunk.h"
 #include "core/scratch.h"
 #include "plan/cells.h"
+#include "plan/choices.h"
 #include "plan/groups.h"
 #include "plan/regroup.h"
 #include "plan/spans.h"
@@ -30,32 +31,6 @@ int64_t count_bitmaps(int32_t* cells, int64_t count) {
   if (bitmaps > INT32_MAX)
     throw std::length_error("attention: the mask needs over 1 TB of bitmaps");
   return bitmaps;
-}
-
-struct ChoiceOrder {
-  Rule rule;
-  Extents extents;
-
-  AG_INLINE SortKey operator()(int64_t row, int32_t column) const {
-    const RowIndex at(extents, row);
-    return {0, clamped<int64_t>(rule.first.integer(at.b, at.h, at.i, column), -1, rule.keys)};
-  }
-};
-
-/// Sorts the rows of each `selected` rule, so that a cell finds its entries by bisection.
-template <class Policy>
-void sort_choices(PlanSpec& spec, Call& call) {
-  for (int i = 0; i < spec.rest.rule_count; ++i) {
-    Rule& rule = spec.rest.rules[i];
-    if (rule.kind != Rule::Kind::selected || rule.numbers[1] == 0) continue;
-    const Extents extents{rule.first.batch == 0 ? 1 : spec.grid.batch,
-                          rule.first.head == 0 ? 1 : spec.grid.heads, spec.band.queries,
-                          rule.numbers[1]};
-    const Sorted sorted = allocate_sorted(extents.row_count(), rule.numbers[1], true, call);
-    Policy(call).sort(extents.row_count(), rule.numbers[1], ChoiceOrder{rule, extents}, sorted);
-    rule.first = row_major(sorted.ids, DType::i64, extents);
-    rule.numbers[2] = 1;
-  }
 }
 
 template <class Policy>
@@ -96,7 +71,7 @@ void add_cells(const PlanSpec& spec, RowSpans* spans, Plan& plan, Call& call) {
 template <class Policy>
 Plan build_plan(PlanSpec spec, Call& call) {
   constexpr int32_t kRun = kQueryRun<Policy>;
-  sort_choices<Policy>(spec, call);
+  arrange_choices<Policy>(spec, call);
   if (spec.form == PlanSpec::Form::strips) return build_strips<Policy>(spec, call);
   Plan plan = spec.band;
   join_groups<Policy>(spec.structure, spec.structure_grid, plan, call);

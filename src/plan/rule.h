@@ -31,9 +31,12 @@ struct Rule {
     global,     ///< First: flags of positions and keys.
     blocks,     ///< Numbers: block size. First: layout.
     mask,       ///< First: mask.
-    selected,   ///< Numbers: block size, K, 1 if each row rises. First: indices.
+    selected,   ///< Numbers: block size, K, a Listing. First: indices.
     axis,       ///< One axis of a neighbourhood. Numbers: those of WindowAxis, in its order.
   };
+
+  /// How `selected` holds a row: in any order, in rising order, or as a bit for each key.
+  enum Listing : int32_t { kAsGiven, kRising, kMarked };
 
   Kind kind = Kind::band;
   int32_t keys = 0;
@@ -129,7 +132,7 @@ struct Rule {
       case Kind::blocks:
         return block_bits(query, run);
       case Kind::selected:
-        return listed_bits(query, run);
+        return numbers[2] == kMarked ? marked_bits(query, run) & inside : listed_bits(query, run);
       case Kind::axis:
         return axis().bits(query.position, half, run);
       default:
@@ -207,7 +210,7 @@ struct Rule {
     const int32_t size = numbers[0];
     const Span wanted{run.begin / size, (run.end - 1) / size + 1};
     const auto at = [&](int32_t i) { return first.integer(query.b, query.h, query.row, i); };
-    const bool rises = numbers[2] != 0;
+    const bool rises = numbers[2] == kRising;
     int32_t i =
         rises ? first_where({0, numbers[1]}, [&](int32_t j) { return at(j) >= wanted.begin; }) : 0;
     uint64_t bits = 0;
@@ -217,6 +220,13 @@ struct Rule {
       bits |= span_bits({begin, begin + size}, run);
     }
     return bits;
+  }
+
+  // Of the 64 keys from the first of the run. A row ends with a spare word.
+  AG_INLINE uint64_t marked_bits(const Query& query, Span run) const {
+    const auto* words = first.at<uint64_t>(query.b, query.h, query.row, run.begin / 64);
+    const int32_t shift = run.begin % 64;
+    return words[0] >> shift | words[1] << 1 << (63 - shift);
   }
 
   AG_INLINE uint64_t equal_id_bits(const Query& query, Span run) const {

@@ -54,6 +54,16 @@ def test_selected_matches_the_formula(device, form, names, dtype, seed):
 
 
 @pytest.mark.usefixtures("poisoned")
+@pytest.mark.parametrize("dropped", [1, 37, 63, 64])
+def test_many_tokens_among_keys_that_have_moved(device, dropped):
+    shape, pattern, visible = draw("many tokens", device)
+    kept = (torch.arange(shape.nk, device=device) >= dropped).expand(1, 1, -1)
+    pattern &= patterns.keep(kept.new_ones(1, 1, shape.nq), kept)
+    visible = visible & kept
+    check_under(pattern, visible, shape, (), device, torch.float32)
+
+
+@pytest.mark.usefixtures("poisoned")
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("other", ["window", "buckets", "selected"])
 def test_unions_with_selected(device, form, other):
