@@ -68,7 +68,16 @@ AG_MODEL(__m512bh, cvtne2ps_pbh, (__m512 high, __m512 low), Halves,
          bf16_of_float(flushed(i < 16 ? low[i] : high[i - 16])))
 AG_MODEL(__m512, dpbf16_ps, (__m512 c, __m512bh a, __m512bh b), __m512,
          add_bf16_product(a[i], b[i], add_bf16_product(a[i] >> 16, b[i] >> 16, c[i])))
+AG_MODEL(__m512i, maskz_loadu_epi8, (uint64_t mask, const void* from), Bytes,
+         (mask >> i & 1) != 0 ? static_cast<const int8_t*>(from)[i] : 0)
 // clang-format on
+
+[[gnu::noinline, maybe_unused]] static void _mm512_mask_storeu_epi8(void* to, uint64_t mask,
+                                                                    __m512i a) {
+  for (int i = 0; i < 64; ++i) {
+    if ((mask >> i & 1) != 0) static_cast<int8_t*>(to)[i] = Bytes(a)[i];
+  }
+}
 
 }  // namespace model
 

@@ -34,6 +34,15 @@ AG_INLINE Halves to_f16(Vec x) {
   return bit_cast<Halves>(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
+#define AG_MASKS
+AG_INLINE Vec load_bytes(const void* from, int bytes) {
+  return bit_cast<Vec>(_mm512_maskz_loadu_epi8((uint64_t{1} << bytes) - 1, from));
+}
+
+AG_INLINE void store_bytes(void* to, int bytes, Vec x) {
+  _mm512_mask_storeu_epi8(to, (uint64_t{1} << bytes) - 1, bit_cast<__m512i>(x));
+}
+
 #ifdef AG_PAIRS
 inline constexpr int kPair = 2;
 

@@ -5,8 +5,9 @@
 //   kPair           how many elements of a product's operand share a 32-bit lane
 //   fma, maximum    maximum(a, b) is NaN when b is
 //   from_f16, to_f16, from_bf16, narrow
-// One that has products of int16 also defines AG_INTEGERS and square_root. One that is compiled
-// with AG_PAIRS has a kPair of 2, and these:
+// One that has products of int16 also defines AG_INTEGERS and square_root. One that can move
+// the first bytes of a vector alone defines AG_MASKS, load_bytes and store_bytes. One that is
+// compiled with AG_PAIRS has a kPair of 2, and these:
 //   dot_pairs(a, b, c)          c plus the dot product of the two bf16 pairs in each lane
 //   pair_neighbours(low, high)  rounds to bf16, and pairs the neighbours of `low`, then of `high`
 //   pair_lanes(even, odd)       rounds to bf16, and pairs each lane of `even` with that of `odd`

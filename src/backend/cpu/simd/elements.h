@@ -23,6 +23,41 @@ AG_INLINE void write(Bf16* to, Vec x) {
 }
 #endif
 
+#ifndef AG_MASKS
+/// Copies fewer bytes than a vector has, in two pieces of a fixed size that may overlap.
+template <int Piece = sizeof(Vec) / 2>
+AG_INLINE void copy_bytes(void* to, const void* from, int bytes) {
+  if constexpr (Piece > 2) {
+    if (bytes < Piece) return copy_bytes<Piece / 2>(to, from, bytes);
+  }
+  const int last = bytes - Piece;
+  __builtin_memcpy(to, from, Piece);
+  __builtin_memcpy(static_cast<char*>(to) + last, static_cast<const char*>(from) + last, Piece);
+}
+
+AG_INLINE Vec load_bytes(const void* from, int bytes) {
+  Vec x = {};
+  copy_bytes(&x, from, bytes);
+  return x;
+}
+
+AG_INLINE void store_bytes(void* to, int bytes, Vec x) { copy_bytes(to, &x, bytes); }
+#endif
+
+/// For 1 to kLanes - 1 elements. The other lanes are 0.
+template <class Element>
+AG_INLINE Vec read_first(const Element* from, int count) {
+  const Vec bytes = load_bytes(from, count * static_cast<int>(sizeof(Element)));
+  return read(reinterpret_cast<const Element*>(&bytes));
+}
+
+template <class Element>
+AG_INLINE void write_first(Element* to, int count, Vec x) {
+  Vec bytes = {};
+  write(reinterpret_cast<Element*>(&bytes), x);
+  store_bytes(to, count * static_cast<int>(sizeof(Element)), bytes);
+}
+
 /// Calls `body` with a null pointer to the element type of `dtype`.
 template <class Body>
 AG_INLINE void with_element([[maybe_unused]] DType dtype, const Body& body) {

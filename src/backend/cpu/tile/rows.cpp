@@ -78,6 +78,18 @@ AG_INLINE Rows for_each_square(const Rows& rows, const auto& square) {
   return {rows.tensor, rows.offsets + done, rows.count - done, rows.width, rows.first_column};
 }
 
+/// Whether each row is less than a vector, whose elements lie side by side.
+AG_INLINE bool is_narrow(const Rows& rows) {
+  return 0 < rows.width && rows.width < kLanes && rows.tensor.column == 1 &&
+         rows.columns == nullptr;
+}
+
+template <class Element>
+AG_INLINE void for_each_row(Rows rows, const auto& body) {
+  Element* data = static_cast<Element*>(rows.tensor.data) + rows.first_column;
+  for (int row = 0; row < rows.count; ++row) body(row, data + rows.offsets[row], rows.width);
+}
+
 Real zero_row[kMaxHeadDim] = {};
 
 }  // namespace
@@ -91,6 +103,11 @@ __attribute__((flatten)) bool load_rows(const Rows& rows, Tile to) {
     store(at, x);
   };
   with_element(rows.tensor.dtype, [&]<class Element>(Element*) {
+    if (is_narrow(rows)) {
+      return for_each_row<Element>(rows, [put, to](int row, const Element* from, int count) {
+        put(to[row], read_first(from, count));
+      });
+    }
     const Rows rest =
         for_each_square<Element>(rows, [&](int row, int c, int count, const Element* from) {
           Vec square[kLanes];
@@ -124,6 +141,11 @@ __attribute__((flatten)) void store_rows(Tile from, const Rows& rows, const Real
     };
   };
   with_element(rows.tensor.dtype, [&]<class Element>(Element*) {
+    if (is_narrow(rows)) {
+      return for_each_row<Element>(rows, [value = values_from(0)](int row, Element* to, int count) {
+        write_first(to, count, value(row, 0));
+      });
+    }
     const Rows rest = for_each_square<Element>(rows, [&](int row, int c, int count, Element* to) {
       Vec square[kLanes];
 #pragma GCC unroll 16
