@@ -52,6 +52,13 @@ def test_each_setting(backend, decay, delta):
     check(to(draw(decay, delta, batch=1), backend))
 
 
+@each_setting
+def test_a_first_step_starts_from_zeros(backend, decay, delta):
+    inputs = draw(decay, delta, 1, widths=(19, 48))
+    del inputs["state"]
+    check(to(inputs, backend))
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=dtype_name)
 @pytest.mark.parametrize("length", [1, 35])
 def test_each_dtype(device, dtype, length):

@@ -58,7 +58,7 @@ class alignas(kCacheLine) Worker {
   /// Whether the rows of both states are whole vectors where they lie.
   bool can_step() const {
     const LinearProblem& p = chunk_.p;
-    return p.state && p.next_state && p.state.column == 1 && p.next_state.column == 1 &&
+    return (!p.state || p.state.column == 1) && p.next_state && p.next_state.column == 1 &&
            p.value_dim % kLanes == 0;
   }
 
@@ -73,7 +73,7 @@ class alignas(kCacheLine) Worker {
     const LinearProblem& p = chunk_.p;
     chunk_.read_tokens(true);
     load_rows(chunk_.value_rows(p.v), values_);
-    const Tile from = in_place(p.state);
+    const Tile from = p.state ? in_place(p.state) : kZeros;
     const Tile to = in_place(p.next_state);
     const int width = p.head_dim;
     const Real* q = chunk_.queries[0];
@@ -114,9 +114,10 @@ class alignas(kCacheLine) Worker {
 
 void forward(const LinearProblem& p, Call& call) {
   const int64_t heads = p.sequences.count() * p.heads;
-  // Moving a state costs as much as several tokens do.
+  // Moving a state costs as much as several tokens do, but a step leaves it where it is.
+  const double move = p.sequences.longest == 1 ? 1 : 8;
   const double tokens = static_cast<double>(p.sequences.batch) * p.sequences.length +
-                        8.0 * static_cast<double>(p.sequences.count());
+                        move * static_cast<double>(p.sequences.count());
   const double cost = 3 * tokens * p.heads * p.head_dim * p.value_dim;
   const int workers = call.workers_for(heads * ceil_div(p.value_dim, kLeastColumns), cost);
   const int columns = slice_columns(p, workers);
