@@ -37,15 +37,10 @@ int64_t count_groups(const Tiling& t) {
   return greater<int64_t>(1, lesser(ceil_div(kEnoughTasks, t.chunks), affordable));
 }
 
-bool lies_like_a_tile(const Strided& tensor, int head_dim, int32_t channels) {
-  return tensor.dtype == kRealDType && tensor.column == 1 && head_dim == 1 &&
-         channels % kLanes == 0;
-}
-
 /// None where no block needs a copy: in a huge page, scratch that is never used is still cleared.
 int32_t spare_rows(const Tiling& t, const Strided& tensor, int head_dim) {
   const bool in_place =
-      lies_like_a_tile(tensor, head_dim, t.channels) && t.p.channels % kLanes == 0;
+      head_dim == 1 && lies_like_a_tile(tensor, t.channels) && t.p.channels % kLanes == 0;
   return in_place ? 0 : t.most_tokens;
 }
 
@@ -136,7 +131,7 @@ Port::Port(Arena& arena, const Tiling& tiling, const Strided& tensor, int head_d
 void Port::open(Block block, Tokens tokens) {
   block_ = block;
   tokens_ = tokens;
-  const bool in_place = lies_like_a_tile(tensor_, head_dim_, block.channels);
+  const bool in_place = head_dim_ == 1 && lies_like_a_tile(tensor_, block.channels);
   tile = in_place ? Tile{tensor_.at<Real>(block.b, 0, tokens.begin, block.first), tensor_.row}
                   : spare_;
 }

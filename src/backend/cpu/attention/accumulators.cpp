@@ -7,7 +7,7 @@ namespace attention_grid::cpu::AG_TARGET {
 Accumulator::Accumulator(const Problem& problem, const Strided& gradient, int width, int64_t slots,
                          Call& call)
     : problem_(&problem), gradient_(gradient), width_(slots == 0 ? 0 : width) {
-  const bool in_place = gradient.dtype == kRealDType && gradient.column == 1 && width % kLanes == 0;
+  const bool in_place = lies_like_a_tile(gradient, width);
   const int64_t size = slots * problem.plan.keys * round_up(width, kLanes);
   if (size != 0 && !in_place) buffers_ = call.allocate<Real>(size);
 }

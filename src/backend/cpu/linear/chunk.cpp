@@ -71,8 +71,8 @@ Rows Chunk::value_rows(const Strided& tensor) {
 Tile Chunk::in_place(const Rows& rows, Tile spare) const {
   const Strided& x = rows.tensor;
   // Transposing reads a whole number of vectors in both directions.
-  const bool is_tile = x.dtype == kRealDType && x.column == 1 && rows.width % kLanes == 0 &&
-                       count == kChunk && tokens_[kChunk - 1] - tokens_[0] == kChunk - 1;
+  const bool is_tile = lies_like_a_tile(x, rows.width) && count == kChunk &&
+                       tokens_[kChunk - 1] - tokens_[0] == kChunk - 1;
   return is_tile ? Tile{static_cast<Real*>(x.data) + rows.offsets[0] + rows.first_column, x.row}
                  : spare;
 }

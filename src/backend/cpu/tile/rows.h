@@ -15,6 +15,11 @@ struct Rows {
   const int32_t* columns = nullptr;  ///< If given, the columns in place of a run of them.
 };
 
+/// Whether so many columns of the tensor can serve as a tile where they are.
+AG_INLINE bool lies_like_a_tile(const Strided& tensor, int width) {
+  return tensor.dtype == kRealDType && tensor.column == 1 && width % kLanes == 0;
+}
+
 /// Any number of rows of zeros, to be read only.
 extern const Tile kZeros;
 

@@ -129,21 +129,30 @@ class alignas(kCacheLine) Indexer {
 
   /// False if all are hidden.
   bool load_keys(int64_t b, int32_t first, int count) {
-    int64_t offsets[kStrip];
     bool some = false;
     for (int i = 0; i < kStrip; ++i) {
-      offsets[i] = p_.k.offset(b, 0, first + lesser(i, count - 1));
       shown_[i] = i < count && is_shown(b, first + i) ? first + i : kHighestRank;
       some |= shown_[i] != kHighestRank;
     }
     if (!some) return false;
-    load_rows({p_.k, offsets, kStrip, p_.head_dim}, k_rows_);
     const int width = round_up(p_.head_dim, kLanes);
-    transpose(pair_columns(k_rows_, k_rows_, kStrip, width), k_, kStrip, width / kPair);
+    transpose(pair_columns(key_rows(b, first, count), k_rows_, kStrip, width), k_, kStrip,
+              width / kPair);
     ahead_.clear();
     ahead_.push(p_.k, b, 0, nullptr, first + count, lesser(kStrip, p_.keys - first - count),
                 p_.head_dim);
     return true;
+  }
+
+  /// A short strip is filled up with its last key.
+  Tile key_rows(int64_t b, int32_t first, int count) const {
+    if (count == kStrip && lies_like_a_tile(p_.k, p_.head_dim)) {
+      return {p_.k.at<Real>(b, 0, first, 0), p_.k.row};
+    }
+    int64_t offsets[kStrip];
+    for (int i = 0; i < kStrip; ++i) offsets[i] = p_.k.offset(b, 0, first + lesser(i, count - 1));
+    load_rows({p_.k, offsets, kStrip, p_.head_dim}, k_rows_);
+    return k_rows_;
   }
 
   void meet(int32_t first, int32_t skipped, int32_t count, const auto& take) {
