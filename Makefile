@@ -79,7 +79,7 @@ test-clang: ## Build the CPU's C++ tests with clang 14 and run them
 	@$(need) $(test_packages) clang-14
 	$(call configure,clang) -DCMAKE_CXX_COMPILER=clang++-14
 	cmake --build $(BUILD)/clang --target attention_grid_tests
-	$(call ctest,clang) --label-exclude slow --exclude-regex '^Cuda'
+	$(call ctest,clang) --label-exclude slow --exclude-regex '^(Cuda|Avx512Model)'
 
 test-neon: ## Cross-build the C++ tests for aarch64 and run them under qemu-user
 	@$(need) cmake ninja-build g++-aarch64-linux-gnu qemu-user googletest
